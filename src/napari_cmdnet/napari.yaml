@@ -1,0 +1,2 @@
+name: napari-cmdnet
+display_name: CMD-Net
