@@ -20,9 +20,11 @@ Array = np.ndarray
 Span = tuple[int, int]
 Matrix = tuple[int, int, int]
 
+# Vectors have no Python type, so the functions that take them can have no wrappers.
+_INTERNAL: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _kernel: Any = njit(nogil=True, cache=True, error_model="numpy")
-_routine: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-_inlined: Any = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_routine: Any = njit(error_model="numpy", **_INTERNAL)
+_inlined: Any = njit(forceinline=True, **_INTERNAL)
 
 
 @_inlined

@@ -2,16 +2,15 @@
 
 import logging
 from functools import cache
-from importlib import import_module
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from napari_cmdnet.networks.asc import layout
 
-_TILE_WIDTH = 16
-_WEIGHT_PROGRAMS = 4096  # several waves on the largest cards, yet few partial sums to add
+_TILE_SIDE = 8  # as in `cuda_tiles`
+# Several waves on the largest cards, yet long runs of tiles that share their weights and sums.
+_PROGRAMS = 8192
 
 _log = logging.getLogger(__name__)
 
@@ -39,62 +38,53 @@ def _works_on(device: torch.device) -> bool:
     return True
 
 
-def _kernels() -> ModuleType:
-    return import_module("napari_cmdnet.networks.asc.cuda_kernels")
+def _block(channels: int, largest: int) -> int:
+    """Channels that a program handles at once: a power of two that the tensor cores accept."""
+    return min(max(16, 1 << (channels - 1).bit_length()), largest)
 
 
-def _block(channels: int, dtype: torch.dtype) -> int:
-    """Channels that a program handles at once: a power of two, 128 bytes at most."""
-    return min(max(16, 1 << (channels - 1).bit_length()), 128 // dtype.itemsize)
-
-
-class _Launch:
-    """The packed operands and the compile-time constants that all three kernels share."""
+class _Operands:
+    """The packed tensors and the arguments that all three kernels share."""
 
     def __init__(self, x: Tensor, rate: Tensor, weight: Tensor) -> None:
         self.x, self.rate = layout.pack_image(x, x.dtype), rate.float().contiguous()
-        self.batch, self.height, self.width, self.inputs = self.x.shape
-        self.in_block, self.out_block = _block(self.inputs, x.dtype), _block(len(weight), x.dtype)
-        self.in_blocks = -(-self.inputs // self.in_block)
-        self.out_blocks = -(-len(weight) // self.out_block)
-        self.weight = layout.pack_weight(
-            weight, self.in_blocks * self.in_block, self.out_blocks * self.out_block, x.dtype
-        )
-
-    def tiles(self, pixels: int) -> int:
-        rows = -(-self.height // (pixels // _TILE_WIDTH))
-        return self.batch * rows * -(-self.width // _TILE_WIDTH)
-
-    def constants(self, outputs: int, pixels: int) -> dict[str, int]:
-        return {
-            "height": self.height,
-            "width": self.width,
-            "INPUTS": self.inputs,
-            "OUTPUTS": outputs,
-            "IN_BLOCK": self.in_block,
-            "OUT_BLOCK": self.out_block,
-            "PIXELS": pixels,
-            "TILE_WIDTH": _TILE_WIDTH,
+        batch, height, width, inputs = self.x.shape
+        in_block = _block(inputs, 64 // x.element_size())
+        out_block = _block(len(weight), 128 // x.element_size())
+        rows, columns = layout.round_up(inputs, in_block), layout.round_up(len(weight), out_block)
+        self.weight = layout.pack_weight(weight, rows, columns, x.dtype)
+        self.in_blocks, self.out_blocks = rows // in_block, columns // out_block
+        self.tiles = batch * -(-height // _TILE_SIDE) * -(-width // _TILE_SIDE)
+        self.arguments = {
+            "height": height,
+            "width": width,
+            "INPUTS": inputs,
+            "IN_BLOCK": in_block,
+            "OUT_BLOCK": out_block,
+            "ROWS": rows,
+            "COLUMNS": columns,
             "num_warps": 4,
             "num_stages": 1,  # gathers feed arithmetic, so staging them only costs shared memory
+            "enable_fp_fusion": True,
         }
+
+    def runs(self, programs_per_run: int) -> tuple[int, int]:
+        """Into how many runs the tiles fall, and the length of each."""
+        length = -(-self.tiles // max(1, _PROGRAMS // programs_per_run))
+        return -(-self.tiles // length), length
 
 
 def forward(x: Tensor, rate: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-    launch, outputs = _Launch(x, rate, weight), len(weight)
-    out = x.new_empty(launch.batch, launch.height, launch.width, outputs)
+    from napari_cmdnet.networks.asc import cuda_forward
+
+    packed, outputs = _Operands(x, rate, weight), len(weight)
+    out = x.new_empty(*packed.x.shape[:3], outputs)
     bias = x.new_zeros(outputs, dtype=torch.float32) if bias is None else bias.float().contiguous()
-    # A larger tile spreads the loading of the weights, as long as it fits the registers.
-    pixels = 128 if x.dtype == torch.float16 and max(launch.inputs, outputs) <= 32 else 64
+    runs, length = packed.runs(packed.out_blocks)
+    tensors = packed.x, packed.rate, packed.weight, bias, out
     with torch.cuda.device_of(x):
-        _kernels().forward[launch.tiles(pixels), launch.out_blocks](
-            launch.x,
-            launch.rate,
-            launch.weight,
-            bias,
-            out,
-            0.0 if relu else -torch.inf,
-            **launch.constants(outputs, pixels),
+        cuda_forward.forward[runs, packed.out_blocks](
+            *tensors, packed.tiles, length, RELU=relu, OUTPUTS=outputs, **packed.arguments
         )
     return out.permute(0, 3, 1, 2)
 
@@ -102,28 +92,21 @@ def forward(x: Tensor, rate: Tensor, weight: Tensor, bias: Tensor | None, relu: 
 def backward(
     grad: Tensor, x: Tensor, rate: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    launch, grad, pixels = _Launch(x, rate, weight), layout.pack_image(grad, x.dtype), 64
-    tiles, blocks = launch.tiles(pixels), launch.in_blocks * launch.out_blocks
-    tiles_per_run = -(-tiles // max(1, _WEIGHT_PROGRAMS // (9 * blocks)))
-    runs = -(-tiles // tiles_per_run)
-    grad_x = x.new_zeros(launch.x.shape, dtype=torch.float32)
+    from napari_cmdnet.networks.asc import cuda_backward
+
+    packed, grad = _Operands(x, rate, weight), layout.pack_image(grad, x.dtype)
+    blocks = packed.in_blocks, packed.out_blocks
+    runs, length = packed.runs(9 * packed.in_blocks * packed.out_blocks)
+    grad_x = x.new_zeros(packed.x.shape, dtype=torch.float32)
     grad_rate = grad_x.new_zeros(rate.shape)
-    partial_sums = grad_x.new_empty(runs, *launch.weight.shape)
-    constants = launch.constants(grad.shape[3], pixels)
+    partial_sums = grad_x.new_empty(runs, *packed.weight.shape)
+    tensors = grad, packed.x, packed.rate, packed.weight, grad_rate, partial_sums
     with torch.cuda.device_of(x):
-        _kernels().input_gradient[tiles, launch.in_blocks, launch.out_blocks](
-            grad, launch.rate, launch.weight, grad_x, **constants
+        cuda_backward.input_gradient[packed.tiles, *blocks](
+            grad, packed.rate, packed.weight, grad_x, OUTPUTS=grad.shape[3], **packed.arguments
         )
-        _kernels().rate_and_weight_gradient[9 * runs, launch.in_blocks, launch.out_blocks](
-            grad,
-            launch.x,
-            launch.rate,
-            launch.weight,
-            grad_rate,
-            partial_sums,
-            tiles,
-            tiles_per_run,
-            **constants,
+        cuda_backward.rate_and_weight_gradient[9 * runs, *blocks](
+            *tensors, packed.tiles, length, OUTPUTS=grad.shape[3], **packed.arguments
         )
     return (
         layout.unpack_image(grad_x, x.shape[1], x.dtype),

@@ -16,7 +16,7 @@ from torch import Tensor
 class _Corner(NamedTuple):
     """One of the up to four pixels that a tap interpolates, for every output pixel."""
 
-    index: Tensor
+    source: Tensor
     share: Tensor
     slope: Tensor  # of the share, by the rate
 
@@ -62,6 +62,11 @@ def _image(rows: Tensor, like: Tensor) -> Tensor:
     return rows.view(batch, height, width, rows.shape[1]).permute(0, 3, 1, 2).to(like.dtype)
 
 
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` in their own precision: autocast leaves calls with `out` alone."""
+    return torch.mm(a, b, out=a.new_empty(len(a), b.shape[1]))
+
+
 def forward(x: Tensor, rate: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
     dtype = torch.promote_types(x.dtype, torch.float32)
     rows, taps, weight = _rows(x, dtype), _Taps(rate, dtype), weight.to(dtype)
@@ -69,7 +74,7 @@ def forward(x: Tensor, rate: Tensor, weight: Tensor, bias: Tensor | None, relu: 
     for row, column in product(range(3), repeat=2):
         sample = torch.zeros_like(rows[1:])
         for corner in taps.corners(row, column):
-            sample.addcmul_(rows.index_select(0, corner.index), corner.share)
+            sample.addcmul_(rows.index_select(0, corner.source), corner.share)
         total.addmm_(sample, weight[:, :, row, column].T)
     if bias is not None:
         total += bias
@@ -86,12 +91,12 @@ def backward(
     grad_rows, grad_rate = torch.zeros_like(rows), torch.zeros_like(taps.fraction)
     grad_weight = weight.new_empty(weight.shape)
     for row, column in product(range(3), repeat=2):
-        grad_sample = grad @ weight[:, :, row, column].to(dtype)
+        grad_sample = _product(grad, weight[:, :, row, column].to(dtype))
         sample = torch.zeros_like(grad_sample)
         for corner in taps.corners(row, column):
-            values = rows.index_select(0, corner.index)
+            values = rows.index_select(0, corner.source)
             sample.addcmul_(values, corner.share)
             grad_rate.addcmul_((values * grad_sample).sum(1, keepdim=True), corner.slope)
-            grad_rows.index_add_(0, corner.index, grad_sample * corner.share)
-        grad_weight[:, :, row, column] = grad.T @ sample
+            grad_rows.index_add_(0, corner.source, grad_sample * corner.share)
+        grad_weight[:, :, row, column] = _product(grad.T, sample)
     return _image(grad_rows[1:], x), grad_rate.view(rate.shape).to(rate.dtype), grad_weight

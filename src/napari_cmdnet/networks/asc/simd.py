@@ -8,13 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
+from numba import config, extending, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
-_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-_HAS_AVX512 = "+avx512f" in _FEATURES
+_FORCED_FEATURES = getattr(config, "CPU_FEATURES", None)
+_HAS_AVX512 = "+avx512f" in (
+    get_host_cpu_features() if _FORCED_FEATURES is None else _FORCED_FEATURES
+)
 
 FLOAT_BYTES = 4
 NARROW = 8
@@ -24,6 +26,8 @@ NARROW_ROWS = 8
 WIDE_ROWS = 8 if _HAS_AVX512 else 6
 
 _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
+
+intrinsic: Any = extending.intrinsic  # callers omit the first parameter, which its stubs keep
 
 
 class Vector(types.Type):
