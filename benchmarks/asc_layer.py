@@ -57,8 +57,8 @@ def make_layers(options):
     }
     try:
         from torchvision.ops import deform_conv2d
-    except ImportError:
-        print("torchvision is not installed, so deform_conv2d is left out")
+    except (ImportError, RuntimeError):  # the latter from a build for another torch
+        print("torchvision does not import, so deform_conv2d is left out")
         return layers
     taps = torch.cartesian_prod(*[torch.arange(-1, 2, device=device)] * 2).view(1, 18, 1, 1)
     offset = ((rate - 1) * taps).to(x.dtype)
