@@ -1,0 +1,1 @@
+"""Torch modules only. Every network maps an image to object and contour logits and a rate field."""

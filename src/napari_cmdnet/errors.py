@@ -1,0 +1,26 @@
+"""Errors whose message is written for the user, and which every interface shows as it is."""
+
+
+class CmdnetError(Exception):
+    pass
+
+
+class InputError(CmdnetError, ValueError):
+    """An image, annotation or setting cannot be used."""
+
+
+class PixelSizeNeeded(InputError):
+    """The model works at a set pixel size and the image does not state its own."""
+
+
+class ModelError(CmdnetError, ValueError):
+    """A model cannot be found, read or run."""
+
+
+class StorageError(CmdnetError, OSError):
+    """A result or project cannot be read or written."""
+
+
+class Cancelled(CmdnetError):
+    def __init__(self, message: str = "Cancelled.") -> None:
+        super().__init__(message)

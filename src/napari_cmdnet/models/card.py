@@ -1,0 +1,161 @@
+"""The model card: all that is needed to run a network, and all that a user should know of it."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from napari_cmdnet.errors import InputError
+
+FORMAT_VERSION = 1
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Width = Annotated[int, Field(ge=4, le=512)]
+Blocks = Annotated[int, Field(ge=1, le=36)]
+Deviation = Annotated[float, Field(gt=0)]
+
+
+class Record(BaseModel):
+    """Immutable, checked data that is stored as JSON."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def changed(self, **changes: Any) -> Self:
+        try:
+            return self.model_validate({**dict(self), **changes})
+        except ValidationError as error:
+            raise InputError(f"Invalid setting: {first_fault(error)}.") from None
+
+
+def first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    return ": ".join(filter(None, (".".join(map(str, fault["loc"])), fault["msg"])))
+
+
+class CMDNetLayout(Record):
+    kind: Literal["cmdnet"] = "cmdnet"
+    blocks: tuple[Blocks, Blocks, Blocks, Blocks] = (2, 2, 2, 2)
+    widths: tuple[Width, Width, Width, Width] = (32, 48, 64, 128)
+
+
+class ASCNetLayout(Record):
+    kind: Literal["ascnet"] = "ascnet"
+    depth: int = Field(ge=2, le=64)
+    width: Width
+
+
+class AtPixelSize(Record):
+    """The image is resampled until a pixel is this many micrometres."""
+
+    kind: Literal["pixel size"] = "pixel size"
+    microns: float = Field(ge=0.05, le=20)
+
+
+class Native(Record):
+    """The image is used pixel for pixel."""
+
+    kind: Literal["native"] = "native"
+
+
+class FixedShape(Record):
+    """The whole image is resized to a square."""
+
+    kind: Literal["fixed shape"] = "fixed shape"
+    side: int = Field(ge=32, le=4096)
+
+
+class FixedColours(Record):
+    """(value / white - mean) / deviation, for each of red, green and blue."""
+
+    kind: Literal["fixed"] = "fixed"
+    mean: tuple[float, float, float]
+    deviation: tuple[Deviation, Deviation, Deviation]
+
+
+class Standardised(Record):
+    """Zero mean and unit variance over the whole image."""
+
+    kind: Literal["standardised"] = "standardised"
+
+
+class Labelling(Record):
+    """How probabilities become objects.
+
+    Areas and lengths are in micrometres for a model that works at a set pixel size, otherwise in
+    the model's pixels.
+    """
+
+    object_threshold: Share = 0.5
+    """Pixels more likely than this to be object are shared out among the cores."""
+    core_threshold: Share
+    """A core is more likely than this to be object..."""
+    contour_threshold: Share
+    """...and at most this likely to be contour."""
+    min_core_area: float = Field(ge=0)
+    min_area: float = Field(ge=0)
+    fill_holes: bool = True
+    smoothing: float = Field(default=0, ge=0, le=50)
+    """Radius of the paper's disk filter."""
+
+
+class Score(Record):
+    """Object measures are pooled over the set; pixel Dice is the mean over its images."""
+
+    test_set: str
+    f1: float | None = None
+    dice: float | None = None
+    hausdorff: float | None = None
+    pixel_dice: float | None = None
+
+
+class Card(Record):
+    format_version: int = FORMAT_VERSION
+    name: str = Field(min_length=1, max_length=200)
+    summary: str
+    objects: str
+    """What it finds, in the plural: "glands"."""
+    architecture: CMDNetLayout | ASCNetLayout = Field(discriminator="kind")
+    sizing: AtPixelSize | Native | FixedShape = Field(discriminator="kind")
+    normalisation: FixedColours | Standardised = Field(discriminator="kind")
+    mirror: int = Field(default=0, ge=0, le=256, multiple_of=32)
+    """Model pixels by which the image is mirrored past its edge."""
+    halo: int = Field(ge=0, le=512, multiple_of=32)
+    """Model pixels that a tile reads around itself."""
+    labelling: Labelling
+    training_data: str
+    scores: tuple[Score, ...] = ()
+    limits: str = ""
+    terms: str
+    parent: str | None = None
+
+    @property
+    def pixel_size(self) -> float | None:
+        return self.sizing.microns if isinstance(self.sizing, AtPixelSize) else None
+
+    def facts(self) -> dict[str, str]:
+        """The card in words, by heading."""
+        match self.sizing:
+            case AtPixelSize(microns=microns):
+                sizing = f"Resampled to {microns:g} µm per pixel"
+            case FixedShape(side=side):
+                sizing = f"Resized to {side} × {side} pixels"
+            case _:
+                sizing = "Used at its own size"
+        facts = {
+            "Input": sizing,
+            "Trained on": self.training_data,
+            "Tuned from": self.parent or "",
+            **{score.test_set: _in_words(score) for score in self.scores},
+            "Limits": self.limits,
+            "Terms": self.terms,
+        }
+        return {heading: text for heading, text in facts.items() if text}
+
+
+def _in_words(score: Score) -> str:
+    parts = (
+        ("F1 {:.3f}", score.f1),
+        ("Dice {:.3f}", score.dice),
+        ("Hausdorff {:.1f}", score.hausdorff),
+        ("pixel Dice {:.3f}", score.pixel_dice),
+    )
+    return ", ".join(text.format(value) for text, value in parts if value is not None)

@@ -1,0 +1,22 @@
+"""What every network offers to inference and training."""
+
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    """(batch, 2, height, width): object, then contour."""
+    rate: Tensor | None
+    """(batch, 1, height / rate_stride, width / rate_stride), in units of its own pixels."""
+
+
+class Network(nn.Module):
+    alignment: ClassVar[int] = 1
+    """The sides of an input are multiples of this."""
+    rate_stride: int | None = None
+    """Input pixels per pixel of the rate field; None if there is no rate field."""
+    gains_from_cpu_bfloat16: ClassVar[bool] = True
+    floats_per_pixel: int
+    """About how many activations are alive at once, per input pixel. It sizes the tiles."""

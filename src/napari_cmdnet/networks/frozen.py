@@ -1,0 +1,76 @@
+"""Turn a trained network into the fastest equivalent for one device. It no longer trains."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor, nn
+
+from napari_cmdnet.networks import cpu_resizing
+from napari_cmdnet.networks.base import Network
+from napari_cmdnet.networks.cmdc import Fuse
+from napari_cmdnet.networks.layers import AdaptiveUnit, RateNet, Unit
+
+# From this size on, adding into zeroed huge pages beats letting torch allocate the output.
+_HUGE_PAGE_ELEMENTS = 1 << 21
+
+
+@torch.no_grad()
+def freeze(network: Network, device: torch.device, dtype: torch.dtype) -> Network:
+    """A copy with batch norm folded away, in `dtype`, with fused convolutions on the CPU."""
+    network = copy.deepcopy(network).eval()
+    for module in list(network.modules()):
+        if isinstance(module, Unit | Fuse):
+            module.fold()
+    _convert(network.requires_grad_(False), device, dtype)
+    return network
+
+
+def _convert(parent: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    fused = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    for name, child in parent.named_children():
+        if isinstance(child, RateNet):
+            _convert(child, device, torch.float32)
+        elif isinstance(child, AdaptiveUnit):
+            child.to(device, torch.float32 if device.type == "cpu" else dtype)
+        elif isinstance(child, Unit) and fused:
+            setattr(parent, name, FusedUnit(child, dtype))
+        elif isinstance(child, nn.Conv2d | nn.ConvTranspose2d):
+            child.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        else:
+            _convert(child, device, dtype)
+
+
+class FusedUnit(nn.Module):
+    """A folded `Unit` as one oneDNN call on weights that are already in its layout."""
+
+    def __init__(self, unit: Unit, dtype: torch.dtype) -> None:
+        super().__init__()
+        conv = unit.conv
+        weight = conv.weight
+        if conv.groups > 1:  # oneDNN is faster on the dense form of a few narrow groups
+            rows = torch.block_diag(*weight.flatten(1).chunk(conv.groups))
+            weight = rows.view(conv.out_channels, conv.in_channels, *conv.kernel_size)
+        self.geometry = (list(conv.padding), list(conv.stride), [1, 1], 1)
+        self.weight = torch.ops.mkldnn._reorder_convolution_weight(
+            weight.to(dtype), *self.geometry, [1, conv.in_channels, 128, 128]
+        )
+        self.bias = None if conv.bias is None else conv.bias.to(dtype)
+        self.relu = unit.relu
+        self.outputs = conv.out_channels
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        arguments = (self.weight, self.bias, *self.geometry)
+        stride = self.geometry[1][0]
+        shape = (len(x), self.outputs, *(-(-side // stride) for side in x.shape[2:]))
+        if residual is None and math.prod(shape) > _HUGE_PAGE_ELEMENTS:
+            residual = cpu_resizing.empty(shape, x.dtype).zero_()
+        y: Tensor
+        if residual is None:
+            finish = "relu" if self.relu else "none"
+            y = torch.ops.mkldnn._convolution_pointwise(x, *arguments, finish, [], "")
+        else:
+            y = torch.ops.mkldnn._convolution_pointwise_.binary(
+                residual, x, *arguments, "add", None, "relu" if self.relu else None, [], None
+            )
+        return y
