@@ -1,0 +1,41 @@
+"""Gland and nucleus segmentation with CMD-Net and ASCNet.
+
+The public names load on first use, so that importing the package does not import torch.
+"""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from napari_cmdnet.analysis.scores import score as score
+    from napari_cmdnet.errors import CmdnetError as CmdnetError
+    from napari_cmdnet.evaluation import evaluate as evaluate
+    from napari_cmdnet.inference.monitor import Monitor as Monitor
+    from napari_cmdnet.inference.segmentation import open_result as open_result
+    from napari_cmdnet.inference.segmenting import segment as segment
+    from napari_cmdnet.models.model import load_model as load_model
+
+# Torch's idle OpenMP threads would otherwise spin on the cores that our own kernels need next.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+_MODULES = {
+    "CmdnetError": "errors",
+    "Monitor": "inference.monitor",
+    "evaluate": "evaluation",
+    "load_model": "models.model",
+    "open_result": "inference.segmentation",
+    "score": "analysis.scores",
+    "segment": "inference.segmenting",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Numbers from labels: scores against a reference, and measurements."""

@@ -1,0 +1,146 @@
+"""An image as the user has it: any number of planes and resolutions, in any array type."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.geometry import Shape
+from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.images.source import ImageSource, Level
+
+MAX_PIXELS_IN_MEMORY = 1 << 28
+"""Larger planes are treated as slides: read piece by piece, with their results on disk."""
+_MOST_CHANNELS_LAST = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    levels: Sequence[Any]
+    """Arrays, finest first."""
+    axes: str
+    """A letter per axis: Y, X, S for colour (grey or RGB, then alpha), C for channels, others
+    for planes."""
+    pixel_size: PixelSize | None = None
+    name: str = "image"
+    from_scanner: bool = False
+    channel: int | None = None
+    """The one channel to use, or None for all."""
+
+    def __post_init__(self) -> None:
+        shape, dtype = self.levels[0].shape, np.dtype(self.levels[0].dtype)
+        letters = "".join(sorted(letter for letter in self.axes if letter in "YXSC"))
+        if len(self.axes) != len(shape) or letters not in ("XY", "CXY", "SXY"):
+            raise InputError(
+                f"The axes '{self.axes}' do not describe an image of shape {shape}: give a letter "
+                "for each axis, with one Y, one X and at most one of S (colour) and C (channels)."
+            )
+        if dtype.kind not in "buif":
+            raise InputError(f"{self.name} holds values of type {dtype}, not pixel intensities.")
+        if 0 in shape:
+            raise InputError(f"{self.name} is empty: its shape is {shape}.")
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.levels[0].shape
+        return shape[self.axes.index("Y")], shape[self.axes.index("X")]
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        sides = zip(self.levels[0].shape, self.axes, strict=True)
+        return tuple(side for side, letter in sides if letter not in "YXSC")
+
+    @property
+    def is_slide(self) -> bool:
+        too_large = self.shape[0] * self.shape[1] > MAX_PIXELS_IN_MEMORY
+        in_memory = isinstance(self.levels[0], np.ndarray) and len(self.levels) == 1
+        return (
+            self.from_scanner
+            or len(self.levels) > 1
+            or (too_large and not in_memory)
+            or self.shape[0] * self.shape[1] > 4 * MAX_PIXELS_IN_MEMORY
+        )
+
+    def planes(self) -> Iterator[ImageSource]:
+        return (self.plane(index) for index in np.ndindex(self.stack_shape))
+
+    def plane(self, index: tuple[int, ...] = ()) -> ImageSource:
+        positions = iter(index)
+        key = [self._channels(axis) if letter in "SC" else letter if letter in "YX"
+               else next(positions) for axis, letter in enumerate(self.axes)]  # fmt: skip
+        levels = [Level(array, tuple(key)) for array in self.levels]
+        return ImageSource(levels, self.pixel_size, self.name, index)
+
+    def _channels(self, axis: int) -> slice:
+        count = self.levels[0].shape[axis]
+        if self.channel is not None:
+            if not 0 <= self.channel < count:
+                raise InputError(
+                    f"{self.name} has no channel {self.channel}: they run from 0 to {count - 1}."
+                )
+            return slice(self.channel, self.channel + 1)
+        if count not in ((1, 2, 3, 4) if self.axes[axis] == "S" else (1, 3)):
+            raise InputError(
+                f"{self.name} has {count} channels, and the models take grey or RGB. Choose one "
+                "channel (channel= in Python, --channel on the command line)."
+            )
+        return slice(0, count)
+
+
+def as_image(image: Any, axes: str | None = None, channel: int | None = None) -> Image:
+    """Describe a file, an array of any library, or a list of arrays that form a pyramid."""
+    if isinstance(image, str | os.PathLike):
+        from napari_cmdnet.images.formats import open_image
+
+        image = open_image(Path(image))
+    elif not isinstance(image, Image):
+        levels = _levels_of(image)
+        image = Image(levels, axes.upper() if axes else infer_axes(levels[-1]))
+    described: Image = image
+    if channel is not None:
+        described = replace(described, channel=channel)
+    return replace(described, axes=axes.upper()) if axes else described
+
+
+def _levels_of(image: Any) -> list[Any]:
+    levels = list(image) if isinstance(image, Sequence) else [image]
+    if not levels or not all(hasattr(level, "shape") for level in levels):
+        if not hasattr(image, "__array_interface__"):
+            raise InputError(f"Expected an image array or a path, not {type(image).__name__}.")
+        levels = [np.asarray(image.convert("RGB") if image.mode in ("P", "CMYK") else image)]
+    if hasattr(levels[0], "detach"):  # torch tensors do not have NumPy's dtypes
+        levels = [level.detach().cpu().numpy() for level in levels]
+    sizes = [np.prod(level.shape, dtype=np.int64) for level in levels]
+    if len({len(level.shape) for level in levels}) > 1 or any(np.diff(sizes) >= 0):
+        raise InputError(
+            "A list of arrays must be a pyramid, largest first. Stack planes or channels into one "
+            "array, or segment separate images one by one."
+        )
+    return levels
+
+
+def infer_axes(array: Any) -> str:
+    """Three or four values last are colour, as are three values before the rows."""
+    shape = tuple(array.shape)
+    if len(shape) < 2:
+        raise InputError(f"An image needs rows and columns, but this array has shape {shape}.")
+    if len(shape) == 2:
+        return "YX"
+    planes = "Z" * (len(shape) - 3)
+    if shape[-1] in (1, 3, 4):
+        return planes + "YXS"
+    if shape[-3] == 3 or (shape[-3] == 4 and _is_alpha(array)):
+        return planes + "SYX"
+    if shape[-1] <= _MOST_CHANNELS_LAST < min(shape[-3:-1]):
+        return planes + "YXC"
+    return planes + "ZYX"
+
+
+def _is_alpha(array: Any) -> bool:
+    """Whether the last of four planes is opaque or a mask, which no picture of tissue is."""
+    corner = np.asarray(array[(*[0] * (len(array.shape) - 3), 3, slice(1024), slice(1024))])
+    return bool(corner.any()) and bool(((corner == 0) | (corner == corner.max())).all())

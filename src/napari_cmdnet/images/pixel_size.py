@@ -1,0 +1,51 @@
+"""Pixel sizes, as micrometres along y and x."""
+
+from collections.abc import Sequence
+from numbers import Real
+
+from napari_cmdnet.errors import InputError
+
+PixelSize = tuple[float, float]
+
+SMALLEST, LARGEST = 0.02, 10.0
+"""What light microscopes and scanners give. A screen's 72 or 96 dpi lies far outside."""
+
+_MICRONS = {
+    spelling: microns
+    for microns, spellings in {
+        1e-4: "å angstrom",
+        1e-3: "nm nanometer nanometre",
+        1.0: "µm μm um \\u00b5m micron micrometer micrometre",
+        1e3: "mm millimeter millimetre",
+        1e4: "cm centimeter centimetre",
+        25400.0: "in inch inche",
+        1e6: "m meter metre",
+    }.items()
+    for spelling in spellings.split()
+}
+
+
+def stated(sizes: Sequence[float | None], units: Sequence[str | None]) -> PixelSize | None:
+    """The pixel size that a file or layer states, or None if it states none that can be meant."""
+    microns = [
+        float(size or 0) * _MICRONS.get(str(unit).lower().removesuffix("s"), 0)
+        for size, unit in zip(sizes, units, strict=True)
+    ]
+    y, x = (float(f"{size:.9g}") for size in microns)
+    return (y, x) if SMALLEST <= y <= LARGEST and SMALLEST <= x <= LARGEST else None
+
+
+def given(pixel_size: float | Sequence[float]) -> PixelSize:
+    """Check a pixel size that the user gave, as one number or as (y, x)."""
+    try:
+        y, x = map(float, [pixel_size] * 2 if isinstance(pixel_size, Real | str) else pixel_size)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise InputError(
+            f"The pixel size must be a number of micrometres, or two as (y, x), not {pixel_size!r}."
+        ) from None
+    if not (SMALLEST <= y <= LARGEST and SMALLEST <= x <= LARGEST):
+        raise InputError(
+            f"A pixel size of {pixel_size} µm is outside the supported {SMALLEST:g} to "
+            f"{LARGEST:g} µm. A 20× scan has about 0.5 µm per pixel."
+        )
+    return y, x

@@ -1,0 +1,71 @@
+"""Read pixels of any bit depth as the tones that a model expects."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.geometry import Box
+from napari_cmdnet.images.intensity import despeckled, split_alpha
+from napari_cmdnet.images.source import ImageSource, Level
+
+_BIT_DEPTHS = (8, 10, 12, 14, 16, 32)
+# Resampling and sharpening leave floats a little outside their range.
+_OVERSHOOT = 1.25
+
+
+def read_brightfield(source: ImageSource, level: Level, box: Box) -> NDArray[np.uint8]:
+    """Eight-bit grey or RGB, with transparent parts as white glass."""
+    dtype = np.dtype(level.array.dtype)
+    if dtype == np.uint8:
+        pixels, alpha = split_alpha(source.read(level, box))
+        opaque = 255.0
+    else:
+        white = _white(source, dtype)
+        pixels, alpha = _read_despeckled(source, level, box, -white, _OVERSHOOT * white)
+        if white > 255:  # drop the low bits, which undoes every usual way of widening eight
+            pixels = np.floor(pixels * np.float32(256 / (white + 1)))
+        else:
+            pixels = np.rint(pixels * np.float32(255 / white))
+        pixels, opaque = pixels.clip(0, 255), source.intensity.opaque
+    if alpha is not None and alpha.min() < opaque:
+        pixels = np.rint(_over(pixels, alpha / np.float32(opaque), 255))
+    return pixels.astype(np.uint8, copy=False)
+
+
+def read_standardised(source: ImageSource, level: Level, box: Box) -> NDArray[np.float32]:
+    """Grey or RGB with zero mean and unit variance over the whole image."""
+    intensity = source.intensity
+    pixels, alpha = _read_despeckled(source, level, box, *intensity.plausible)
+    values = (pixels.astype(np.float32) - intensity.mean) / (intensity.deviation or 1)
+    if alpha is not None and alpha.min() < intensity.opaque:
+        values = _over(values, alpha / np.float32(intensity.opaque), 0)
+    return values.astype(np.float32, copy=False)
+
+
+def _white(source: ImageSource, dtype: np.dtype[Any]) -> float:
+    """The top of the smallest usual range that holds the image. Brightfield always nears it."""
+    intensity = source.intensity
+    if intensity.floor < -0.25 * abs(intensity.ceiling):
+        raise InputError(
+            f"{source.name} has values down to {intensity.floor:.3g}, and this model needs colours "
+            "from 0 (black) up. Use the image as it was before it was normalised."
+        )
+    slack = _OVERSHOOT if dtype.kind == "f" else 1
+    tops = [1] * (dtype.kind in "fb") + [2**bits - 1 for bits in _BIT_DEPTHS]
+    return float(next((top for top in tops if intensity.ceiling <= top * slack), intensity.ceiling))
+
+
+def _read_despeckled(
+    source: ImageSource, level: Level, box: Box, low: float, high: float
+) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    wider = box.grown(1) & Box.of(level.shape)
+    pixels, alpha = split_alpha(source.read(level, wider))
+    inside = box.within(wider)
+    return despeckled(pixels, low, high)[inside], None if alpha is None else alpha[inside]
+
+
+def _over(pixels: NDArray[Any], opacity: NDArray[Any], background: float) -> NDArray[Any]:
+    blended: NDArray[Any] = pixels * opacity + background * (1 - opacity)
+    return blended

@@ -1,0 +1,1 @@
+"""Tiles to probabilities to objects, streamed into a result."""

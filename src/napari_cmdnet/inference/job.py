@@ -1,0 +1,117 @@
+"""One plane, one model and the settings: what is to be segmented, and on which grid."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from napari_cmdnet.errors import InputError, PixelSizeNeeded
+from napari_cmdnet.geometry import Box, Grid
+from napari_cmdnet.images import tones
+from napari_cmdnet.images.resampling import resample, triangle_taps
+from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.models.card import AtPixelSize, FixedColours, FixedShape, Labelling, Record
+from napari_cmdnet.models.model import Model
+from napari_cmdnet.storage.provenance import Provenance
+
+MAX_GRID_SIDE = 1 << 19
+
+Polygon = NDArray[np.float64]
+"""Vertices as (row, column) in image pixels, with pixel centres at whole numbers as in napari."""
+
+
+class Settings(Record):
+    """How the network is run."""
+
+    device: str = "auto"
+    precision: Literal["auto", "float32"] = "auto"
+    tile_size: int | None = Field(default=None, ge=1)
+    tta: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    source: ImageSource
+    model: Model
+    labelling: Labelling
+    settings: Settings = field(default_factory=Settings)
+    regions: tuple[Polygon, ...] | None = None
+    """If given, only objects that reach into one of these are found."""
+
+    def __post_init__(self) -> None:
+        if max(self.grid.shape) > MAX_GRID_SIDE:
+            raise InputError(
+                f"{self.source.name} would be {self.grid.shape[1]} × {self.grid.shape[0]} pixels "
+                f"at the model's resolution, past the limit of {MAX_GRID_SIDE} a side. "
+                "Check its pixel size."
+            )
+
+    @cached_property
+    def grid(self) -> Grid:
+        shape, pixel_size = self.source.shape, self.source.pixel_size
+        match self.model.card.sizing:
+            case AtPixelSize(microns=microns):
+                if pixel_size is None:
+                    raise PixelSizeNeeded(
+                        f"{self.source.name} does not state its pixel size, and the model "
+                        f"'{self.model.card.name}' needs it. Give it in µm (pixel_size= in Python, "
+                        "--pixel-size on the command line): about 0.5 at 20× and 0.25 at 40×."
+                    )
+                height, width = (
+                    max(round(round(side * size / microns, 3)), 1)
+                    for side, size in zip(shape, pixel_size, strict=True)
+                )
+                return Grid(shape, (height, width))
+            case FixedShape(side=side):
+                return Grid(shape, (side, side))
+        return Grid(shape, shape)
+
+    @property
+    def is_blank(self) -> bool:
+        """Standardising an empty field would blow its noise up into objects."""
+        return not self.is_brightfield and self.source.intensity.is_blank
+
+    @property
+    def is_brightfield(self) -> bool:
+        return isinstance(self.model.card.normalisation, FixedColours)
+
+    def read(self, box: Box) -> NDArray[np.float32]:
+        """The network's input over `box` of the grid, mirrored past the edge."""
+        source, level = self.source, self.source.level_for(self.grid.shape)
+        rows, columns = (
+            triangle_taps(_mirrored(np.arange(span.start, span.stop), side), length / side, length)
+            for span, side, length in zip(box.slices, self.grid.shape, level.shape, strict=True)
+        )
+        colours = self.model.card.normalisation
+        if isinstance(colours, FixedColours):
+            scale = tuple(1 / (255 * deviation) for deviation in colours.deviation)
+            shift = tuple(-m / d for m, d in zip(colours.mean, colours.deviation, strict=True))
+            read = tones.read_brightfield
+        else:
+            scale, shift, read = (1.0,) * 3, (0.0,) * 3, tones.read_standardised  # type: ignore[assignment]
+        return resample(lambda part: read(source, level, part), rows, columns, scale, shift)
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return Provenance(
+            image=self.source.name,
+            image_identity=self.source.identity,
+            image_shape=self.grid.image_shape,
+            pixel_size=self.source.pixel_size,
+            grid_shape=self.grid.shape,
+            model=self.model.card.name,
+            model_sha256=self.model.sha256,
+            objects=self.model.card.objects,
+            tta=self.settings.tta,
+            precision=self.settings.precision,
+            labelling=self.labelling,
+            regions=tuple(polygon.tolist() for polygon in self.regions) if self.regions else None,
+        )
+
+
+def _mirrored(positions: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+    last = length - 1
+    return last - np.abs(positions % max(2 * last, 1) - last)

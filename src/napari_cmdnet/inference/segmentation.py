@@ -1,0 +1,134 @@
+"""What `segment` returns."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.geometry import Box, Grid
+from napari_cmdnet.inference.enlarging import enlarge_labels, enlarge_map
+from napari_cmdnet.inference.job import Job
+from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.lazy import Computed
+from napari_cmdnet.storage.provenance import Provenance
+from napari_cmdnet.storage.pyramid import Pyramid
+from napari_cmdnet.storage.result import CERTAIN, ResultArrays
+from napari_cmdnet.storage.zarr_result import ZarrResult
+
+
+class Segmentation:
+    """The objects of one plane.
+
+    `labels` and the maps have the image's height and width. They are NumPy arrays for a result in
+    memory; for one on disk they are lazy, and give a NumPy array for any slice. `arrays` holds the
+    same on the model's grid.
+    """
+
+    def __init__(self, grid: Grid, arrays: ResultArrays, count: int, job: Job | None) -> None:
+        self.grid, self.arrays, self.count, self.job = grid, arrays, count, job
+
+    @property
+    def path(self) -> Path | None:
+        return self.arrays.path if isinstance(self.arrays, ZarrResult) else None
+
+    @property
+    def provenance(self) -> Provenance:
+        if isinstance(self.arrays, ZarrResult):
+            return self.arrays.provenance
+        assert self.job is not None
+        return self.job.provenance
+
+    @cached_property
+    def labels(self) -> Any:
+        """uint32; 0 is background."""
+        labels, grid = self.arrays.labels[0], self.grid
+        return self._at_image_size(np.uint32, lambda box: enlarge_labels(labels, grid, box))
+
+    @cached_property
+    def probability(self) -> Any:
+        """float32: how likely each pixel is to be in an object."""
+        return self._map(self.arrays.object, 1, 1 / CERTAIN)
+
+    @cached_property
+    def contour_probability(self) -> Any:
+        return self._map(self.arrays.contour, 1, 1 / CERTAIN)
+
+    @cached_property
+    def rate_field(self) -> Any:
+        """float32: the spacing of the ASC taps in image pixels, or None if the model has none."""
+        rate, stride = self.arrays.rate, self.arrays.rate_stride
+        return self._map(rate, stride, 1) if rate and stride else None
+
+    def relabel(self, monitor: Monitor | None = None, **labelling: Any) -> "Segmentation":
+        """Objects under other thresholds or areas, without running the network again."""
+        from napari_cmdnet.inference.segmenting import relabel
+
+        if self.job is None:
+            raise InputError(
+                "Call segment() on the image with out= this result and the new settings. "
+                "It reuses the stored probabilities."
+            )
+        job = replace(self.job, labelling=self.job.labelling.changed(**labelling))
+        return relabel(job, self.arrays, monitor or Monitor())
+
+    def _map(self, pyramid: Pyramid, stride: int, scale: float) -> Any:
+        grid = self.grid
+        return self._at_image_size(
+            np.float32, lambda box: enlarge_map(pyramid[0], grid, box, stride, scale)
+        )
+
+    def _at_image_size(self, dtype: DTypeLike, read: Callable[[Box], NDArray[Any]]) -> Any:
+        shape = self.grid.image_shape
+        return Computed(shape, dtype, read) if self.path else read(Box.of(shape))
+
+    def __repr__(self) -> str:
+        height, width = self.grid.image_shape
+        return f"<Segmentation: {self.count} objects in {width} × {height} pixels>"
+
+
+class StackSegmentation:
+    """A `Segmentation` for each plane. No two planes share a label."""
+
+    def __init__(self, planes: list[Segmentation], stack_shape: tuple[int, ...]) -> None:
+        self.planes, self.stack_shape = planes, stack_shape
+        self.count = sum(plane.count for plane in planes)
+
+    @cached_property
+    def labels(self) -> NDArray[np.uint32]:
+        labels = self.stacked([plane.labels for plane in self.planes])
+        counts = np.array([plane.count for plane in self.planes], np.uint32)
+        firsts = (np.cumsum(counts, dtype=np.uint32) - counts).reshape(*self.stack_shape, 1, 1)
+        return np.add(labels, firsts, out=labels, where=labels > 0)
+
+    @cached_property
+    def probability(self) -> NDArray[np.float32]:
+        return self.stacked([plane.probability for plane in self.planes])
+
+    @cached_property
+    def contour_probability(self) -> NDArray[np.float32]:
+        return self.stacked([plane.contour_probability for plane in self.planes])
+
+    @cached_property
+    def rate_field(self) -> NDArray[np.float32] | None:
+        fields = [plane.rate_field for plane in self.planes]
+        return None if fields[0] is None else self.stacked(fields)
+
+    def relabel(self, monitor: Monitor | None = None, **labelling: Any) -> "StackSegmentation":
+        planes = [plane.relabel(monitor, **labelling) for plane in self.planes]
+        return StackSegmentation(planes, self.stack_shape)
+
+    def stacked(self, planes: list[Any]) -> NDArray[Any]:
+        return np.stack(planes).reshape(*self.stack_shape, *planes[0].shape)
+
+
+def open_result(path: str | Path) -> Segmentation:
+    """Open an OME-Zarr result lazily."""
+    arrays = ZarrResult(Path(path))
+    if arrays.count is None:
+        raise InputError(f"{path} is unfinished. Segment the image again to resume it.")
+    return Segmentation(arrays.provenance.grid, arrays, arrays.count, None)

@@ -1,0 +1,158 @@
+"""Segment into memory or onto disk."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.geometry import Box
+from napari_cmdnet.images import pixel_size as pixel_sizes
+from napari_cmdnet.images.image import MAX_PIXELS_IN_MEMORY, Image, as_image
+from napari_cmdnet.inference import engine
+from napari_cmdnet.inference.job import Job, Polygon, Settings
+from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.inference.painting import renumber
+from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
+from napari_cmdnet.inference.tiling import Area, cells_of
+from napari_cmdnet.inference.tissue import tissue_area
+from napari_cmdnet.models.model import DEFAULT_MODEL, Model, load_model
+from napari_cmdnet.storage import zarr_result
+from napari_cmdnet.storage.locations import result_path
+from napari_cmdnet.storage.result import ResultArrays
+from napari_cmdnet.storage.zarr_result import ZarrResult
+
+MAX_RESULT_PIXELS = 4 * MAX_PIXELS_IN_MEMORY
+"""In a result that is held in memory, over all its planes."""
+
+
+def segment(
+    image: Any,
+    model: "str | os.PathLike[str] | Model" = DEFAULT_MODEL,
+    pixel_size: float | Sequence[float] | None = None,
+    *,
+    device: str = "auto",
+    tile_size: int | None = None,
+    tta: bool = False,
+    precision: str = "auto",
+    regions: Iterable[Any] | None = None,
+    axes: str | None = None,
+    channel: int | None = None,
+    out: "str | os.PathLike[str] | None" = None,
+    monitor: Monitor | None = None,
+    **labelling: Any,
+) -> Any:
+    """Find the objects in an image. Returns a `Segmentation`, or a `StackSegmentation`.
+
+    Args:
+        image: A path, an array (NumPy, Dask, Zarr), or a list of arrays that form a pyramid.
+        model: A bundled model's name, a model file, or what `load_model` returns.
+        pixel_size: Micrometres per pixel, or (y, x). By default, what the file states.
+        device: "auto", "cpu", "cuda", "cuda:1" or "mps".
+        tile_size: In the model's pixels. By default it suits the device.
+        tta: Average eight flips and turns.
+        precision: "auto" for the fastest that the device has, or "float32".
+        regions: Polygons of (row, column) vertices. Objects that reach into one are found, whole.
+        axes: Such as "ZYX" or "CYX", where the array's shape does not tell.
+        channel: Use only this channel.
+        out: Write the result here, as OME-Zarr. Slides go to the project folder by default.
+        monitor: For progress and cancelling.
+        labelling: Changes to the model's thresholds and areas, such as `min_area=500`.
+    """
+    described = as_image(image, axes, channel)
+    if pixel_size is not None:
+        described = replace(described, pixel_size=pixel_sizes.given(pixel_size))
+    loaded = load_model(model)
+    job = Job(
+        next(described.planes()),
+        loaded,
+        loaded.card.labelling.changed(**labelling),
+        Settings().changed(device=str(device), tile_size=tile_size, tta=tta, precision=precision),
+        None if regions is None else tuple(map(_polygon, regions)),
+    )
+    return segment_image(described, job, monitor or Monitor(), None if out is None else Path(out))
+
+
+def _polygon(vertices: Any) -> Polygon:
+    polygon = np.asarray(vertices, np.float64)
+    if polygon.ndim != 2 or polygon.shape[1] != 2 or len(polygon) < 3:
+        raise InputError("Each region must be three or more (row, column) vertices.")
+    if not np.isfinite(polygon).all():
+        raise InputError("A region has a vertex that is NaN or infinite.")
+    return polygon
+
+
+def segment_image(
+    image: Image, job: Job, monitor: Monitor, out: Path | None = None
+) -> Segmentation | StackSegmentation:
+    """Run `job`, which is for the image's first plane, on every plane."""
+    planes = int(np.prod(image.stack_shape))
+    if out or image.is_slide:
+        if planes > 1:
+            raise InputError(
+                f"{image.name} has {planes} planes, and a result on disk holds one. "
+                "Segment one plane at a time."
+            )
+        return segment_to_disk(job, out or result_path(job.provenance), monitor, image.is_slide)
+    if planes * max(Box.of(shape).area for shape in job.grid) > MAX_RESULT_PIXELS:
+        raise InputError(
+            f"The result for {image.name} would pass the limit of {MAX_RESULT_PIXELS:,} pixels in "
+            "memory. Segment one plane at a time, or write it to disk (out= or --format zarr)."
+        )
+    if not image.stack_shape:
+        return segment_in_memory(job, monitor)
+    results = [
+        segment_in_memory(replace(job, source=plane), monitor.part(index / planes, 1 / planes))
+        for index, plane in enumerate(image.planes())
+    ]
+    return StackSegmentation(results, image.stack_shape)
+
+
+def segment_in_memory(job: Job, monitor: Monitor) -> Segmentation:
+    arrays = ResultArrays(job.grid.shape, engine.predictor_of(job).network.rate_stride)
+    return _label_in_memory(job, arrays, _area(job, monitor, skip_glass=False), monitor)
+
+
+def segment_to_disk(
+    job: Job,
+    path: Path,
+    monitor: Monitor,
+    skip_glass: bool = True,
+    started: Callable[[ZarrResult], None] = lambda arrays: None,
+) -> Segmentation:
+    """Reuses whatever an earlier run left at `path`. `started` gets the arrays as they fill."""
+    path = path.expanduser().absolute()
+    arrays = zarr_result.finished_result(path)
+    if arrays is None or arrays.provenance.digest != job.provenance.digest:
+        area = _area(job, monitor, skip_glass)
+        stride = engine.predictor_of(job).network.rate_stride
+        with zarr_result.producing(path, job.provenance, stride) as arrays:
+            started(arrays)
+            arrays.count = engine.run(job, arrays, area, monitor)
+    return Segmentation(job.grid, arrays, arrays.count or 0, job)
+
+
+def relabel(job: Job, arrays: ResultArrays, monitor: Monitor) -> Segmentation:
+    if isinstance(arrays, ZarrResult):
+        return segment_to_disk(job, arrays.path, monitor)
+    have = cells_of(arrays.done, arrays.shape)
+    area = replace(_area(job, monitor, skip_glass=False), wanted=have, allowed=have)
+    return _label_in_memory(job, arrays.unlabelled(), area, monitor)
+
+
+def _label_in_memory(job: Job, arrays: ResultArrays, area: Area, monitor: Monitor) -> Segmentation:
+    count = engine.run(job, arrays, area, monitor)
+    with arrays.labels[0].editing(Box.of(arrays.shape)) as labels:
+        renumber(labels, count)
+    return Segmentation(job.grid, arrays, count, job)
+
+
+def _area(job: Job, monitor: Monitor, skip_glass: bool) -> Area:
+    if job.regions is not None:
+        from napari_cmdnet.inference.regions import area_of
+
+        return area_of(job.regions, job.grid)
+    return tissue_area(job, monitor) if skip_glass else Area.whole(job.grid.shape)

@@ -1,0 +1,1 @@
+"""Where results are kept: in memory, in OME-Zarr, and in the files that other tools read."""

@@ -1,0 +1,50 @@
+"""Read labels from a picture."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import tifffile
+from numpy.typing import NDArray
+
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.images.formats import TIFFS
+
+
+def read_label_image(path: Path) -> NDArray[np.uint32]:
+    """0, or black, is background. A palette gives its indices, and each other colour is a label."""
+    try:
+        if path.suffix.lower() in TIFFS:
+            values = tifffile.imread(path)
+        else:
+            with PIL.Image.open(path) as picture:
+                values, is_lossy = np.array(picture), picture.format == "JPEG"
+            if is_lossy:
+                raise ValueError("JPEG blurs the numbers of labels; save them as PNG or TIFF")
+    except Exception as error:  # each library has its own ways to say that a file is damaged
+        raise InputError(f"Cannot read labels from {path}: {error}") from error
+    if values.ndim > 2:
+        values = values.reshape([n for n in values.shape[:-2] if n > 1] + [*values.shape[-2:]])
+    if values.ndim == 3 and values.shape[2] <= 4:
+        values = _of_colours(values)
+    return checked_labels(values, str(path))
+
+
+def checked_labels(values: NDArray[Any], name: str) -> NDArray[np.uint32]:
+    if values.ndim != 2:
+        raise InputError(f"{name} must be one plane of labels, but has shape {values.shape}.")
+    with np.errstate(invalid="ignore"):
+        labels = values.astype(np.uint32)
+    if values.dtype.kind not in "bu" and (labels != values).any():
+        raise InputError(f"{name} holds negative or fractional values, so it is not a label image.")
+    return labels
+
+
+def _of_colours(pixels: NDArray[Any]) -> NDArray[Any]:
+    if pixels.shape[2] in (2, 4):
+        pixels = pixels[..., :-1] * (pixels[..., -1:] > 0)
+    if (pixels == pixels[..., :1]).all():
+        return pixels[..., 0]
+    codes = pixels.astype(np.int64) @ (1 << np.array([32, 16, 0]))
+    return np.searchsorted(np.union1d(codes, [0]), codes)

@@ -1,0 +1,59 @@
+"""What a stored result was made from, which also decides whether a run has been done before."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from napari_cmdnet.errors import StorageError
+from napari_cmdnet.geometry import Grid
+from napari_cmdnet.models.card import Labelling, Record, first_fault
+
+FORMAT_VERSION = 1
+KEY = "cmdnet"
+"""The key under which every output format keeps its provenance."""
+
+
+class Provenance(Record):
+    format_version: int = FORMAT_VERSION
+    image: str
+    image_identity: str
+    image_shape: tuple[int, int]
+    pixel_size: tuple[float, float] | None
+    grid_shape: tuple[int, int]
+    model: str
+    model_sha256: str
+    objects: str
+    tta: bool
+    precision: str
+    labelling: Labelling
+    regions: tuple[tuple[tuple[float, float], ...], ...] | None = None
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.image_shape, self.grid_shape)
+
+    @property
+    def maps_digest(self) -> str:
+        """Equal for two runs whose network sees and says the same."""
+        return self.digest_without("labelling", "regions")
+
+    @property
+    def digest(self) -> str:
+        """Equal for two runs that give the same result, whatever the image is called."""
+        return self.digest_without()
+
+    def digest_without(self, *ignored: str) -> str:
+        fields = self.model_dump(mode="json", exclude={"image", *ignored})
+        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def parse_provenance(fields: Any, path: Path) -> Provenance:
+    if isinstance(fields, dict) and fields.get("format_version", 0) > FORMAT_VERSION:
+        raise StorageError(f"{path} was written by a newer napari-cmdnet. Upgrade to open it.")
+    try:
+        return Provenance.model_validate(fields)
+    except ValidationError as error:
+        raise StorageError(f"The record in {path} is damaged: {first_fault(error)}.") from None

@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from napari_cmdnet.images.sample import sample_image
+from napari_cmdnet.storage.locations import PROJECT_VARIABLE
+
+
+@pytest.fixture(autouse=True)
+def project_folder(tmp_path, monkeypatch):
+    """No test touches the user's own project."""
+    monkeypatch.setenv(PROJECT_VARIABLE, str(tmp_path / "default-project"))
+    return tmp_path / "default-project"
+
+
+@pytest.fixture(scope="session")
+def sample():
+    """RGB glands at 0.62 µm per pixel."""
+    pixels = sample_image().levels[0]
+    pixels.flags.writeable = False
+    return pixels
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public data sets that CMDNET_DATA names."""
+    if not os.environ.get("CMDNET_DATA"):
+        pytest.skip("CMDNET_DATA is not set")
+    return Path(os.environ["CMDNET_DATA"])
