@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from napari_cmdnet import runs as rle
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box, Grid, Shape
-from napari_cmdnet.inference.enlarging import enlarge_map
+from napari_cmdnet.inference.enlarging import enlarge_labels, enlarge_map
 from napari_cmdnet.runs import Runs
 from napari_cmdnet.storage.result import CERTAIN, ResultArrays
 
@@ -25,17 +25,24 @@ class ModelMaps:
     contour: ReadMap
     step: float = 1.0
     """Label pixels per pixel of the model, which says how fine the maps' detail is."""
+    labels: Callable[[Box], NDArray[Any]] | None = None
+    """The model's own labels. With them, a gland that was deleted is not offered as a miss."""
 
     @classmethod
     def of_result(cls, arrays: ResultArrays, grid: Grid | None = None) -> "ModelMaps":
         """For labels on the model's grid or, given the result's `grid`, at the image's size."""
         if grid is None or grid.shape == grid.image_shape:
-            return cls(arrays.object[0].read, arrays.contour[0].read)
+            return cls(arrays.object[0].read, arrays.contour[0].read, 1, arrays.labels[0].read)
 
         def enlarged(plane: Any) -> ReadMap:
             return lambda box: (enlarge_map(plane, grid, box, 1, 1) + 0.5).astype(np.uint8)
 
-        return cls(enlarged(arrays.object[0]), enlarged(arrays.contour[0]), sum(grid.step) / 2)
+        return cls(
+            enlarged(arrays.object[0]),
+            enlarged(arrays.contour[0]),
+            sum(grid.step) / 2,
+            lambda box: enlarge_labels(arrays.labels[0], grid, box),
+        )
 
     @classmethod
     def of_arrays(cls, objects: Any, contours: Any, step: float = 1.0) -> "ModelMaps":

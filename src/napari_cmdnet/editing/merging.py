@@ -1,0 +1,69 @@
+"""Merge and delete: the tools that take every gland under a stroke."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from napari_cmdnet import runs as rle
+from napari_cmdnet.editing import glands, masks, pixels, strokes
+from napari_cmdnet.editing.change import Change, NothingChanged
+from napari_cmdnet.editing.scene import Scene
+from napari_cmdnet.editing.strokes import Points
+from napari_cmdnet.runs import Runs
+
+_ROUNDING = 0.25
+"""The radius of the disk that closes a seam, as a share of the root of the smaller piece's area."""
+_MAX_RADIUS = 64
+_SEAM = 256
+"""How far from the stroke a seam is closed."""
+
+
+def delete(scene: Scene, stroke: ArrayLike) -> Change:
+    """Remove every gland under a click or a stroke."""
+    under = glands.values_at(scene, scene.labels, strokes.dense(strokes.points_of(stroke)))
+    layers = [(glands.gland_of(scene, label), 0) for label in glands.distinct(under)]
+    return glands.painted(scene, [*layers], glands.NO_GLAND)
+
+
+def merge(scene: Scene, stroke: ArrayLike) -> Change:
+    """Join the glands that a stroke crosses, and close the gaps. The largest keeps its label."""
+    path = strokes.dense(strokes.points_of(stroke))
+    under = glands.values_at(scene, scene.labels, path)
+    pieces = {label: glands.gland_of(scene, label) for label in glands.distinct(under)}
+    hint = "Drag from one gland into another to merge them."
+    if len(pieces) < 2:
+        raise NothingChanged(hint)
+    (inside,) = np.nonzero(under)
+    changes = np.flatnonzero(under[inside[1:]] != under[inside[:-1]])
+    crossings = {
+        frozenset(under[[leave, enter]].tolist()): path[leave : enter + 1]
+        for leave, enter in zip(inside[changes], inside[changes + 1], strict=True)
+    }
+    seams = [_seam(scene, *(pieces[n] for n in pair), way) for pair, way in crossings.items()]
+    whole = pixels.union(*pieces.values())
+    old_holes = pixels.union(*map(pixels.holes, pieces.values()))
+    enclosed = pixels.without(pixels.holes(pixels.union(whole, *seams)), old_holes)
+    gaps = glands.background_in(scene, pixels.union(enclosed, *seams))
+    merged = pixels.Pieces(pixels.union(whole, gaps))
+    label = max(pieces, key=lambda label: pixels.area(pieces[label]))
+    return glands.painted(scene, [(merged.chosen(merged.meeting(whole)), label)], hint)
+
+
+def _seam(scene: Scene, first: Runs, second: Runs, crossing: Points) -> Runs:
+    """What lies between two pieces, which the stroke leaves and enters at the crossing's ends."""
+    line = pixels.of_points(crossing)
+    bridge = pixels.grown(line)
+    size = min(pixels.area(first), pixels.area(second)) ** 0.5
+    gap = strokes.travelled(crossing)[-1]
+    if gap > _SEAM:
+        return bridge
+    radius = int(min(_ROUNDING * size + gap, _MAX_RADIUS)) + 1
+    near = rle.bounds(first).grown(2 * radius) & rle.bounds(second).grown(2 * radius)
+    box = near.grown(radius) & rle.bounds(line).grown(_SEAM) & scene.box
+    if not box.area:
+        return bridge
+    both = pixels.mask_of(pixels.union(first, second), box)
+    fills = pixels.Pieces(rle.of_mask(masks.closed(both, radius) & ~both, box.top, box.left))
+    seam = fills.chosen(fills.meeting(pixels.beside(first)) & fills.meeting(pixels.beside(second)))
+    joined = pixels.Pieces(pixels.union(first, second, seam))
+    is_joined = (joined.meeting(first) & joined.meeting(second)).any()
+    return seam if is_joined else pixels.union(seam, bridge)

@@ -1,0 +1,120 @@
+"""Change the outline of one gland: by a stroke, by filling its holes, or by smoothing."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import ndimage
+
+from napari_cmdnet import runs as rle
+from napari_cmdnet.editing import glands, pixels, strokes
+from napari_cmdnet.editing.change import Change, NothingChanged
+from napari_cmdnet.editing.scene import Scene
+from napari_cmdnet.editing.strokes import Points
+from napari_cmdnet.geometry import Box
+from napari_cmdnet.runs import Runs
+
+_SMOOTHING = 0.05
+"""The filter's radius, as a share of the root of the gland's area."""
+_MAX_SMOOTHING = 16
+_TILE = 512
+_WIDEST_HOLE = 8192
+_CANDIDATES = 8
+
+
+def reshape(scene: Scene, stroke: ArrayLike) -> Change:
+    """A stroke that leaves a gland and comes back adds that part; the reverse cuts a part off."""
+    path = strokes.curved(strokes.points_of(stroke))
+    under = glands.values_at(scene, scene.labels, path)
+    hint = "Start and end inside a gland to add to it, or outside it to cut a part off."
+
+    def claim(label: int) -> tuple[bool, int]:
+        return under[0] == label == under[-1], int(np.count_nonzero(under == label))
+
+    label = max(glands.distinct(under), key=claim, default=0)
+    if not label:
+        raise NothingChanged(hint)
+    gland, inside = glands.gland_of(scene, label), under == label
+    on_plane = path.clip(0, np.subtract(scene.shape, 1))
+    gained = glands.background_in(scene, _enclosed(gland, _lines(on_plane, ~inside)))
+    # A stroke that starts and ends in the gland only adds, even if it grazes the gland on the way.
+    lost = pixels.NONE if inside[0] and inside[-1] else _cut_off(gland, _lines(path, inside))
+    kept = pixels.without(gland, lost)
+    result = pixels.Pieces(pixels.union(kept, gained))
+    gained = pixels.both(gained, result.chosen(result.meeting(kept)))
+    return glands.painted(scene, [(gained, label), (lost, 0)], hint)
+
+
+def _lines(path: Points, marked: NDArray[np.bool_]) -> Runs:
+    parts = (path[start - 1 : stop + 1] for start, stop in strokes.stretches(marked))
+    return pixels.union(pixels.NONE, *map(pixels.of_points, parts))
+
+
+def _enclosed(gland: Runs, line: Runs) -> Runs:
+    around = pixels.surroundings(pixels.union(gland, line))
+    around.areas[0] = np.inf
+    return pixels.without(_lesser_sides(around, line), gland)
+
+
+def _cut_off(gland: Runs, line: Runs) -> Runs:
+    return pixels.both(_lesser_sides(pixels.Pieces(pixels.without(gland, line)), line), gland)
+
+
+def _lesser_sides(pieces: pixels.Pieces, line: Runs) -> Runs:
+    """The pieces beside a line, but for the largest, and the line where it borders them."""
+    sides = pieces.meeting(pixels.beside(line))
+    if not sides.any():
+        return pixels.NONE
+    sides[np.where(sides, pieces.areas, 0).argmax()] = False
+    lesser = pieces.chosen(sides)
+    return pixels.union(lesser, pixels.both(line, pixels.grown(lesser)))
+
+
+def fill_holes(scene: Scene, click: ArrayLike) -> Change:
+    """Fill the background that a gland encloses. The click is on the gland or in a hole."""
+    point = strokes.points_of(click)[:1]
+    leftward = glands.values_at(
+        scene, scene.labels, point - np.arange(_WIDEST_HOLE)[:, None] * (0, 1)
+    )
+    for label in glands.distinct(leftward)[:_CANDIDATES]:
+        holes = pixels.holes(glands.gland_of(scene, label))
+        if leftward[0] or pixels.contains(holes, point)[0]:
+            layers = glands.background_in(scene, holes), label
+            return glands.painted(scene, [layers], "This gland has no holes.")
+    raise NothingChanged(glands.NO_GLAND)
+
+
+def smooth(scene: Scene, click: ArrayLike) -> Change:
+    """Smooth the outline of the clicked gland. It neither vanishes nor falls apart."""
+    label = int(glands.values_at(scene, scene.labels, strokes.points_of(click)[:1])[0])
+    if not label:
+        raise NothingChanged(glands.NO_GLAND)
+    gland, done = glands.gland_of(scene, label), "This gland is as smooth as it gets."
+    area, count = pixels.area(gland), pixels.Pieces(gland).count
+    radius = int(np.clip(_SMOOTHING * area**0.5, 1, _MAX_SMOOTHING))
+    while radius:
+        rounded = _rounded(gland, radius, scene.box)
+        gained = glands.background_in(scene, pixels.without(rounded, gland))
+        lost = pixels.without(gland, rounded)
+        result = pixels.Pieces(pixels.union(pixels.without(gland, lost), gained))
+        attached = result.meeting(gland)
+        if attached.sum() <= count and pixels.area(lost) < area / 4:
+            gained = pixels.both(gained, result.chosen(attached))
+            return glands.painted(scene, [(gained, label), (lost, 0)], done)
+        radius //= 2
+    raise NothingChanged(done)
+
+
+def _rounded(gland: Runs, radius: int, plane: Box) -> Runs:
+    """A weighted vote among each pixel's neighbours, taken only in the tiles near the outline."""
+    parts, extent = [pixels.NONE], rle.bounds(gland).grown(radius) & plane
+    for tile in Box.of(extent.shape).tiles(_TILE, _TILE):
+        tile = tile.moved(extent.top, extent.left) & extent
+        box = tile.grown(2 * radius) & plane
+        present = pixels.both(gland, pixels.of_box(box))
+        if pixels.area(present) == box.area:
+            parts.append(pixels.of_box(tile))
+        elif len(present):
+            votes = rle.to_mask(present, box).astype(np.float32)
+            for _ in range(2):  # repeating the edge keeps a gland that the image cuts against it
+                votes = ndimage.uniform_filter(votes, 2 * radius + 1, mode="nearest")
+            parts.append(rle.of_mask(votes[tile.within(box)] > 0.5, tile.top, tile.left))
+    return pixels.union(*parts)
