@@ -1,6 +1,8 @@
 """Open an image file. Slides are opened lazily."""
 
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +49,25 @@ def open_image(path: Path) -> Image:
         raise InputError(f"Cannot read {path}: {error}") from error
 
 
+def stated_pixel_size(path: Path, shape: tuple[int, ...]) -> pixel_size.PixelSize | None:
+    """From a file's header alone, if the file holds an image of this height and width."""
+    import PIL.Image
+
+    from napari_cmdnet.images.tiff import tiff_pixel_size
+
+    with suppress(Exception):  # a file that is gone or damaged states nothing
+        if path.suffix.lower() in TIFFS:
+            return tiff_pixel_size(path, shape)
+        with PIL.Image.open(path) as picture:
+            return _of_dpi(picture.info) if picture.size[::-1] == shape else None
+    return None
+
+
+def _of_dpi(info: dict[Any, Any]) -> pixel_size.PixelSize | None:
+    sizes = [1 / dots if dots else None for dots in info.get("dpi", (0, 0))[::-1]]
+    return pixel_size.stated(sizes, ["inch"] * 2)
+
+
 def open_picture(path: Path) -> Image:
     import imagecodecs
     import PIL.Image
@@ -54,12 +75,11 @@ def open_picture(path: Path) -> Image:
     with PIL.Image.open(path) as picture:
         if picture.width * picture.height > MAX_PIXELS_IN_MEMORY:
             raise InputError(f"{path} is too large to decode at once. Save it as a tiled TIFF.")
-        dots = picture.info.get("dpi", (0, 0))[::-1]
+        size = _of_dpi(picture.info)
         if picture.format == "PNG" and picture.mode in ("RGB", "RGBA"):
             pixels = imagecodecs.png_decode(path.read_bytes())  # Pillow drops 16-bit colour to 8
         elif picture.mode in ("P", "PA", "CMYK", "YCbCr", "LAB"):
             pixels = np.array(picture.convert("RGBA" if picture.has_transparency_data else "RGB"))
         else:
             pixels = np.array(picture)
-    size = pixel_size.stated([1 / count if count else None for count in dots], ["inch"] * 2)
     return Image([pixels], "YXS"[: pixels.ndim], size, path.name)

@@ -1,5 +1,6 @@
 """An image as the user has it: any number of planes and resolutions, in any array type."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -63,6 +64,14 @@ class Image:
             or len(self.levels) > 1
             or (too_large and not in_memory)
             or self.shape[0] * self.shape[1] > 4 * MAX_PIXELS_IN_MEMORY
+        )
+
+    @property
+    def identity(self) -> str:
+        """Of all its planes."""
+        first, *others = (plane.identity for plane in self.planes())
+        return (
+            hashlib.sha256("".join([first, *others]).encode()).hexdigest()[:32] if others else first
         )
 
     def planes(self) -> Iterator[ImageSource]:

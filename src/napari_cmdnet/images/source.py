@@ -17,6 +17,7 @@ from napari_cmdnet.images.pixel_size import PixelSize
 # A level may be this much coarser than wanted: scanners' levels are never exact.
 _LEVEL_TOLERANCE = 1.02
 _SAMPLE_ALL_BELOW = 1 << 25
+_DIGEST_ALL_BELOW = 1 << 28
 _SAMPLE_BLOCK = 256
 _SAMPLES_PER_SIDE = 12
 
@@ -30,6 +31,10 @@ class Level:
     @property
     def shape(self) -> Shape:
         return self.array.shape[self.key.index("Y")], self.array.shape[self.key.index("X")]
+
+    @property
+    def channels(self) -> int:
+        return next((part.stop - part.start for part in self.key if isinstance(part, slice)), 1)
 
     def read(self, box: Box) -> NDArray[Any]:
         """Rows, columns and channels."""
@@ -84,9 +89,9 @@ class ImageSource:
     @cached_property
     def identity(self) -> str:
         """A digest of the pixels, so it survives a move, a rename or a lossless conversion."""
-        digest = hashlib.sha256(repr((self.shape, tuple(map(int, self.index)))).encode())
-        if isinstance(self.levels[0].array, np.ndarray):
-            whole = Box.of(self.shape)
+        index = tuple(map(int, self.index)) if any(self.index) else ()
+        digest, whole = hashlib.sha256(repr((self.shape, index)).encode()), Box.of(self.shape)
+        if len(self.levels) == 1 and whole.area <= _DIGEST_ALL_BELOW:
             blocks = (self.read(self.levels[0], box & whole) for box in whole.tiles(2048, 1 << 30))
         else:
             ends = dict.fromkeys((self.levels[0], self.levels[-1]))

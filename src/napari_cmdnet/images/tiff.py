@@ -33,7 +33,7 @@ class _OpenFile:
 def open_tiff(path: Path) -> Image:
     file = _OpenFile(path)
     tiff = file.tiff
-    series = max(tiff.series, key=lambda series: series.keyframe.size)  # not a label or overview
+    series = _main_series(tiff)
     page = series.keyframe
     size = _pixel_size(tiff, series)
     from_scanner = tiff.is_svs or tiff.is_ndpi
@@ -47,6 +47,17 @@ def open_tiff(path: Path) -> Image:
         if page.photometric == PHOTOMETRIC.MINISWHITE and series.dtype.kind in "bu":
             levels = [~levels[0]]
     return Image(levels, _axes(series.axes, levels[-1]), size, path.name, from_scanner)
+
+
+def tiff_pixel_size(path: Path, shape: tuple[int, ...]) -> PixelSize | None:
+    with tifffile.TiffFile(path) as tiff:
+        series = _main_series(tiff)
+        return _pixel_size(tiff, series) if series.keyframe.shaped[2:4] == shape else None
+
+
+def _main_series(tiff: tifffile.TiffFile) -> tifffile.TiffPageSeries:
+    """Not a slide's label or overview."""
+    return max(tiff.series, key=lambda series: series.keyframe.size)
 
 
 def _axes(axes: str, array: Any) -> str:

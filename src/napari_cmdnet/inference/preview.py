@@ -13,8 +13,6 @@ from napari_cmdnet.inference.tiling import Area, cells_of, dilated
 from napari_cmdnet.models.card import Labelling
 from napari_cmdnet.storage.result import ResultArrays
 
-MAX_PREVIEW_PIXELS = 1 << 23
-"""Of the model's grid. A wider view is better served by a run over the whole slide."""
 _KEPT_PIXELS = 1 << 26
 # An object that leaves the view is followed this far, so that its holes close.
 _REACH_CELLS = 6

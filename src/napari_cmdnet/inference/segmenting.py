@@ -97,11 +97,7 @@ def segment_image(
                 "Segment one plane at a time."
             )
         return segment_to_disk(job, out or result_path(job.provenance), monitor, image.is_slide)
-    if planes * max(Box.of(shape).area for shape in job.grid) > MAX_RESULT_PIXELS:
-        raise InputError(
-            f"The result for {image.name} would pass the limit of {MAX_RESULT_PIXELS:,} pixels in "
-            "memory. Segment one plane at a time, or write it to disk (out= or --format zarr)."
-        )
+    _check_fits(job, planes)
     if not image.stack_shape:
         return segment_in_memory(job, monitor)
     results = [
@@ -111,7 +107,17 @@ def segment_image(
     return StackSegmentation(results, image.stack_shape)
 
 
+def _check_fits(job: Job, planes: int) -> None:
+    if planes * max(Box.of(shape).area for shape in job.grid) > MAX_RESULT_PIXELS:
+        raise InputError(
+            f"The result for {job.source.name} would pass the limit of {MAX_RESULT_PIXELS:,} "
+            "pixels in memory. Check the pixel size, segment one plane at a time, or write to "
+            "disk (out= in Python, --format zarr on the command line)."
+        )
+
+
 def segment_in_memory(job: Job, monitor: Monitor) -> Segmentation:
+    _check_fits(job, 1)
     arrays = ResultArrays(job.grid.shape, engine.predictor_of(job).network.rate_stride)
     return _label_in_memory(job, arrays, _area(job, monitor, skip_glass=False), monitor)
 

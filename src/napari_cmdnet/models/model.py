@@ -37,6 +37,11 @@ class Model:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
+    @property
+    def reference(self) -> str:
+        """What finds this model from another process: a bundled model's name, or the path."""
+        return self.path.stem if self.path.parent == BUNDLED.resolve() else str(self.path)
+
     def network(self) -> "Network":
         """A new float32 network on the CPU with the model's weights, in evaluation mode."""
         from safetensors.torch import load_file

@@ -1,0 +1,3 @@
+from napari_cmdnet.cli import main
+
+main()

@@ -1,0 +1,43 @@
+"""The `cmdnet` command. Each command imports what it needs when it runs, so that help is quick."""
+
+import sys
+from difflib import get_close_matches
+from pathlib import Path
+
+import typer
+
+from napari_cmdnet.cli.evaluate import evaluate
+from napari_cmdnet.cli.models import models
+from napari_cmdnet.cli.segment import segment
+from napari_cmdnet.cli.view import view
+from napari_cmdnet.errors import CmdnetError
+
+COMMANDS = (view, segment, evaluate, models)
+
+app = typer.Typer(
+    help="Segment glands and nuclei. `cmdnet [FILE...]` opens napari, with no file on the sample.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in COMMANDS:
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments or _is_file(arguments[0]):
+        arguments = ["view", *arguments]
+    try:
+        app(arguments, prog_name="cmdnet")
+    except CmdnetError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(1) from None
+
+
+def _is_file(word: str) -> bool:
+    names = [command.__name__ for command in COMMANDS]
+    if word in names or word.startswith("-"):
+        return False
+    return Path(word).exists() or bool(Path(word).suffix) or not get_close_matches(word, names)

@@ -1,0 +1,75 @@
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from napari_cmdnet.cli import options
+from napari_cmdnet.cli.progress import progress_bar
+
+
+def segment(
+    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Images, slides or folders.")],
+    out: Annotated[Path, Option("--out", metavar="DIR", help="The folder for the results.")],
+    model: options.ModelName = "glands",
+    pixel_size: options.PixelSize = None,
+    device: options.Device = "auto",
+    tta: options.Tta = False,
+    formats: Annotated[
+        list[str] | None,
+        Option(
+            "--format",
+            metavar="tiff|zarr",
+            help="May be repeated. Default: tiff for an image, zarr for a slide.",
+        ),
+    ] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Spread the files over this Dask cluster.")
+    ] = None,
+    channel: options.Channel = None,
+    precision: options.Precision = "auto",
+    tile_size: Annotated[
+        int | None, Option(metavar="PX", help="Default: suits the device.")
+    ] = None,
+    min_area: Annotated[
+        float | None, Option(metavar="A", help="Drop smaller objects; µm² for the gland model.")
+    ] = None,
+    smoothing: Annotated[
+        float | None, Option(metavar="R", help="Radius of a disk filter; µm for the gland model.")
+    ] = None,
+) -> None:
+    """Segment images and slides. What is already done is skipped, and stopped runs resume."""
+    from napari_cmdnet import batch
+    from napari_cmdnet.cluster import run_on_cluster
+    from napari_cmdnet.images.pixel_size import given
+    from napari_cmdnet.inference.job import Settings
+    from napari_cmdnet.models.model import load_model
+    from napari_cmdnet.storage.folders import find_images
+
+    loaded = load_model(model)
+    changes = {"min_area": min_area, "smoothing": smoothing}
+    request = batch.Request(
+        out.absolute(),
+        loaded.reference,
+        loaded.card.labelling.changed(**{k: v for k, v in changes.items() if v is not None}),
+        Settings().changed(device=device, tta=tta, precision=precision, tile_size=tile_size),
+        None if pixel_size is None else given(pixel_size),
+        channel,
+        tuple(formats or ()),
+    )
+    items = batch.plan(find_images(paths), request)
+    counts: Counter[str] = Counter()
+    with progress_bar("Segmenting") as monitor:
+        for outcome in (
+            run_on_cluster(items, request, monitor, scheduler)
+            if scheduler
+            else batch.run_batch(items, request, monitor)
+        ):
+            counts[outcome.status] += 1
+            print(
+                outcome, file=sys.stderr if outcome.status == "failed" else sys.stdout, flush=True
+            )
+    print(batch.summary(counts))
+    if counts["failed"]:
+        raise Exit(1)
