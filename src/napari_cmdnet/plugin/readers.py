@@ -1,0 +1,93 @@
+"""napari's entry points for opening slides, images, results and the sample."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.images.display import displayed_levels
+from napari_cmdnet.images.formats import SUFFIXES, open_image, stem_of
+from napari_cmdnet.images.image import Image
+from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.images.sample import sample_image
+from napari_cmdnet.inference.segmentation import open_result
+from napari_cmdnet.plugin import inputs
+from napari_cmdnet.plugin.result_layers import contents
+from napari_cmdnet.storage.zarr_result import PARTIAL, is_result
+
+LayerData = tuple[Any, dict[str, Any], str]
+RESULT_PATH = "cmdnet_result_path"
+_CHANNEL_COLOURS = ("blue", "green", "red", "magenta", "cyan", "yellow")
+
+
+def get_reader(path: str | list[str]) -> Callable[[Any], list[LayerData]] | None:
+    is_ours = isinstance(path, str) and Path(path).suffix.lower() in (*SUFFIXES, PARTIAL)
+    return read_layers if is_ours else None
+
+
+def read_layers(path: str | Path) -> list[LayerData]:
+    path = Path(path).absolute()
+    if is_result(path):
+        return _result_layers(path)
+    if path.suffix == PARTIAL:
+        raise InputError(f"{path} is unfinished. Segment the image again to resume it.")
+    return image_layers(open_image(path), stem_of(path), {inputs.PATH: str(path)})
+
+
+def sample_layers() -> list[LayerData]:
+    image = sample_image()
+    return image_layers(image, image.name, {inputs.PIXEL_SIZE_NOTE: "an estimate"})
+
+
+def image_layers(image: Image, name: str, metadata: dict[str, Any]) -> list[LayerData]:
+    """One layer for grey or colour, or one for each of any other number of channels."""
+    count = image.levels[0].shape[image.axes.index("C")] if "C" in image.axes else 1
+    channels = [None] if count in (1, 3) else list(range(count))
+    layers = []
+    for channel in channels:
+        levels, is_rgb = displayed_levels(image, channel)
+        dimensions = levels[0].ndim - is_rgb
+        arguments = {
+            "name": name if channel is None else f"{name} channel {channel}",
+            "rgb": is_rgb,
+            "multiscale": len(levels) > 1,
+            "metadata": {
+                **metadata,
+                inputs.STORED_LEVELS: len(image.levels),
+                inputs.FROM_SCANNER: image.from_scanner,
+                inputs.IS_STACK: True,
+            },
+            **_calibration(image.pixel_size, (1, 1), dimensions),
+        }
+        if levels[0].dtype == np.uint8:
+            arguments["contrast_limits"] = (0, 255)  # or napari would read pixels to find them
+        if channel is not None:
+            colour = _CHANNEL_COLOURS[channel % len(_CHANNEL_COLOURS)]
+            arguments |= {"colormap": colour, "blending": "additive"}
+        layers.append((levels if len(levels) > 1 else levels[0], arguments, "image"))
+    return layers
+
+
+def _result_layers(path: Path) -> list[LayerData]:
+    result = open_result(path)
+    provenance, layers = result.provenance, []
+    for content in reversed(contents(result, provenance.objects).values()):
+        arguments = {**content.style, **_calibration(provenance.pixel_size, content.step, 2)}
+        arguments["name"] = f"{content.style['name']} · {stem_of(Path(provenance.image))}"
+        arguments["metadata"] = {**content.style["metadata"], RESULT_PATH: str(path)}
+        data = content.levels if len(content.levels) > 1 else content.levels[0]
+        if content.kind == "labels" and len(content.levels) == 1:
+            data = np.asarray(data)  # napari would offer its brush on it, so it must take paint
+        layers.append((data, arguments, content.kind))
+    return layers
+
+
+def _calibration(size: PixelSize | None, step: tuple[float, float], ndim: int) -> dict[str, Any]:
+    planes, sizes = ndim - 2, np.array(size or (1, 1))
+    return {
+        "scale": (1,) * planes + tuple(sizes * step),
+        "translate": (0,) * planes + tuple(sizes * (np.array(step) - 1) / 2),
+        "units": ("pixel",) * planes + ("µm" if size else "pixel",) * 2,
+    }

@@ -1,0 +1,100 @@
+"""The data and looks of the layers that show a result. It may be prepared on any thread."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from napari_cmdnet.geometry import Box, Grid
+from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
+from napari_cmdnet.lazy import Computed
+from napari_cmdnet.plugin.inputs import OUTPUT
+from napari_cmdnet.storage.pyramid import Pyramid
+from napari_cmdnet.storage.result import CERTAIN, ResultArrays
+
+LABELS, RATE, OBJECT, CONTOUR = "labels", "rate field", "object probability", "contour probability"
+
+
+@dataclass(frozen=True)
+class Content:
+    kind: str
+    levels: list[Any]
+    step: tuple[float, float]
+    """Image pixels per pixel of the first level."""
+    style: dict[str, Any]
+    checksum: int | None = None
+    """Of labels that are in memory."""
+
+
+def checksum(labels: Any) -> int | None:
+    return zlib.crc32(np.ascontiguousarray(labels).data) if isinstance(labels, np.ndarray) else None
+
+
+def contents(
+    result: Segmentation | StackSegmentation, objects: str, maps: bool = True
+) -> dict[str, Content]:
+    """By role, labels first. In memory, labels have the image's size so that they can be edited."""
+    planes = result.planes if isinstance(result, StackSegmentation) else [result]
+    if planes[0].path:
+        lazy = lazy_contents(planes[0].grid, planes[0].arrays, objects)
+        return lazy if maps else {LABELS: lazy[LABELS]}
+    labels = result.labels.copy()  # the layer's own: the prediction never changes
+    found = {LABELS: Content("labels", [labels], (1, 1), _label_style(objects), checksum(labels))}
+    if maps:
+        per_plane = [_maps(plane.grid, plane.arrays) for plane in planes]
+        for role, first in per_plane[0].items():
+            arrays = [np.asarray(plane[role].levels[0]) for plane in per_plane]
+            data = result.stacked(arrays) if isinstance(result, StackSegmentation) else arrays[0]
+            found[role] = Content("image", [data], first.step, first.style)
+    return found
+
+
+def lazy_contents(grid: Grid, arrays: ResultArrays, objects: str) -> dict[str, Content]:
+    labels = Content("labels", list(arrays.labels), grid.step, _label_style(objects))
+    return {LABELS: labels, **_maps(grid, arrays)}
+
+
+def _label_style(objects: str) -> dict[str, Any]:
+    return {"name": objects, "opacity": 0.5, "metadata": {OUTPUT: LABELS}}
+
+
+def _maps(grid: Grid, arrays: ResultArrays) -> dict[str, Content]:
+    def content(role: str, levels: list[Any], stride: int, **style: Any) -> Content:
+        step = grid.step[0] * stride, grid.step[1] * stride
+        style |= {
+            "name": role,
+            "metadata": {OUTPUT: role},
+            "rgb": False,
+            "interpolation2d": "linear",
+        }
+        return Content("image", levels, step, style)
+
+    found = {}
+    if arrays.rate and arrays.rate_stride:
+        limits = _rate_limits(grid, arrays.rate, arrays.rate_stride)
+        style = {"colormap": "viridis", "contrast_limits": limits, "opacity": 0.35}
+        found[RATE] = content(RATE, list(arrays.rate), arrays.rate_stride, **style)
+    for role, pyramid, colours in (
+        (OBJECT, arrays.object, "gray"),
+        (CONTOUR, arrays.contour, "magma"),
+    ):
+        style = {"colormap": colours, "contrast_limits": (0, 1), "opacity": 0.7, "visible": False}
+        found[role] = content(role, _as_shares(pyramid), 1, **style)
+    return found
+
+
+def _as_shares(pyramid: Pyramid) -> list[Computed]:
+    def shares(level: Any) -> Computed:
+        return Computed(level.shape, np.float32, lambda box: level.read(box) / np.float32(CERTAIN))
+
+    return [shares(level) for level in pyramid]
+
+
+def _rate_limits(grid: Grid, rate: Pyramid, stride: int) -> tuple[float, float]:
+    stride_of_sample = max(max(rate[-1].shape) // 512, 1)
+    sample = rate[-1].read(Box.of(rate[-1].shape))[::stride_of_sample, ::stride_of_sample]
+    if not sample.any():  # nothing is computed yet: span the rates that networks learn
+        return 0.0, 6.0 * stride * float(np.mean(grid.step))
+    low, high = np.percentile(sample[sample > 0], (0.5, 99.5))
+    return float(low), float(max(high, low * 1.01))

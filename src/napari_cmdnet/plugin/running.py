@@ -1,0 +1,173 @@
+"""Run a segmentation in the background and put its layers on screen."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from qtpy.QtCore import QObject, QTimer
+
+from napari_cmdnet.errors import Cancelled
+from napari_cmdnet.inference.job import Job
+from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.plugin.controls import JobBar
+from napari_cmdnet.plugin.inputs import Input
+from napari_cmdnet.plugin.outputs import Output
+from napari_cmdnet.plugin.placement import Frame
+from napari_cmdnet.plugin.result_layers import LABELS, Content, contents, lazy_contents
+from napari_cmdnet.plugin.tasks import Task
+from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.storage.locations import result_path
+
+_REFRESH_MS = 500
+
+
+class Runner(QObject):
+    """A run takes the unedited layers of an earlier one of the same image, plane and model."""
+
+    def __init__(self, workspace: Workspace, bar: JobBar) -> None:
+        super().__init__(bar)
+        self._workspace, self._bar = workspace, bar
+        self._output: Output | None = None
+        """Of the run in progress."""
+        self._share_shown = 0.0
+        self._steps: deque[Callable[[], object]] = deque()
+        self._stepper, self._watcher = QTimer(self), QTimer(self)
+        self._stepper.timeout.connect(self._step)
+        self._watcher.timeout.connect(self._watch)
+        workspace.inputs_changed.connect(self._stop_if_removed)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._bar.is_busy and not self._steps
+
+    def segment(
+        self,
+        chosen: Input,
+        frame: Frame,
+        job: Job,
+        then: Callable[[Output], object] = lambda output: None,
+    ) -> None:
+        """`job` is for the frame's plane, or its first. `then` gets the output once it is shown."""
+        if not self.is_idle:
+            return
+        image, project = chosen.image(), self._workspace.project
+        earlier = (
+            o for o in reversed(self._workspace.outputs) if o.is_repeated_by(chosen, frame, job)
+        )
+        self._output = next(earlier, None) or Output(chosen, frame, job)
+        objects = job.model.card.objects
+
+        def work(task: Task) -> Any:
+            from napari_cmdnet.inference import segmenting
+
+            def started(arrays: Any) -> None:
+                task.post(self._show, job, None, lazy_contents(job.grid, arrays, objects))
+
+            if frame.index is None:
+                return segmenting.segment_image(image, job, task.monitor)
+            if not image.is_slide:
+                return segmenting.segment_in_memory(job, task.monitor)
+            path = result_path(job.provenance, project)
+            return segmenting.segment_to_disk(job, path, task.monitor, started=started)
+
+        self._start(f"Segmenting {chosen.layer.name}…", job, work, then, maps=True)
+
+    def relabel(self, output: Output, labelling: Labelling) -> None:
+        if self.is_idle and (result := output.result):
+            self._output = output
+            self._start(
+                "Relabelling…",
+                replace(output.job, labelling=labelling),
+                lambda task: result.relabel(task.monitor, **dict(labelling)),
+                lambda output: None,
+                maps=False,
+            )
+
+    def _start(
+        self,
+        title: str,
+        job: Job,
+        work: Callable[[Task], Any],
+        then: Callable[[Output], object],
+        maps: bool,
+    ) -> None:
+        output, began = self._output, time.monotonic()
+        assert output is not None
+
+        def prepare(task: Task) -> tuple[Any, dict[str, Content]]:
+            result = work(task)
+            prepared = contents(result, job.model.card.objects, maps)
+            output.notice_edits()
+            task.monitor.check()
+            return result, prepared
+
+        def done(outcome: tuple[Any, dict[str, Content]]) -> None:
+            self._watcher.stop()
+            count, seconds = outcome[0].count, time.monotonic() - began
+            self._bar.message.say(f"{count:,} {job.model.card.objects} in {seconds:.1f} s")
+            self._show(job, *outcome)
+            self._later(partial(self._end, then))
+
+        self._bar.start(title, prepare, done, self._failed)
+        self._share_shown = 0.0
+        self._watch()
+        self._watcher.start(_REFRESH_MS)
+
+    def _failed(self, error: Exception) -> None:
+        self._watcher.stop()
+        output = self._output
+        if output and output.layers and output.result is None and isinstance(error, Cancelled):
+            self._bar.message.say("Stopped. Segment again to go on from here.")
+        self._later(partial(self._end, lambda output: None))
+
+    def _end(self, then: Callable[[Output], object]) -> None:
+        output, self._output = self._output, None
+        if output and output in self._workspace.outputs:
+            self._workspace.outputs_changed.emit()
+            then(output)
+
+    def _show(self, job: Job, result: Any, prepared: dict[str, Content]) -> None:
+        def show(role: str) -> None:
+            output, workspace = self._output, self._workspace
+            if output is None or output.input not in workspace.inputs:
+                return
+            if role == LABELS:
+                if output.edited:
+                    output = self._output = output.successor()
+                output.job, output.result = job, result
+            output.show(workspace.viewer, role, prepared[role])
+            if role == LABELS:
+                workspace.add_output(output)
+
+        for role in prepared:
+            self._later(partial(show, role))
+
+    def _later(self, step: Callable[[], object]) -> None:
+        """One layer for each turn of the event loop, so that the window never stalls."""
+        self._steps.append(step)
+        self._stepper.start(10)
+
+    def _step(self) -> None:
+        step = self._steps.popleft()
+        if not self._steps:
+            self._stepper.stop()
+        step()
+
+    def _watch(self) -> None:
+        """Steer the run to where the user looks, and show what has been added to a slide."""
+        output, task = self._output, self._bar.task
+        if output and task and output.input in self._workspace.inputs:
+            row, column = output.frame.view(self._workspace.viewer).mean(0)
+            task.monitor.focus = (row, column) if output.input.image().is_slide else None
+            if output.result is None and task.share > self._share_shown:
+                self._share_shown = task.share
+                for layer in output.layers.values():
+                    if layer.visible:
+                        self._later(partial(layer.refresh, extent=False, thumbnail=False))
+
+    def _stop_if_removed(self) -> None:
+        if self._output and self._output.input not in self._workspace.inputs:
+            self._bar.cancel()

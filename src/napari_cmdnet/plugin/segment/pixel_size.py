@@ -1,0 +1,110 @@
+"""Show the current image's pixel size, or ask for it."""
+
+import math
+from functools import partial
+from typing import Any
+
+from qtpy.QtCore import Qt
+from qtpy.QtGui import QPainter
+from qtpy.QtWidgets import QDoubleSpinBox, QVBoxLayout, QWidget
+
+from napari_cmdnet.images.pixel_size import LARGEST, SMALLEST
+from napari_cmdnet.plugin.controls import Text, button, row
+from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE
+from napari_cmdnet.plugin.workspace import Workspace
+
+PRESETS = {"10×": 1.0, "20×": 0.5, "40×": 0.25}
+
+
+class PixelSizeControl(QWidget):
+    """What the user enters is kept with the layer. Its scale stays, so nothing on it moves."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+        self.value = QDoubleSpinBox()
+        self.value.setDecimals(4)
+        self.value.setRange(0, LARGEST)
+        self.value.setSingleStep(0.01)
+        self.value.setSuffix(" µm")
+        self.value.setSpecialValueText("unknown")
+        self.value.setKeyboardTracking(False)
+        self.value.valueChanged.connect(self.enter)
+        self.presets = {
+            name: button(name, partial(self.enter, size), f"{size} µm, typical of a {name} scan")
+            for name, size in PRESETS.items()
+        }
+        self._presets = QWidget()
+        row(*self.presets.values(), parent=self._presets)
+        self.note = Text()
+        self.ruler = Ruler(workspace)
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        for widget in (self.value, self._presets, self.note, self.ruler):
+            layout.addWidget(widget)
+        workspace.inputs_changed.connect(self._refresh)
+        workspace.model_changed.connect(self._refresh)
+        self._refresh()
+
+    def enter(self, size: float) -> None:
+        if chosen := self._workspace.input:
+            chosen.layer.metadata[GIVEN_PIXEL_SIZE] = max(size, SMALLEST) if size else None
+            self._workspace.inputs_changed.emit()
+
+    def _refresh(self) -> None:
+        workspace = self._workspace
+        size, origin = workspace.input.pixel_size() if workspace.input else (None, "")
+        is_needed = workspace.input is not None and workspace.model.card.pixel_size is not None
+        self.value.blockSignals(True)
+        self.value.setValue(size[1] if size else 0)
+        self.value.blockSignals(False)
+        self.setEnabled(workspace.input is not None)
+        if size:
+            height = f"{size[0]:.4g} µm high, " if abs(size[0] / size[1] - 1) > 0.005 else ""
+            self.note.say(height + origin if height else origin.capitalize())
+        else:
+            self.note.say("Enter it, or choose the magnification." if is_needed else "", True)
+        given = workspace.input and workspace.input.layer.metadata.get(GIVEN_PIXEL_SIZE)
+        self._presets.setVisible(bool(given) or (is_needed and not size))
+        # napari's own bar is right only if the size is the layer's and all layers have units.
+        on_canvas = bool(size and not given and origin != "from the file")
+        if on_canvas or given:
+            workspace.viewer.canvas.overlays.scale_bar.visible = on_canvas
+        self.ruler.setVisible(bool(size) and not on_canvas)
+        self.ruler.update()
+
+
+class Ruler(QWidget):
+    """A scale bar at the canvas's zoom, for an image whose layer has no units."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+        self.setFixedHeight(self.fontMetrics().height() + 6)
+        self.setToolTip("This length on the canvas")
+        zoomed = workspace.viewer.scene.camera.events.zoom
+        zoomed.connect(self._zoomed)
+        self.destroyed.connect(partial(zoomed.disconnect, self._zoomed))
+
+    def _zoomed(self) -> None:
+        self.update()
+
+    def bar(self) -> tuple[float, float] | None:
+        """Its length in micrometres and on screen."""
+        chosen, viewer = self._workspace.input, self._workspace.viewer
+        if not chosen or not (size := chosen.pixel_size()[0]):
+            return None
+        frame = chosen.frame(viewer)
+        world = math.dist(frame.to_world(viewer, (0, 0)), frame.to_world(viewer, (0, 1)))
+        per_micron = world * viewer.scene.camera.zoom / size[1]
+        longest = max(self.width() - 70, 10) / per_micron
+        decade = 10 ** math.floor(math.log10(longest))
+        microns = max(step * decade for step in (1, 2, 5) if step * decade <= longest)
+        return microns, microns * per_micron
+
+    def paintEvent(self, event: Any) -> None:
+        if bar := self.bar():
+            painter, length = QPainter(self), round(bar[1])
+            painter.fillRect(0, self.height() // 2 - 1, length, 3, self.palette().windowText())
+            label = self.rect().adjusted(length + 6, 0, 0, 0)
+            painter.drawText(label, Qt.AlignmentFlag.AlignVCenter, f"{bar[0]:g} µm")

@@ -1,0 +1,82 @@
+"""The settings that turn probabilities into objects."""
+
+from qtpy.QtCore import Signal
+from qtpy.QtWidgets import QCheckBox, QDoubleSpinBox
+
+from napari_cmdnet.models.card import Card, Labelling
+from napari_cmdnet.plugin.controls import Fold, button
+
+# Setting: title, greatest value, step, power of its unit of length, tip.
+_NUMBERS = {
+    "object_threshold": (
+        "Extent",
+        0.99,
+        0.05,
+        0,
+        "How sure a pixel must be. Lower: larger objects.",
+    ),
+    "core_threshold": (
+        "Core",
+        0.99,
+        0.05,
+        0,
+        "How sure an object's core must be. Lower: more objects.",
+    ),
+    "contour_threshold": (
+        "Contour",
+        1,
+        0.05,
+        0,
+        "The strongest contour in a core. Lower: more splits.",
+    ),
+    "min_area": ("Smallest object", 1e7, 50, 2, "Smaller objects are dropped."),
+    "min_core_area": ("Smallest core", 1e7, 25, 2, "Smaller cores do not become objects."),
+    "smoothing": ("Smoothing", 50, 1, 1, "Radius of the disk filter of the CMD-Net paper."),
+}
+
+
+class Thresholds(Fold):
+    changed = Signal()
+
+    def __init__(self, card: Card) -> None:
+        super().__init__("Thresholds")
+        self.numbers = {}
+        for name, (title, most, step, power, tip) in _NUMBERS.items():
+            box = self.numbers[name] = QDoubleSpinBox()
+            box.setRange(0, most)
+            box.setSingleStep(step)
+            box.setDecimals(2 - power)
+            box.setToolTip(tip)
+            box.setKeyboardTracking(False)
+            box.valueChanged.connect(self._edited)
+            self.form.addRow(title, box)
+        self.fill_holes = QCheckBox("Fill holes (lumens)")
+        self.fill_holes.toggled.connect(self._edited)
+        self.form.addRow(self.fill_holes)
+        self.form.addRow(button("Back to the model's own", self._reset))
+        self.start_from(card)
+
+    @property
+    def labelling(self) -> Labelling:
+        """Only what the user changed differs from the card, whatever the boxes round."""
+        changes = {n: box.value() for n, box in self.numbers.items() if box.value() != self._own[n]}
+        return self._card.labelling.changed(**changes, fill_holes=self.fill_holes.isChecked())
+
+    def start_from(self, card: Card) -> None:
+        """Show a model's own settings, without a signal."""
+        self._card = card
+        unit = " µm" if card.pixel_size else " px"
+        self.blockSignals(True)
+        for name, box in self.numbers.items():
+            box.setSuffix(("", unit, unit + "²")[_NUMBERS[name][3]])
+            box.setValue(getattr(card.labelling, name))
+        self.fill_holes.setChecked(card.labelling.fill_holes)
+        self.blockSignals(False)
+        self._own = {name: box.value() for name, box in self.numbers.items()}
+
+    def _reset(self) -> None:
+        self.start_from(self._card)
+        self.changed.emit()
+
+    def _edited(self) -> None:
+        self.changed.emit()

@@ -1,0 +1,94 @@
+"""Run work off the window's thread.
+
+napari's own workers swallow RuntimeError, which is how torch reports running out of memory, and
+cannot stop a function.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from qtpy.QtCore import QCoreApplication, QObject, Qt, Signal
+
+from napari_cmdnet.errors import Cancelled, CmdnetError
+from napari_cmdnet.inference.monitor import Monitor
+
+
+class Task(QObject):
+    """Calls `work(task)` on a new thread, then `done(result)` or `failed(error)` on the window's.
+
+    A cancelled task fails with `Cancelled`. Once `owner` is destroyed, the task is cancelled and
+    nothing more is called.
+    """
+
+    running: ClassVar[set["Task"]] = set()
+    _posted = Signal(object)
+
+    def __init__(
+        self,
+        owner: QObject,
+        work: Callable[["Task"], Any],
+        done: Callable[[Any], object],
+        failed: Callable[[Exception], object],
+    ) -> None:
+        super().__init__()
+        self.share = 0.0
+        """How much of the work is done."""
+        self.monitor = Monitor(lambda share: setattr(self, "share", share))
+        self._orphaned = False
+        self._posted.connect(self._call, Qt.ConnectionType.QueuedConnection)
+        owner.destroyed.connect(self._orphan)
+        if application := QCoreApplication.instance():
+            application.aboutToQuit.connect(self._orphan)
+        Task.running.add(self)
+        self._thread = threading.Thread(target=self._run, args=(work, done, failed), name="cmdnet")
+        self._thread.start()
+
+    @property
+    def is_running(self) -> bool:
+        return self in Task.running
+
+    def cancel(self) -> None:
+        self.monitor.cancel.set()
+
+    def post(self, function: Callable[..., object], *arguments: Any) -> None:
+        """From the work's thread: have the window's thread call `function`."""
+        self._posted.emit(lambda: self._orphaned or function(*arguments))
+
+    def _run(
+        self,
+        work: Callable[["Task"], Any],
+        done: Callable[[Any], object],
+        failed: Callable[[Exception], object],
+    ) -> None:
+        try:
+            callback, outcome = done, work(self)
+        except Exception as error:
+            if not isinstance(error, CmdnetError | MemoryError):
+                logging.getLogger(__name__).exception("A background job failed")
+            # Its traceback would keep the job's arrays alive.
+            callback, outcome = failed, error.with_traceback(None)
+        self._posted.emit(lambda: self._finish(callback, outcome))
+
+    def _finish(self, callback: Callable[[Any], object], outcome: Any) -> None:
+        Task.running.discard(self)
+        self.deleteLater()
+        if not self._orphaned:
+            callback(outcome)
+
+    def _call(self, function: Callable[[], object]) -> None:
+        function()
+
+    def _orphan(self, *_: object) -> None:
+        self._orphaned = True
+        self.cancel()
+
+
+def describe(error: Exception) -> str:
+    """A sentence for the user."""
+    if isinstance(error, Cancelled | CmdnetError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "Out of memory. Close other programs or layers, or work on a smaller region."
+    return f"Unexpected {type(error).__name__}: {error}"

@@ -1,0 +1,106 @@
+"""What the widgets of one viewer share: the current image, model and project, and the outputs."""
+
+import weakref
+from pathlib import Path
+from typing import Any, ClassVar
+
+from napari.components import ViewerModel
+from napari.layers import Layer
+from qtpy.QtCore import QObject, Signal
+
+from napari_cmdnet.models.model import Model, bundled_names, load_model
+from napari_cmdnet.plugin.inputs import Input, inputs_of
+from napari_cmdnet.plugin.outputs import Output
+from napari_cmdnet.storage.locations import default_project
+
+
+class Workspace(QObject):
+    """Connect its signals to methods of a QObject, so that they end with it."""
+
+    inputs_changed = Signal()
+    """The images on offer, their names, the current one or its pixel size."""
+    model_changed = Signal()
+    project_changed = Signal()
+    outputs_changed = Signal()
+    """An output was added, finished, relabelled or removed."""
+
+    _of_viewer: ClassVar[dict[int, "Workspace"]] = {}
+
+    @classmethod
+    def of(cls, viewer: Any) -> "Workspace":
+        # napari's proxy would wrap our own objects too, and slow every access.
+        viewer = getattr(viewer, "__wrapped__", viewer)
+        if id(viewer) not in cls._of_viewer:
+            cls._of_viewer[id(viewer)] = cls(viewer)
+            weakref.finalize(viewer, cls._of_viewer.pop, id(viewer))
+        return cls._of_viewer[id(viewer)]
+
+    def __init__(self, viewer: ViewerModel) -> None:
+        super().__init__()
+        self._viewer = weakref.ref(viewer)
+        self.inputs: list[Input] = []
+        self.input: Input | None = None
+        self.models = [load_model(name) for name in bundled_names()]
+        self.model = load_model()
+        self.project: Path = default_project()
+        self.outputs: list[Output] = []
+        """Oldest first."""
+        viewer.layers.events.inserted.connect(self._layers_changed)
+        viewer.layers.events.removed.connect(self._layers_changed)
+        self._layers_changed()
+
+    @property
+    def viewer(self) -> ViewerModel:
+        viewer = self._viewer()
+        assert viewer is not None
+        return viewer
+
+    @property
+    def output(self) -> Output | None:
+        """The selected layer's output if it is of the current image, else that image's newest."""
+        own = [output for output in self.outputs if output.input == self.input]
+        selected = self.output_of(self.viewer.layers.selection.active)
+        return selected if selected in own else own[-1] if own else None
+
+    def output_of(self, layer: Layer | None) -> Output | None:
+        return next((o for o in reversed(self.outputs) if layer in o.layers.values()), None)
+
+    def choose_input(self, chosen: Input | None) -> None:
+        self.input = chosen
+        self.inputs_changed.emit()
+
+    def choose_model(self, model: Model) -> None:
+        """It also stays on offer."""
+        if model not in self.models:
+            self.models = [known for known in self.models if known.path != model.path] + [model]
+        self.model = model
+        self.model_changed.emit()
+
+    def choose_project(self, folder: Path) -> None:
+        self.project = folder
+        self.project_changed.emit()
+
+    def add_output(self, output: Output) -> None:
+        """Or make it the newest."""
+        self.outputs = [other for other in self.outputs if other is not output] + [output]
+        self.outputs_changed.emit()
+
+    def _layers_changed(self, event: Any = None) -> None:
+        layers = self.viewer.layers
+        if event is not None and event.type == "removed":
+            for output in self.outputs:
+                output.forget(event.value)
+            self.outputs = [o for o in self.outputs if o.layers and o.input.layer in layers]
+            self.outputs_changed.emit()
+        inputs = inputs_of(self.viewer)
+        if inputs != self.inputs:
+            new = [entry for entry in inputs if entry not in self.inputs]
+            for entry in new:
+                for name in ("name", "scale", "units", "data"):
+                    getattr(entry.layer.events, name).connect(self._input_edited)
+            self.inputs = inputs
+            kept = [self.input] if self.input in inputs else inputs
+            self.choose_input((new or kept or [None])[-1])  # type: ignore[list-item]
+
+    def _input_edited(self) -> None:
+        self.inputs_changed.emit()
