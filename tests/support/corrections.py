@@ -59,7 +59,7 @@ def provenance_of(source, grid_shape, model="synthetic", regions=None):
 
 
 def result_of(source, labels, path=None, **details):
-    """`labels`, which are on the model's grid, as a result in memory or, as for a slide, on disk."""
+    """`labels`, on the model's grid, as a result in memory or, as for a slide, on disk."""
     provenance, whole = provenance_of(source, labels.shape, **details), Box.of(labels.shape)
 
     def fill(arrays):

@@ -25,3 +25,8 @@ def result_path(provenance: Provenance, project: Path | None = None) -> Path:
             return folder / (earlier.name.partition(ending)[0] + ending)
     readable = "".join(c if c.isalnum() or c in " .-" else "_" for c in provenance.image[:60])
     return folder / (readable.lstrip(".") + ending)
+
+
+def models_folder(project: Path | None = None) -> Path:
+    """Where fine-tuned models are kept."""
+    return (project or default_project()) / "models"

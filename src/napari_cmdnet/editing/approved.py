@@ -1,0 +1,88 @@
+"""What the user approved, as training data that needs nothing but the project folder."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_cmdnet.editing import known as knowledge
+from napari_cmdnet.editing.corrections import saved_corrections
+from napari_cmdnet.editing.state import State
+from napari_cmdnet.geometry import Box
+from napari_cmdnet.images.image import Image
+from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.storage.pixel_store import PixelStore
+from napari_cmdnet.storage.project import Project, Subject
+
+
+@dataclass(frozen=True, eq=False)
+class ApprovedRegion:
+    """`pixels`, `labels` and `known` all fill `box`, and are read when first asked for."""
+
+    id: str
+    """The same for as long as anything in this part of this image is approved."""
+    box: Box
+    """In label pixels: a whole ordinary image, or a cell with its context."""
+    cell: Box
+    """The part that is this region's own. No pixel is `known` in two regions."""
+    state: State
+    store: PixelStore
+
+    @property
+    def subject(self) -> Subject:
+        """The image's name, identity, path and shape, and what kind of object is outlined."""
+        return self.state.subject
+
+    @property
+    def pixel_size(self) -> tuple[float, float] | None:
+        """Of `pixels`, in µm. On a slide it is the model's, not the scanner's."""
+        return self.state.pixel_size
+
+    @cached_property
+    def pixels(self) -> NDArray[Any]:
+        """Rows, columns and channels, in the image's own type."""
+        return self.store.read(self.box)
+
+    @cached_property
+    def source(self) -> ImageSource:
+        """`pixels` as an image whose `intensity` is that of the whole, ready for a `Job`."""
+        source = Image([self.pixels], "YXS", self.pixel_size, self.subject.name).plane()
+        vars(source)["intensity"] = self.store.intensity
+        return source
+
+    @cached_property
+    def labels(self) -> NDArray[np.uint32]:
+        """All current labels. Where `known` is false they are only the model's opinion."""
+        return self.state.overlay.read(self.box)
+
+    @cached_property
+    def known(self) -> NDArray[np.bool_]:
+        known, own = np.zeros(self.box.shape, bool), self.box & self.cell
+        known[own.within(self.box)] = knowledge.known_mask(self.state, own)
+        return known
+
+    @property
+    def count(self) -> int:
+        """How many objects have known pixels."""
+        return int(np.count_nonzero(np.unique(self.labels[self.known])))
+
+
+def approved_regions(project: str | Path | Project | None = None) -> list[ApprovedRegion]:
+    """Over all the project's images, as they stand after every undo. Call it in a worker.
+
+    Labels that were corrected without an image under them have no pixels, and are left out.
+    """
+    regions = (r for c in saved_corrections(project) for r in regions_of(c, c.folder))
+    return sorted(regions, key=lambda region: region.id)
+
+
+def regions_of(state: State, folder: Path) -> list[ApprovedRegion]:
+    store = PixelStore(folder, state.grid.shape)
+    regions = [
+        ApprovedRegion(f"{folder.name}/{cell.top}-{cell.left}", box, cell, state, store)
+        for cell, box in knowledge.cells_with_context(state, knowledge.known_boxes(state)).items()
+    ]
+    return [region for region in regions if store.has(region.box) and region.known.any()]

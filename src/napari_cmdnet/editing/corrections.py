@@ -1,0 +1,284 @@
+"""The corrected labels of one image: edit them, undo, and have every step saved by itself.
+
+    corrections = Corrections.of_segmentation(segment(image))
+    corrections.apply(tools.delete(corrections.scene(), [(120, 80)]), "Delete")
+    corrections.labels[0][:]
+
+`State` documents what can be read.
+"""
+
+import secrets
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from psygnal import Signal
+
+from napari_cmdnet.editing import known, outlines
+from napari_cmdnet.editing.adoption import Adoption, plan_adoption, prediction_of
+from napari_cmdnet.editing.change import Change, NothingChanged
+from napari_cmdnet.editing.entries import Entry, Region, Step
+from napari_cmdnet.editing.history import Changed, History
+from napari_cmdnet.editing.logbook import InUse, Logbook
+from napari_cmdnet.editing.saver import Saver, wait_for_saves
+from napari_cmdnet.editing.subjects import subject_of
+from napari_cmdnet.errors import InputError, StorageError
+from napari_cmdnet.geometry import Box
+from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.inference.segmentation import Segmentation
+from napari_cmdnet.storage.label_images import checked_labels
+from napari_cmdnet.storage.pixel_store import PixelStore
+from napari_cmdnet.storage.prediction import Prediction
+from napari_cmdnet.storage.project import JOURNAL, SUBJECT, Project, Subject, read_record
+
+MAX_APPROVED_PIXELS = 1 << 26
+"""In one region, all of which is copied into the project."""
+Where = str | Path | Project | None
+
+
+class Corrections(History):
+    """Edit from one thread. Nothing is written until the first edit."""
+
+    changed = Signal(Changed)
+    """After each edit, undo and redo, on the thread that made it."""
+    saving_changed = Signal()
+    """From any thread, when `save_error` changes or all has been saved."""
+
+    def __init__(
+        self, folder: Path, subject: Subject, first: Prediction | None, read_only: bool = False
+    ) -> None:
+        """Use `of_segmentation`, `of_labels` or `open`."""
+        self.read_only = read_only
+        self.source: ImageSource | None = None
+        self._logbook = Logbook(folder, self.saving_changed.emit)
+        self._copier = Saver(self.saving_changed.emit)
+        self._first = first or Prediction.stored(self._logbook.prediction_folder(subject.first_run))
+        super().__init__(subject, self._first)
+        self._replay()
+
+    @classmethod
+    def of_segmentation(
+        cls,
+        segmentation: Segmentation,
+        project: Where = None,
+        source: ImageSource | None = None,
+        path: Path | None = None,
+    ) -> "Corrections":
+        """The saved corrections of its image if there are any, or else a fresh start.
+
+        Saved ones may rest on another run: see `has_run` and `adopt`.
+        """
+        source = source or (segmentation.job.source if segmentation.job else None)
+        return cls._started(prediction_of(segmentation), project, source, path, "")
+
+    @classmethod
+    def of_labels(
+        cls,
+        labels: NDArray[Any],
+        project: Where = None,
+        source: ImageSource | None = None,
+        path: Path | None = None,
+        name: str = "labels",
+    ) -> "Corrections":
+        """For labels from anywhere. The same labels on the same image find their corrections."""
+        prediction = Prediction.of_labels(checked_labels(np.asarray(labels), name))
+        return cls._started(prediction, project, source, path, name)
+
+    @classmethod
+    def open(cls, folder: Path, read_only: bool = False) -> "Corrections":
+        """One of `Project.corrected()`. It needs neither the image nor the viewer."""
+        wait_for_saves()
+        return cls(folder, read_record(Subject, folder / SUBJECT), None, read_only)
+
+    @classmethod
+    def _started(
+        cls,
+        first: Prediction,
+        project: Where,
+        source: ImageSource | None,
+        path: Path | None,
+        name: str,
+    ) -> "Corrections":
+        subject, kind = subject_of(first, source, name)
+        folder = Project.at(project).folder_for(subject.identity, kind)
+        wait_for_saves()
+        is_saved = (folder / JOURNAL).exists()
+        corrections = cls.open(folder) if is_saved else cls(folder, subject, first)
+        if source:
+            corrections.attach(source, path)
+        return corrections
+
+    @property
+    def folder(self) -> Path:
+        return self._logbook.folder
+
+    @property
+    def save_error(self) -> str | None:
+        """Why the latest edits are not on disk yet. They are kept, and tried again each second."""
+        return self._logbook.saver.error or self._copier.error
+
+    @property
+    def is_saved(self) -> bool:
+        return self._logbook.saver.is_idle and self._copier.is_idle
+
+    @property
+    def damage(self) -> str | None:
+        """A warning, if the journal could be read only in part."""
+        if not self._logbook.contents.damaged:
+            return None
+        count = len(self._logbook.contents.entries)
+        return f"{self.folder / JOURNAL} is damaged after step {count}; later steps cannot be read."
+
+    def attach(self, source: ImageSource, path: Path | None = None) -> None:
+        """Give the image, from which the pixels of whatever is approved are copied."""
+        self.source = source
+        self.subject = self.subject.changed(
+            name=source.name,
+            path=str(path) if path else self.subject.path,
+            pixel_size=source.pixel_size or self.subject.pixel_size,
+        )
+        if self.entries and not self.read_only:
+            self._copy_pixels(None)
+
+    def apply(self, change: Change, name: str = "Edit") -> None:
+        """One undoable step. Raises `InUse`, and changes nothing, if another napari is editing."""
+        if len(change.runs):
+            if (change.box & self.overlay.box) != change.box:
+                raise InputError(f"The change at {change.box} lies outside the labels.")
+            self._commit(Entry(Step(name=name, glands=self.glands_after(change)), (change,)))
+
+    def approve(self, labels: Iterable[int], approved: bool = True) -> None:
+        self._mark(labels, "Approve" if approved else "Withdraw approval", approved=approved)
+
+    def classify(self, labels: Iterable[int], category: str) -> None:
+        """Give glands a class of any name; "" takes it away."""
+        self._mark(labels, "Set class", category=category)
+
+    def approve_region(self, vertices: ArrayLike | None = None) -> Region:
+        """A polygon of (row, column) in *image* pixels, by default the whole image."""
+        height, width = self.grid.image_shape
+        corners = np.array([(0, 0), (0, width), (height, width), (height, 0)]) - 0.5
+        points = corners if vertices is None else np.asarray(vertices, float)
+        if points.ndim != 2 or points.shape[1] != 2 or not np.isfinite(points).all():
+            raise InputError("A region is a list of (row, column) vertices.")
+        area = outlines.outline_of([points], self.grid).area if len(points) > 2 else 0
+        if area < 1:
+            raise NothingChanged("Draw round the part of the image that is right.")
+        if area > MAX_APPROVED_PIXELS:
+            raise InputError(
+                f"That is {area / 1e6:.0f} million pixels, and one region may have "
+                f"{MAX_APPROVED_PIXELS // 10**6}. Approve only the part that you have checked."
+            )
+        region = Region(id=secrets.token_hex(8), vertices=points.tolist())
+        self._commit(Entry(Step(name="Approve region", added_regions=(region,))))
+        return region
+
+    def withdraw_regions(self, regions: Iterable[Region]) -> None:
+        if ids := tuple(region.id for region in regions):
+            self._commit(Entry(Step(name="Withdraw approval", removed_regions=ids)))
+
+    def has_run(self, segmentation: Segmentation) -> bool:
+        """Whether the labels already rest on this run, so that there is nothing to adopt."""
+        provenance = self.predictions[-1].record.provenance
+        return provenance is not None and provenance.digest == segmentation.provenance.digest
+
+    def adopt(self, segmentation: Segmentation) -> None:
+        """Take a new run as one undoable step, keeping all that is approved, corrected or deleted.
+
+        To keep a window responsive, run `plan_adoption` on a snapshot in a worker, then `commit`.
+        """
+        self.commit(plan_adoption(self, prediction_of(segmentation)))
+
+    def commit(self, adoption: Adoption) -> bool:
+        """False, with nothing changed, if there were edits since it was planned: plan again."""
+        if adoption.revision == self.revision:
+            self.runs[adoption.prediction.id] = adoption.prediction
+            self._commit(adoption.entry)
+            return True
+        return False
+
+    def undo(self) -> None:
+        if self.undo_name is None:
+            raise NothingChanged("There is nothing to undo.")
+        self._commit(Entry(Step(kind="undo")))
+
+    def redo(self) -> None:
+        if self.redo_name is None:
+            raise NothingChanged("There is nothing to redo.")
+        self._commit(Entry(Step(kind="redo")))
+
+    def flush(self) -> None:
+        """Wait until every edit is on disk, or raise why it cannot be."""
+        if not (self._logbook.saver.flush() and self._copier.flush()):
+            raise StorageError(self.save_error or f"Saving to {self.folder} takes too long.")
+
+    def move_to(self, project: Where) -> None:
+        """Save the whole history in another project, and go on there."""
+        folder = Project.at(project).path / self.folder.parent.name / self.folder.name
+        if folder == self.folder:
+            return
+        logbook = Logbook(folder, self.saving_changed.emit)
+        if logbook.contents.end:
+            raise InUse(f"{folder.parent.parent} has its own corrections of {self.subject.name}.")
+        self._copier.abandon()
+        self._logbook.close()
+        self._logbook = logbook
+        if self.entries:
+            logbook.add(self.subject, list(self.runs.values()), self.entries.copy())
+            self._copy_pixels(None)
+
+    def close(self, discard_unsaved: bool = False) -> None:
+        """Let other processes edit. If saving fails it raises, and stays open to try again."""
+        if not discard_unsaved:
+            self.flush()
+        self.read_only = True
+        self._copier.abandon()
+        self._logbook.close()
+
+    def _mark(self, labels: Iterable[int], name: str, **fields: Any) -> None:
+        marked = {int(n): self.gland(n).changed(**fields) for n in labels if self.bounds(int(n))}
+        if glands := {n: gland for n, gland in marked.items() if gland != self.gland(n)}:
+            self._commit(Entry(Step(name=name, glands=glands)))
+
+    def _commit(self, entry: Entry) -> None:
+        if self.read_only:
+            raise StorageError(f"The corrections of {self.subject.name} are open only for reading.")
+        self._logbook.claim()
+        changed = self.played(entry)
+        needed = [self._first, *([self.runs[entry.step.run]] if entry.step.run else [])]
+        self._logbook.add(self.subject, needed, [entry])
+        if changed.everything:
+            self._copy_pixels(None)
+        elif changed.box.area:
+            self._copy_pixels([changed.box, *filter(None, map(self.bounds, changed.labels))])
+        self.changed.emit(changed)
+
+    def _copy_pixels(self, boxes: list[Box] | None) -> None:
+        """Round these boxes, or round everything that is known."""
+        if self.source:
+            store = PixelStore(self.folder, self.grid.shape)
+            self._copier.add(partial(known.keep_pixels, self.snapshot(), self.source, store, boxes))
+
+    def _replay(self) -> None:
+        if self.damage and self.read_only:
+            raise StorageError(f"{self.damage} Correct the image once more in napari to go on.")
+        for number, data in enumerate(self._logbook.contents.entries, 1):
+            try:
+                entry = Entry.decoded(data)
+                if run := entry.step.run:
+                    self.runs[run] = Prediction.stored(self._logbook.prediction_folder(run))
+                self.play(entry)
+            except (ValueError, IndexError, zlib.error) as error:
+                raise StorageError(
+                    f"Step {number} of {self.folder / JOURNAL} is damaged."
+                ) from error
+
+
+def saved_corrections(project: Where = None) -> Iterator[Corrections]:
+    """Every corrected image of a project, read-only, with all that this process has edited."""
+    wait_for_saves()
+    return (Corrections.open(folder, read_only=True) for folder in Project.at(project).corrected())

@@ -1,0 +1,179 @@
+"""The labels, and what the user has said of them, at one point of the journal."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import shapely
+from numpy.typing import ArrayLike, NDArray
+
+from napari_cmdnet import runs as rle
+from napari_cmdnet.editing import outlines
+from napari_cmdnet.editing.entries import UNREVIEWED, Entry, Gland, Region
+from napari_cmdnet.editing.layered_maps import layered
+from napari_cmdnet.editing.overlay import Overlay, paint
+from napari_cmdnet.editing.scene import ModelMaps, Scene
+from napari_cmdnet.geometry import Box, Grid, Shape
+from napari_cmdnet.runs import Runs
+from napari_cmdnet.storage.prediction import Prediction
+from napari_cmdnet.storage.project import Subject
+from napari_cmdnet.storage.provenance import Provenance
+from napari_cmdnet.storage.pyramid import Pyramid
+from napari_cmdnet.storage.result import ResultArrays
+
+
+class Erasure(NamedTuple):
+    """Pixels that the user made background, in labels of `shape`."""
+
+    shape: Shape
+    box: Box
+    runs: Runs
+
+
+class State:
+    """Boxes and points are in label pixels, which `grid` relates to the image's.
+
+    It is for reading: `Corrections` changes it. Give other threads a `snapshot`.
+    """
+
+    def __init__(self, subject: Subject, prediction: Prediction) -> None:
+        self.subject = subject
+        self.overlay = Overlay(prediction)
+        self.predictions: tuple[Prediction, ...] = (prediction,)
+        """The base, then the runs that replaced regions of it."""
+        self.glands: dict[int, Gland] = {}
+        """Only those that were approved, corrected, deleted or given a class."""
+        self.regions: tuple[Region, ...] = ()
+        self.erasures: list[Erasure] = []
+        self.next_label = prediction.record.highest_label + 1
+        """Undo does not lower it, so no label is used twice."""
+        self.revision = 0
+        self._outline: tuple[Any, Any] = None, None
+
+    @property
+    def labels(self) -> Pyramid:
+        """uint32, finest first; one level unless it is a slide. A new run replaces the list."""
+        return self.overlay.levels
+
+    @property
+    def grid(self) -> Grid:
+        """`grid.shape` is the labels' shape: the image's or, on a slide, the model's."""
+        return self.predictions[0].grid
+
+    @property
+    def is_slide(self) -> bool:
+        return self.predictions[0].record.is_slide
+
+    @property
+    def provenance(self) -> Provenance | None:
+        """None for labels from elsewhere."""
+        return self.predictions[0].record.provenance
+
+    @property
+    def arrays(self) -> ResultArrays | None:
+        """The model's maps, on `provenance.grid`. Do not use its labels."""
+        return layered([p.arrays for p in self.predictions if p.arrays])
+
+    @property
+    def pixel_size(self) -> tuple[float, float] | None:
+        """Of a label pixel, in µm."""
+        size, step = self.subject.pixel_size, self.grid.step
+        return None if size is None else (size[0] * step[0], size[1] * step[1])
+
+    def gland(self, label: int) -> Gland:
+        return self.glands.get(label, UNREVIEWED)
+
+    def bounds(self, label: int) -> Box | None:
+        return self.overlay.bounds(label)
+
+    def scene(self) -> Scene:
+        """What the tools read. It follows edits, but not a new run."""
+        arrays, size = self.arrays, self.pixel_size
+        return Scene(
+            self.grid.shape,
+            self.overlay.read,
+            self.overlay.bounds,
+            lambda: self.next_label,
+            arrays and ModelMaps.of_result(arrays, Grid(self.grid.shape, arrays.shape)),
+            sum(size) / 2 if size else None,
+        )
+
+    @property
+    def approved_outline(self) -> Any:
+        """The approved regions as one shapely geometry of (row, column) pixel edges."""
+        key = self.regions, self.grid
+        if self._outline[0] != key:
+            self._outline = key, outlines.outline_of((r.vertices for r in self.regions), self.grid)
+        return self._outline[1]
+
+    def in_approved_region(self, points: ArrayLike) -> NDArray[np.bool_]:
+        """For each (row, column). An object counts as approved if its centre is."""
+        centres = shapely.points(np.reshape(points, (-1, 2)) + 0.5)
+        return np.asarray(shapely.intersects(self.approved_outline, centres))
+
+    def erased(self, box: Box) -> NDArray[np.bool_]:
+        """The pixels that the user has made background, whatever they are now."""
+        mask = np.zeros(box.shape, bool)
+        for shape, extent, runs in self.erasures:
+            part = outlines.rescaled(extent, shape, self.grid.shape) & box
+            if part.area:
+                values = outlines.resampled(partial(_ones, runs), shape, self.grid.shape, part)
+                mask[part.within(box)] |= values > 0
+        return mask
+
+    def snapshot(self) -> "State":
+        """A cheap copy that later edits do not reach."""
+        twin = State(self.subject, self.predictions[0])
+        twin.overlay, twin.predictions = self.overlay.copy(), self.predictions
+        twin.glands, twin.erasures = copy.copy(self.glands), copy.copy(self.erasures)
+        twin.regions, twin.next_label, twin.revision = self.regions, self.next_label, self.revision
+        return twin
+
+    def enter(self, entry: Entry, prediction: Prediction | None = None) -> Callable[[], None]:
+        """Carry out an entry, whose run is `prediction`. Returns what takes it back."""
+        step = entry.step
+        earlier = self.overlay, self.predictions, self.regions
+        glands, erasures = {label: self.gland(label) for label in step.glands}, len(self.erasures)
+        if prediction and step.offset is not None:
+            self.overlay.release()
+            self.overlay, self.predictions = Overlay(prediction, step.offset), (prediction,)
+            highest = step.offset + prediction.record.highest_label
+            self.next_label = max(self.next_label, highest + 1)
+        elif prediction:
+            self.predictions += (prediction,)
+        for change in entry.changes:
+            self.overlay.push(change)
+            self.next_label = max(self.next_label, int(change.after.max()) + 1)
+            if step.kind == "edit" and len(runs := change.runs[change.after == 0]):
+                self.erasures.append(Erasure(self.grid.shape, rle.bounds(runs), runs))
+        self._set(step.glands)
+        if step.added_regions or step.removed_regions:
+            kept = (region for region in self.regions if region.id not in step.removed_regions)
+            self.regions = (*kept, *step.added_regions)
+
+        def take_back() -> None:
+            for change in reversed(entry.changes):
+                self.overlay.pop(change)
+            if self.overlay is not earlier[0]:
+                self.overlay.release()
+            self.overlay, self.predictions, self.regions = earlier
+            del self.erasures[erasures:]
+            self._set(glands)
+
+        return take_back
+
+    def _set(self, glands: dict[int, Gland]) -> None:
+        self.revision += 1
+        for label, gland in glands.items():
+            if gland == UNREVIEWED:
+                self.glands.pop(label, None)
+            else:
+                self.glands[label] = gland
+
+
+def _ones(runs: Runs, box: Box) -> NDArray[np.uint32]:
+    values = np.zeros(box.shape, np.uint32)
+    paint(values, box, runs, np.ones(len(runs), np.uint32))
+    return values

@@ -1,0 +1,81 @@
+"""A copy of the pixels round what the user approved, so that a project trains anywhere."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_cmdnet.geometry import Box, Shape
+from napari_cmdnet.images.intensity import Intensity
+from napari_cmdnet.images.resampling import resample, triangle_taps
+from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.storage.planes import read_plane, write_plane
+from napari_cmdnet.storage.project import Versioned, read_record, write_record
+
+_TILE = 256
+
+
+class _Statistics(Versioned):
+    intensity: Intensity
+
+
+class PixelStore:
+    """Tiles of the image at the labels' `shape`, in the image's own type and channels."""
+
+    def __init__(self, corrections_folder: Path, shape: Shape) -> None:
+        self.shape = shape
+        self.folder = corrections_folder / "pixels" / f"{shape[0]}x{shape[1]}"
+
+    @cached_property
+    def intensity(self) -> Intensity:
+        """Of the whole image."""
+        return read_record(_Statistics, self.folder / "statistics.json").intensity
+
+    def has(self, box: Box) -> bool:
+        return all(path.exists() for path, _ in self._tiles(box))
+
+    def keep(self, source: ImageSource, box: Box) -> None:
+        if not (self.folder / "statistics.json").exists():
+            write_record(_Statistics(intensity=source.intensity), self.folder / "statistics.json")
+        for path, tile in self._tiles(box):
+            if not path.exists():
+                write_plane(path, _read_at(source, self.shape, tile))
+
+    def read(self, box: Box) -> NDArray[Any]:
+        """Rows, columns and channels."""
+        pixels = None
+        for path, tile in self._tiles(box):
+            values = read_plane(path).reshape(*tile.shape, -1)
+            if pixels is None:
+                pixels = np.empty((*box.shape, values.shape[2]), values.dtype)
+            pixels[(tile & box).within(box)] = values[(tile & box).within(tile)]
+        assert pixels is not None
+        return pixels
+
+    def _tiles(self, box: Box) -> list[tuple[Path, Box]]:
+        whole = Box.of(self.shape)
+        tiles = (box & whole).tiles(_TILE, _TILE)
+        return [(self.folder / f"{tile.top}-{tile.left}.tif", tile & whole) for tile in tiles]
+
+
+def _read_at(source: ImageSource, shape: Shape, box: Box) -> NDArray[Any]:
+    level = source.level_for(shape)
+    dtype = np.dtype(level.array.dtype)
+    dtype = np.dtype(np.float32) if dtype.kind == "b" else dtype
+    if level.shape == shape:
+        return source.read(level, box).astype(dtype, copy=False)
+    rows, columns = (
+        triangle_taps(np.arange(span.start, span.stop), length / side, length)
+        for span, side, length in zip(box.slices, shape, level.shape, strict=True)
+    )
+    count = source.read(level, Box(0, 0, 1, 1)).shape[2]
+    groups = [[0, 1, 2], [3]][: count - 2] if count > 2 else [[c] for c in range(count)]
+
+    def channels(group: list[int]) -> NDArray[np.float32]:
+        ones, zeros = (1.0,) * len(group), (0.0,) * len(group)
+        return resample(lambda p: source.read(level, p)[..., group], rows, columns, ones, zeros)
+
+    pixels = np.concatenate([channels(group) for group in groups], 2)
+    return (pixels if dtype.kind == "f" else np.rint(pixels)).astype(dtype)
