@@ -1,0 +1,198 @@
+"""Sums over the pixels of each object, gathered tile by tile, so that memory follows the objects.
+
+found = tally(result.arrays.labels[0], result.arrays)
+found.labels, found.pixels, found.centres, found.mean_rate
+"""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_cmdnet import runs as rle
+from napari_cmdnet.analysis import tally_kernels as k
+from napari_cmdnet.geometry import Box, Shape
+from napari_cmdnet.runs import ROW, START, STOP
+from napari_cmdnet.storage.chunked import ChunkedArray
+from napari_cmdnet.storage.label_images import checked_labels
+from napari_cmdnet.storage.result import CERTAIN, ResultArrays
+from napari_cmdnet.threads import core_count
+
+TILE = 2048
+_MOST_THREADS = 8
+_NO_MAPS = -1
+
+T = TypeVar("T")
+Report = Callable[[float], object]
+"""Told the share of the work that is done. It stops the work by raising."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """A row for each object, by label. Places are in the pixels of the labels."""
+
+    sums: k.Sums
+
+    def __len__(self) -> int:
+        return len(self.sums)
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        return self.sums[:, k.LABEL]
+
+    @property
+    def pixels(self) -> NDArray[np.int64]:
+        return self.sums[:, k.AREA]
+
+    @property
+    def boxes(self) -> NDArray[np.int64]:
+        """Top, left, bottom and right, as in a `Box`."""
+        return self.sums[:, k.TOP : k.RIGHT + 1]
+
+    @property
+    def centres(self) -> NDArray[np.float64]:
+        """Row and column of each centroid, with pixel centres at whole numbers."""
+        return self.sums[:, [k.Y, k.X]] / self.pixels[:, None]
+
+    @property
+    def confidence(self) -> NDArray[np.float64]:
+        """Mean object probability; NaN without maps."""
+        total = self.sums[:, k.PROBABILITY]
+        return np.where(total == _NO_MAPS, np.nan, total / (CERTAIN * self.pixels))
+
+    @property
+    def mean_rate(self) -> NDArray[np.float64]:
+        """Mean tap spacing in *image* pixels; NaN without a rate field."""
+        rated = self.sums[:, k.RATED]
+        return self.sums[:, k.RATE] / np.where(rated, rated * k.RATE_UNIT, np.nan)
+
+    def updated(
+        self, labels: Any, maps: ResultArrays | None, changed: Iterable[int], box: Box
+    ) -> "Tally":
+        """After an edit inside `box` that touched only the `changed` labels."""
+        names = np.fromiter(changed, np.int64)
+        stale = np.isin(self.labels, names)
+        for earlier in self.boxes[stale].tolist():
+            box = box | Box(*earlier) if box.area else Box(*earlier)
+        fresh = tally(labels, maps, box)
+        sums = np.concatenate((self.sums[~stale], fresh.sums[np.isin(fresh.labels, names)]))
+        return Tally(sums[np.argsort(sums[:, k.LABEL], kind="stable")])
+
+
+class _Part(NamedTuple):
+    sums: k.Sums
+    corners: k.Points
+    """Of the hulls, object after object."""
+    corner_counts: k.Sums
+
+
+def tally(
+    labels: Any,
+    maps: ResultArrays | None = None,
+    box: Box | None = None,
+    report: Report = lambda share: None,
+) -> Tally:
+    """Of any plane that can be sliced, or of a `box` of it. A label may be in several pieces.
+
+    `maps` cover the same image as the labels, at any resolution.
+    """
+    box = Box.of(labels.shape) if box is None else box & Box.of(labels.shape)
+    tiles = [tile & box for tile in box.tiles(TILE, TILE)]
+    parts = [p for p in over_tiles(lambda tile: _part(labels, maps, tile), tiles, report) if p]
+    if len(parts) < 2:
+        return Tally(parts[0].sums if parts else np.zeros((0, k.COLUMNS), np.int64))
+    return Tally(_merged(_Part(*map(np.concatenate, zip(*parts, strict=True)))))
+
+
+def over_tiles(work: Callable[[Box], T], tiles: list[Box], report: Report) -> list[T]:
+    pool = ThreadPoolExecutor(min(core_count(), _MOST_THREADS), "cmdnet-measure")
+    results = []
+    try:
+        for result in (pool.map if len(tiles) > 1 else map)(work, tiles):
+            results.append(result)
+            report(len(results) / len(tiles))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results
+
+
+def read_labels(labels: Any, box: Box) -> NDArray[np.uint32]:
+    """With zeros past the edge."""
+    if isinstance(labels, ChunkedArray):
+        return labels.read(box)
+    inside, window = box & Box.of(labels.shape), np.zeros(box.shape, np.uint32)
+    window[inside.within(box)] = checked_labels(np.asarray(labels[inside.slices]), "The array")
+    return window
+
+
+def nearest(box: Box, shape: Shape, other: Shape, stride: int = 1) -> tuple[k.Sums, k.Sums]:
+    """Under each row and column of a box of `shape`, those of `other` (in steps of `stride`)."""
+    rows, columns = (
+        ((2 * np.arange(span.start, span.stop) + 1) * length // (2 * side)).clip(0, length - 1)
+        for span, side, length in zip(box.slices, shape, other, strict=True)
+    )
+    return rows // stride, columns // stride
+
+
+def _part(labels: Any, maps: ResultArrays | None, tile: Box) -> _Part | None:
+    extent = tile.grown(k.HALO)
+    window = read_labels(labels, extent)
+    if not window.any():
+        return None
+    lines = np.zeros((len(window), 3), np.int32)
+    lines[:, ROW], lines[:, STOP] = np.arange(len(window)), window.shape[1]
+    runs, begins = rle.split(lines, window.ravel())
+    runs[:, START:] = runs[:, START:].clip(k.HALO, window.shape[1] - k.HALO)
+    rows = runs[:, ROW]
+    own = (rows >= k.HALO) & (rows < len(window) - k.HALO) & (rle.lengths(runs) > 0)
+    names = window.ravel()[begins[own]]
+    if not len(names):
+        return None
+    order = np.argsort(names, kind="stable")
+    runs, firsts = runs[own][order], _firsts(names[order])
+    sums = k.sum_shapes(window, extent.top, extent.left, runs, firsts)
+    ends = rle.moved(runs, extent.top, extent.left)[:, [ROW, START, ROW, STOP]]
+    ends[:, 3] -= 1
+    corners, counts, sums[:, k.HULL] = k.hulls(
+        np.ascontiguousarray(ends).reshape(-1, 2), 2 * firsts
+    )
+
+    def under(plane: ChunkedArray, stride: int, unit: int = 0) -> k.Sums:
+        assert maps is not None
+        rows, columns = nearest(extent, labels.shape, maps.shape, stride)
+        box = Box(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
+        values = (plane.read(box) * unit).astype(np.int64) if unit else plane.read(box)
+        return k.sum_values(values, rows - box.top, columns - box.left, runs, firsts)
+
+    sums[:, k.PROBABILITY] = under(maps.object[0], 1)[:, 0] if maps else _NO_MAPS
+    if maps and maps.rate and maps.rate_stride:
+        sums[:, [k.RATE, k.RATED]] = under(maps.rate[0], maps.rate_stride, k.RATE_UNIT)
+    return _Part(sums, corners, counts)
+
+
+def _firsts(names: NDArray[Any]) -> NDArray[np.int64]:
+    """Where each stretch of one name begins, and last their end."""
+    return np.concatenate(([0], np.flatnonzero(names[1:] != names[:-1]) + 1, [len(names)]))
+
+
+def _merged(parts: _Part) -> k.Sums:
+    sums = parts.sums[np.lexsort(parts.sums[:, [k.TOP_START, k.TOP, k.LABEL]].T)]
+    firsts = _firsts(sums[:, k.LABEL])
+    begins, pieces = firsts[:-1], np.diff(firsts)
+    merged = sums[begins]
+    merged[:, k.AREA :] = np.add.reduceat(sums[:, k.AREA :], begins)
+    merged[:, k.PROBABILITY] = merged[:, k.PROBABILITY].clip(_NO_MAPS)
+    merged[:, k.LEFT] = np.minimum.reduceat(sums[:, k.LEFT], begins)
+    sums[sums[:, k.TOP] != np.repeat(merged[:, k.TOP], pieces), k.TOP_STOP] = 0
+    far = [k.BOTTOM, k.RIGHT, k.TOP_STOP]
+    merged[:, far] = np.maximum.reduceat(sums[:, far], begins)
+    if (is_split := pieces > 1).any():
+        was_split = np.isin(parts.sums[:, k.LABEL], merged[is_split, k.LABEL])
+        owners = np.repeat(parts.sums[was_split, k.LABEL], parts.corner_counts[was_split])
+        corners = parts.corners[np.repeat(was_split, parts.corner_counts)]
+        order = np.lexsort((corners[:, 1], corners[:, 0], owners))
+        merged[is_split, k.HULL] = k.hulls(corners[order], _firsts(owners[order]))[2]
+    return merged
