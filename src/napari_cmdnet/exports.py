@@ -1,24 +1,131 @@
-"""The formats in which a segmentation is written."""
+"""The formats in which labels are written: by a batch, or one file at a time."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.geometry import Box
+from napari_cmdnet.inference.enlarging import enlarge_labels
+from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
+from napari_cmdnet.lazy import Computed
 from napari_cmdnet.storage import zarr_result
 from napari_cmdnet.storage.folders import OUTPUT_ENDING
+from napari_cmdnet.storage.geojson import geojson_provenance, write_geojson
+from napari_cmdnet.storage.imagej_rois import rois_provenance, write_rois
+from napari_cmdnet.storage.label_images import checked_labels
+from napari_cmdnet.storage.label_set import LabelSet, Progress, unwatched
 from napari_cmdnet.storage.label_tiff import label_tiff_provenance, write_label_tiff
+from napari_cmdnet.storage.label_zarr import write_label_zarr
 from napari_cmdnet.storage.provenance import Provenance
+
+if TYPE_CHECKING:
+    from napari_cmdnet.editing.state import State
+
+SMALL_SLIDE_PIXELS = 1 << 26
+"""Up to this size, a slide's labels are exchanged pixel for pixel, like an image's."""
+
+Writer = Callable[[Path, LabelSet, Progress], None]
+Result = Segmentation | StackSegmentation
+
+
+def label_set(source: "Result | State | LabelSet | Any") -> LabelSet:
+    """Of a result, of corrections (give a snapshot to another thread), or of an array."""
+    from napari_cmdnet.editing.state import State
+
+    if isinstance(source, LabelSet):
+        return source
+    if isinstance(source, State):
+        return LabelSet(
+            source.labels[0] if source.is_slide else source.labels[0][...],
+            source.grid.image_shape,
+            source.subject.pixel_size,
+            source.provenance,
+            corrected=bool(source.revision) or source.provenance is None,
+            classes={n: gland.category for n, gland in source.glands.items() if gland.category},
+        )
+    if isinstance(source, Segmentation | StackSegmentation):
+        first = source if isinstance(source, Segmentation) else source.planes[0]
+        labels = first.arrays.labels[0] if first.path else source.labels
+        return LabelSet(
+            labels, first.grid.image_shape, first.provenance.pixel_size, first.provenance
+        )
+    values = np.asarray(source)
+    if values.ndim < 2 or not values.size:
+        raise InputError(f"Labels need rows and columns, but these have shape {values.shape}.")
+    labels = checked_labels(values.reshape(-1, values.shape[-1]), "The array")
+    return LabelSet(labels.reshape(values.shape), values.shape[-2:], corrected=True)
+
+
+def _write(writer: Writer, path: Path, labels: LabelSet, progress: Progress, full: bool) -> None:
+    grid, coarse = labels.grid, labels.labels
+    is_small = Box.of(grid.image_shape).area <= max(SMALL_SLIDE_PIXELS, Box.of(grid.shape).area)
+    if grid.shape != grid.image_shape and (full or is_small):
+        enlarged = Computed(grid.image_shape, np.uint32, partial(enlarge_labels, coarse, grid))
+        labels = replace(labels, labels=enlarged)
+    writer(path, labels, progress)
+
+
+_WRITERS: dict[str, Writer] = {
+    ".tif": write_label_tiff,
+    ".tiff": write_label_tiff,
+    ".zarr": write_label_zarr,
+    ".geojson": write_geojson,
+    ".json": write_geojson,
+    ".zip": write_rois,
+}
+
+
+def export_labels(
+    source: Any,
+    path: str | os.PathLike[str],
+    *,
+    full_resolution: bool = False,
+    monitor: Monitor | None = None,
+) -> None:
+    """Write labels in the format that the name says: .tif, .ome.zarr, .geojson, or .zip for ImageJ.
+
+    Args:
+        source: What `segment` returns, corrections, a `LabelSet` or an array of labels.
+        path: It is replaced only once the new file is whole.
+        full_resolution: For a large slide, enlarge the labels from the model's pixels to its own.
+        monitor: For progress and cancelling.
+    """
+    path, monitor = Path(path).expanduser(), monitor or Monitor()
+    if (writer := _WRITERS.get(path.suffix.lower())) is None:
+        raise InputError(f"Cannot tell a format from {path.name}. End it in {', '.join(_WRITERS)}.")
+    _write(writer, path, label_set(source), progress_of(monitor), full_resolution)
+
+
+def progress_of(monitor: Monitor) -> Progress:
+    def progress(share: float) -> None:
+        monitor.check()
+        monitor.progress(share)
+
+    return progress
 
 
 @dataclass(frozen=True)
 class Format:
     ending: str
     """What follows the image's stem in the output's name."""
-    write: Callable[[Path, Segmentation | StackSegmentation, Provenance], None] | None
+    write: Callable[[Path, Result, Provenance], None] | None
     """None for the format into which the engine itself writes."""
     provenance: Callable[[Path], Provenance | None]
-    """What an existing output was made from; None if it is not one of ours."""
+    """What an existing output was made from; None if it is not ours, or holds a user's work."""
+
+
+def _in_batch(writer: Writer, full: bool = False) -> Callable[[Path, Result, Provenance], None]:
+    def write(path: Path, result: Result, provenance: Provenance) -> None:
+        _write(writer, path, replace(label_set(result), provenance=provenance), unwatched, full)
+
+    return write
 
 
 def _zarr_provenance(path: Path) -> Provenance | None:
@@ -27,10 +134,11 @@ def _zarr_provenance(path: Path) -> Provenance | None:
 
 
 FORMATS = {
-    "tiff": Format(
-        f"{OUTPUT_ENDING}.tif",
-        lambda path, result, provenance: write_label_tiff(path, result.labels, provenance),
-        label_tiff_provenance,
+    "tiff": Format(f"{OUTPUT_ENDING}.tif", _in_batch(write_label_tiff), label_tiff_provenance),
+    "tiff-full": Format(
+        f"_full{OUTPUT_ENDING}.tif", _in_batch(write_label_tiff, full=True), label_tiff_provenance
     ),
     "zarr": Format(zarr_result.SUFFIX, None, _zarr_provenance),
+    "geojson": Format(".geojson", _in_batch(write_geojson), geojson_provenance),
+    "roi": Format("_rois.zip", _in_batch(write_rois), rois_provenance),
 }

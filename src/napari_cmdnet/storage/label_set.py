@@ -1,0 +1,93 @@
+"""Labels on their way into a file, with all that the file should say of them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from napari_cmdnet.errors import StorageError
+from napari_cmdnet.geometry import Grid, Shape
+from napari_cmdnet.storage.provenance import KEY, Provenance, parse_provenance
+
+FORMAT_VERSION = 1
+EXPORT_KEY = "cmdnet_export"
+
+Progress = Callable[[float], None]
+"""Told the share of the work that is done. It may raise to stop the work."""
+
+
+def unwatched(share: float) -> None:
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class LabelSet:
+    labels: Any
+    """A plane that covers the image, perhaps lazy and coarser than it, or a stack in memory."""
+    image_shape: Shape
+    pixel_size: tuple[float, float] | None = None
+    """Of the image, in µm."""
+    provenance: Provenance | None = None
+    corrected: bool = False
+    """Whether it may hold a user's work, which no batch may then replace."""
+    classes: Mapping[int, str] = field(default_factory=dict)
+    measurements: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.image_shape, tuple(self.labels.shape[-2:]))
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return tuple(self.labels.shape[:-2])
+
+    def planes(self, progress: Progress) -> Iterator[tuple[tuple[int, int], Any, Progress]]:
+        """Each plane, after its (z, t) and before the `progress` of its share of the work."""
+        indices = list(np.ndindex(self.stack_shape))
+        for done, index in enumerate(indices):
+
+            def part(share: float, done: int = done) -> None:
+                progress((done + share) / len(indices))
+
+            plane = self.labels[index] if index else self.labels
+            yield z_and_t(index, self.stack_shape), plane, part
+
+    def record(self) -> dict[str, Any]:
+        export = {
+            "format_version": FORMAT_VERSION,
+            "corrected": self.corrected,
+            "image_shape": [int(side) for side in self.image_shape],
+        }
+        made_by = {KEY: self.provenance.model_dump(mode="json")} if self.provenance else {}
+        return {EXPORT_KEY: export, **made_by}
+
+
+def z_and_t(index: tuple[int, ...], stack_shape: tuple[int, ...]) -> tuple[int, int]:
+    """A plane as QuPath and ImageJ count: the last axis of a stack is z, and the rest are time."""
+    if not index:
+        return 0, 0
+    t, z = divmod(int(np.ravel_multi_index(index, stack_shape)), stack_shape[-1])
+    return z, t
+
+
+def export_record(record: Any, path: Path) -> dict[str, Any]:
+    """Our part of what a file says of itself; empty if another program wrote it."""
+    export = record.get(EXPORT_KEY) if isinstance(record, dict) else None
+    if not isinstance(export, dict):
+        return {}
+    version = export.get("format_version")
+    if not isinstance(version, int):
+        raise StorageError(f"The record in {path} is damaged: it has no format version.")
+    if version > FORMAT_VERSION:
+        raise StorageError(f"{path} was written by a newer napari-cmdnet. Upgrade to open it.")
+    return export
+
+
+def batch_provenance(record: Any, path: Path) -> Provenance | None:
+    """What a file was made from, if it holds nothing but a model's prediction."""
+    export = export_record(record, path)
+    if not export or export.get("corrected") or KEY not in record:
+        return None
+    return parse_provenance(record[KEY], path)
