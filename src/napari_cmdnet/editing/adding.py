@@ -11,16 +11,22 @@ from napari_cmdnet.editing.scene import ModelMaps, Scene
 from napari_cmdnet.editing.strokes import Points
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.runs import Runs
+from napari_cmdnet.storage.result import CERTAIN
 
 _LEVELS = (192, 128, 80, 48, 28, 16, 8, 4, 2)
 """Object probabilities, of 255, at which outlines are tried."""
-_WINDOWS = (96, 256, 768)
-"""How far from the click a gland is sought, in the model's pixels."""
+_WINDOWS = ((96, 1), (256, 2), (768, 4))
+"""How far from the click a gland is sought, and on what lattice, in the model's pixels."""
 _SLACK = 4
 """How far a click may miss, in the model's pixels."""
 _MIN_AREA = 12
 _NECK = 1.5
-_LOW_LEVEL = 0.0
+_WITHOUT_WALLS = 0.6
+_UNSEEN = "The model sees no outline here, so draw round the gland."
+_HALO = 2.5
+"""Probability this close to another gland, in the model's pixels, is that gland's."""
+_SIZE, _RIM = 0.1, 0.4
+"""How much area counts for an outline, and its level as a share of the probability inside it."""
 
 
 def add(scene: Scene, stroke: ArrayLike) -> Change:
@@ -41,54 +47,67 @@ def _ringed(points: Points) -> Runs:
 
 
 def _proposed(scene: Scene, click: Points) -> Runs:
-    row, column = np.rint(click).astype(int).tolist()
+    row, column = np.rint(click).clip(0, np.subtract(scene.shape, 1)).astype(int).tolist()
     spot = Box(row, column, row + 1, column + 1)
-    if not (spot & scene.box).area:
+    if np.abs(click - spot[:2]).max() > _SLACK * (scene.maps.step if scene.maps else 1):
         raise NothingChanged("That is outside the image.")
     if scene.labels(spot).any():
         raise NothingChanged("There is a gland there already.")
     if scene.maps is None:
         raise NothingChanged("No model made these labels, so draw round the gland.")
-    for reach in _WINDOWS:
+    for reach, coarser in _WINDOWS:
         box = spot.grown(int(reach * scene.maps.step)) & scene.box
-        outline = _best_outline(scene, scene.maps, box, spot)
-        if not len(outline):
+        core = _best_core(scene, scene.maps, box, spot, max(int(coarser * scene.maps.step), 1))
+        if not len(core):
             break
-        if rle.bounds(outline).grown(1) & scene.box == rle.bounds(outline).grown(1) & box:
-            return outline
-    raise NothingChanged("The model sees no outline here, so draw round the gland.")
+        extent = rle.bounds(core).grown(1)
+        if extent & scene.box == extent & box:
+            return _outline(scene, scene.maps, core)
+    raise NothingChanged(_UNSEEN)
 
 
-def _best_outline(scene: Scene, maps: ModelMaps, box: Box, spot: Box) -> Runs:
-    """Of the outlines round the click at each level, the one where probability falls fastest."""
-    stride = max(int(maps.step), 1)
-    objects, contour = maps.object(box), maps.contour(box)
-    free = scene.labels(box) == 0
-    coarse, walls = (plane[::stride, ::stride] for plane in (objects, contour))
-    clear = masks.depth(free[::stride, ::stride]) > 1
-    slope = np.hypot(*_gradient(np.log((coarse + 1.0) / (256.0 - coarse))))
-    near = spot.moved(-box.top, -box.left).coarser(stride).grown(_SLACK) & Box.of(coarse.shape)
+def _best_core(scene: Scene, maps: ModelMaps, box: Box, spot: Box, stride: int) -> Runs:
+    """Of the shapes round the click at each level, the one at whose rim the maps change fastest."""
+    objects, contour, labels = (
+        read(box)[::stride, ::stride] for read in (maps.object, maps.contour, scene.labels)
+    )
+    clear = masks.depth(labels == 0) > _HALO * maps.step / stride
+    inner = objects * (1 - contour / np.float32(2 * CERTAIN))
+    odds = np.log((inner + 1) / (CERTAIN + 1 - inner))
+    slope = np.hypot(*(ndimage.sobel(odds, axis, mode="nearest") for axis in (0, 1)))
+    walls = contour >= np.maximum(objects * 0.6, 80)
+    near = spot.moved(-box.top, -box.left).coarser(stride).grown(_SLACK) & Box.of(clear.shape)
     best, best_merit = None, 0.0
     for level in _LEVELS:
-        likely = clear & (coarse >= level)
+        likely = clear & (objects >= level)
         # Contours part the gland from other missed ones, unless they are all that the model sees.
-        for mask in (likely & (walls < np.maximum(coarse * 0.75, 96)), likely):
+        for mask, trust in ((likely & ~walls, 1), (likely, _WITHOUT_WALLS)):
             if (found := _piece_at(masks.opened(mask, _NECK), near)) is not None:
                 rim = found & ~ndimage.binary_erosion(found, border_value=1)
-                roundness = min(found.sum() ** 0.5 / max(rim.sum(), 1) * 3.2, 1)
-                merit = slope[rim].sum() / max(rim.sum(), 1) * roundness * found.sum() ** 0.25
+                area, length = int(found.sum()), max(int(rim.sum()), 1)
+                roundness = min(3.2 * area**0.5 / length, 1)
+                merit = trust * slope[rim].sum() / length * roundness * area**_SIZE
                 if merit > best_merit:
-                    best, best_merit = (found, level), merit
+                    best, best_merit = found, merit
     if best is None:
         return pixels.NONE
-    core = best[0].repeat(stride, 0).repeat(stride, 1)[: box.shape[0], : box.shape[1]]
-    mask = core | ((masks.depth(~core) <= 3 * maps.step) & (objects >= best[1]))
-    mask = ndimage.uniform_filter(mask.astype(np.float32), 4 * stride + 1, mode="nearest") > 0.5
-    return rle.of_mask(mask, box.top, box.left)
+    core = best.repeat(stride, 0).repeat(stride, 1)[: box.shape[0], : box.shape[1]]
+    return rle.of_mask(core, box.top, box.left)
 
 
-def _gradient(plane: NDArray[np.floating]) -> list[NDArray[np.floating]]:
-    return [ndimage.sobel(plane, axis, mode="nearest") for axis in (0, 1)]
+def _outline(scene: Scene, maps: ModelMaps, core: Runs) -> Runs:
+    """Move the rim to where the probability has fallen to a share of what it is inside."""
+    reach, side = (_HALO + 1) * maps.step, 4 * max(int(maps.step), 1) + 1
+    box = rle.bounds(core).grown(int(reach) + side) & scene.box
+    inside, objects = rle.to_mask(core, box), maps.object(box)
+    level = max(_RIM * np.median(objects[inside]), _LEVELS[-1])
+    mask = (masks.depth(~inside) <= reach) & (objects >= level)
+    mask |= masks.depth(inside) > 2 * _HALO * maps.step
+    mask = ndimage.uniform_filter(mask.astype(np.float32), side, mode="nearest") > 0.5
+    outline = pixels.Pieces(rle.of_mask(mask, box.top, box.left)).largest()
+    if not len(outline):
+        raise NothingChanged(_UNSEEN)
+    return pixels.union(outline, pixels.holes(outline))
 
 
 def _piece_at(mask: NDArray[np.bool_], near: Box) -> NDArray[np.bool_] | None:

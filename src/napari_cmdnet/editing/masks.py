@@ -1,5 +1,7 @@
 """Distances and saddles in small dense windows."""
 
+import heapq
+
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
@@ -41,7 +43,29 @@ def opened(mask: NDArray[np.bool_], radius: float) -> NDArray[np.bool_]:
 
 
 @njit(nogil=True, cache=True)
-def deepest_saddle(height: NDArray[np.uint8], min_area: int) -> tuple[int, int, int]:
+def nearest_seed(cost: NDArray[np.float64], seeds: NDArray[np.int64]) -> NDArray[np.int32]:
+    """For each pixel, the seed, from 1, that reaches it most cheaply; 0 if none does."""
+    height, width = cost.shape
+    owners, total = np.zeros(cost.shape, np.int32), np.full(cost.shape, np.inf)
+    heap = [(0.0, row * width + column) for row, column in seeds]
+    for owner, (row, column) in enumerate(seeds):
+        owners[row, column], total[row, column] = owner + 1, 0
+    while heap:
+        price, pixel = heapq.heappop(heap)
+        row, column = divmod(pixel, width)
+        if price > total[row, column]:
+            continue
+        for y in range(max(row - 1, 0), min(row + 2, height)):
+            for x in range(max(column - 1, 0), min(column + 2, width)):
+                onward = price + cost[y, x] * (1 if y == row or x == column else 2**0.5)
+                if onward < total[y, x]:
+                    owners[y, x], total[y, x] = owners[row, column], onward
+                    heapq.heappush(heap, (onward, y * width + x))
+    return owners
+
+
+@njit(nogil=True, cache=True)
+def deepest_saddle(height: NDArray[np.uint8], min_area: int) -> tuple[np.int64, ...]:
     """Where two hills of at least `min_area` pixels meet, furthest below the lower one's top.
 
     Returns that top, the saddle's height and its flat index; zeros if there is one hill. Pixels of
@@ -58,7 +82,7 @@ def deepest_saddle(height: NDArray[np.uint8], min_area: int) -> tuple[int, int, 
             order[begins[255 - value]] = pixel
             begins[255 - value] += 1
     parent, size = np.full(len(flat), -1, np.int32), np.ones(len(flat), np.int32)
-    best = (0, 0, 0)
+    best = (np.int64(0), np.int64(0), np.int64(0))
     for pixel in order:  # a hill's root is its top
         parent[pixel] = root = pixel
         for other in (pixel - width, pixel - 1, pixel + 1, pixel + width):

@@ -35,10 +35,10 @@ def merge(scene: Scene, stroke: ArrayLike) -> Change:
     (inside,) = np.nonzero(under)
     changes = np.flatnonzero(under[inside[1:]] != under[inside[:-1]])
     crossings = {
-        frozenset(under[[leave, enter]].tolist()): path[leave : enter + 1]
+        tuple(sorted(under[[leave, enter]].tolist())): path[leave : enter + 1]
         for leave, enter in zip(inside[changes], inside[changes + 1], strict=True)
     }
-    seams = [_seam(scene, *(pieces[n] for n in pair), way) for pair, way in crossings.items()]
+    seams = [_seam(scene, pieces[a], pieces[b], way) for (a, b), way in crossings.items()]
     whole = pixels.union(*pieces.values())
     old_holes = pixels.union(*map(pixels.holes, pieces.values()))
     enclosed = pixels.without(pixels.holes(pixels.union(whole, *seams)), old_holes)

@@ -44,7 +44,7 @@ def replace_region(
     present, names = runs_of(scene.labels(box), box)
     going = _meeting(present, names, inside) - _meeting(present, names, fixed) - set(keep)
     old = {label: runs for label, runs in _by_label(present, names).items() if label in going}
-    for label, runs in old.items():
+    for label in old:
         if (scene.bounds(label) or box) | box != box:
             old[label] = glands.gland_of(scene, label)
     blocked = pixels.union(fixed, present[~np.isin(names, np.array(list(going), names.dtype))])

@@ -12,6 +12,9 @@ from napari_cmdnet.editing.strokes import Points
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.runs import Runs
 
+_SLACK, _MAX_SLACK = 0.1, 16
+"""How far short of the outline a stroke may stop, as a share of the root of the gland's area."""
+_REDRAW = "Start and end inside a gland to add to it, or outside it to cut a part off."
 _SMOOTHING = 0.05
 """The filter's radius, as a share of the root of the gland's area."""
 _MAX_SMOOTHING = 16
@@ -24,23 +27,57 @@ def reshape(scene: Scene, stroke: ArrayLike) -> Change:
     """A stroke that leaves a gland and comes back adds that part; the reverse cuts a part off."""
     path = strokes.curved(strokes.points_of(stroke))
     under = glands.values_at(scene, scene.labels, path)
-    hint = "Start and end inside a gland to add to it, or outside it to cut a part off."
 
     def claim(label: int) -> tuple[bool, int]:
         return under[0] == label == under[-1], int(np.count_nonzero(under == label))
 
-    label = max(glands.distinct(under), key=claim, default=0)
-    if not label:
-        raise NothingChanged(hint)
-    gland, inside = glands.gland_of(scene, label), under == label
-    on_plane = path.clip(0, np.subtract(scene.shape, 1))
+    label = max(glands.distinct(under), key=claim, default=0) or _between(scene, path)
+    if not label or strokes.is_click(path):
+        raise NothingChanged(_REDRAW)
+    gland = glands.gland_of(scene, label)
+    gained, lost = _redrawn(scene, gland, _completed(gland, path))
+    return glands.painted(scene, [(gained, label), (lost, 0)], _REDRAW)
+
+
+def _nearby(point: Points, reach: int) -> Points:
+    """The pixels within reach, the nearest first."""
+    offsets = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1).T
+    distance = np.hypot(*offsets.T)
+    return np.rint(point) + offsets[np.argsort(distance)[: np.count_nonzero(distance <= reach)]]
+
+
+def _between(scene: Scene, path: Points) -> int:
+    """The gland beside both ends of a stroke that touches none, or 0."""
+    first, last = (
+        glands.distinct(glands.values_at(scene, scene.labels, _nearby(end, _MAX_SLACK)))
+        for end in path[[0, -1]]
+    )
+    return next((label for label in first if label in last), 0)
+
+
+def _completed(gland: Runs, path: Points) -> Points:
+    """Carry an end over the outline if it stops just short, as when drawn from edge to edge."""
+    inside = pixels.contains(gland, path)
+    if inside[0] == inside[-1] and inside.any() != inside.all():
+        return path
+    cutting = inside.mean() > 0.5
+    slack = int(np.clip(_SLACK * pixels.area(gland) ** 0.5, 1, _MAX_SLACK))
+    for _ in range(2):
+        near = _nearby(path[-1], slack)
+        over = near[pixels.contains(gland, near) != cutting][:1]
+        path = np.concatenate((path[:-1], strokes.dense(np.concatenate((path[-1:], over)))))[::-1]
+    return path
+
+
+def _redrawn(scene: Scene, gland: Runs, path: Points) -> tuple[Runs, Runs]:
+    """The pixels gained and lost."""
+    inside, on_plane = pixels.contains(gland, path), path.clip(0, np.subtract(scene.shape, 1))
     gained = glands.background_in(scene, _enclosed(gland, _lines(on_plane, ~inside)))
     # A stroke that starts and ends in the gland only adds, even if it grazes the gland on the way.
     lost = pixels.NONE if inside[0] and inside[-1] else _cut_off(gland, _lines(path, inside))
     kept = pixels.without(gland, lost)
     result = pixels.Pieces(pixels.union(kept, gained))
-    gained = pixels.both(gained, result.chosen(result.meeting(kept)))
-    return glands.painted(scene, [(gained, label), (lost, 0)], hint)
+    return pixels.both(gained, result.chosen(result.meeting(kept))), lost
 
 
 def _lines(path: Points, marked: NDArray[np.bool_]) -> Runs:

@@ -1,37 +1,41 @@
 """The review queue: glands and possible misses, the most doubtful first."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from napari_cmdnet import runs as rle
+from napari_cmdnet.editing import doubts, glands, pixels, signs
 from napari_cmdnet.editing.change import Change
+from napari_cmdnet.editing.doubts import Doubt
 from napari_cmdnet.editing.scene import Scene, runs_of
+from napari_cmdnet.editing.signs import RIM, Patch
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.runs import ROW, START, STOP
 
+__all__ = ["Doubt", "ReviewQueue"]
 
-class Doubt(NamedTuple):
-    label: int
-    """0 for a possible miss."""
-    score: float
-    """From 0 to 1; higher is more doubtful."""
-    place: tuple[int, int]
-    """Row and column of a pixel of the gland or the miss, where the doubt is."""
-    box: Box
-    reason: str
-    """A few words, such as "a boundary may run through it"."""
-
-    @property
-    def key(self) -> int | tuple[int, int]:
-        """Names the same gland or miss after other parts of the plane are scored again."""
-        return self.label or self.place
+_TILE, _CELL, _MARGIN = 1024, 128, 64
+"""In lattice pixels. A miss belongs to the cell of its peak, and is seen with a margin round it."""
+_LARGE = 512
+"""A gland that is longer than this is read alone, on a coarser lattice."""
+_LEAST_MISS = 0.05
+_ENTRY = np.dtype(
+    [("label", object), ("score", "f4"), ("place", "i4", 2), ("box", "i4", 4), ("reason", "u1")]
+)
 
 
 class ReviewQueue:
     """Iterates over every gland and possible miss by falling doubt. Use it from one thread."""
 
-    def __init__(self, doubts: list[Doubt]) -> None:
-        self._doubts = doubts
+    def __init__(self, entries: NDArray[Any]) -> None:
+        self._entries = _sorted(entries)
 
     @classmethod
     def of(cls, scene: Scene, monitor: Monitor | None = None) -> "ReviewQueue":
@@ -39,25 +43,123 @@ class ReviewQueue:
 
         Pass the changes that were made meanwhile to `rescore` afterwards.
         """
-        runs, names = runs_of(scene.labels(scene.box), scene.box)
-        own = {name: runs[names == name] for name in set(names.tolist())}
-        return cls(
-            [
-                Doubt(name, 0, tuple(r[len(r) // 2, :2].tolist()), rle.bounds(r), "looks right")
-                for name, r in own.items()
-            ]
-        )
+        monitor, side = monitor or Monitor(), _TILE * lattice_stride(scene)
+        homes: dict[tuple[int, int], dict[int, Box]] = defaultdict(dict)
+        for label, box in _boxes(scene, monitor.part(0, 0.15)):
+            homes[box.top // side, box.left // side][label] = box
+        tiles, found = list(scene.box.tiles(side, side)), [_packed([])]
+        for index, tile in enumerate(tiles):
+            boxes = homes.pop((tile.top // side, tile.left // side), {})
+            cells = (tile & scene.box).coarser(lattice_stride(scene)).tiles(_CELL, _CELL)
+            found.append(_packed(_scored(scene, boxes, list(cells), monitor)))
+            monitor.progress(0.15 + 0.85 * (index + 1) / len(tiles))
+        return cls(np.concatenate(found))
 
     def rescore(self, scene: Scene, *changes: Change) -> None:
         """Follow edits, or their undoing, which `scene` already shows. Reads only near them."""
-        self._doubts = self.of(scene)._doubts
+        changed = pixels.union(pixels.NONE, *(change.runs for change in changes))
+        stride = lattice_stride(scene)
+        neighbours = glands.labels_under(scene, pixels.grown(changed, RIM * stride))[1]
+        labels = {*glands.distinct(neighbours)}.union(*(change.touched for change in changes))
+        pieces = {label: glands.gland_of(scene, label) for label in labels}
+        boxes = {label: rle.bounds(runs) for label, runs in pieces.items() if len(runs)}
+        cells = _cells_near(changed, stride, scene.box.coarser(stride))
+
+        entries, keys = self._entries, [cell.top << 32 | cell.left for cell in cells]
+        top, left = entries["place"].T.astype(np.int64) // (stride * _CELL) * _CELL
+        stale = (entries["reason"] == doubts.REASONS.index(doubts.MISSED)) & np.isin(
+            top << 32 | left, keys
+        )
+        stale |= np.fromiter(map(labels.__contains__, entries["label"]), bool, len(entries))
+        fresh = _sorted(_packed(_scored(scene, boxes, cells, Monitor())))
+        entries = entries[~stale]
+        self._entries = np.insert(
+            entries, np.searchsorted(-entries["score"], -fresh["score"]), fresh
+        )
 
     def first(self, skip: Callable[[Doubt], bool] = lambda doubt: False) -> Doubt | None:
         """The most doubtful one that is not skipped, as approved or seen."""
         return next((doubt for doubt in self if not skip(doubt)), None)
 
     def __iter__(self) -> Iterator[Doubt]:
-        return iter(self._doubts)
+        for entry in self._entries:
+            label, score, (row, column), box, reason = entry.item()
+            place = int(row), int(column)
+            yield Doubt(label, score, place, Box(*box.tolist()), doubts.REASONS[reason])
 
     def __len__(self) -> int:
-        return len(self._doubts)
+        return len(self._entries)
+
+
+def lattice_stride(scene: Scene) -> int:
+    return max(round(scene.maps.step), 1) if scene.maps else 1
+
+
+def _packed(found: Iterable[Doubt]) -> NDArray[Any]:
+    return np.array([(*doubt[:4], doubts.REASONS.index(doubt.reason)) for doubt in found], _ENTRY)
+
+
+def _sorted(entries: NDArray[Any]) -> NDArray[Any]:
+    return entries[np.lexsort((*entries["place"].T[::-1], -entries["score"]))]
+
+
+def _boxes(scene: Scene, monitor: Monitor) -> Iterable[tuple[int, Box]]:
+    boxes: dict[int, Box] = {}
+    tiles = list(scene.box.tiles(_TILE, _TILE))
+    for index, tile in enumerate(tiles):
+        monitor.check()
+        runs, names = runs_of(scene.labels(tile & scene.box), tile & scene.box)
+        order = np.argsort(names, kind="stable")
+        labels, firsts = np.unique(names[order], return_index=True)
+        low, high = (end.reduceat(runs[order], firsts) for end in (np.minimum, np.maximum))
+        edges = np.stack((low[:, ROW], low[:, START], high[:, ROW] + 1, high[:, STOP]), 1)
+        for label, box in zip(labels.tolist(), map(Box._make, edges.tolist()), strict=True):
+            boxes[label] = boxes.get(label, box) | box
+        monitor.progress((index + 1) / len(tiles))
+    return boxes.items()
+
+
+def _cells_near(changed: rle.Runs, stride: int, plane: Box) -> list[Box]:
+    side, strips = _CELL * stride, changed[:, ROW] // (_CELL * stride)
+    cells: set[Box] = set()
+    for strip in np.unique(strips):
+        near = rle.bounds(changed[strips == strip]).grown(_MARGIN * side // _CELL).coarser(stride)
+        cells.update((near & plane).tiles(_CELL, _CELL))
+    return sorted(cells)
+
+
+def _scored(
+    scene: Scene, boxes: dict[int, Box], cells: list[Box], monitor: Monitor
+) -> Iterator[Doubt]:
+    """These glands, and the misses of these cells. What lies together is read once."""
+    stride, cells = lattice_stride(scene), cells if scene.maps else []
+    around = {label: box.coarser(stride).grown(RIM) for label, box in boxes.items()}
+    usual = [box for box in around.values() if max(box.shape) <= _LARGE]
+    windows = [*usual, *(cell.grown(_MARGIN) for cell in cells)]
+    common = reduce(or_, windows) if windows else Box(0, 0, 0, 0)
+    shared = Patch.of(scene, common, stride) if 0 < common.area <= (2 * _TILE) ** 2 else None
+
+    def patch_of(box: Box) -> Patch:
+        return shared.part(box) if shared else Patch.of(scene, box, stride)
+
+    for label, box in boxes.items():
+        monitor.check()
+        if (coarser := -(-max(around[label].shape) // _LARGE)) == 1:
+            patch = patch_of(around[label])
+        else:
+            patch = Patch.of(scene, box.coarser(stride * coarser).grown(RIM), stride * coarser)
+        if seen := signs.gland_signs(patch, label):
+            score, reason = doubts.of_gland(seen[0], scene.maps is not None)
+            yield Doubt(label, score, seen[1], box, reason)
+        elif len(runs := glands.gland_of(scene, label)):  # a speck between the lattice's pixels
+            yield Doubt(label, 1, (int(runs[0, ROW]), int(runs[0, START])), box, doubts.FALSE)
+    for cell in cells:
+        monitor.check()
+        yield from _misses(scene, patch_of(cell.grown(_MARGIN)), cell)
+
+
+def _misses(scene: Scene, patch: Patch, cell: Box) -> Iterator[Doubt]:
+    for seen, (row, column), box in signs.miss_signs(scene, patch):
+        spot = Box(row, column, row + 1, column + 1)
+        if (spot & cell.finer(patch.stride)).area and (score := doubts.of_miss(seen)) > _LEAST_MISS:
+            yield Doubt(0, score, (row, column), box & scene.box, doubts.MISSED)

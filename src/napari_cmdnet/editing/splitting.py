@@ -11,17 +11,21 @@ from napari_cmdnet.editing.change import Change, NothingChanged
 from napari_cmdnet.editing.scene import Scene
 from napari_cmdnet.editing.strokes import Points
 from napari_cmdnet.errors import InputError
+from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference.watershed import flood
 from napari_cmdnet.runs import Runs
 from napari_cmdnet.storage.result import CERTAIN
 
-_REACH = 0.12
+_REACH = 0.06
 """How far the cut may stray from the stroke, as a share of the root of the gland's area."""
 _MAX_REACH = 40
-_STRAYING, _BENDING, _CUTTING = 0.3, 0.1, 0.1
+_STRAYING, _BENDING, _CUTTING = 1.0, 0.2, 0.1
 """Costs per pixel of the cut, beside the 1 for going where the model sees no contour at all."""
 _SLIVER = 0.01
 """A part below this share of the gland, and below the reach squared, is an accident."""
+_COARSE_PIXELS = 40_000
+_FAINT, _ROOM, _SQUEEZE = 0.15, 0.05, 1.5
+"""Between clicks, a step costs the distance to the outline or a faint contour, to this -power."""
 _CROSS = "Draw right across a gland, from one side to the other."
 
 
@@ -38,8 +42,8 @@ def split(scene: Scene, stroke: ArrayLike) -> Change:
         overshot = (under[0] == label) != (under[-1] == label)
         return np.count_nonzero(under == label) * (0.3 if overshot else 1)
 
-    for label in sorted(glands.distinct(under), key=claim, reverse=True)[:1]:
-        gland = glands.gland_of(scene, label)
+    if under.any():
+        gland = glands.gland_of(scene, max(glands.distinct(under), key=claim))
         reach = int(np.clip(_REACH * pixels.area(gland) ** 0.5, 2, _MAX_REACH))
         across = _right_across(path, gland, reach)
         for cut in (_guided(scene, across, gland, reach), across):
@@ -111,28 +115,25 @@ def _parts(gland: Runs, cut: Runs, reach: int) -> list[Runs]:
     large = pieces.areas >= max(min(_SLIVER * pixels.area(gland), reach**2), 2)
     if large.sum() <= crossed.sum():
         return []
-    sure = pieces.chosen(large)
-    zone = pixels.both(gland, pixels.grown(pixels.without(gland, sure)))
-    seeds, source, _ = pixels.shared(sure, zone)
-    names = pieces.names[large[pieces.names]]
-    grown, owners = _flooded(zone, seeds, names[source] + 1, np.zeros(pixels.area(zone), np.uint8))
-    return [
-        pixels.union(sure[names == name], grown[owners == name + 1])
-        for name in np.flatnonzero(large)
-    ]
+    return _grown_over(gland, [pieces.runs[pieces.names == n] for n in np.flatnonzero(large)])
 
 
-def _flooded(
-    runs: Runs, seeds: Runs, names: NDArray[np.integer], height: NDArray[np.uint8]
-) -> tuple[Runs, NDArray[np.int32]]:
-    """Grow seeds, which lie within `runs`, over the packed heights."""
-    offsets, labels = rle.offsets(runs), np.zeros(len(height), np.int32)
-    pieces, seed, run = pixels.shared(seeds, runs)
-    begins = offsets[run] + pieces[:, rle.START] - runs[run, rle.START]
-    rle.fill(labels, begins, rle.lengths(pieces), names[seed].astype(np.int32))
-    flood(runs, offsets, height, labels)
-    pieces, begins = rle.split(runs, labels)
-    return pieces, labels[begins]
+def _grown_over(
+    gland: Runs, cores: list[Runs], contour: tuple[Box, NDArray[np.uint8]] | None = None
+) -> list[Runs]:
+    """Share out the rest of a gland among its cores, which meet on the contour if there is one."""
+    zone = pixels.both(gland, pixels.grown(pixels.without(gland, np.concatenate(cores))))
+    offsets = rle.offsets(zone)
+    owners, height = np.zeros(offsets[-1], np.int32), np.zeros(offsets[-1], np.uint8)
+    if contour:
+        height = rle.take(contour[1].flatten(), rle.positions(zone, contour[0]), rle.lengths(zone))
+    for owner, core in enumerate(cores, 1):
+        seeds, _, run = pixels.shared(core, zone)
+        begins = offsets[run] + seeds[:, rle.START] - zone[run, rle.START]
+        rle.fill(owners, begins, rle.lengths(seeds), np.full(len(seeds), owner, np.int32))
+    flood(zone, offsets, height, owners)
+    grown, begins = rle.split(zone, owners)
+    return [pixels.union(core, grown[owners[begins] == n]) for n, core in enumerate(cores, 1)]
 
 
 def _relabelled(scene: Scene, parts: list[Runs]) -> Change:
@@ -148,24 +149,31 @@ def split_between(scene: Scene, clicks: ArrayLike) -> Change:
     if len(points) < 2 or not under.all() or len(glands.distinct(under)) > 1:
         raise NothingChanged("Click once in each part of the same gland.")
     gland = glands.gland_of(scene, int(under[0]))
-    if rle.bounds(gland).area > glands.MAX_WINDOW:
-        raise InputError("This gland is too large to split by clicks. Draw across it instead.")
-    rows, columns = points.astype(np.int32).T
-    seeds = np.stack((rows, columns, columns + 1), 1)
-    runs, owners = _flooded(gland, seeds, np.arange(len(seeds)) + 1, _ridges(scene, gland, points))
-    return _relabelled(scene, [runs[owners == index + 1] for index in range(len(seeds))])
-
-
-def _ridges(scene: Scene, gland: Runs, clicks: Points) -> NDArray[np.uint8]:
-    """Packed heights that are greatest on contours, in waists, and midway between the clicks."""
     box = rle.bounds(gland).grown(1) & scene.box
-    inside = rle.to_mask(gland, box)
-    where = rle.positions(gland, box), rle.lengths(gland)
+    if box.area > glands.MAX_WINDOW:
+        raise InputError("This gland is too large to split by clicks. Draw across it instead.")
     contour = scene.maps.contour(box) if scene.maps else np.zeros(box.shape, np.uint8)
-    # Depth below faint contours too, since that bridges the breaks in them.
-    depth = masks.depth(inside & (contour < 0.15 * CERTAIN))[inside].clip(max=max(box.shape))
-    unclicked = np.ones(box.shape, bool)
-    unclicked[tuple((clicks - box[:2]).astype(int).T)] = False
-    away = masks.depth(unclicked)[inside]
-    height = 120 * (1 - np.sqrt(depth / max(depth.max(), 1))) + 70 * away / max(away.max(), 1)
-    return (height + rle.take(contour.ravel(), *where) // 4).astype(np.uint8)
+    cores = _nearest(gland, box, contour, points)
+    if not all(map(len, cores)):
+        raise NothingChanged("Click nearer the middle of each part.")
+    return _relabelled(scene, _grown_over(gland, cores, (box, contour)))
+
+
+def _nearest(gland: Runs, box: Box, contour: NDArray[np.uint8], clicks: Points) -> list[Runs]:
+    """What is clearly nearest to each click, when travel is slow in waists and near contours.
+
+    A watershed would leak: where the model merged two glands, its contour between them is broken.
+    """
+    stride = int((box.area / _COARSE_PIXELS) ** 0.5) + 1
+    inside, walls = rle.to_mask(gland, box)[::stride, ::stride], contour[::stride, ::stride]
+    room = masks.depth(inside & (walls < _FAINT * CERTAIN)).clip(max=max(inside.shape))
+    cost = np.where(inside, (room + _ROOM * room.max() + 1) ** -_SQUEEZE, np.inf)
+    seeds = ((clicks - box[:2]) // stride).astype(np.int64)
+    owners = masks.nearest_seed(cost, seeds)
+    cores = []
+    for owner in range(1, len(seeds) + 1):
+        others = (owners != 0) & (owners != owner)
+        core = (owners == owner) & ~(ndimage.maximum_filter(others, 3) if stride > 1 else others)
+        runs = rle.of_mask(core.repeat(stride, 0).repeat(stride, 1), box.top, box.left)
+        cores.append(pixels.Pieces(pixels.both(runs, gland)).largest())
+    return cores

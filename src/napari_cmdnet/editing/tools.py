@@ -12,6 +12,7 @@ from napari_cmdnet.editing.adding import add
 from napari_cmdnet.editing.merging import delete, merge
 from napari_cmdnet.editing.replacing import replace_region
 from napari_cmdnet.editing.reshaping import fill_holes, reshape, smooth
+from napari_cmdnet.editing.review import ReviewQueue
 from napari_cmdnet.editing.scene import ModelMaps, Scene
 from napari_cmdnet.editing.splitting import split, split_between
 
@@ -30,7 +31,7 @@ __all__ = [
 
 
 def warm_up() -> None:
-    """Load or compile the tools' kernels, so that the first gesture is as quick as the rest."""
+    """Load or compile the kernels, so that the first gesture is as quick as the rest."""
     labels, objects = np.zeros((64, 64), np.uint32), np.zeros((64, 64), np.uint8)
     labels[4:24, 4:28], labels[4:24, 32:60], objects[36:56, 20:40] = 1, 2, 100
     scene = Scene.of_arrays(labels, ModelMaps.of_arrays(objects, np.zeros_like(objects)))
@@ -39,3 +40,4 @@ def warm_up() -> None:
     merge(scene, [(14, 20), (14, 40)])
     add(scene, [(46, 30)])
     reshape(scene, [(20, 8), (30, 16), (20, 24)])
+    ReviewQueue.of(scene)
