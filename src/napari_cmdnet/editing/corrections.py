@@ -24,6 +24,7 @@ from napari_cmdnet.editing.change import Change, NothingChanged
 from napari_cmdnet.editing.entries import Entry, Region, Step
 from napari_cmdnet.editing.history import Changed, History
 from napari_cmdnet.editing.logbook import InUse, Logbook
+from napari_cmdnet.editing.overlay import paint
 from napari_cmdnet.editing.saver import Saver, wait_for_saves
 from napari_cmdnet.editing.subjects import subject_of
 from napari_cmdnet.errors import InputError, StorageError
@@ -73,7 +74,7 @@ class Corrections(History):
         Saved ones may rest on another run: see `has_run` and `adopt`.
         """
         source = source or (segmentation.job.source if segmentation.job else None)
-        return cls._started(prediction_of(segmentation), project, source, path, "")
+        return cls.of_prediction(prediction_of(segmentation), project, source, path, "")
 
     @classmethod
     def of_labels(
@@ -86,7 +87,7 @@ class Corrections(History):
     ) -> "Corrections":
         """For labels from anywhere. The same labels on the same image find their corrections."""
         prediction = Prediction.of_labels(checked_labels(np.asarray(labels), name))
-        return cls._started(prediction, project, source, path, name)
+        return cls.of_prediction(prediction, project, source, path, name)
 
     @classmethod
     def open(cls, folder: Path, read_only: bool = False) -> "Corrections":
@@ -95,7 +96,7 @@ class Corrections(History):
         return cls(folder, read_record(Subject, folder / SUBJECT), None, read_only)
 
     @classmethod
-    def _started(
+    def of_prediction(
         cls,
         first: Prediction,
         project: Where,
@@ -149,7 +150,7 @@ class Corrections(History):
         if len(change.runs):
             if (change.box & self.overlay.box) != change.box:
                 raise InputError(f"The change at {change.box} lies outside the labels.")
-            self._commit(Entry(Step(name=name, glands=self.glands_after(change)), (change,)))
+            self._commit(Entry(self.step_for(name, self.glands_after(change)), (change,)))
 
     def approve(self, labels: Iterable[int], approved: bool = True) -> None:
         self._mark(labels, "Approve" if approved else "Withdraw approval", approved=approved)
@@ -185,6 +186,19 @@ class Corrections(History):
         """Whether the labels already rest on this run, so that there is nothing to adopt."""
         provenance = self.predictions[-1].record.provenance
         return provenance is not None and provenance.digest == segmentation.provenance.digest
+
+    def rests_on(self, prediction: Prediction) -> bool:
+        """Whether it is the base, or a run that has replaced a region of the base."""
+        known = (own.record.provenance for own in self.predictions)
+        theirs = prediction.record.provenance
+        return theirs is None or any(own and own.digest == theirs.digest for own in known)
+
+    def prepare(self) -> None:
+        """Do in a worker what would slow the first gesture."""
+        self.predictions[0].chunk(0, (0, 0))
+        if not self.is_slide:
+            self.predictions[0].box_of(1)
+        paint(np.zeros((1, 1), np.uint32), Box(0, 0, 1, 1), np.int32([[0, 0, 1]]), np.ones(1))
 
     def adopt(self, segmentation: Segmentation) -> None:
         """Take a new run as one undoable step, keeping all that is approved, corrected or deleted.
@@ -242,7 +256,7 @@ class Corrections(History):
     def _mark(self, labels: Iterable[int], name: str, **fields: Any) -> None:
         marked = {int(n): self.gland(n).changed(**fields) for n in labels if self.bounds(int(n))}
         if glands := {n: gland for n, gland in marked.items() if gland != self.gland(n)}:
-            self._commit(Entry(Step(name=name, glands=glands)))
+            self._commit(Entry(self.step_for(name, glands)))
 
     def _commit(self, entry: Entry) -> None:
         if self.read_only:

@@ -46,6 +46,8 @@ class Step(Record):
     kind: Literal["edit", "new run", "undo", "redo"] = "edit"
     name: str = ""
     glands: dict[int, Gland] = Field(default_factory=dict)
+    boxes: dict[int, tuple[int, int, int, int]] = Field(default_factory=dict)
+    """Where those glands lay before the step, so that a slide need not be searched for them."""
     added_regions: tuple[Region, ...] = ()
     removed_regions: tuple[str, ...] = ()
     run: RunId | None = None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from napari_cmdnet.editing import outlines
 from napari_cmdnet.editing.change import Change
-from napari_cmdnet.editing.entries import UNREVIEWED, Entry, Gland
+from napari_cmdnet.editing.entries import UNREVIEWED, Entry, Gland, Step
 from napari_cmdnet.editing.state import State
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.storage.prediction import Prediction
@@ -82,6 +82,10 @@ class History(State):
         labels = frozenset(step.glands).union(*(change.touched for change in changes))
         box = reduce(Box.__or__, boxes) if boxes else Box(0, 0, 0, 0)
         return Changed(step.name, box, labels, changes, False)
+
+    def step_for(self, name: str, glands: dict[int, Gland]) -> Step:
+        boxes = {label: box for label in glands if (box := self.overlay.extent(label))}
+        return Step(name=name, glands=glands, boxes=boxes)
 
     def glands_after(self, change: Change) -> dict[int, Gland]:
         """Each gland that a change touches is corrected, or deleted, or merged into another."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import shapely
 from numpy.typing import ArrayLike, NDArray
+from skimage.measure import find_contours
 
 from napari_cmdnet.geometry import Box, Grid, Shape
 from napari_cmdnet.inference.enlarging import enlarge_labels
@@ -50,3 +51,25 @@ def resampled(
     if source == target:
         return read(box)
     return enlarge_labels(Computed(source, np.uint32, read), Grid(target, source), box)
+
+
+def traced(mask: NDArray[np.bool_], box: Box) -> list[NDArray[np.float64]]:
+    """Closed lines of (row, column) round a mask that fills `box`, good enough to draw."""
+    lines = find_contours(np.pad(mask, 1), 0.5)
+    simple = (shapely.simplify(shapely.linestrings(line), 0.7) for line in lines)
+    return [shapely.get_coordinates(line) + np.array(box[:2]) - 1 for line in simple]
+
+
+def region_of(stroke: ArrayLike) -> NDArray[np.float64]:
+    """A stroke that comes back round is the outline; any other spans a rectangle."""
+    points = np.asarray(stroke, float)
+    gap, diagonal = np.hypot(*(points[-1] - points[0])), np.hypot(*np.ptp(points, axis=0))
+    if len(points) > 2 and gap < 0.75 * diagonal:
+        return points
+    (top, left), (bottom, right) = points[0], points[-1]
+    return np.array([(top, left), (top, right), (bottom, right), (bottom, left)])
+
+
+def in_image(points: ArrayLike, grid: Grid) -> NDArray[np.float64]:
+    """Points of the grid, in image pixels."""
+    return (np.asarray(points, float) + 0.5) * grid.step - 0.5

@@ -43,6 +43,7 @@ class Overlay:
         self.box = Box.of(record.shape)
         self._changes: dict[tuple[int, Key], list[Change]] = {}
         self._gained: dict[int, Box] = {}
+        self._located: set[int] = set()
         self._cache: OrderedDict[tuple[int, Key], NDArray[np.uint32]] = OrderedDict()
         self._lock = threading.RLock()
 
@@ -65,11 +66,21 @@ class Overlay:
                 if place in self._cache:
                     _paint_chunk(self._cache[place], *place, change.reversed())
 
+    def locate(self, label: int, box: Box) -> None:
+        """Note a box that holds all of a label."""
+        with self._lock:
+            self._gained[label] = self._gained.get(label, box) | box
+            self._located.add(label)
+
+    def extent(self, label: int) -> Box | None:
+        """A box that holds all the pixels that a label has ever had."""
+        gained = self._gained.get(label)
+        predicted = None if label in self._located else self.prediction.box_of(label - self.offset)
+        return predicted | gained if predicted and gained else predicted or gained
+
     def bounds(self, label: int) -> Box | None:
         """The smallest box that holds a label, or None if it has no pixel."""
-        predicted, gained = self.prediction.box_of(label - self.offset), self._gained.get(label)
-        box = predicted | gained if predicted and gained else predicted or gained
-        if box is None:
+        if (box := self.extent(label)) is None:
             return None
         own = self.read(box) == label
         rows, columns = (np.flatnonzero(own.any(axis)).tolist() for axis in (1, 0))
@@ -81,7 +92,7 @@ class Overlay:
         twin = Overlay(self.prediction, self.offset)
         with self._lock:
             twin._changes = {place: changes.copy() for place, changes in self._changes.items()}
-            twin._gained = self._gained.copy()
+            twin._gained, twin._located = self._gained.copy(), self._located.copy()
         return twin
 
     def release(self) -> None:

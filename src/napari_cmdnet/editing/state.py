@@ -74,7 +74,9 @@ class State:
     @property
     def arrays(self) -> ResultArrays | None:
         """The model's maps, on `provenance.grid`. Do not use its labels."""
-        return layered([p.arrays for p in self.predictions if p.arrays])
+        return (
+            layered([p.arrays for p in self.predictions if p.arrays]) if self.provenance else None
+        )
 
     @property
     def pixel_size(self) -> tuple[float, float] | None:
@@ -123,6 +125,16 @@ class State:
                 mask[part.within(box)] |= values > 0
         return mask
 
+    def summary(self) -> str:
+        glands = self.glands.values()
+        counts = {
+            "approved": sum(gland.approved for gland in glands),
+            "corrected": sum(gland.corrected for gland in glands),
+            "deleted": sum(gland.deleted for gland in glands),
+            "approved region" + "s" * (len(self.regions) > 1): len(self.regions),
+        }
+        return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+
     def snapshot(self) -> "State":
         """A cheap copy that later edits do not reach."""
         twin = State(self.subject, self.predictions[0])
@@ -143,6 +155,8 @@ class State:
             self.next_label = max(self.next_label, highest + 1)
         elif prediction:
             self.predictions += (prediction,)
+        for label, box in step.boxes.items():
+            self.overlay.locate(label, Box(*box))
         for change in entry.changes:
             self.overlay.push(change)
             self.next_label = max(self.next_label, int(change.after.max()) + 1)

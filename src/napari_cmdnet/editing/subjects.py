@@ -23,7 +23,7 @@ def subject_of(first: Prediction, source: ImageSource | None, name: str) -> tupl
         )
     if provenance:
         identity, name, objects = provenance.image_identity, provenance.image, provenance.objects
-        kind = kind_of(objects)
+        kind = kind_of(objects) + "-slide" * record.is_slide
     else:
         digest = hashlib.sha256(repr(record.shape).encode())
         digest.update(first.labels[0][...].data)

@@ -5,15 +5,32 @@ from pathlib import Path
 
 from platformdirs import user_data_path
 
+from napari_cmdnet.files import replacing
 from napari_cmdnet.storage.provenance import Provenance
 from napari_cmdnet.storage.zarr_result import SUFFIX
 
 PROJECT_VARIABLE = "CMDNET_PROJECT"
+_CHOICE = "chosen-project.txt"
 
 
 def default_project() -> Path:
-    chosen = os.environ.get(PROJECT_VARIABLE)
-    return Path(chosen) if chosen else user_data_path("napari-cmdnet", False) / "project"
+    """The folder that the environment names, else the one last chosen, else the user's own."""
+    if chosen := os.environ.get(PROJECT_VARIABLE):
+        return Path(chosen)
+    try:
+        return Path(os.fsdecode((_home() / _CHOICE).read_bytes()))
+    except OSError:
+        return _home() / "project"
+
+
+def remember_project(folder: Path) -> None:
+    if not os.environ.get(PROJECT_VARIABLE):
+        with replacing(_home() / _CHOICE) as temporary:
+            temporary.write_bytes(os.fsencode(folder))
+
+
+def _home() -> Path:
+    return user_data_path("napari-cmdnet", False)
 
 
 def result_path(provenance: Provenance, project: Path | None = None) -> Path:

@@ -1,0 +1,59 @@
+"""Turn what was painted on a copy of the labels into changes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_cmdnet.editing.change import Change
+from napari_cmdnet.editing.overlay import paint
+from napari_cmdnet.editing.state import State
+from napari_cmdnet.geometry import Box
+from napari_cmdnet.storage.chunked import ChunkedArray
+from napari_cmdnet.storage.label_images import checked_labels
+
+_STRIP = 512
+
+
+def difference(labels: ChunkedArray, copy: NDArray[Any], box: Box, within: Box) -> Change | None:
+    """What makes `labels` equal to `copy`, which fills `box`, in the part that is `within`."""
+    changes = []
+    for strip in (within & box).tiles(_STRIP, labels.shape[1]):
+        part = strip & within & box
+        before, after = labels.read(part), copy[part.within(box)]
+        if not np.array_equal(before, after):
+            changes.append(Change.between(before, checked_labels(after, "The layer"), part))
+    return Change.joined(changes) if changes else None
+
+
+def in_window(state: State, change: Change, window: Box, is_fill: bool) -> Change:
+    """A stroke as it was meant, by one who sees only a window of a slide.
+
+    A label that is not in the window may belong to a far gland, so it becomes a new one. A fill
+    takes all of a gland that reaches past the window.
+    """
+    seen, after = state.overlay.read(window), change.after.copy()
+    absent = [n for n in np.unique(after).tolist() if 0 < n < state.next_label and n not in seen]
+    unused = max(state.next_label, int(after.max()) + 1)
+    for index, label in enumerate(absent):
+        after[change.after == label] = unused + index
+    filled = int(change.before[0])
+    box = state.bounds(filled) if is_fill and filled else None
+    if box and (box & window) != box:
+        before = state.overlay.read(box)
+        return Change.between(before, np.where(before == filled, after[0], before), box)
+    return Change(change.runs, change.before, after)
+
+
+def transplanted(state: State, change: Change, origin: ChunkedArray) -> Change:
+    """A stroke that was made on `origin`, for labels of the same objects under other numbers."""
+    box = change.box.grown(2) & origin.box
+    theirs, before = origin.read(box), state.overlay.read(box)
+    labels, unused = change.after.copy(), state.next_label
+    for label in set(change.after.tolist()) - {0}:
+        names, counts = np.unique(before[(theirs == label) & (before > 0)], return_counts=True)
+        labels[change.after == label] = names[counts.argmax()] if len(names) else unused
+        unused += not len(names)
+    after = before.copy()
+    paint(after, box, change.runs, labels)
+    return Change.between(before, after, box)

@@ -1,0 +1,109 @@
+"""Carry out a stroke with a tool."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_cmdnet.errors import InputError, PixelSizeNeeded
+from napari_cmdnet.geometry import Box
+from napari_cmdnet.inference.job import Job, Settings
+from napari_cmdnet.plugin.controls import JobBar
+from napari_cmdnet.plugin.correct.catalogue import APPROVE, SEGMENT_AGAIN, SPLIT, Tool
+from napari_cmdnet.plugin.correct.opening import adopt_later
+from napari_cmdnet.plugin.correct.session import Session
+from napari_cmdnet.plugin.tasks import Task
+
+if TYPE_CHECKING:
+    from napari_cmdnet.editing.corrections import Corrections
+
+Stroke = NDArray[np.float64]
+
+
+class Gestures:
+    def __init__(self, bar: JobBar, say: Callable[[str], object]) -> None:
+        self._bar, self._say = bar, say
+        self.first_click: Stroke | None = None
+        """Of a split by two clicks."""
+
+    def perform(self, session: Session, tool: Tool, stroke: Stroke) -> None:
+        """`stroke` is in label pixels."""
+        session.do(lambda corrections: self._perform(session, corrections, tool, stroke))
+
+    def _perform(
+        self, session: Session, corrections: "Corrections", tool: Tool, stroke: Stroke
+    ) -> None:
+        from napari_cmdnet.editing import approving, outlines, tools
+        from napari_cmdnet.editing.change import NothingChanged
+
+        first, self.first_click = self.first_click, None
+        is_click = len(stroke) == 1
+        if tool is APPROVE and is_click:
+            approving.toggle_at(corrections, stroke[0])
+        elif tool.takes_a_region:
+            if is_click:
+                raise NothingChanged(tool.hint)
+            region = outlines.in_image(outlines.region_of(stroke), corrections.grid)
+            if tool is SEGMENT_AGAIN:
+                self._segment_again(session, region)
+            else:
+                corrections.approve_region(region)
+        elif tool is SPLIT and is_click and first is None:
+            row, column = np.rint(stroke[0]).astype(int).tolist()
+            if not corrections.overlay.read(Box(row, column, row + 1, column + 1)).any():
+                raise NothingChanged(tool.hint)
+            self.first_click = stroke
+            self._say("Now click in the other part.")
+        elif tool is SPLIT and is_click and first is not None:
+            clicks = np.concatenate((first, stroke))
+            corrections.apply(tools.split_between(corrections.scene(), clicks), tool.name)
+        else:
+            corrections.apply(getattr(tools, tool.function)(corrections.scene(), stroke), tool.name)
+
+    def _segment_again(self, session: Session, region: Stroke) -> None:
+        corrections, workspace = session.corrections, session.workspace
+        if self._bar.is_busy:
+            raise InputError("Wait for the job that is running, or cancel it.")
+        job, project, is_slide = _job(session, region), workspace.project, corrections.is_slide
+
+        def work(task: Task) -> Any:
+            from napari_cmdnet.editing.adoption import prediction_of
+            from napari_cmdnet.inference import segmenting
+            from napari_cmdnet.storage.locations import result_path
+
+            if not is_slide:
+                return prediction_of(segmenting.segment_in_memory(job, task.monitor))
+            path = result_path(job.provenance, project)
+            return prediction_of(segmenting.segment_to_disk(job, path, task.monitor))
+
+        def done(prediction: Any) -> None:
+            session.collect()
+            adopt_later(self._bar, corrections, prediction, lambda: None, session.refused.emit)
+
+        self._bar.start(f"Segmenting the region with {job.model.card.name}…", work, done)
+
+
+def _job(session: Session, region: Stroke) -> Job:
+    """With the current model and, if that made these labels, with the same thresholds."""
+    corrections, model = session.corrections, session.workspace.model
+    source, provenance = corrections.source, corrections.provenance
+    if source is None:
+        raise InputError("Open the image that these labels belong to, and select them again.")
+    if provenance and provenance.objects != model.card.objects:
+        raise InputError(
+            f"These are {provenance.objects}, and the model chosen in Segment finds "
+            f"{model.card.objects}."
+        )
+    if source.pixel_size is None:
+        under = (e for e in session.workspace.inputs if e.layer.name == source.name)
+        size = next((entry.pixel_size()[0] for entry in under), None)
+        source = replace(source, pixel_size=size or corrections.subject.pixel_size)
+    is_same = provenance is not None and provenance.model_sha256 == model.sha256
+    labelling = provenance.labelling if provenance and is_same else model.card.labelling
+    settings = session.output.job.settings if session.output else Settings()
+    try:
+        return Job(source, model, labelling, settings, (region,))
+    except PixelSizeNeeded:
+        raise InputError("The model needs the image's pixel size. Enter it in Segment.") from None

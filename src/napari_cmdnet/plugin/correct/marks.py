@@ -1,0 +1,174 @@
+"""Approvals, the gland under review and the stroke in hand, drawn over the canvas.
+
+Layers would do it too, but they would crowd the layer list and take tens of ms for each update.
+"""
+
+import time
+from typing import Any
+
+import numpy as np
+from qtpy.QtCore import QEvent, QObject, QPointF, QRectF, Qt, QTimer
+from qtpy.QtGui import QColor, QPainter, QPainterPath, QPen, QPolygonF, QTransform
+from qtpy.QtWidgets import QWidget
+
+from napari_cmdnet.geometry import Box
+from napari_cmdnet.plugin.correct import planes
+from napari_cmdnet.plugin.correct.session import Session
+
+APPROVED, CORRECTED, UNDER_REVIEW, STROKE = "#00e676", "#40c4ff", "#ffea00", "#ffffff"
+_TRACING_SECONDS = 0.01
+_DOT_BELOW = 8
+"""A gland of fewer screen pixels across is marked with a dot."""
+
+
+class Marks(QWidget):
+    def __init__(self, viewer: Any) -> None:
+        canvas = viewer.window._qt_viewer.canvas.native  # napari has no public name for it
+        super().__init__(canvas)
+        self.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
+        self.setGeometry(canvas.rect())
+        self.session: Session | None = None
+        self.shows_approvals = True
+        self.stroke: list[Any] = []
+        self.under_review: Box | None = None
+        self._outlines: dict[int, QPainterPath] = {}
+        self._again = QTimer(self)
+        self._again.setSingleShot(True)
+        self._again.timeout.connect(self.update)
+        canvas.installEventFilter(self)
+        for events in (viewer.scene.camera.events, viewer.layers.events, viewer.dims.events):
+            events.connect(self._view_changed)
+
+    def follow(self, session: Session | None) -> None:
+        self.session, self.stroke, self.under_review = session, [], None
+        self._outlines.clear()
+        self.setVisible(session is not None)
+        self.update()
+
+    def forget(self, changed: Any) -> None:
+        for label in list(self._outlines) if changed.everything else changed.labels:
+            self._outlines.pop(label, None)
+        self.update()
+
+    def eventFilter(self, watched: QObject | None, event: QEvent | None) -> bool:
+        if event and event.type() == QEvent.Type.Resize and isinstance(watched, QWidget):
+            self.setGeometry(watched.rect())
+        return False
+
+    def paintEvent(self, event: Any) -> None:
+        session = self.session
+        if session is None or not _is_drawn_plainly(session):
+            return
+        painter = QPainter(self)
+        try:
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            painter.setTransform(_to_canvas(session))
+            if self.shows_approvals:
+                self._draw_regions(painter, session)
+                self._draw_glands(painter, session)
+            if box := self.under_review:
+                path = QPainterPath()
+                path.addRect(_rectangle(box.grown(4)))
+                _draw(painter, path, UNDER_REVIEW)
+            if len(self.stroke) == 1:
+                _dots(painter, self.stroke, STROKE)
+            elif self.stroke:
+                _draw(painter, _path([self.stroke]), STROKE)
+        finally:
+            painter.end()
+
+    def _draw_regions(self, painter: QPainter, session: Session) -> None:
+        import shapely
+
+        outline = session.corrections.approved_outline
+        rings = shapely.get_rings(shapely.get_parts(outline))
+        path = _path([shapely.get_coordinates(ring) - 0.5 for ring in rings])
+        tint = QColor(APPROVED)
+        tint.setAlpha(28)
+        painter.fillPath(path, tint)
+        _draw(painter, path, APPROVED)
+
+    def _draw_glands(self, painter: QPainter, session: Session) -> None:
+        from napari_cmdnet.editing.outlines import traced
+
+        state, transform = session.corrections, painter.transform()
+        view = transform.inverted()[0].mapRect(QRectF(self.rect()))
+        zoom, deadline = abs(transform.determinant()) ** 0.5, time.monotonic() + _TRACING_SECONDS
+        dots: dict[str, list[Any]] = {APPROVED: [], CORRECTED: []}
+        for label, gland in state.glands.items():
+            box = state.overlay.extent(label) if gland.is_trusted else None
+            if box is None or not view.intersects(_rectangle(box)):
+                continue
+            colour = APPROVED if gland.approved else CORRECTED
+            if max(box.shape) * zoom < _DOT_BELOW:
+                dots[colour].append(box.centre)
+                continue
+            if label not in self._outlines and time.monotonic() < deadline:
+                self._outlines[label] = _path(traced(state.overlay.read(box) == label, box))
+            if label in self._outlines:
+                _draw(painter, self._outlines[label], colour)
+            else:
+                self._again.start(20)
+        for colour, points in dots.items():
+            _dots(painter, points, colour)
+
+    def _view_changed(self, event: Any = None) -> None:
+        self.update()
+
+
+def _is_drawn_plainly(session: Session) -> bool:
+    viewer = session.workspace.viewer
+    return (
+        session.layer in viewer.layers
+        and not session.is_outdated
+        and session.front.visible
+        and viewer.dims.ndisplay == 2
+        and not viewer.canvas.grid.enabled
+        and planes.is_facing(viewer, session.frame)
+    )
+
+
+def _to_canvas(session: Session) -> QTransform:
+    """From (column, row) of the labels."""
+    viewer = session.workspace.viewer
+    camera, shown = viewer.scene.camera, list(viewer.dims.displayed)
+    world = np.array([session.frame.to_world(viewer, p)[shown] for p in ((0, 0), (0, 1), (1, 0))])
+    signs = [1 if str(way) in ("down", "right") else -1 for way in camera.orientation2d]
+    points = (world - camera.center[-2:]) * camera.zoom * signs + np.divide(viewer.canvas.size, 2)
+    (y, x), across, down = points[0], points[1] - points[0], points[2] - points[0]
+    return QTransform(across[1], across[0], down[1], down[0], x, y)
+
+
+def _rectangle(box: Box) -> QRectF:
+    return QRectF(box.left - 0.5, box.top - 0.5, *box.shape[::-1])
+
+
+def _polygon(points: Any) -> QPolygonF:
+    return QPolygonF([QPointF(column, row) for row, column in np.asarray(points, float).tolist()])
+
+
+def _path(lines: list[Any]) -> QPainterPath:
+    path = QPainterPath()
+    for line in lines:
+        path.addPolygon(_polygon(line))
+    return path
+
+
+def _pens(colour: str, width: float) -> list[QPen]:
+    """A dark edge first, so that the line shows on any stain."""
+    pens = [QPen(QColor(0, 0, 0, 150), width + 2), QPen(QColor(colour), width)]
+    for pen in pens:
+        pen.setCosmetic(True)
+        pen.setCapStyle(Qt.PenCapStyle.RoundCap)
+    return pens
+
+
+def _draw(painter: QPainter, path: QPainterPath, colour: str) -> None:
+    for pen in _pens(colour, 2):
+        painter.strokePath(path, pen)
+
+
+def _dots(painter: QPainter, points: list[Any], colour: str) -> None:
+    for pen in _pens(colour, 6) if points else ():
+        painter.setPen(pen)
+        painter.drawPoints(_polygon(points))

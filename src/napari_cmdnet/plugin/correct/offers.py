@@ -1,0 +1,155 @@
+"""Saved corrections of the images that are open, and bringing them back as layers."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from napari.layers import Labels
+from napari.utils.notifications import show_error, show_info
+from qtpy.QtCore import QObject, Signal
+
+from napari_cmdnet.errors import CmdnetError
+from napari_cmdnet.images.image import Image
+from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.plugin.correct import planes
+from napari_cmdnet.plugin.correct.session import shown_levels
+from napari_cmdnet.plugin.inputs import OUTPUT, Input
+from napari_cmdnet.plugin.placement import Frame
+from napari_cmdnet.plugin.result_layers import LABELS
+from napari_cmdnet.plugin.tasks import Task, describe
+from napari_cmdnet.storage.project import SUBJECT, Project, Subject, read_record
+
+if TYPE_CHECKING:
+    from napari_cmdnet.editing.corrections import Corrections
+    from napari_cmdnet.plugin.correct.sessions import Sessions
+
+
+class Offer(NamedTuple):
+    input: Input
+    source: ImageSource
+    folder: Path
+    subject: Subject
+
+
+class Offers(QObject):
+    changed = Signal()
+
+    def __init__(self, sessions: "Sessions") -> None:
+        super().__init__(sessions)
+        self._sessions, self._workspace = sessions, sessions.workspace
+        self._found: list[Offer] = []
+        self._searched: tuple[Any, ...] = ()
+        self._restoring: set[Path] = set()
+        self._workspace.inputs_changed.connect(self._search)
+        self._workspace.project_changed.connect(self._search)
+        self._search()
+
+    def of(self, chosen: Input | None) -> list[Offer]:
+        """Those that no layer shows, the latest first."""
+        shown = {session.corrections.folder for session in self._sessions.all} | self._restoring
+        return [o for o in self._found if o.input == chosen and o.folder not in shown]
+
+    def has_corrections(self, source: ImageSource) -> bool:
+        return bool(Project(self._workspace.project).corrected(source.identity))
+
+    def restore(self, offer: Offer) -> None:
+        path = offer.input.path
+
+        def work(task: Task) -> "tuple[Corrections, Any]":
+            from napari_cmdnet.editing.corrections import Corrections
+
+            corrections = Corrections.open(offer.folder)
+            corrections.attach(offer.source, path)
+            corrections.prepare()
+            return corrections, None if corrections.is_slide else corrections.labels[0][...]
+
+        def done(outcome: "tuple[Corrections, Any]") -> None:
+            self._restoring.discard(offer.folder)
+            if offer.input in self._workspace.inputs and offer in self.of(offer.input):
+                self._add_layer(offer, *outcome)
+
+        def failed(error: Exception) -> None:
+            self._restoring.discard(offer.folder)
+            show_error(describe(error))
+            self._sessions.refused.emit(error)
+            self.changed.emit()
+
+        self._restoring.add(offer.folder)
+        self.changed.emit()
+        Task(self, work, done, failed)
+
+    def _add_layer(self, offer: Offer, corrections: "Corrections", labels: Any) -> None:
+        image = offer.input
+        frame = Frame(image.layer, image.axes, offer.subject.plane)
+        levels = [
+            frame.shaped(a) for a in (shown_levels(corrections) if labels is None else [labels])
+        ]
+        layer = Labels(
+            levels if labels is None else levels[0],
+            name=f"{offer.subject.objects} · {image.layer.name}",
+            opacity=0.5,
+            metadata={OUTPUT: LABELS},
+            **frame.transform(corrections.grid.step),
+        )
+        self._workspace.viewer.layers.append(layer)
+        self._sessions.bind(planes.plane_on_show(self._workspace, layer), corrections)
+
+    def search_again(self) -> None:
+        self._searched = ()
+        self._search()
+
+    def _search(self) -> None:
+        workspace = self._workspace
+        key = workspace.project, [(entry, id(entry.layer.data)) for entry in workspace.inputs]
+        if key == self._searched:
+            return
+        self._searched, project, images = key, Project(workspace.project), {}
+        for entry in workspace.inputs:
+            with suppress(CmdnetError):
+                images[entry] = entry.image()
+
+        def done(found: list[Offer]) -> None:
+            if self._searched is key:
+                self._announce(found)
+
+        if (project.path / "corrections").exists():
+            Task(
+                self,
+                lambda task: _matches(project, images),
+                done,
+                lambda e: show_error(describe(e)),
+            )
+        else:
+            done([])
+
+    def _announce(self, found: list[Offer]) -> None:
+        known = {offer.folder for offer in self._found}
+        self._found = found
+        for offer in found:
+            for session in self._sessions.all:
+                if session.corrections.folder == offer.folder and not session.corrections.source:
+                    session.corrections.attach(offer.source, offer.input.path)
+        for name in {
+            o.input.name for o in found if o.folder not in known and o in self.of(o.input)
+        }:
+            show_info(f"{name} has saved corrections. The Correct widget restores them.")
+        self.changed.emit()
+
+
+def _matches(project: Project, images: dict[Input, Image]) -> list[Offer]:
+    """An image is only digested if the project has corrections of one of its shape."""
+    from napari_cmdnet.editing.saver import wait_for_saves
+
+    wait_for_saves()
+    offers, sources = [], {}
+    for folder in project.corrected():
+        with suppress(CmdnetError):  # a damaged record is reported when its image is corrected
+            subject = read_record(Subject, folder / SUBJECT)
+            for entry, image in images.items():
+                stack, plane = image.stack_shape, subject.plane
+                has_plane = len(plane) == len(stack) and all(map(int.__lt__, plane, stack))
+                if image.shape == subject.shape and has_plane:
+                    source = sources.setdefault((entry, plane), image.plane(plane))
+                    if source.identity == subject.identity:
+                        offers.append(Offer(entry, source, folder, subject))
+    return offers

@@ -1,0 +1,134 @@
+"""Walk through the review queue."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from qtpy.QtCore import QTimer, Signal
+from qtpy.QtWidgets import QVBoxLayout, QWidget
+
+from napari_cmdnet.plugin.controls import JobBar, Text, button, row
+from napari_cmdnet.plugin.correct.catalogue import APPROVE_KEY, BACK_KEY, NEXT_KEY
+from napari_cmdnet.plugin.correct.session import Session
+from napari_cmdnet.plugin.tasks import Task
+
+if TYPE_CHECKING:
+    from napari_cmdnet.editing.change import Change
+    from napari_cmdnet.editing.review import Doubt, ReviewQueue
+
+_RESCORE_MS = 300
+# The share of the canvas that a gland under review may take before the view zooms.
+_SMALLEST, _FITTED, _LARGEST = 0.08, 0.3, 0.85
+
+
+class Review(QWidget):
+    moved = Signal(object)
+    """The box under review, or None."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.back_button = button("Back", self.back, f"The one before ({BACK_KEY})")
+        self.next_button = button(f"Next ({NEXT_KEY})", self.next, "Go to the most doubtful one")
+        self.approve_button = button(
+            f"Right ({APPROVE_KEY})", self.approve, "Approve it as it is now, and go to the next"
+        )
+        self.note, self.bar = Text(), JobBar()
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.addLayout(row(self.back_button, self.next_button, self.approve_button))
+        layout.addWidget(self.note)
+        layout.addWidget(self.bar)
+        self._timer = QTimer(self)
+        self._timer.setSingleShot(True)
+        self._timer.timeout.connect(self._rescore)
+        self.follow(None)
+
+    def follow(self, session: Session | None) -> None:
+        self._session = session
+        self._queue: ReviewQueue | None = None
+        self._changes: list[Change] = []
+        self._seen: list[Doubt] = []
+        self.bar.cancel()
+        self._go(None, "")
+
+    def notice(self, changed: Any) -> None:
+        if changed.everything:
+            self.follow(self._session)
+        elif self._queue is not None or self.bar.is_busy:
+            self._changes += changed.changes
+            self._timer.start(_RESCORE_MS)
+
+    def next(self) -> None:
+        from napari_cmdnet.editing.approving import is_settled
+
+        if (session := self._session) is None:
+            return
+        session.collect()
+        if self._queue is None:
+            self._build(session)
+            return
+        self._rescore()
+        state, seen = session.corrections, {doubt.key for doubt in self._seen}
+        if doubt := self._queue.first(lambda d: d.key in seen or is_settled(state, d)):
+            self._seen.append(doubt)
+            self._go(doubt)
+        else:
+            skipped = any(d.key in seen and not is_settled(state, d) for d in self._queue)
+            again = " Next returns to those that you skipped." * skipped
+            self._seen.clear()
+            self._go(None, f"You have seen them all.{again}")
+
+    def back(self) -> None:
+        if len(self._seen) > 1:
+            self._seen.pop()
+            self._go(self._seen[-1])
+
+    def approve(self) -> None:
+        from napari_cmdnet.editing.approving import approve_doubt
+
+        session, doubt = self._session, self.current
+        if session and doubt and session.do(lambda corrections: approve_doubt(corrections, doubt)):
+            self.next()
+
+    def _build(self, session: Session) -> None:
+        scene, changes = session.corrections.snapshot().scene(), self._changes
+
+        def work(task: Task) -> "ReviewQueue":
+            from napari_cmdnet.editing.review import ReviewQueue
+
+            return ReviewQueue.of(scene, task.monitor)
+
+        def done(queue: "ReviewQueue") -> None:
+            if self._changes is changes:
+                self._queue = queue
+                self.next()
+
+        self.bar.start("Looking for doubtful places…", work, done)
+
+    def _rescore(self) -> None:
+        if self._session and self._queue is not None and self._changes:
+            scene = self._session.corrections.scene()
+            while self._changes:  # one by one: they may lie far apart
+                self._queue.rescore(scene, self._changes.pop())
+
+    def _go(self, doubt: "Doubt | None", text: str = "") -> None:
+        self.current = doubt
+        if doubt and self._session and self._queue is not None:
+            _bring_into_view(self._session, doubt)
+            text = f"{len(self._seen):,} of {len(self._queue):,}: {doubt.reason}"
+        self.note.say(text)
+        self.back_button.setEnabled(len(self._seen) > 1)
+        self.next_button.setEnabled(self._session is not None)
+        self.approve_button.setEnabled(doubt is not None)
+        self.moved.emit(doubt.box if doubt else None)
+
+
+def _bring_into_view(session: Session, doubt: "Doubt") -> None:
+    """The zoom changes only if the gland would be hard to judge."""
+    viewer, frame = session.workspace.viewer, session.frame
+    share = float(np.max(np.divide(doubt.box.shape, np.ptp(frame.view(viewer), axis=0))))
+    if not _SMALLEST <= share <= _LARGEST:
+        # A speck needs its surroundings more than it needs to be large.
+        view_side = float(np.ptp(frame.view(viewer), axis=0).min())
+        viewer.scene.camera.zoom *= min(_FITTED / share, view_side / 200)
+    row, column = doubt.box.centre
+    frame.centre_on(viewer, (row - 0.5, column - 0.5))

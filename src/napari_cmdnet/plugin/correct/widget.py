@@ -1,0 +1,278 @@
+"""Pick a tool, make one gesture, and it is saved."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from napari.layers import Labels
+from qtpy.QtCore import QEvent, QTimer
+from qtpy.QtWidgets import QCheckBox, QPushButton
+
+from napari_cmdnet.errors import StorageError
+from napari_cmdnet.plugin.controls import Choice, Fold, JobBar, Panel, Text, button, form, row
+from napari_cmdnet.plugin.correct import catalogue, planes
+from napari_cmdnet.plugin.correct.catalogue import TOOLS, Tool
+from napari_cmdnet.plugin.correct.gestures import Gestures
+from napari_cmdnet.plugin.correct.hand import Hand
+from napari_cmdnet.plugin.correct.keeping import ProjectFold, Prompt
+from napari_cmdnet.plugin.correct.marks import Marks
+from napari_cmdnet.plugin.correct.reviewing import Review
+from napari_cmdnet.plugin.correct.session import Session
+from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.plugin.correct.toolbox import Toolbox
+from napari_cmdnet.plugin.inputs import OUTPUT
+from napari_cmdnet.plugin.result_layers import LABELS
+from napari_cmdnet.plugin.tasks import Task, describe
+from napari_cmdnet.plugin.workspace import Workspace
+
+
+class CorrectWidget(Panel):
+    def __init__(self, napari_viewer: Any) -> None:
+        super().__init__()
+        self.workspace = Workspace.of(napari_viewer)
+        self.sessions = Sessions.of(self.workspace)
+        self.layer: Labels | None = None
+        self.session: Session | None = None
+        self.picker, self.bar, self.review = Choice(), JobBar(), Review()
+        self.picker.setPlaceholderText("No Labels layer")
+        self.prompt, self.project = Prompt(self.sessions, self.bar), ProjectFold(self.sessions)
+        self.toolbox = Toolbox()
+        self.message, self.tally, self.saving = Text(), Text(), Text()
+        self.undo_button = button("Undo", partial(self._edit, lambda c: c.undo()))
+        self.redo_button = button("Redo", partial(self._edit, lambda c: c.redo()))
+        self.whole_button: QPushButton = button(
+            "", self.approve_whole, "Everything here is right, background too"
+        )
+        self.show_approvals = QCheckBox("Outline what is checked")
+        self.show_approvals.setToolTip("Green: approved. Blue: corrected. Fine-tuning learns both.")
+        self.show_approvals.setChecked(True)
+        self.marks = Marks(self.workspace.viewer)
+        self._gestures = Gestures(self.bar, self.message.say)
+        self._hand = Hand(
+            self._keys(), self._drawing, self._drawn, partial(self.toolbox.pick, None)
+        )
+        self._is_docked, self._is_warm = True, False
+        self._refresher = QTimer(self)
+        self._refresher.setSingleShot(True)
+        self._lay_out()
+        self._connect()
+        self._refresher.start(0)
+
+    def _lay_out(self) -> None:
+        top = form()
+        top.addRow("Labels", self.picker)
+        self.column.addLayout(top)
+        for widget in (self.prompt, self.toolbox):
+            self.column.addWidget(widget)
+        self.column.addLayout(row(self.undo_button, self.redo_button))
+        review = Fold("Review, the most doubtful first", is_open=True)
+        for part in (self.review, self.whole_button, self.show_approvals, self.tally):
+            review.form.addRow(part)
+        for part in (review, self.message, self.bar, self.saving, self.project):
+            self.column.addWidget(part)
+
+    def _keys(self) -> dict[str, Callable[[], object]]:
+        return {
+            **{tool.key: partial(self.toolbox.pick, tool) for tool in TOOLS},
+            catalogue.NEXT_KEY: partial(self._when_open, lambda session: self.review.next()),
+            catalogue.BACK_KEY: self.review.back,
+            catalogue.APPROVE_KEY: self.review.approve,
+        }
+
+    def _connect(self) -> None:
+        viewer, sessions = self.workspace.viewer, self.sessions
+        self._refresher.timeout.connect(self._refresh)
+        for signal in (sessions.listed, sessions.offers.changed, self.workspace.inputs_changed):
+            signal.connect(self._refresh_soon)
+        layers = viewer.layers
+        for emitter in (layers.events.inserted, layers.events.removed, viewer.dims.events.point):
+            emitter.connect(self._refresh_soon)
+        layers.selection.events.active.connect(self._refresh_soon)
+        sessions.changed.connect(self._changed)
+        sessions.refused.connect(self._refused)
+        sessions.saving_changed.connect(self._show_saving)
+        self.picker.activated.connect(self._layer_picked)
+        self.toolbox.picked.connect(self._tool_picked)
+        self.review.moved.connect(self._review_moved)
+        self.show_approvals.toggled.connect(self._approvals_toggled)
+        self.destroyed.connect(self.marks.deleteLater)
+
+    def approve_whole(self) -> None:
+        """The image or, on a slide, what is in view."""
+
+        def approve(session: Session) -> None:
+            from napari_cmdnet.editing.approving import approve_box
+
+            state, view = session.corrections, session.frame.view_box(self.workspace.viewer)
+            session.do(partial(approve_box, box=view if state.is_slide else state.overlay.box))
+
+        self._when_open(approve)
+
+    def event(self, event: QEvent | None) -> bool:
+        """A dock that is closed hands its widget back without a parent, and sends no close."""
+        if event and event.type() == QEvent.Type.ParentChange:
+            self._is_docked = self.parent() is not None
+            self._refresh_soon() if self._is_docked else self._refresh()
+        return super().event(event)
+
+    def _offered(self) -> list[Labels]:
+        layers = self.workspace.viewer.layers if self._is_docked else ()
+        return [
+            layer
+            for layer in layers
+            if isinstance(layer, Labels) and layer.metadata.get(OUTPUT, LABELS) == LABELS
+        ]
+
+    def _refresh_soon(self, *_: object) -> None:
+        self._refresher.start(0)
+
+    def _refresh(self) -> None:
+        offered, active = self._offered(), self.workspace.viewer.layers.selection.active
+        selected = self.sessions.find(active)
+        wanted = (selected.layer if selected else active, self.layer, *offered[-1:])
+        layer = self.layer = next((layer for layer in wanted if layer in offered), None)
+        self.picker.offer([one.name for one in offered], offered.index(layer) if layer else -1)
+        for one in offered:
+            one.events.name.connect(self._refresh_soon)
+        self._follow(self.sessions.find(layer))
+        self._hand.attach(self.session.layers if self.session else [layer] if layer else [])
+        if layer and not self.session:
+            frame = planes.plane_on_show(self.workspace, layer)
+            if frame not in self.sessions.obstacles:
+                self.sessions.open(layer, adopt=False)
+        self.prompt.refresh(layer)
+        self.toolbox.setEnabled(layer is not None)
+        self._show_state()
+
+    def _follow(self, session: Session | None) -> None:
+        if session is self.session:
+            return
+        earlier, self.session = self.session, session
+        if earlier:
+            self.sessions.close_window(earlier)
+        if session:
+            session.open_window()
+            session.layers_changed.connect(self._refresh_soon)
+            if not self._is_warm:
+                self._is_warm = True
+                Task(self, _warm_up, lambda result: None, self._refused)
+        self._gestures.first_click = None
+        self.message.say("")
+        self.marks.follow(session)
+        self.review.follow(session)
+
+    def _layer_picked(self, index: int) -> None:
+        self.workspace.viewer.layers.selection.active = self._offered()[index]
+
+    def _tool_picked(self, tool: Tool | None) -> None:
+        self._gestures.first_click = None
+        self._show_stroke([])
+        self.message.say("")
+        self._hand.hold(tool is not None)
+        if tool:
+            self._select_labels()
+
+    def _select_labels(self) -> None:
+        """napari sends the mouse and the keys to the selected layer."""
+        if layer := self.session.front if self.session else self.layer:
+            layer.visible = True
+            self.workspace.viewer.layers.selection.active = layer
+
+    def _when_open(self, then: Callable[[Session], object]) -> None:
+        def follow_first(session: Session) -> None:
+            if session is not self.session:
+                self._refresh()
+            then(session)
+
+        if self.layer is not None:
+            self.sessions.open(self.layer, follow_first)
+
+    def _edit(self, edit: Callable[[Any], object]) -> None:
+        self._when_open(lambda session: session.do(edit))
+
+    def _drawing(self, points: list[Any]) -> None:
+        from napari_cmdnet.editing.outlines import region_of
+
+        if self.session and (tool := self.toolbox.tool):
+            stroke = self._in_labels(self.session, points)
+            corners = region_of(stroke) if tool.takes_a_region else None
+            self._show_stroke([*stroke] if corners is None else [*corners, corners[0]])
+
+    def _drawn(self, points: list[Any]) -> None:
+        def perform(session: Session) -> None:
+            self.message.say("")
+            if not planes.is_facing(self.workspace.viewer, session.frame):
+                self.message.say("Turn the view back to the plane of the image to correct it.")
+            elif tool:
+                self._gestures.perform(session, tool, self._in_labels(session, points))
+            click = self._gestures.first_click
+            self._show_stroke([] if click is None else [*click])
+
+        tool = self.toolbox.tool
+        self._when_open(perform)
+
+    def _in_labels(self, session: Session, points: list[Any]) -> Any:
+        """The map is affine, so a few points fix it for a stroke of any length."""
+        world = np.array(points, float)
+        basis = world[0] + np.eye(world.shape[1] + 1, world.shape[1], -1)
+        mapped = session.frame.to_image(self.workspace.viewer, basis)
+        return mapped[0] + (world - world[0]) @ (mapped[1:] - mapped[0])
+
+    def _show_stroke(self, points: list[Any]) -> None:
+        self.marks.stroke = points
+        self.marks.update()
+
+    def _review_moved(self, box: Any) -> None:
+        self.marks.under_review = box
+        self.marks.update()
+        if box:
+            self._select_labels()
+
+    def _approvals_toggled(self, is_shown: bool) -> None:
+        self.marks.shows_approvals = is_shown
+        self.marks.update()
+
+    def _changed(self, session: Session, changed: Any) -> None:
+        if session is self.session:
+            self.message.say("")
+            self.marks.forget(changed)
+            self.review.notice(changed)
+            self._show_state()
+
+    def _refused(self, error: Exception) -> None:
+        self.message.say(describe(error), isinstance(error, StorageError))
+
+    def _show_state(self) -> None:
+        state = self.session.corrections if self.session else None
+        names = (state.undo_name, state.redo_name) if state else (None, None)
+        keys = "Ctrl+Z", "Ctrl+Shift+Z"
+        for control, name, key in zip(
+            (self.undo_button, self.redo_button), names, keys, strict=True
+        ):
+            control.setEnabled(name is not None)
+            control.setToolTip(f"{name} ({key})" if name else "")
+        part = "all in view" if state and state.is_slide else "the whole image"
+        self.whole_button.setText(f"Approve {part}")
+        self.whole_button.setEnabled(self.layer is not None)
+        self.tally.say(state.summary() if state else "")
+        self._show_saving()
+
+    def _show_saving(self) -> None:
+        state = self.session.corrections if self.session else None
+        if error := self.sessions.save_error:
+            advice = "Your edits are kept while napari is open, and saving is tried each second."
+            self.saving.say(f"Not saved. {error} {advice}", is_error=True)
+            self.project.heading.setChecked(True)
+        elif state and state.entries:
+            self.saving.say("All edits are saved." if self.sessions.is_saved else "Saving…")
+        else:
+            self.saving.say("")
+
+
+def _warm_up(task: Task) -> None:
+    from napari_cmdnet.editing import approving, outlines, tools  # noqa: F401
+    from napari_cmdnet.geometry import Box
+
+    tools.warm_up()
+    outlines.traced(np.ones((2, 2), bool), Box(0, 0, 2, 2))
