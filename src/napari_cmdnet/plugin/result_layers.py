@@ -14,6 +14,7 @@ from napari_cmdnet.storage.pyramid import Pyramid
 from napari_cmdnet.storage.result import CERTAIN, ResultArrays
 
 LABELS, RATE, OBJECT, CONTOUR = "labels", "rate field", "object probability", "contour probability"
+LABEL_OPACITY = 0.5
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def lazy_contents(grid: Grid, arrays: ResultArrays, objects: str) -> dict[str, C
 
 
 def _label_style(objects: str) -> dict[str, Any]:
-    return {"name": objects, "opacity": 0.5, "metadata": {OUTPUT: LABELS}}
+    return {"name": objects, "opacity": LABEL_OPACITY, "metadata": {OUTPUT: LABELS}}
 
 
 def _maps(grid: Grid, arrays: ResultArrays) -> dict[str, Content]:

@@ -118,6 +118,21 @@ def read_rois(path: Path, progress: Progress = unwatched) -> Drawings:
     return found
 
 
+def is_roi_set(path: Path) -> bool:
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return bool(_entries(archive) or export_record(_record(archive), path))
+    return False
+
+
+def _entries(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    return [
+        entry
+        for entry in archive.infolist()
+        if entry.filename.lower().endswith(".roi")
+        and not entry.filename.rpartition("/")[2].startswith("._")  # macOS adds these
+    ]
+
+
 def _files(found: Drawings, progress: Progress) -> Iterator[bytes]:
     path = found.path
     check_size(path, path.stat().st_size)
@@ -126,12 +141,7 @@ def _files(found: Drawings, progress: Progress) -> Iterator[bytes]:
         return
     with zipfile.ZipFile(path) as archive:
         found.export = export_record(_record(archive), path)
-        entries = [
-            entry
-            for entry in archive.infolist()
-            if entry.filename.lower().endswith(".roi")
-            and not Path(entry.filename).name.startswith("._")  # macOS adds these
-        ]
+        entries = _entries(archive)
         if not entries and not found.export:
             raise ValueError("it holds no .roi file")
         check_size(path, sum(entry.file_size for entry in entries))

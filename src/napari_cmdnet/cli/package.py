@@ -1,0 +1,21 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def package(
+    model: Annotated[str, Argument(metavar="NAME|FILE", help="A bundled model or a model file.")],
+    out: Annotated[Path, Option("--out", metavar="FILE.zip", help="The package to write.")],
+    test: Annotated[
+        bool, Option("--test", help="Then run bioimage.io's own test (the 'bioimageio' extra).")
+    ] = False,
+) -> None:
+    """Export a model as a bioimage.io package."""
+    from napari_cmdnet.bioimageio_package import check_package, export_model
+
+    export_model(model, out)
+    print(f"Saved {out}")
+    if test:
+        check_package(out.expanduser())
+        print("It passes bioimage.io's test.")

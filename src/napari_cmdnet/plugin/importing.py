@@ -1,0 +1,148 @@
+"""Other programs' labels as a Labels layer on the current image, ready to be corrected."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import napari
+from napari.layers import Layer
+from napari.utils.notifications import show_info
+from qtpy.QtCore import QTimer
+
+from napari_cmdnet.errors import InputError, PixelSizeNeeded
+from napari_cmdnet.geometry import Grid
+from napari_cmdnet.images.formats import TIFFS, stem_of
+from napari_cmdnet.inference.job import Job
+from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.plugin.placement import Frame
+from napari_cmdnet.plugin.readers import RESULT_PATH, LayerData
+from napari_cmdnet.plugin.result_layers import LABEL_OPACITY
+from napari_cmdnet.plugin.workspace import Workspace
+
+if TYPE_CHECKING:
+    from napari_cmdnet.editing.corrections import Corrections
+    from napari_cmdnet.imports import Imported
+
+IMPORTED_FROM = "cmdnet_imported_from"
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """Labels that have been read, and where they go."""
+
+    path: Path
+    imported: "Imported"
+    frame: Frame | None
+    stored: Any = None
+    """A large slide's labels, in the project."""
+
+    def layer_data(self) -> LayerData:
+        levels = list(self.stored.labels) if self.stored else [self.imported.labels]
+        metadata = {IMPORTED_FROM: str(self.path)}
+        if self.stored:
+            metadata[RESULT_PATH] = str(self.stored.path)
+        arguments = {"name": stem_of(self.path), "opacity": LABEL_OPACITY, "metadata": metadata}
+        if self.frame:
+            levels = [self.frame.shaped(level) for level in levels]
+            arguments |= self.frame.transform(self.imported.grid.step)
+        if self.stored and len(levels) == 1:
+            levels = [levels[0][...]]  # napari would offer its brush on it, so it must take paint
+        return levels if len(levels) > 1 else levels[0], arguments, "labels"
+
+    def add_to(self, workspace: Workspace) -> Layer:
+        layer = workspace.viewer.add_layer(Layer.create(*self.layer_data()))
+        self.give_classes(workspace, layer)
+        return layer
+
+    def give_classes(self, workspace: Workspace, layer: Layer) -> None:
+        from napari_cmdnet.plugin.correct.sessions import Sessions
+
+        members = defaultdict(list)
+        for label, category in self.imported.classes.items():
+            members[category].append(label)
+
+        def classify(corrections: "Corrections") -> None:
+            if not corrections.entries:  # or this file was imported before, and corrected
+                for category, labels in members.items():
+                    corrections.classify(labels, category)
+
+        if members:
+            Sessions.of(workspace).open(layer, lambda session: session.do(classify))
+
+
+def importer(workspace: Workspace | None, path: Path) -> Callable[[Monitor], Arrival]:
+    """Takes what it needs from the viewer now, and returns the slow part, for a worker."""
+    chosen = workspace.input if workspace else None
+    if workspace and chosen:
+        image, frame = chosen.image(), chosen.frame(workspace.viewer)
+        model, project = workspace.model, workspace.project
+
+    def read(monitor: Monitor) -> Arrival:
+        from napari_cmdnet.exports import SMALL_SLIDE_PIXELS, progress_of
+        from napari_cmdnet.imports import Target, import_labels
+        from napari_cmdnet.storage.imported_slides import store_imported
+
+        if chosen is None:
+            imported = import_labels(path, None, monitor)
+            if imported.labels.size > SMALL_SLIDE_PIXELS:
+                raise InputError(f"The labels in {path.name} are for a slide. Open it first.")
+            return Arrival(path, imported, None)
+        grid, index = Grid(image.shape, image.shape), frame.index or ()
+        if image.shape[0] * image.shape[1] <= SMALL_SLIDE_PIXELS:
+            target = Target(grid, index, image.stack_shape)
+            return Arrival(path, import_labels(path, target, monitor), frame)
+        source = image.plane(index)
+        if model.card.pixel_size:
+            with suppress(PixelSizeNeeded):
+                grid = min(grid, Job(source, model, model.card.labelling).grid)
+        imported = import_labels(path, Target(grid, index, image.stack_shape), monitor.part(0, 0.5))
+        progress = progress_of(monitor.part(0.5, 0.5))
+        stored = store_imported(imported.labels, path, source, project, progress)
+        return Arrival(path, imported, frame, stored)
+
+    return read
+
+
+def get_reader(path: str | list[str]) -> Callable[[Any], list[LayerData]] | None:
+    if not isinstance(path, str):
+        return None
+    if Path(path).suffix.lower() == ".zip":
+        from napari_cmdnet.storage.imagej_rois import is_roi_set
+
+        return read_labels if is_roi_set(Path(path)) else None
+    return read_labels if Path(path).suffix.lower() in (".geojson", ".roi") else None
+
+
+def is_exported_labels(path: Path) -> bool:
+    from napari_cmdnet.storage.label_set import export_record
+    from napari_cmdnet.storage.label_tiff import tiff_record
+    from napari_cmdnet.storage.label_zarr import zarr_record
+
+    record = tiff_record(path) if path.suffix.lower() in TIFFS else zarr_record(path)
+    return bool(export_record(record, path))
+
+
+def read_labels(path: str | Path) -> list[LayerData]:
+    """For napari's File menu, and files that are dropped on the window."""
+    viewer = napari.current_viewer()
+    workspace = Workspace.of(viewer) if viewer else None
+    arrival = importer(workspace, Path(path).absolute())(Monitor())
+    if arrival.imported.notes:
+        show_info(str(arrival.imported))
+
+    def once_added() -> None:
+        assert workspace is not None
+        for layer in list(workspace.viewer.layers)[-1:]:
+            if layer.metadata.get(IMPORTED_FROM) == str(arrival.path):
+                arrival.give_classes(workspace, layer)
+
+    if workspace:
+        timer = QTimer(workspace)
+        timer.timeout.connect(once_added)
+        timer.timeout.connect(timer.deleteLater)
+        timer.setSingleShot(True)
+        timer.start(0)
+    return [arrival.layer_data()]

@@ -1,0 +1,61 @@
+"""Keep a large slide's imported labels as a result, which is what can be shown and corrected."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from napari_cmdnet.geometry import Box
+from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.lazy import Computed
+from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.storage import pyramid, zarr_result
+from napari_cmdnet.storage.label_set import Progress
+from napari_cmdnet.storage.label_zarr import copy_labels
+from napari_cmdnet.storage.provenance import Provenance
+from napari_cmdnet.storage.result import CERTAIN
+from napari_cmdnet.storage.zarr_result import ZarrResult
+
+_UNUSED = Labelling(core_threshold=0.5, contour_threshold=0.5, min_core_area=0, min_area=0)
+
+
+def store_imported(
+    labels: Any, file: Path, source: ImageSource, project: Path, progress: Progress
+) -> ZarrResult:
+    """The same file on the same slide gives the same result, and so finds its corrections."""
+    digest = _digest(file)
+    provenance = Provenance(
+        image=source.name,
+        image_identity=source.identity,
+        image_shape=source.shape,
+        pixel_size=source.pixel_size,
+        grid_shape=labels.shape,
+        model="imported",
+        model_sha256=digest,
+        objects=f"imported objects {digest[:6]}",  # each import is corrected apart
+        tta=False,
+        precision="auto",
+        labelling=_UNUSED,
+    )
+    path = project / "imports" / f"{provenance.digest}{zarr_result.SUFFIX}"
+    if earlier := zarr_result.finished_result(path):
+        return earlier
+    with zarr_result.producing(path, provenance, None) as result:
+
+        def read(box: Box) -> Any:
+            values = labels[box.slices]
+            if values.any():
+                pyramid.write(result.object, box, (values > 0) * np.uint8(CERTAIN))
+            return values
+
+        result.count = copy_labels(Computed(labels.shape, np.uint32, read), result.labels, progress)
+    return result
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+        with file.open("rb") as opened:
+            digest.update(hashlib.file_digest(opened, "sha256").digest())
+    return digest.hexdigest()
