@@ -192,7 +192,7 @@ def _cover(picture: PIL.Image.Image, probability: NDArray[np.float32]) -> bytes:
 
 
 def can_check() -> bool:
-    """The bioimageio.spec that bioimageio.core 0.11 pins fails on any package under pydantic 2.14."""
+    """bioimageio.core 0.11 pins a bioimageio.spec that always fails under pydantic 2.14."""
     if not (find_spec("bioimageio") and find_spec("bioimageio.core")):
         return False
     spec, pydantic = (Version(version(name)) for name in ("bioimageio.spec", "pydantic"))

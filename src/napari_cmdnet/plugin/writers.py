@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def write_labels(path: str, data: Any, meta: dict[str, Any]) -> list[str]:
-    """napari's writer. It is not told the layer, but the layer's metadata is an object of its own."""
+    """napari's writer. It is not told the layer, but can find it by its metadata."""
     from napari_cmdnet.exports import export_labels
 
     viewer = napari.current_viewer()

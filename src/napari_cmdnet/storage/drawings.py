@@ -30,6 +30,8 @@ class Drawing:
     """As they are in the file: rings may be open, and may cross themselves."""
     name: str = ""
     category: str = ""
+    kind: str = ""
+    """QuPath's type of object, such as "annotation" or "PathDetectionObject"."""
     label: int | None = None
     """The number that it had when we exported it."""
     plane: tuple[int, int] | None = None

@@ -109,18 +109,22 @@ def _collect(member: Any, found: Drawings) -> None:
         _collect(member["features"], found)
     elif "geometry" in member or member["type"] == "Feature":
         properties = member.get("properties") or {}
-        _add(member.get("geometry"), properties, found)
+        # Before QuPath 0.3, the kind of object was the feature's id.
+        old_kind = member["id"] if str(member.get("id")).startswith("Path") else ""
+        kind = properties.get("objectType") or properties.get("object_type") or old_kind
+        _add(member.get("geometry"), properties, str(kind), found)
         _collect(properties.get("childObjects") or [], found)
     else:
-        _add(member, {}, found)
+        _add(member, {}, "", found)
 
 
-def _add(geometry: Any, properties: dict[str, Any], found: Drawings) -> None:
+def _add(geometry: Any, properties: dict[str, Any], kind: str, found: Drawings) -> None:
     plane, name = (geometry or {}).get("plane"), properties.get("name")
     found.add(
         _polygons(geometry),
         name="" if name is None else str(name),
         category=_category(properties.get("classification")),
+        kind=kind,
         label=_label(properties.get("measurements")),
         plane=(int(plane.get("z", 0)), int(plane.get("t", 0))) if plane else None,
     )

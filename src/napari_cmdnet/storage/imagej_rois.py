@@ -36,7 +36,8 @@ _POINTS_PER_CURVE = 32
 def write_rois(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
     record = labels.record()
     if len(json.dumps(record)) > _MAX_COMMENT:
-        record[KEY]["regions"] = None  # only they can be so long
+        for long in ("regions", "ignored", "notes"):  # a ZIP's comment has no room for polygons
+            record[KEY].pop(long, None)
     with (
         replacing(path) as temporary,
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
