@@ -24,3 +24,7 @@ class StorageError(CmdnetError, OSError):
 class Cancelled(CmdnetError):
     def __init__(self, message: str = "Cancelled.") -> None:
         super().__init__(message)
+
+
+class TrainingError(CmdnetError):
+    """Training failed, and nothing was saved."""

@@ -13,8 +13,16 @@ from napari_cmdnet.geometry import Box, Grid
 from napari_cmdnet.images import tones
 from napari_cmdnet.images.resampling import resample, triangle_taps
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.models.card import AtPixelSize, FixedColours, FixedShape, Labelling, Record
+from napari_cmdnet.models.card import (
+    AtPixelSize,
+    FixedColours,
+    FixedShape,
+    Labelling,
+    Native,
+    Record,
+)
 from napari_cmdnet.models.model import Model
+from napari_cmdnet.storage.notes import Notes
 from napari_cmdnet.storage.provenance import Provenance
 
 MAX_GRID_SIDE = 1 << 19
@@ -40,6 +48,9 @@ class Job:
     settings: Settings = field(default_factory=Settings)
     regions: tuple[Polygon, ...] | None = None
     """If given, only objects that reach into one of these are found."""
+    ignored: tuple[Polygon, ...] = ()
+    """These are taken away from the regions, or from the whole image."""
+    notes: Notes = field(default_factory=Notes)
 
     def __post_init__(self) -> None:
         if max(self.grid.shape) > MAX_GRID_SIDE:
@@ -67,7 +78,9 @@ class Job:
                 return Grid(shape, (height, width))
             case FixedShape(side=side):
                 return Grid(shape, (side, side))
-        return Grid(shape, shape)
+            case Native(zoom=zoom):
+                height, width = (max(round(side * zoom), 1) for side in shape)
+                return Grid(shape, (height, width))
 
     @property
     def is_blank(self) -> bool:
@@ -109,6 +122,8 @@ class Job:
             precision=self.settings.precision,
             labelling=self.labelling,
             regions=tuple(polygon.tolist() for polygon in self.regions) if self.regions else None,
+            ignored=tuple(polygon.tolist() for polygon in self.ignored),
+            notes=self.notes,
         )
 
 

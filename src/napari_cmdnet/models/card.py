@@ -51,9 +51,10 @@ class AtPixelSize(Record):
 
 
 class Native(Record):
-    """The image is used pixel for pixel."""
+    """The image is used pixel for pixel, or enlarged by a set factor."""
 
     kind: Literal["native"] = "native"
+    zoom: float = Field(default=1, ge=0.02, le=8)
 
 
 class FixedShape(Record):
@@ -126,6 +127,7 @@ class Card(Record):
     limits: str = ""
     terms: str
     parent: str | None = None
+    parent_sha256: str | None = None
 
     @property
     def pixel_size(self) -> float | None:
@@ -138,6 +140,8 @@ class Card(Record):
                 sizing = f"Resampled to {microns:g} µm per pixel"
             case FixedShape(side=side):
                 sizing = f"Resized to {side} × {side} pixels"
+            case Native(zoom=zoom) if zoom != 1:
+                sizing = f"Resized by a factor of {zoom:g}"
             case _:
                 sizing = "Used at its own size"
         facts = {

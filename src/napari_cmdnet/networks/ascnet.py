@@ -12,6 +12,9 @@ class ASCNet(Network):
     """ASCNet-7 has depth 7 and width 8; ASCNet-14 has depth 14 and width 32."""
 
     rate_stride = 1
+    training_crop = 96
+    contour_radius = 1
+    object_diameter = 16
     gains_from_cpu_bfloat16 = False  # the CPU kernel of the ASC operator works in float32
 
     def __init__(self, depth: int, width: int) -> None:
@@ -21,6 +24,9 @@ class ASCNet(Network):
         widths = pairwise([3, *[width] * (depth - 1)])
         self.units = nn.ModuleList(AdaptiveUnit(a, b, bias=True) for a, b in widths)
         self.units.append(AdaptiveUnit(width, 2, norm=False, relu=False))
+
+    def describing_layer(self) -> nn.Module:
+        return self.units[-2]
 
     def forward(self, image: Tensor) -> Output:
         rate = self.rate(image)

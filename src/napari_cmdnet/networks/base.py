@@ -20,3 +20,17 @@ class Network(nn.Module):
     gains_from_cpu_bfloat16: ClassVar[bool] = True
     floats_per_pixel: int
     """About how many activations are alive at once, per input pixel. It sizes the tiles."""
+    training_crop: ClassVar[int] = 160
+    """The side of a crop that shows the network enough context to learn from."""
+    contour_radius: ClassVar[int] = 2
+    """How far to each side of an outline its contour output reaches."""
+    object_diameter: ClassVar[int] = 32
+    """The smallest size, in its own pixels, at which it tells touching objects apart well."""
+
+    def describing_layer(self) -> nn.Module:
+        """The layer whose mean output best describes a picture as a whole."""
+        raise NotImplementedError
+
+    def settled_parameters(self) -> list[nn.Parameter]:
+        """Those that fine-tuning leaves, because they cost much time and gain little."""
+        return []

@@ -47,6 +47,13 @@ class CMDNet(Network):
             nn.PixelShuffle(2),
         )
 
+    def describing_layer(self) -> nn.Module:
+        return self.encoder.stages[3]
+
+    def settled_parameters(self) -> list[nn.Parameter]:
+        stem, *_, deepest = self.encoder.stages
+        return [*stem.parameters(), *(p for p in deepest.parameters() if p.ndim > 1)]
+
     def forward(self, image: Tensor) -> Output:
         encoded = self.encoder(image)
         decoded = {4: encoded[4]}

@@ -73,7 +73,10 @@ class AdaptiveUnit(Unit):
     def forward(self, x: Tensor, rate: Tensor, residual: Tensor | None = None) -> Tensor:  # type: ignore[override]
         if residual is None and isinstance(self.norm, nn.Identity):
             return adaptive_conv(x, rate, self.conv.weight, self.conv.bias, relu=self.relu)
-        return self._finish(adaptive_conv(x, rate, self.conv.weight, self.conv.bias), residual)
+        y = adaptive_conv(x, rate, self.conv.weight, self.conv.bias)
+        if y.requires_grad and isinstance(self.norm, nn.Identity):
+            y = y.clone()  # autograd forbids changing the operator's output in place
+        return self._finish(y, residual)
 
 
 class RateNet(nn.Sequential):

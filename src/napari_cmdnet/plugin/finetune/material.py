@@ -1,0 +1,257 @@
+"""The list of what will be learned from: approvals, and layers and folders that the user adds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from napari.layers import Labels
+from qtpy.QtCore import Qt, QTimer, Signal
+from qtpy.QtWidgets import QFileDialog, QListWidgetItem, QMenu, QPushButton, QVBoxLayout, QWidget
+
+from napari_cmdnet.errors import CmdnetError, InputError
+from napari_cmdnet.plugin.controls import Text, row
+from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.plugin.finetune.listing import ShortList
+from napari_cmdnet.plugin.inputs import OUTPUT, Input
+from napari_cmdnet.plugin.tasks import Task, describe
+from napari_cmdnet.plugin.workspace import Workspace
+
+if TYPE_CHECKING:
+    from napari_cmdnet.training.items import Item, Reading
+
+Loader = Callable[["Reading"], "list[Item]"]
+"""For a background thread."""
+
+SOME, ALL = "Only some objects are outlined", "Every object is outlined"
+_SETTLE_MS = 600
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    title: str
+    snapshot: Callable[[], Loader] | None = None
+    """Called on the window's thread. None for an approved region: the project has it."""
+    layers: tuple[Any, ...] = ()
+
+
+class Material(QWidget):
+    changed = Signal()
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._workspace, self._sessions = workspace, Sessions.of(workspace)
+        self._approved: list[Entry] = []
+        self._added: list[Entry] = []
+        self._dropped: set[str] = set()
+        self._listing: Task | None = None
+        self.objects: str | None = None
+        """What the user says is outlined, if not what the model finds."""
+        self.list, self.note = ShortList(), Text()
+        self.list.setToolTip("Untick what should not be learned from")
+        self.add_button = QPushButton("Add")
+        self.add_button.setToolTip("Also learn from a Labels layer or a folder of labelled images")
+        self.menu = QMenu(self.add_button)
+        self.add_button.setMenu(self.menu)
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        heading = row(Text("Learns from"), self.add_button)
+        heading.setStretch(0, 1)  # type: ignore[attr-defined]
+        layout.addLayout(heading)
+        layout.addWidget(self.list)
+        layout.addWidget(self.note)
+        self._timer = QTimer(self)
+        self._timer.setSingleShot(True)
+        self._timer.timeout.connect(self.refresh)
+        self._is_stale = True
+        self.menu.aboutToShow.connect(self._fill_menu)
+        self.list.itemChanged.connect(self._ticked)
+        for signal in (self._sessions.changed, workspace.project_changed, workspace.model_changed):
+            signal.connect(self.outdate)
+        workspace.viewer.layers.events.removed.connect(self._layer_removed)
+        self.destroyed.connect(
+            partial(workspace.viewer.layers.events.removed.disconnect, self._layer_removed)
+        )
+
+    @property
+    def is_listing(self) -> bool:
+        return self._listing is not None or self._timer.isActive()
+
+    def loader(self) -> Loader:
+        """What is ticked, as it is now, even if the list has yet to show the latest approvals."""
+        for session in self._sessions.all:
+            session.collect()
+        dropped, project, kind = self._dropped.copy(), self._workspace.project, self._kind()
+        loaders = [e.snapshot() for e in self._added if e.snapshot and e.id not in dropped]
+
+        def load(reading: "Reading") -> "list[Item]":
+            from napari_cmdnet.editing.approved import approved_regions
+            from napari_cmdnet.training.items import of_kind, region_item
+
+            approved = of_kind([region_item(r, reading) for r in approved_regions(project)], kind)[
+                0
+            ]
+            added = [item for loader in loaders for item in loader(reading)]
+            return [item for item in approved if item.id not in dropped] + added
+
+        return load
+
+    def add_layer(self, layer: Labels, is_partial: bool) -> None:
+        chosen = self._workspace.input
+        try:
+            if chosen is None:
+                raise InputError("Open the image that these labels belong to first.")
+            index = chosen.frame(self._workspace.viewer).index or ()
+            _plane_of(layer, chosen, index)
+        except CmdnetError as error:
+            self.note.say(str(error), is_error=True)
+            return
+
+        def snapshot() -> Loader:
+            labels, name = _plane_of(layer, chosen, index), chosen.name
+            labels = labels.copy() if isinstance(labels, np.ndarray) else labels
+            source = chosen.image().plane(index)
+
+            def load(reading: "Reading") -> "list[Item]":
+                from napari_cmdnet.training.items import array_item
+
+                size = source.pixel_size or reading.pixel_size
+                own = replace(reading, partial=is_partial, pixel_size=size)
+                return [array_item(source, labels, reading=own, name=name)]
+
+            return load
+
+        title = f"{layer.name} on {chosen.name}: {_extent(is_partial)}"
+        self._add(Entry(f"{layer.unique_id}{index}", title, snapshot, (layer, *chosen.layers)))
+
+    def add_folder(self, folder: Path, is_partial: bool) -> None:
+        def load(reading: "Reading") -> "list[Item]":
+            from napari_cmdnet.training.items import items_of
+
+            return items_of(folder, replace(reading, partial=is_partial))
+
+        def count(task: Task) -> int:
+            from napari_cmdnet.training.items import Reading
+
+            return len({item.image for item in load(Reading())})
+
+        def add(images: int) -> None:
+            title = f"{folder.name}: {images} image{'s' * (images > 1)}, {_extent(is_partial)}"
+            self._add(Entry(str(folder), title, lambda: load))
+
+        Task(self, count, add, self._failed)
+
+    def outdate(self, *_: object) -> None:
+        self._is_stale = True
+        if self.isVisible():
+            self._timer.start(_SETTLE_MS)
+
+    def refresh(self) -> None:
+        def done(entries: list[Entry]) -> None:
+            self._listing, self._approved = None, entries
+            self._show()
+
+        def failed(error: Exception) -> None:
+            self._listing = None
+            self._failed(error)
+
+        if self._listing:
+            self._timer.start(_SETTLE_MS)
+        else:
+            work = partial(_approved_entries, self._workspace.project, self._kind())
+            self._is_stale, self._listing = False, Task(self, work, done, failed)
+
+    def showEvent(self, event: Any) -> None:
+        super().showEvent(event)
+        if self._is_stale:
+            self._timer.start(0)
+
+    def _kind(self) -> str:
+        return self.objects or self._workspace.model.card.objects
+
+    def _add(self, entry: Entry) -> None:
+        self._added = [other for other in self._added if other.id != entry.id] + [entry]
+        self._dropped.discard(entry.id)
+        self._show()
+
+    def _failed(self, error: Exception) -> None:
+        self.note.say(describe(error), is_error=True)
+
+    def _layer_removed(self, event: Any) -> None:
+        if any(event.value in entry.layers for entry in self._added):
+            self._added = [entry for entry in self._added if event.value not in entry.layers]
+            self._show()
+
+    def _show(self) -> None:
+        position = self.list.verticalScrollBar().value()
+        self.list.clear()
+        for entry in self._added + self._approved:
+            line = QListWidgetItem(entry.title)
+            line.setData(Qt.ItemDataRole.UserRole, entry.id)
+            is_dropped = entry.id in self._dropped
+            line.setCheckState(Qt.CheckState.Unchecked if is_dropped else Qt.CheckState.Checked)
+            self.list.addItem(line)
+        self.list.fit()
+        self.list.verticalScrollBar().setValue(position)
+        hint = "Nothing yet. What you correct or approve in the Correct widget appears here."
+        self.note.say("" if self.list.count() else hint)
+        self.changed.emit()
+
+    def _ticked(self, line: QListWidgetItem) -> None:
+        is_ticked = line.checkState() == Qt.CheckState.Checked
+        (self._dropped.discard if is_ticked else self._dropped.add)(
+            line.data(Qt.ItemDataRole.UserRole)
+        )
+        self.changed.emit()
+
+    def _fill_menu(self) -> None:
+        self.menu.clear()
+        choices: list[tuple[str, Callable[[bool], None]]] = [
+            (f"Layer {layer.name}".replace("&", "&&"), partial(self.add_layer, layer))
+            for layer in self._workspace.viewer.layers
+            if isinstance(layer, Labels) and OUTPUT not in layer.metadata
+        ]
+        for title, add in [*choices, ("Folder of labelled images", self._ask_for_folder)]:
+            menu = self.menu.addMenu(title)
+            menu.addAction(SOME, lambda add=add: add(True))
+            menu.addAction(ALL, lambda add=add: add(False))
+
+    def _ask_for_folder(self, is_partial: bool) -> None:
+        if folder := QFileDialog.getExistingDirectory(self, "Labelled images, or another project"):
+            self.add_folder(Path(folder), is_partial)
+
+
+def _extent(is_partial: bool) -> str:
+    return "outlined objects only" if is_partial else "background too"
+
+
+def _plane_of(layer: Labels, chosen: Input, index: tuple[int, ...]) -> Any:
+    labels, image = layer.data[0] if layer.multiscale else layer.data, chosen.image()
+    if index and tuple(labels.shape) == (*image.stack_shape, *image.shape):
+        return labels[index]
+    if tuple(labels.shape) != image.shape:
+        raise InputError(
+            f"{layer.name} has shape {tuple(labels.shape)}, but {chosen.name} has {image.shape}. "
+            "Choose the image that the labels belong to."
+        )
+    return labels
+
+
+def _approved_entries(project: Path, kind: str, task: Task) -> list[Entry]:
+    from napari_cmdnet.editing.approved import approved_regions
+    from napari_cmdnet.training.items import Reading, of_kind, region_item
+
+    regions = {region.id: region for region in approved_regions(project)}
+    entries = []
+    for item in of_kind([region_item(r, Reading()) for r in regions.values()], kind)[0]:
+        task.monitor.check()
+        region = regions.pop(item.id)
+        step, (y, x) = region.state.grid.step, region.cell.centre
+        is_whole = region.cell.shape == region.state.grid.shape
+        place = "" if is_whole else f" near x {x * step[1]:.0f}, y {y * step[0]:.0f}"
+        what = f"{count} {item.objects}" if (count := region.count) else "background"
+        entries.append(Entry(item.id, f"{item.name}{place}: {what}"))
+    return sorted(entries, key=lambda entry: entry.title)

@@ -1,0 +1,48 @@
+"""The settings that few users need."""
+
+from qtpy.QtWidgets import QCheckBox, QDoubleSpinBox, QLineEdit
+
+from napari_cmdnet.images.pixel_size import LARGEST, SMALLEST
+from napari_cmdnet.plugin.controls import Fold
+from napari_cmdnet.plugin.segment.devices import DevicePicker
+
+NEEDS_PIXEL_SIZE = "An image does not state its pixel size. Enter it under Options."
+
+
+class Options(Fold):
+    def __init__(self) -> None:
+        super().__init__("Options")
+        self.device = DevicePicker()
+        self.hold_out = QCheckBox("Hold some out to compare")
+        self.hold_out.setChecked(True)
+        self.hold_out.setToolTip("Off: learn from everything, without a before and after")
+        self.name_of_objects = QLineEdit()
+        self.name_of_objects.setMaxLength(60)
+        self.name_of_objects.setPlaceholderText("as the model's")
+        self.name_of_objects.setToolTip(
+            "To teach another kind of object, such as nuclei, name it in the plural"
+        )
+        self.microns = QDoubleSpinBox()
+        self.microns.setDecimals(4)
+        self.microns.setRange(0, LARGEST)
+        self.microns.setSingleStep(0.01)
+        self.microns.setSuffix(" µm")
+        self.microns.setSpecialValueText("as files state")
+        self.microns.setToolTip("For added folders, and for images that have no pixel size")
+        self.form.addRow("Device", self.device)
+        self.form.addRow("Objects", self.name_of_objects)
+        self.form.addRow("Pixel size", self.microns)
+        self.form.addRow(self.hold_out)
+
+    @property
+    def objects(self) -> str | None:
+        return self.name_of_objects.text().strip() or None
+
+    @property
+    def pixel_size(self) -> float | None:
+        return max(self.microns.value(), SMALLEST) if self.microns.value() else None
+
+    def ask_for_pixel_size(self) -> None:
+        self.heading.setChecked(True)
+        self.microns.setFocus()
+        self.microns.selectAll()

@@ -1,0 +1,175 @@
+"""Offer the regions that are most worth correcting, and take the user there."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from qtpy.QtWidgets import QFileDialog, QVBoxLayout, QWidget
+
+from napari_cmdnet.errors import CmdnetError, PixelSizeNeeded
+from napari_cmdnet.plugin.controls import JobBar, button, row
+from napari_cmdnet.plugin.finetune.listing import ShortList
+from napari_cmdnet.plugin.finetune.options import NEEDS_PIXEL_SIZE, Options
+from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE, OUTPUT, Input
+from napari_cmdnet.plugin.launch import add_layers
+from napari_cmdnet.plugin.placement import Frame
+from napari_cmdnet.plugin.readers import read_layers
+from napari_cmdnet.plugin.tasks import Task
+from napari_cmdnet.plugin.workspace import Workspace
+
+if TYPE_CHECKING:
+    from napari_cmdnet.training.suggesting import Place, Suggestions
+
+SUGGESTION = "suggested region"
+_ROOM = 1.15
+
+
+class WhereNext(QWidget):
+    def __init__(self, workspace: Workspace, options: Options) -> None:
+        super().__init__()
+        self._workspace, self._options = workspace, options
+        self.places: list[Place] = []
+        self._of: tuple[Input, Frame] | None = None
+        """The image that they lie in, unless they are of a folder."""
+        tip = "Find regions that the model is unsure of and that are typical of the rest"
+        self.image_button = button("Where next?", self.suggest_in_image, tip)
+        self.folder_button = button("In a folder…", self._ask_for_folder, tip)
+        self.bar, self.list = JobBar(), ShortList()
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.addLayout(row(self.image_button, self.folder_button))
+        layout.addWidget(self.bar)
+        layout.addWidget(self.list)
+        self.list.currentRowChanged.connect(self.go_to)
+        self.list.clicked.connect(lambda index: self.go_to(index.row()))
+        self.bar.busy_changed.connect(self._enable)
+        workspace.inputs_changed.connect(self._enable)
+        self._enable()
+
+    def suggest_in_image(self) -> None:
+        if chosen := self._workspace.input:
+            frame = chosen.frame(self._workspace.viewer)
+            try:
+                source = chosen.image().plane(frame.index or ())
+            except CmdnetError as error:
+                self.bar.message.say(str(error), is_error=True)
+            else:
+                self._suggest(source, (chosen, frame))
+
+    def suggest_in_folder(self, folder: Path) -> None:
+        self._suggest(folder, None)
+
+    def go_to(self, index: int) -> None:
+        if not 0 <= index < len(self.places):
+            return
+        place, workspace = self.places[index], self._workspace
+        if self._of and self._of[0] in workspace.inputs:
+            self._show(place, *self._of)
+        elif place.path is None:
+            self.bar.message.say(f"{place.name} is no longer open.", is_error=True)
+        elif not self._show_if_open(place):
+            path = place.path
+
+            def opened(layers: list[Any]) -> None:
+                add_layers(workspace.viewer, layers)
+                self._show_if_open(place)
+                if self.list.currentRow() != index:
+                    self.go_to(self.list.currentRow())
+
+            self.bar.start(f"Opening {place.name}…", lambda task: read_layers(path), opened)
+
+    def _ask_for_folder(self) -> None:
+        if folder := QFileDialog.getExistingDirectory(self, "A folder of images or slides"):
+            self.suggest_in_folder(Path(folder))
+
+    def _enable(self) -> None:
+        self.image_button.setEnabled(self._workspace.input is not None and not self.bar.is_busy)
+        self.folder_button.setEnabled(not self.bar.is_busy)
+
+    def _suggest(self, images: Any, of: tuple[Input, Frame] | None) -> None:
+        model, project = self._workspace.model, self._workspace.project
+        size, device = self._options.pixel_size, self._options.device.device
+
+        def work(task: Task) -> "Suggestions":
+            from napari_cmdnet.editing.approved import approved_regions
+            from napari_cmdnet.training.suggesting import suggest
+
+            done = [r for r in approved_regions(project) if r.subject.objects == model.card.objects]
+            return suggest(
+                images, model, pixel_size=size, approved=done, device=device, monitor=task.monitor
+            )
+
+        def done(suggestions: "Suggestions") -> None:
+            self._of = of
+            self._list(suggestions)
+
+        self.bar.start("Looking for regions worth correcting…", work, done, self._failed)
+
+    def _failed(self, error: Exception) -> None:
+        if isinstance(error, PixelSizeNeeded):
+            self.bar.message.say(NEEDS_PIXEL_SIZE, is_error=True)
+            self._options.ask_for_pixel_size()
+
+    def _list(self, suggestions: "Suggestions") -> None:
+        self.places = []
+        self.list.clear()
+        self.places = suggestions.places
+        for number, place in enumerate(self.places, 1):
+            y, x = place.box.centre
+            self.list.addItem(f"{number}. {place.name}, x {x:.0f}, y {y:.0f}")
+        self.list.fit()
+        among = f"{suggestions.examined:,} region{'s' * (suggestions.examined != 1)}"
+        among = f"the {among}" if suggestions.is_complete else f"a sample of {among}"
+        self.bar.message.say(
+            f"From {among}, the most useful first. Correct and approve each."
+            if self.places
+            else "There is no tissue left that is not approved."
+        )
+        self.list.setCurrentRow(0)
+
+    def _show_if_open(self, place: "Place") -> bool:
+        path = place.path and place.path.absolute()
+        for chosen in self._workspace.inputs:
+            if chosen.path and chosen.path.absolute() == path:
+                if chosen.pixel_size()[0] is None:
+                    chosen.layer.metadata[GIVEN_PIXEL_SIZE] = self._options.pixel_size
+                self._show(place, chosen, chosen.frame(self._workspace.viewer))
+                return True
+        return False
+
+    def _show(self, place: "Place", chosen: Input, frame: Frame) -> None:
+        workspace, viewer, box = self._workspace, self._workspace.viewer, place.box
+        workspace.choose_input(chosen)
+        if place.path:  # the images of a folder lie on top of each other
+            own = {
+                layer for o in workspace.outputs if o.input == chosen for layer in o.layers.values()
+            }
+            others = {layer for o in workspace.outputs for layer in o.layers.values()} - own
+            for layer in others | {layer for entry in workspace.inputs for layer in entry.layers}:
+                layer.visible = layer in chosen.layers
+            if (output := workspace.output) and output.labels:
+                output.labels.visible = True
+        frame.centre_on(viewer, box.centre)
+        seen = np.ptp(frame.view(viewer), axis=0)
+        viewer.scene.camera.zoom *= float((seen / box.shape).min()) / _ROOM
+        _outline(viewer, frame, place)
+
+
+def _outline(viewer: Any, frame: Frame, place: "Place") -> None:
+    """A layer of its own, which leaves the selection, and so the tool in hand, as it is."""
+    selected = viewer.layers.selection.active
+    for layer in [x for x in viewer.layers if x.metadata.get(OUTPUT) == SUGGESTION]:
+        viewer.layers.remove(layer)
+    transform, (top, left, bottom, right) = frame.transform(), place.box
+    corners = np.array([(top, left), (top, right), (bottom, right), (bottom, left)]) - 0.5
+    viewer.add_shapes(
+        [np.pad(corners, ((0, 0), (len(transform["scale"]) - 2, 0)))],
+        name=SUGGESTION,
+        face_color="transparent",
+        edge_color="cyan",
+        edge_width=max(place.box.shape) / 200,
+        metadata={OUTPUT: SUGGESTION},
+        **transform,
+    ).editable = False
+    if selected in viewer.layers:
+        viewer.layers.selection.active = selected

@@ -1,0 +1,158 @@
+"""Adapt a trained network to samples: the recipes, and their steps in the one training loop."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from napari_cmdnet.geometry import Box, round_up
+from napari_cmdnet.inference.devices import fastest_dtype
+from napari_cmdnet.models.card import Card
+from napari_cmdnet.networks.base import Network
+from napari_cmdnet.training.colours import recoloured
+from napari_cmdnet.training.crops import Batch, Crops
+from napari_cmdnet.training.folding import folded, unfold
+from napari_cmdnet.training.loop import Budget, Fitted, Group, fit
+from napari_cmdnet.training.loss import segmentation_loss
+from napari_cmdnet.training.progress import TrainingMonitor
+from napari_cmdnet.training.samples import Sample
+
+_SMALLEST_WEIGHT = 0.004
+_GPU_BATCH_FACTOR = 2
+_VALIDATION_SIDE = 384
+_VALIDATION_CROPS = 16
+
+
+@dataclass(frozen=True)
+class Recipe:
+    rate: float
+    """A weight's peak learning rate, as a share of the size of its layer's weights."""
+    bias_rate: float
+    anchor: float
+    """The share of the parent's weights that is blended back, against forgetting."""
+    batch: int
+    zoom: float
+    colour: float
+    inner_contour: float
+    """How much "no contour" counts inside an object. Masks often merge objects that touch."""
+
+
+SAME_KIND = Recipe(
+    rate=8e-3, bias_rate=1e-3, anchor=0.45, batch=6, zoom=0.55, colour=2.2, inner_contour=0.3
+)
+NEW_KIND = Recipe(
+    rate=2e-2, bias_rate=3e-3, anchor=0.0, batch=6, zoom=0.5, colour=1.0, inner_contour=1.0
+)
+
+
+class Adapter:
+    def __init__(
+        self,
+        network: Network,
+        card: Card,
+        recipe: Recipe,
+        samples: Iterable[Sample],
+        device: torch.device,
+        seed: int,
+    ) -> None:
+        self._network, self._card, self._recipe, self._device = network, card, recipe, device
+        self._random = np.random.default_rng(seed)
+        contour_radius = network.contour_radius
+        self._crops = Crops(samples, network.training_crop, contour_radius, device, self._random)
+        self._live = folded(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for parameter in self._live.settled_parameters():
+            parameter.requires_grad_(False)
+
+    def run(self, held_out: Iterable[Sample], budget: Budget, monitor: TrainingMonitor) -> Fitted:
+        """Changes the network that was given, to weights that half precision can hold."""
+        fitted = fit(
+            self._live,
+            self._batch_loss,
+            self._groups(),
+            budget,
+            anchor=self._recipe.anchor,
+            validate=self._validator(held_out, monitor),
+            report=monitor.report,
+            stop=monitor.stop,
+            check=monitor.check,
+        )
+        unfold(fitted.network, self._network)
+        for parameter in self._network.parameters():
+            if parameter.ndim > 1 and (halved := parameter.data.half()).isfinite().all():
+                parameter.data.copy_(halved)
+        return Fitted(self._network, fitted.steps, fitted.is_earlier_state)
+
+    def _groups(self) -> list[Group]:
+        """Folding leaves layers of very different sizes, so each rate follows its layer's."""
+        by_rate: dict[float, list[nn.Parameter]] = defaultdict(list)
+        for parameter in self._live.parameters():
+            if parameter.requires_grad:
+                size = max(float(parameter.detach().square().mean().sqrt()), _SMALLEST_WEIGHT)
+                rate = self._recipe.rate * 2.0 ** round(math.log2(size))
+                by_rate[rate if parameter.ndim > 1 else self._recipe.bias_rate].append(parameter)
+        return [Group(parameters, rate) for rate, parameters in by_rate.items()]
+
+    def _batch_loss(self) -> Tensor:
+        recipe, random = self._recipe, self._random
+        count = recipe.batch * (1 if self._device.type == "cpu" else _GPU_BATCH_FACTOR)
+        pixels, target, weight = self._crops.draw(count, recipe.zoom)
+        strengths = recipe.colour * random.random(count)
+        pixels = recoloured(pixels, self._card.normalisation, strengths, random)
+        inner = target[:, :1] * (1 - target[:, 1:])
+        weight = torch.cat((weight, weight * (1 - (1 - recipe.inner_contour) * inner)), 1)
+        return segmentation_loss(self._logits(self._live, pixels), target, weight)
+
+    def _logits(self, network: Network, pixels: Tensor) -> Tensor:
+        with mixed_precision(self._device, type(network)):
+            logits: Tensor = network(pixels.contiguous(memory_format=torch.channels_last)).logits
+        return logits.float()
+
+    def _validator(
+        self, held_out: Iterable[Sample], monitor: TrainingMonitor
+    ) -> Callable[[Network], float] | None:
+        """Pixel Dice on as much of the held-out data as a few steps' time allows."""
+        views, room = [], _VALIDATION_CROPS * self._network.training_crop**2
+        for sample in held_out:
+            if sample.known.any():
+                views.append(_view_of(sample, self._network.alignment, self._device))
+                if (room := room - views[-1].weight.numel()) <= 0:
+                    break
+
+        def validate(network: Network) -> float:
+            shared = total = 0.0
+            for pixels, target, known in views:
+                monitor.check()
+                found = (self._logits(network, pixels)[:, :1] > 0) * known
+                shared += float((found * target).sum())
+                total += float((found + target * known).sum())
+            return 2 * shared / total if total else 1.0
+
+        return validate if views else None
+
+
+def mixed_precision(device: torch.device, network: type[Network]) -> AbstractContextManager[object]:
+    """bfloat16 where the hardware has it. float16 would need its loss scaled, so it is not used."""
+    if device.type == "cuda":
+        is_native = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        is_native = fastest_dtype(device, network) == torch.bfloat16
+    return torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, is_native)
+
+
+def _view_of(sample: Sample, alignment: int, device: torch.device) -> Batch:
+    """The part of a sample around the middle one of its known pixels."""
+    known = np.argwhere(sample.known)
+    middle = known[np.abs(known - known.mean(0)).sum(1).argmin()]
+    room = np.maximum(np.array(sample.shape) - _VALIDATION_SIDE, 0)
+    top, left = (middle - _VALIDATION_SIDE // 2).clip(0, room).tolist()
+    box = Box(top, left, top + _VALIDATION_SIDE, left + _VALIDATION_SIDE) & Box.of(sample.shape)
+    padding = [(0, round_up(side, alignment) - side) for side in box.shape]
+    pixels = np.pad(sample.pixels[box.slices], [*padding, (0, 0)], "reflect")
+    masks = (np.pad(mask[box.slices], padding) for mask in (sample.labels > 0, sample.known))
+    planes = torch.from_numpy(np.dstack((pixels, *masks))).to(device).permute(2, 0, 1)[None]
+    return Batch(planes[:, :3], planes[:, 3:4], planes[:, 4:])

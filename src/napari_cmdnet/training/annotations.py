@@ -1,0 +1,70 @@
+"""An image with labels, and which of its pixels those labels vouch for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+from skimage.measure import label
+
+from napari_cmdnet.geometry import Box
+from napari_cmdnet.images.image import Image
+from napari_cmdnet.images.source import ImageSource
+
+
+@dataclass(frozen=True, eq=False)
+class Annotation:
+    image: str
+    """The same for all annotations of one image or slide."""
+    source: ImageSource
+    labels: NDArray[Any]
+    known: NDArray[np.bool_]
+    """Elsewhere the labels may be wrong or missing, and nothing is learned from them."""
+
+    @cached_property
+    def objects(self) -> NDArray[np.int32]:
+        """The known objects, numbered from 1. Separate pieces of a label are separate objects."""
+        objects: NDArray[np.int32] = label(self.labels * self.known).astype(np.int32, copy=False)
+        return objects
+
+    @cached_property
+    def areas(self) -> NDArray[np.int64]:
+        return np.bincount(self.objects.ravel())[1:]
+
+    @property
+    def count(self) -> int:
+        return len(self.areas)
+
+    @cached_property
+    def known_pixels(self) -> int:
+        return int(np.count_nonzero(self.known))
+
+    def pieces(self, side: int, context: int) -> Iterator["Annotation"]:
+        """Parts of at most `side` pixels that share out what is known, each with its context."""
+        whole = Box.of(self.known.shape)
+        for tile in whole.tiles(*(-(-length // -(-length // side)) for length in whole.shape)):
+            own = tile & whole
+            known = self.known[own.slices]
+            rows, columns = np.flatnonzero(known.any(1)), np.flatnonzero(known.any(0))
+            if len(rows):
+                edges = (rows[0], columns[0], rows[-1] + 1, columns[-1] + 1)
+                own = Box(*map(int, edges)).moved(own.top, own.left)
+                yield self._part(own, own.grown(context) & whole)
+
+    def _part(self, own: Box, box: Box) -> "Annotation":
+        known = np.zeros(box.shape, bool)
+        known[own.within(box)] = self.known[own.slices]
+        source = self.source
+        if box.shape != source.shape:
+            pixels = source.read(source.levels[0], box)
+            source = Image([pixels], "YXS", source.pixel_size, source.name).plane()
+            vars(source)["intensity"] = self.source.intensity
+        return replace(self, source=source, labels=self.labels[box.slices], known=known)
+
+
+def with_rim(objects: NDArray[np.bool_], rim: int) -> NDArray[np.bool_]:
+    """The objects and all pixels within `rim` of them."""
+    return ndimage.distance_transform_edt(~objects) <= rim if objects.any() else objects

@@ -1,0 +1,137 @@
+"""Fine-tune a model on annotations, within a time budget."""
+
+import math
+import os
+import time
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from napari_cmdnet.errors import InputError, StorageError, TrainingError
+from napari_cmdnet.files import writing
+from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.models.card import Record
+from napari_cmdnet.models.model import BUNDLED, DEFAULT_MODEL, SUFFIX, Model, load_model
+from napari_cmdnet.storage.locations import models_folder
+from napari_cmdnet.storage.project import is_project
+from napari_cmdnet.training.outcome import Tuned
+from napari_cmdnet.training.progress import DEFAULT_SECONDS, MAX_SECONDS, TrainingMonitor
+
+
+class Wishes(Record):
+    seconds: float | None = Field(default=None, gt=0, le=MAX_SECONDS)
+    steps: int | None = Field(default=None, ge=1, le=10_000_000)
+    device: str = "auto"
+    objects: str | None = Field(default=None, min_length=1, max_length=60)
+    hold_out: bool = True
+    seed: int = Field(default=0, ge=0)
+
+    @property
+    def budget(self) -> float:
+        return self.seconds or (math.inf if self.steps else DEFAULT_SECONDS)
+
+
+def fine_tune(
+    data: Any,
+    model: "str | os.PathLike[str] | Model" = DEFAULT_MODEL,
+    out: "str | os.PathLike[str] | None" = None,
+    pixel_size: float | Sequence[float] | None = None,
+    seconds: float | None = None,
+    device: str = "auto",
+    *,
+    partial: bool = False,
+    objects: str | None = None,
+    hold_out: bool = True,
+    steps: int | None = None,
+    channel: int | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    monitor: Monitor | None = None,
+) -> Tuned:
+    """Train a copy of a model on annotations, compare it with its parent, and save it.
+
+    Args:
+        data: A project folder, a labelled folder, (image, labels), (image, labels, known), or a
+            list of any of these. Nothing is learned from pixels where the mask `known` is false.
+        model: The parent: a bundled model's name, a model file, or what `load_model` returns.
+        out: A new file, or a folder for one. By default, the project's folder of models.
+        pixel_size: Micrometres per pixel, or (y, x). By default, what each file states.
+        seconds: For the whole call, with reading, comparing and saving. 45 unless `steps` is given.
+        device: "auto", "cpu", "cuda", "cuda:1" or "mps".
+        partial: Only some objects are labelled, so unlabelled pixels are not background.
+        objects: What is outlined, in the plural. If it is not what the parent finds, scale and
+            minimum area are taken from the annotations. By default the annotations decide.
+        hold_out: Keep about a fifth of the data from training, to compare the models on.
+        steps: Stop after this many steps. Without `seconds`, a run on the CPU repeats exactly.
+        channel: Use only this channel of each image.
+        seed: For the choice of crops and their changes.
+        overwrite: Let `out` replace a file, unless that is the parent.
+        monitor: For progress and cancelling; a `TrainingMonitor` also follows the curves and stops.
+    """
+    began = time.monotonic()
+    # Importing is a part of the wait.
+    from napari_cmdnet.training.items import Reading, items_of, of_kind
+
+    wishes = Wishes().changed(
+        seconds=seconds,
+        steps=steps,
+        device=str(device),
+        objects=objects,
+        hold_out=hold_out,
+        seed=seed,
+    )
+    parent, reading = load_model(model), Reading(pixel_size, channel, partial)
+    target = _checked_target(out, data, parent, overwrite)
+    items, kind = of_kind(items_of(data, reading), objects or parent.card.objects)
+    if not items:
+        raise InputError("There is nothing to learn from. Correct or approve some objects first.")
+    if not isinstance(monitor, TrainingMonitor):
+        monitor = (
+            TrainingMonitor(monitor.progress, monitor.cancel) if monitor else TrainingMonitor()
+        )
+
+    from napari_cmdnet.inference.devices import is_out_of_memory
+    from napari_cmdnet.training.tuning_run import TuningRun
+
+    try:
+        run = TuningRun(parent, wishes.changed(objects=objects or kind), monitor, began)
+        return run.tune(items, lambda: _new_file(target, parent) if target.is_dir() else target)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    raise TrainingError(
+        "Out of memory while fine-tuning, and nothing was saved. Close other programs, use fewer "
+        "or smaller annotations, or choose another device."
+    )
+
+
+def _checked_target(
+    out: "str | os.PathLike[str] | None", data: Any, parent: Model, overwrite: bool
+) -> Path:
+    """A file or a folder that can be written, so that no training is spent in vain."""
+    is_in_project = isinstance(data, str | os.PathLike) and is_project(Path(data).expanduser())
+    folder = models_folder(Path(data) if is_in_project else None)
+    target = Path(folder if out is None else out).expanduser().absolute()
+    with writing(target):
+        if target.is_file() and (target.samefile(parent.path) or target.parent.samefile(BUNDLED)):
+            raise InputError(f"{target} is the parent or a bundled model. Give a new file's name.")
+        if target.is_file() and target.stat().st_size and not overwrite:
+            raise InputError(
+                f"{target} exists. Give another name, or replace it (overwrite=True in Python, "
+                "--overwrite on the command line)."
+            )
+        folder = target if out is None or target.is_dir() else target.parent
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise StorageError(f"Cannot write {target}: permission denied.")
+    return target
+
+
+def _new_file(folder: Path, parent: Model) -> Path:
+    family = parent.card.name.partition("-tuned-")[0][:80]
+    stem = "".join(c if c.isalnum() or c in " _-" else "_" for c in family)
+    paths = (folder / f"{stem}-tuned-{number}{SUFFIX}" for number in count(1))
+    return next(path for path in paths if not path.exists())

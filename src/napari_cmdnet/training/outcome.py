@@ -1,0 +1,93 @@
+"""What fine-tuning made, and whether it helped, in words."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from napari_cmdnet.models.model import Model
+
+if TYPE_CHECKING:
+    from napari_cmdnet.training.holdout import Agreement
+
+# Smaller gains are within what another precision or tile size changes.
+_LEAST_GAIN = 0.002
+_FEW_OBJECTS = 30
+
+
+@dataclass(frozen=True)
+class Comparison:
+    before: "Agreement | None"
+    """None if the parent cannot run on these images, for want of a pixel size."""
+    after: "Agreement"
+    objects: int
+    images: int
+    """How many whole images were held out; 0 if it was a part of one."""
+
+    @property
+    def is_better(self) -> bool:
+        return self.after.overall > (self.before.overall if self.before else 0) + _LEAST_GAIN
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """It stands for the new model's path, so `segment(image, model=tuned)` works."""
+
+    model: Model
+    parent: Model
+    comparison: Comparison | None
+    """None if nothing was held out."""
+    steps: int
+    seconds: float
+    notes: tuple[str, ...] = ()
+
+    @property
+    def path(self) -> Path:
+        return self.model.path
+
+    def __fspath__(self) -> str:
+        return str(self.model.path)
+
+    @property
+    def is_better(self) -> bool | None:
+        """None if that is not known."""
+        return self.comparison.is_better if self.comparison else None
+
+    @property
+    def best(self) -> Model:
+        """The parent if the new model did no better on held-out data, else the new model."""
+        return self.parent if self.is_better is False else self.model
+
+    def summary(self) -> str:
+        return "\n".join([*self._verdict(), *self.notes])
+
+    def _verdict(self) -> list[str]:
+        if (comparison := self.comparison) is None:
+            return []
+        objects, count, before = self.model.card.objects, comparison.images, comparison.before
+        place = f"{count} held-out image{'s' * (count > 1)}" if count else "a held-out part"
+        verdict = "Better" if comparison.is_better else "No better"
+        lines = [
+            f"{verdict} than {self.parent.card.name} on {comparison.objects} {objects} in {place}."
+        ]
+        for title, name in (("Object Dice", "object_dice"), ("Pixel Dice", "pixel_dice")):
+            old = f"{getattr(before, name):.3f} → " if before else ""
+            lines.append(f"{title} {old}{getattr(comparison.after, name):.3f}")
+        if before is None:
+            lines[0] = f"Scored on {comparison.objects} {objects} in {place}."
+            lines.append(
+                f"The model '{self.parent.card.name}' cannot run on these without a pixel size."
+            )
+        if comparison.objects < _FEW_OBJECTS:
+            lines.append("So few give only a rough comparison.")
+        return lines
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "model": str(self.path),
+            "parent": self.parent.card.name,
+            "is_better": self.is_better,
+            "held_out": asdict(self.comparison) if self.comparison else None,
+            "steps": self.steps,
+            "seconds": round(self.seconds, 1),
+            "notes": list(self.notes),
+        }

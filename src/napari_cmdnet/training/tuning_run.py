@@ -1,0 +1,228 @@
+"""The stages of one fine-tuning run, each within its share of the time."""
+
+import copy
+import os
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from napari_cmdnet.analysis.scores import Scores
+from napari_cmdnet.errors import InputError, PixelSizeNeeded
+from napari_cmdnet.inference.devices import choose_device
+from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.models.card import Card, Score
+from napari_cmdnet.models.model import Model, save_model
+from napari_cmdnet.networks.base import Network
+from napari_cmdnet.training import holdout, kinds
+from napari_cmdnet.training.adapting import NEW_KIND, SAME_KIND, Adapter
+from napari_cmdnet.training.annotations import Annotation
+from napari_cmdnet.training.holdout import Agreement, Split
+from napari_cmdnet.training.items import MAX_ITEM_PIXELS, UNNAMED_OBJECTS, Item
+from napari_cmdnet.training.loop import Budget
+from napari_cmdnet.training.outcome import Comparison, Tuned
+from napari_cmdnet.training.progress import Progress, TrainingMonitor
+from napari_cmdnet.training.samples import Sample, job_for, pieces_for, sample_of
+
+if TYPE_CHECKING:
+    from napari_cmdnet.training.finetuning import Wishes
+
+# Reading, sampling and scoring the parent may each take this share of the budget, or these seconds.
+_STAGE_SHARE, _STAGE_SECONDS = 0.07, 3.0
+_LEAST_TRAINING_SHARE = 0.3
+_SAVING_SECONDS = 0.6
+_MOST_GRID_PIXELS = 1 << 26
+_NAMES_ON_CARD = 12
+
+
+@dataclass(frozen=True)
+class _Unsaved(Model):
+    trained: Network = field(compare=False, repr=False)
+
+    def network(self) -> Network:
+        return copy.deepcopy(self.trained)
+
+
+class TuningRun:
+    def __init__(
+        self, parent: Model, wishes: "Wishes", monitor: TrainingMonitor, began: float
+    ) -> None:
+        self._parent, self._wishes, self._monitor, self._began = parent, wishes, monitor, began
+        self._device = choose_device(wishes.device)
+        self._quiet = Monitor(cancel=monitor.cancel)
+        self._notes: list[str] = []
+        self._used: list[Annotation] = []
+
+    def tune(self, items: list[Item], target: Callable[[], Path]) -> Tuned:
+        annotations, network = self._read(items), self._parent.network()
+        card, is_new_kind = self._card_for(annotations, network)
+        planned = replace(self._parent, card=card)
+        pieces = [piece for annotation in annotations for piece in pieces_for(annotation, planned)]
+        del annotations
+        split = holdout.split(pieces) if self._wishes.hold_out else Split(pieces, [])
+        held_out, before, scoring_seconds = self._score_parent(split.held_out, planned)
+        adapter = Adapter(
+            network,
+            card,
+            NEW_KIND if is_new_kind else SAME_KIND,
+            self._samples(split.training, planned),
+            self._device,
+            self._wishes.seed,
+        )
+        fitted = adapter.run(
+            (sample_of(annotation, planned) for annotation in held_out),
+            self._training_budget(scoring_seconds + _SAVING_SECONDS),
+            replace(self._monitor, report=self._report),
+        )
+        del adapter
+        comparison = None
+        if held_out:
+            unsaved = _Unsaved(Path(), (id(self), time.monotonic_ns()), card, fitted.network)
+            after = Agreement.of([self._score(annotation, unsaved) for annotation in held_out])
+            images = len({annotation.image for annotation in held_out}) * split.is_by_image
+            comparison = Comparison(before, after, sum(a.count for a in held_out), images)
+        self._explain(comparison, fitted.is_earlier_state)
+        self._monitor.check()
+        path = target()
+        model = save_model(fitted.network, self._described(card, path, comparison), path)
+        self._monitor.progress(1.0)
+        seconds = time.monotonic() - self._began
+        return Tuned(model, self._parent, comparison, fitted.steps, seconds, tuple(self._notes))
+
+    def _in_time(self, annotations: Iterable[object]) -> Iterator[int]:
+        """Indices, while one stage has time. The first may compile kernels, and is not timed."""
+        allowed, start = max(_STAGE_SHARE * self._wishes.budget, _STAGE_SECONDS), 0.0
+        for index, _ in enumerate(annotations):
+            self._monitor.check()
+            if index and time.monotonic() - start > allowed:
+                return
+            yield index
+            start = start or time.monotonic()
+
+    def _read(self, items: list[Item]) -> list[Annotation]:
+        items, annotations, pixels, count = _mixed(items), [], 0, 0
+        for index in self._in_time(items):
+            count, annotation = count + 1, items[index].load()
+            if annotation.known_pixels:
+                annotations.append(annotation)
+                if (pixels := pixels + annotation.known.size) > MAX_ITEM_PIXELS:
+                    break
+        if count < len(items):
+            self._notes.append(
+                f"Time and memory allowed {count} of the {len(items)} items to be read."
+            )
+        # Deleting false objects in a project is a lesson; a folder of blank masks is a mistake.
+        is_vouched_for = any(item.objects for item in items)
+        if not annotations or not (is_vouched_for or any(a.count for a in annotations)):
+            raise InputError("The annotations are empty: no object is outlined in them.")
+        return annotations
+
+    def _card_for(self, annotations: list[Annotation], network: Network) -> tuple[Card, bool]:
+        card, named = self._parent.card, self._wishes.objects
+        if named:
+            is_new = named.casefold() != card.objects.casefold()
+        else:
+            is_new = kinds.is_new_kind(annotations, self._parent, self._wishes.device, self._quiet)
+        if not is_new:
+            return card, False
+        card = kinds.card_for_new_kind(annotations, card, network)
+        self._notes.append(
+            f"This is new to the model '{card.name}', so the new model is for such {named or UNNAMED_OBJECTS} "
+            f"alone. From the annotations: {card.facts()['Input'].lower()}, smallest area "
+            f"{card.labelling.min_area:g} {'µm²' if card.pixel_size else 'model pixels'}."
+        )
+        return card.changed(objects=named or UNNAMED_OBJECTS), True
+
+    def _score(self, annotation: Annotation, model: Model) -> Scores:
+        return holdout.scores_on(annotation, model, self._wishes.device, self._quiet)
+
+    def _score_parent(
+        self, held_out: list[Annotation], planned: Model
+    ) -> tuple[list[Annotation], Agreement | None, float]:
+        """What there is time to score, the parent's scores, and the new model's time for it."""
+        held_out = sorted(held_out, key=lambda annotation: -annotation.count)
+        start = time.monotonic()
+        try:
+            scores = [self._score(held_out[i], self._parent) for i in self._in_time(held_out)]
+            before = Agreement.of(scores)
+        except PixelSizeNeeded:  # a new kind, so the parent at the new scale only tells the time
+            scores = [self._score(held_out[i], planned) for i in self._in_time(held_out)]
+            before = None
+        held_out, seconds = held_out[: len(scores)], time.monotonic() - start
+        if held_out and before:
+            old, new = (job_for(held_out[0], model).grid.shape for model in (self._parent, planned))
+            seconds *= max(new[0] / old[0], 1) ** 2
+        return held_out, before, min(seconds, 0.2 * self._wishes.budget)
+
+    def _samples(self, annotations: list[Annotation], planned: Model) -> Iterator[Sample]:
+        pixels = 0
+        for index in self._in_time(annotations):
+            self._used.append(annotations[index])
+            yield (sample := sample_of(annotations[index], planned))
+            if (pixels := pixels + sample.known.size) > _MOST_GRID_PIXELS:
+                break
+        if len(self._used) < len(annotations):
+            self._notes.append(
+                f"Time and memory allowed {len(self._used)} of the {len(annotations)} regions."
+            )
+
+    def _training_budget(self, reserve: float) -> Budget:
+        whole = self._wishes.budget
+        left = whole - (time.monotonic() - self._began) - reserve
+        return Budget(max(left, _LEAST_TRAINING_SHARE * whole), self._wishes.steps or Budget.steps)
+
+    def _report(self, progress: Progress) -> None:
+        self._monitor.progress(0.02 + 0.95 * progress.done)
+        self._monitor.report(progress)
+
+    def _explain(self, comparison: Comparison | None, is_earlier_state: bool) -> None:
+        if comparison is None:
+            reason = (
+                "There is too little to hold out"
+                if self._wishes.hold_out
+                else "Nothing was held out"
+            )
+            self._notes.insert(0, f"{reason}, so it is not known whether the new model is better.")
+        if is_earlier_state:
+            self._notes.append(
+                "An earlier state did best and was kept. The held-out data chose it, so its scores "
+                "may flatter it."
+            )
+
+    def _described(self, card: Card, path: Path, comparison: Comparison | None) -> Card:
+        parent, used = self._parent.card, self._used
+        names = sorted({annotation.source.name for annotation in used})
+        images, more = len({annotation.image for annotation in used}), len(names) - _NAMES_ON_CARD
+        listed = ", ".join(names[:_NAMES_ON_CARD]) + f" and {more} more" * (more > 0)
+        scores = []
+        if comparison:
+            scores.append(
+                Score(
+                    test_set=f"{comparison.objects} held-out {card.objects}",
+                    dice=round(comparison.after.object_dice, 3),
+                    pixel_dice=round(comparison.after.pixel_dice, 3),
+                )
+            )
+        return card.changed(
+            name=path.stem[:200] or path.name,
+            summary=f"{card.objects.capitalize()}, fine-tuned from {parent.name}",
+            parent=parent.name,
+            parent_sha256=self._parent.sha256,
+            training_data=(
+                f"{sum(annotation.count for annotation in used)} {card.objects} in {images} "
+                f"image{'s' * (images > 1)} ({listed}). Before that: {parent.training_data}"
+            ),
+            scores=tuple(scores),
+        )
+
+
+def _mixed(items: list[Item]) -> list[Item]:
+    """Each image in turn, in a scrambled order, so that any first few stand for all."""
+    images = defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(os.fsencode(item.name))):
+        images[item.image].append(item)
+    return [item for turn in zip_longest(*images.values()) for item in turn if item]
