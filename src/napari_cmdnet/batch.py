@@ -5,21 +5,37 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from napari_cmdnet import exports
+from napari_cmdnet.analysis.overview import Overview
 from napari_cmdnet.errors import Cancelled, CmdnetError, InputError, StorageError
-from napari_cmdnet.exports import FORMATS
 from napari_cmdnet.files import writing
 from napari_cmdnet.images.formats import stem_of
 from napari_cmdnet.images.image import as_image
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.inference.job import Job, Settings
 from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.inference.regions import of_file
+from napari_cmdnet.measuring import batch_outputs
 from napari_cmdnet.models.card import Labelling
 from napari_cmdnet.models.model import load_model
 from napari_cmdnet.storage import zarr_result
+from napari_cmdnet.storage.manifest import Manifest, Row
+from napari_cmdnet.storage.notes import Notes, PackedMask
 from napari_cmdnet.storage.provenance import Provenance
+
+FORMATS = {
+    **exports.FORMATS,
+    **{
+        name: replace(exports.FORMATS[name], write=partial(batch_outputs.write_tiff, name))
+        for name in ("tiff", "tiff-full")
+    },
+    "geojson": replace(exports.FORMATS["geojson"], write=batch_outputs.write_geojson),
+    "csv": exports.Format(".csv", batch_outputs.write_csv, batch_outputs.csv_provenance),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,8 @@ class Request:
     channel: int | None = None
     formats: tuple[str, ...] = ()
     """By default TIFF for an image and Zarr for a slide."""
+    read_regions: bool = True
+    """Keep to the regions in the GeoJSON beside each image."""
 
     def __post_init__(self) -> None:
         if unknown := set(self.formats) - set(FORMATS):
@@ -48,6 +66,8 @@ class Item:
     """Names for its outputs, best first. No other item of the batch has any of them."""
     share: float
     """Of the batch's work, judged by file size."""
+    row: Row | None = None
+    """What the manifest says of it."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +87,7 @@ def summary(statuses: Counter[str]) -> str:
     return f"{statuses['done']} done, {statuses['skipped']} skipped, {statuses['failed']} failed"
 
 
-def plan(paths: list[Path], request: Request) -> list[Item]:
+def plan(paths: list[Path], request: Request, manifest: Manifest | None = None) -> list[Item]:
     with writing(request.out):
         request.out.mkdir(parents=True, exist_ok=True)
     names = [_names(path) for path in paths]
@@ -75,7 +95,12 @@ def plan(paths: list[Path], request: Request) -> list[Item]:
     sizes = [_size(path) + 1 for path in paths]
     total = sum(sizes)
     return [
-        Item(path.absolute(), tuple(n for n in options if uses[n.casefold()] == 1), size / total)
+        Item(
+            path.absolute(),
+            tuple(name for name in options if uses[name.casefold()] == 1),
+            size / total,
+            manifest.row_for(path.absolute()) if manifest else None,
+        )
         for path, options, size in zip(paths, names, sizes, strict=True)
     ]
 
@@ -120,32 +145,65 @@ def process(item: Item, request: Request, monitor: Monitor | None = None) -> Out
 def _process(item: Item, request: Request, monitor: Monitor) -> Outcome:
     monitor.check()
     image = as_image(item.path, channel=request.channel)
-    image = replace(image, pixel_size=request.pixel_size or image.pixel_size)
-    job = Job(next(image.planes()), load_model(request.model), request.labelling, request.settings)
+    sizes = {
+        "manifest": item.row.pixel_size if item.row else None,
+        "given": request.pixel_size,
+        "file": image.pixel_size,
+    }
+    source = next(filter(sizes.get, sizes), "")
+    image = replace(image, pixel_size=sizes.get(source))
+    job = Job(
+        next(image.planes()),
+        load_model(request.model),
+        request.labelling,
+        request.settings,
+        notes=Notes(channel=request.channel, pixel_size_source=source),
+    )
+    job = of_file(job, item.path, request.read_regions)
     provenance = job.provenance
     if image.stack_shape:
         provenance = provenance.changed(image_identity=image.identity)
     stem = _free_stem(item, request.out, provenance)
     formats = request.formats or ("zarr" if image.is_slide else "tiff",)
     outputs = {name: request.out / (stem + FORMATS[name].ending) for name in formats}
-    missing = [name for name, path in outputs.items() if not _is_current(name, path, provenance)]
+    columns = {"csv": item.row.columns} if item.row else {}  # no patient's name in a picture
+    missing = [
+        name
+        for name, path in outputs.items()
+        if not _is_current(name, path, provenance, columns.get(name, {}))
+    ]
     if not missing:
         return Outcome(item.path, "skipped", "already done", tuple(outputs.values()))
 
     from napari_cmdnet.inference.segmenting import segment_image  # torch, only if there is work
 
+    if not image.stack_shape:
+        tissue = PackedMask.of(Overview(job.source).tissue())
+        job = replace(job, notes=job.notes.changed(tissue=tissue))
     result = segment_image(image, job, monitor, outputs.get("zarr"))
     for name in missing:
         if write := FORMATS[name].write:
-            write(outputs[name], result, provenance)
-    return Outcome(
-        item.path, "done", f"{result.count} {provenance.objects}", tuple(outputs.values())
-    )
+            notes = job.notes.changed(columns=columns.get(name, {}))
+            write(outputs[name], result, provenance.changed(notes=notes))
+    message = f"{result.count} {provenance.objects}{_scope(job.notes)}"
+    return Outcome(item.path, "done", message, tuple(outputs.values()))
 
 
-def _is_current(name: str, path: Path, provenance: Provenance) -> bool:
+def _scope(notes: Notes) -> str:
+    """Regions are found without being asked for, so the outcome names them."""
+    words = ""
+    for word, ignore in (("in", False), ("outside", True)):
+        if names := list(dict.fromkeys(r.name for r in notes.regions if r.ignore == ignore)):
+            words += f" {word} {', '.join(map(repr, names[:3]))}{', …' * (len(names) > 3)}"
+    return words
+
+
+def _is_current(name: str, path: Path, provenance: Provenance, columns: dict[str, str]) -> bool:
     earlier = FORMATS[name].provenance(path) if path.exists() else None
-    return earlier is not None and earlier.digest == provenance.digest
+    return earlier is not None and (earlier.digest, earlier.notes.columns) == (
+        provenance.digest,
+        columns,
+    )
 
 
 def _free_stem(item: Item, out: Path, provenance: Provenance) -> str:

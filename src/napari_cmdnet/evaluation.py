@@ -3,12 +3,12 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+from statistics import fmean, median
+from typing import Any, NamedTuple
 
-from napari_cmdnet.analysis.scores import Scores, score
+from napari_cmdnet.analysis.scores import Matching, Scores, scores_of
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.images.image import as_image
 from napari_cmdnet.inference.monitor import Monitor
@@ -19,6 +19,25 @@ from napari_cmdnet.storage.label_images import read_label_image
 
 OBJECT_MEASURES = ("f1", "dice", "hausdorff")
 PIXEL_MEASURES = ("pixel_dice", "pixel_precision", "pixel_recall")
+ERRORS = ("count_error", "median_area_error")
+
+
+class Errors(NamedTuple):
+    """How far one image's figures are from the truth, over all its objects, cut or not."""
+
+    count_error: int
+    """Found less true."""
+    median_area: float | None
+    """In pixels; None if there is no object."""
+    true_median_area: float | None
+    median_area_error: float | None
+    """As a share of the true median."""
+
+    @classmethod
+    def of(cls, matching: Matching) -> "Errors":
+        sides = matching.predicted.areas.tolist(), matching.truth.areas.tolist()
+        found, true = (float(median(areas)) if areas else None for areas in sides)
+        return cls(len(sides[0]) - len(sides[1]), found, true, found and true and found / true - 1)
 
 
 @dataclass(frozen=True)
@@ -26,6 +45,7 @@ class Evaluation:
     """Object measures are pooled over all images, as in the GlaS challenge."""
 
     images: dict[str, Scores]
+    errors: dict[str, Errors] = field(default_factory=dict)
 
     @property
     def pooled(self) -> Scores:
@@ -51,14 +71,26 @@ class Evaluation:
         """A measure's mean over the images."""
         return fmean(getattr(scores, measure) for scores in self.images.values())
 
+    def mean_error(self, name: str, absolute: bool = True) -> float | None:
+        """Of "count_error" or "median_area_error". With its sign, it shows a bias."""
+        values = [getattr(errors, name) for errors in self.errors.values()]
+        known = [abs(value) if absolute else value for value in values if value is not None]
+        return fmean(known) if known else None
+
     def as_dict(self) -> dict[str, Any]:
         columns = (*OBJECT_MEASURES, *PIXEL_MEASURES, "predicted", "true")
         return {
             **{name: getattr(self.pooled, name) for name in OBJECT_MEASURES},
             **{name: self.mean(name) for name in PIXEL_MEASURES},
             "mean_per_image": {name: self.mean(name) for name in OBJECT_MEASURES},
+            "mean_absolute_error": {name: self.mean_error(name) for name in ERRORS},
+            "mean_error": {name: self.mean_error(name, absolute=False) for name in ERRORS},
             "images": [
-                {"image": image, **{name: getattr(scores, name) for name in columns}}
+                {
+                    "image": image,
+                    **{name: getattr(scores, name) for name in columns},
+                    **(self.errors[image]._asdict() if image in self.errors else {}),
+                }
                 for image, scores in self.images.items()
             ],
         }
@@ -85,5 +117,11 @@ def evaluate(
                 )
             part = monitor.part(index / len(pairs), 1 / len(pairs))
             labels = segment(image, model, pixel_size, monitor=part, **settings).labels
-            scoring[path.name] = scorer.submit(score, labels[...].reshape(truth.shape), truth)
-    return Evaluation({name: future.result() for name, future in scoring.items()})
+            scoring[path.name] = scorer.submit(_judged, labels[...].reshape(truth.shape), truth)
+    scores, errors = ({name: f.result()[at] for name, f in scoring.items()} for at in (0, 1))
+    return Evaluation(scores, errors)
+
+
+def _judged(labels: Any, truth: Any) -> tuple[Any, Any]:
+    matching = Matching(labels, truth)
+    return scores_of(matching), Errors.of(matching)

@@ -132,7 +132,10 @@ def _without_gaps(labels: NDArray[Any]) -> NDArray[np.intp]:
 
 def score(predicted: Any, truth: Any, hausdorff: bool = True) -> Scores:
     """Score one label image against the truth. Hausdorff distances take most of the time."""
-    matching = Matching(predicted, truth)
+    return scores_of(Matching(predicted, truth), hausdorff)
+
+
+def scores_of(matching: Matching, hausdorff: bool = True) -> Scores:
     sides = matching.predicted, matching.truth
 
     @cache

@@ -69,6 +69,9 @@ class Tally:
         rated = self.sums[:, k.RATED]
         return self.sums[:, k.RATE] / np.where(rated, rated * k.RATE_UNIT, np.nan)
 
+    def chosen(self, which: NDArray[np.bool_]) -> "Tally":
+        return Tally(self.sums[which])
+
     def updated(
         self, labels: Any, maps: ResultArrays | None, changed: Iterable[int], box: Box
     ) -> "Tally":

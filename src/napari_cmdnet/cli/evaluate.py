@@ -27,6 +27,17 @@ def evaluate(
     if as_json:
         print(json.dumps(result.as_dict(), indent=2))
         return
+    width = max(map(len, ["image", *result.images])) + 2
+    print(
+        f"{'image':<{width}}{'true':>6}{'found':>7}{'error':>7}{'median area error':>19}{'F1':>7}"
+    )
+    for name, scores in result.images.items():
+        errors = result.errors[name]
+        counts = f"{scores.true:>6}{scores.predicted:>7}{errors.count_error:>+7}"
+        print(
+            f"{name:<{width}}{counts}{_shown(errors.median_area_error, '+.1%'):>19}{scores.f1:>7.2f}"
+        )
+    print()
     pooled = result.pooled
     print(f"{len(result.images)} images, {pooled.true} true and {pooled.predicted} found objects")
     print(f"{'':<18}{'pooled':>9}{'per image':>11}")
@@ -39,3 +50,14 @@ def evaluate(
         ("Pixel recall", "pixel_recall", 3),
     ):
         print(f"{title:<18}{getattr(pooled, name):>9.{digits}f}{result.mean(name):>11.{digits}f}")
+    print(f"{'':<18}{'mean':>9}{'absolute':>11}")
+    for title, name, style in (
+        ("Count error", "count_error", ".2f"),
+        ("Median area error", "median_area_error", ".1%"),
+    ):
+        signed, absolute = result.mean_error(name, absolute=False), result.mean_error(name)
+        print(f"{title:<18}{_shown(signed, '+' + style):>9}{_shown(absolute, style):>11}")
+
+
+def _shown(value: float | None, style: str) -> str:
+    return "none" if value is None else format(value, style)

@@ -20,10 +20,19 @@ def segment(
         list[str] | None,
         Option(
             "--format",
-            metavar="tiff|zarr",
+            metavar="tiff|zarr|geojson|roi|csv|tiff-full",
             help="May be repeated. Default: tiff for an image, zarr for a slide.",
         ),
     ] = None,
+    manifest: Annotated[
+        Path | None,
+        Option(
+            metavar="CSV", help="A pixel size for each file, and more columns for --format csv."
+        ),
+    ] = None,
+    regions: Annotated[
+        bool, Option(help="Keep to the regions in the QuPath GeoJSON beside each image.")
+    ] = True,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Spread the files over this Dask cluster.")
     ] = None,
@@ -46,6 +55,7 @@ def segment(
     from napari_cmdnet.inference.job import Settings
     from napari_cmdnet.models.model import load_model
     from napari_cmdnet.storage.folders import find_images
+    from napari_cmdnet.storage.manifest import read_manifest
 
     loaded = load_model(model)
     changes = {"min_area": min_area, "smoothing": smoothing}
@@ -57,8 +67,12 @@ def segment(
         None if pixel_size is None else given(pixel_size),
         channel,
         tuple(formats or ()),
+        regions,
     )
-    items = batch.plan(find_images(paths), request)
+    images, sheet = find_images(paths), read_manifest(manifest) if manifest else None
+    for warning in sheet.mismatches([image.absolute() for image in images]) if sheet else ():
+        print(f"Warning: {warning}", file=sys.stderr)
+    items = batch.plan(images, request, sheet)
     counts: Counter[str] = Counter()
     with progress_bar("Segmenting") as monitor:
         for outcome in (

@@ -13,15 +13,17 @@ from napari_cmdnet.geometry import Box
 from napari_cmdnet.images import pixel_size as pixel_sizes
 from napari_cmdnet.images.image import MAX_PIXELS_IN_MEMORY, Image, as_image
 from napari_cmdnet.inference import engine
-from napari_cmdnet.inference.job import Job, Polygon, Settings
+from napari_cmdnet.inference.job import Job, Settings
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.painting import renumber
+from napari_cmdnet.inference.regions import area_of, checked_polygon, of_file
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
 from napari_cmdnet.inference.tiling import Area, cells_of
 from napari_cmdnet.inference.tissue import tissue_area
 from napari_cmdnet.models.model import DEFAULT_MODEL, Model, load_model
 from napari_cmdnet.storage import zarr_result
 from napari_cmdnet.storage.locations import result_path
+from napari_cmdnet.storage.notes import Notes
 from napari_cmdnet.storage.result import ResultArrays
 from napari_cmdnet.storage.zarr_result import ZarrResult
 
@@ -39,6 +41,7 @@ def segment(
     tta: bool = False,
     precision: str = "auto",
     regions: Iterable[Any] | None = None,
+    ignore: Iterable[Any] | None = None,
     axes: str | None = None,
     channel: int | None = None,
     out: "str | os.PathLike[str] | None" = None,
@@ -56,6 +59,8 @@ def segment(
         tta: Average eight flips and turns.
         precision: "auto" for the fastest that the device has, or "float32".
         regions: Polygons of (row, column) vertices. Objects that reach into one are found, whole.
+        ignore: Polygons to leave out. If neither is given, a file's are read from the GeoJSON
+            beside it; `ignore=[]` turns that off.
         axes: Such as "ZYX" or "CYX", where the array's shape does not tell.
         channel: Use only this channel.
         out: Write the result here, as OME-Zarr. Slides go to the project folder by default.
@@ -71,18 +76,13 @@ def segment(
         loaded,
         loaded.card.labelling.changed(**labelling),
         Settings().changed(device=str(device), tile_size=tile_size, tta=tta, precision=precision),
-        None if regions is None else tuple(map(_polygon, regions)),
+        None if regions is None else tuple(map(checked_polygon, regions)),
+        () if ignore is None else tuple(map(checked_polygon, ignore)),
+        Notes(channel=channel, pixel_size_source="file" if pixel_size is None else "given"),
     )
+    if isinstance(image, str | os.PathLike):
+        job = of_file(job, Path(image), read_regions=regions is None and ignore is None)
     return segment_image(described, job, monitor or Monitor(), None if out is None else Path(out))
-
-
-def _polygon(vertices: Any) -> Polygon:
-    polygon = np.asarray(vertices, np.float64)
-    if polygon.ndim != 2 or polygon.shape[1] != 2 or len(polygon) < 3:
-        raise InputError("Each region must be three or more (row, column) vertices.")
-    if not np.isfinite(polygon).all():
-        raise InputError("A region has a vertex that is NaN or infinite.")
-    return polygon
 
 
 def segment_image(
@@ -158,7 +158,9 @@ def _label_in_memory(job: Job, arrays: ResultArrays, area: Area, monitor: Monito
 
 def _area(job: Job, monitor: Monitor, skip_glass: bool) -> Area:
     if job.regions is not None:
-        from napari_cmdnet.inference.regions import area_of
-
-        return area_of(job.regions, job.grid)
-    return tissue_area(job, monitor) if skip_glass else Area.whole(job.grid.shape)
+        return area_of(job.regions, job.grid, job.ignored)
+    area = tissue_area(job, monitor) if skip_glass else Area.whole(job.grid.shape)
+    if job.ignored:
+        rest = area_of(None, job.grid, job.ignored)
+        return replace(rest, wanted=rest.wanted & area.wanted)
+    return area

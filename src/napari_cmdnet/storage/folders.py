@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from napari_cmdnet.errors import InputError
-from napari_cmdnet.images.formats import SUFFIXES, ZARR, stem_of
+from napari_cmdnet.images.formats import SUFFIXES, TIFFS, ZARR, stem_of
 from napari_cmdnet.storage.zarr_result import PARTIAL, is_result
 
 ANNOTATION_ENDINGS = ("_anno", "_masks", "_labels")
@@ -64,6 +64,16 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
             f"{', '.join(ANNOTATION_ENDINGS)} or {OUTPUT_ENDING} are taken for labels."
         )
     return list(found.values())
+
+
+def results_in(path: Path) -> list[Path]:
+    """Our label TIFFs and Zarr results, finished or not, in a folder; or the one that is named."""
+    is_folder = path.is_dir() and path.suffix.lower() not in (ZARR, PARTIAL)
+    return [
+        entry
+        for entry in (_entries(path) if is_folder else [path])
+        if is_result(entry) or (entry.suffix.lower() in TIFFS and _is_output(entry))
+    ]
 
 
 def labelled_pairs(folder: Path) -> list[tuple[Path, Path]]:

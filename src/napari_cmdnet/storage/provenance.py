@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from napari_cmdnet.errors import StorageError
 from napari_cmdnet.geometry import Grid
 from napari_cmdnet.models.card import Labelling, Record, first_fault
+from napari_cmdnet.storage.notes import Notes, Vertices
 
 FORMAT_VERSION = 1
 KEY = "cmdnet"
@@ -29,7 +30,10 @@ class Provenance(Record):
     tta: bool
     precision: str
     labelling: Labelling
-    regions: tuple[tuple[tuple[float, float], ...], ...] | None = None
+    regions: tuple[Vertices, ...] | None = None
+    ignored: tuple[Vertices, ...] = ()
+    notes: Notes = Notes()
+    """No digest depends on them."""
 
     @property
     def grid(self) -> Grid:
@@ -38,7 +42,7 @@ class Provenance(Record):
     @property
     def maps_digest(self) -> str:
         """Equal for two runs whose network sees and says the same."""
-        return self.digest_without("labelling", "regions")
+        return self.digest_without("labelling", "regions", "ignored")
 
     @property
     def digest(self) -> str:
@@ -46,7 +50,7 @@ class Provenance(Record):
         return self.digest_without()
 
     def digest_without(self, *ignored: str) -> str:
-        fields = self.model_dump(mode="json", exclude={"image", *ignored})
+        fields = self.model_dump(mode="json", exclude={"image", "notes", *ignored})
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -1,0 +1,1 @@
+"""From labels, corrections and regions to the tables of a cohort."""

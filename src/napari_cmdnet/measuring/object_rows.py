@@ -1,0 +1,120 @@
+"""A row for each object. docs/measurements.md defines the columns."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from napari_cmdnet.analysis import shapes
+from napari_cmdnet.editing import pixels
+from napari_cmdnet.measuring.measurement import Measurement
+from napari_cmdnet.measuring.specimen import Specimen
+
+LENGTHS = ("perimeter", "major_axis", "minor_axis", "nearest_neighbour", "mean_rate")
+IN_MICRONS = ("area_um2", *(f"{name}_um" for name in LENGTHS))
+IN_PIXELS = ("area_px", *(f"{name}_px" for name in LENGTHS))
+RATIOS = ("circularity", "solidity", "confidence")
+
+
+class ObjectRows:
+    def __init__(self, measured: Measurement) -> None:
+        specimen, zones = measured.specimen, measured.zones
+        found = measured.tally.chosen(measured.is_listed)
+        self.specimen = specimen
+        grid, size = specimen.grid, specimen.pixel_size
+        points, is_own = shapes.counting_points(found, grid.shape)
+        self.counted = [is_own & pixels.contains(zone, points) for zone in zones.all]
+        """Which objects count in the analysed area, and then in each region."""
+        centres = (found.centres + 0.5) * grid.step - 0.5
+        confidence, rate = _model_values(specimen, found.labels, found.confidence, found.mean_rate)
+
+        def sizes(pixel: tuple[float, float]) -> tuple[shapes.Shapes, shapes.Values]:
+            return (
+                shapes.shapes(found, (pixel[0] * grid.step[0], pixel[1] * grid.step[1])),
+                rate * (pixel[0] + pixel[1]) / 2,
+            )
+
+        (in_pixels, _), (scaled, scaled_rate) = sizes((1, 1)), sizes(size or (1, 1))
+        gaps = shapes.nearest_neighbour(centres)
+        is_square = size is None or size[0] == size[1]
+        scaled_gaps = (
+            gaps * (size or (1,))[0] if is_square else shapes.nearest_neighbour(centres * size)
+        )
+        in_microns = (
+            (*scaled[:4], scaled_gaps, scaled_rate) if size else (np.nan,) * len(IN_MICRONS)
+        )
+        categories, approved, corrected = _said(specimen, found.labels, centres)
+        self.table = pd.DataFrame(
+            {
+                "label": found.labels,
+                "class": categories,
+                "region": _region_names(list(zones.named), self.counted[1:], len(found)),
+                "counted": self.counted[0],
+                "cut_by_edge": shapes.cut_by_edge(found, grid.shape),
+                "approved": approved,
+                "corrected": corrected,
+                "x_px": centres[:, 1],
+                "y_px": centres[:, 0],
+                **dict(zip(IN_MICRONS, in_microns, strict=True)),
+                **dict(zip(RATIOS, (scaled.circularity, scaled.solidity, confidence), strict=True)),
+                **dict(zip(IN_PIXELS, (*in_pixels[:4], gaps, rate), strict=True)),
+            }
+        )
+
+    @property
+    def measures(self) -> list[str]:
+        """The columns of sizes and shapes that have values, in µm if they can be."""
+        sizes = IN_MICRONS if self.specimen.pixel_size else IN_PIXELS
+        lacking = {name for name in (sizes[-1], "confidence") if self.table[name].isna().all()}
+        return [name for name in (*sizes[:-1], *RATIOS, sizes[-1]) if name not in lacking]
+
+    @property
+    def confidence(self) -> float:
+        """The mean over the pixels of all objects that have one."""
+        values, areas = self.table[["confidence", "area_px"]].dropna().to_numpy().T
+        return float(np.average(values, weights=areas)) if len(values) else np.nan
+
+    def by_label(self) -> dict[int, dict[str, float]]:
+        """For a format that keeps numbers with each outline."""
+        names = [*self.measures, "counted", "cut_by_edge", "approved"]
+        rows = self.table[names].to_numpy(float).round(4).tolist()
+        labels = self.table["label"].tolist()
+        return {n: dict(zip(names, row, strict=True)) for n, row in zip(labels, rows, strict=True)}
+
+
+def _model_values(
+    specimen: Specimen, labels: NDArray[np.int64], confidence: shapes.Values, rate: shapes.Values
+) -> tuple[shapes.Values, shapes.Values]:
+    """Without maps, what was noted of each object holds for as long as its outline is the same."""
+    if specimen.maps or not specimen.notes.values:
+        return confidence, rate
+    noted = np.array([(None, None), *specimen.notes.values], float)
+    places = labels - specimen.label_offset
+    glands = specimen.state.glands if specimen.state else {}
+    is_changed = np.isin(labels, [label for label, gland in glands.items() if gland.corrected])
+    values = noted[np.where((places > 0) & (places < len(noted)) & ~is_changed, places, 0)]
+    return values[:, 0], values[:, 1]
+
+
+def _said(
+    specimen: Specimen, labels: NDArray[np.int64], centres: shapes.Values
+) -> tuple[Any, NDArray[np.bool_], NDArray[np.bool_]]:
+    """Each object's class, and whether the user has approved it and corrected it."""
+    categories = np.full(len(labels), "", object)
+    approved, corrected = np.zeros((2, len(labels)), bool)
+    if state := specimen.state:
+        for label, gland in state.glands.items():
+            if (at := np.searchsorted(labels, label)) < len(labels) and labels[at] == label:
+                categories[at] = gland.category
+                approved[at], corrected[at] = gland.approved, gland.corrected
+        if state.regions:
+            approved |= state.in_approved_region((centres + 0.5) / state.grid.step - 0.5)
+    return pd.array(categories, "str"), approved, corrected
+
+
+def _region_names(names: list[str], members: list[NDArray[np.bool_]], count: int) -> Any:
+    text = np.full(count, "", object)
+    for name, inside in zip(names, members, strict=True):
+        text[inside] = [f"{earlier}; {name}" if earlier else name for earlier in text[inside]]
+    return pd.array(text, "str")

@@ -1,0 +1,149 @@
+"""One plane of labels, with all that is known of where it came from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from napari_cmdnet.editing.state import State
+from napari_cmdnet.exports import SMALL_SLIDE_PIXELS
+from napari_cmdnet.geometry import Box, Grid, Shape
+from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.inference.enlarging import enlarge_labels
+from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
+from napari_cmdnet.lazy import Computed
+from napari_cmdnet.storage.notes import NamedRegion, Notes
+from napari_cmdnet.storage.provenance import Provenance
+from napari_cmdnet.storage.result import ResultArrays
+
+
+@dataclass(frozen=True, eq=False)
+class Specimen:
+    name: str
+    levels: Sequence[Any]
+    """Labels that each cover the image, finest first. The first are measured."""
+    image_shape: Shape
+    pixel_size: PixelSize | None = None
+    """Of the image."""
+    pixel_size_source: str = ""
+    plane: tuple[int, ...] = ()
+    maps: ResultArrays | None = None
+    runs: tuple[Provenance, ...] = ()
+    """The run that made the labels, then those that replaced regions of them."""
+    state: State | None = None
+    """The user's corrections; a snapshot, if they may still change."""
+    is_edited: bool = False
+    """Whether a user has worked on the labels."""
+    label_offset: int = 0
+    """By how much the labels are raised over those that `notes.values` describe."""
+    source: ImageSource | None = None
+    path: Path | None = None
+    regions: tuple[NamedRegion, ...] = ()
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """From the manifest."""
+
+    @classmethod
+    def of_run(cls, provenance: Provenance, levels: Sequence[Any], **fields: Any) -> "Specimen":
+        notes = provenance.notes
+        return cls(
+            name_of(provenance.image, notes.image_path),
+            _measured_first(levels, provenance.image_shape),
+            provenance.image_shape,
+            provenance.pixel_size,
+            notes.pixel_size_source,
+            runs=(provenance,),
+            path=Path(notes.image_path) if notes.image_path else None,
+            regions=notes.regions,
+            **fields,
+        )
+
+    @classmethod
+    def of_result(cls, result: Segmentation | StackSegmentation) -> list["Specimen"]:
+        """One for each plane."""
+
+        def of_plane(plane: Segmentation, levels: Sequence[Any], index: Any) -> "Specimen":
+            source = plane.job.source if plane.job else None
+            return cls.of_run(
+                plane.provenance, levels, plane=index, maps=plane.arrays, source=source
+            )
+
+        if isinstance(result, Segmentation):
+            return [of_plane(result, result.arrays.labels if result.path else [result.labels], ())]
+        planes = zip(result.planes, np.ndindex(result.stack_shape), strict=True)
+        return [of_plane(plane, [result.labels[index]], index) for plane, index in planes]
+
+    @classmethod
+    def of_state(cls, state: State, source: ImageSource | None = None) -> "Specimen":
+        subject, first = state.subject, state.provenance
+        is_as_run = first is not None and first.pixel_size == subject.pixel_size
+        notes = first.notes if first else Notes()
+        path = subject.path or notes.image_path
+        return cls(
+            name_of(subject.name, path),
+            (),
+            subject.shape,
+            subject.pixel_size,
+            notes.pixel_size_source if is_as_run else "layer",
+            subject.plane,
+            source=source,
+            path=Path(path) if path else None,
+            regions=notes.regions,
+        ).corrected_by(state)
+
+    def corrected_by(self, state: State) -> "Specimen":
+        """Labels that were corrected apart from their run, as a TIFF's are, keep its record."""
+        runs = tuple(filter(None, (run.record.provenance for run in state.predictions)))
+        return replace(
+            self,
+            levels=_measured_first(state.labels, self.image_shape),
+            maps=state.arrays or self.maps,
+            runs=runs or self.runs,
+            state=state,
+            is_edited=bool(state.glands or state.regions or state.erasures),
+            label_offset=state.overlay.offset,
+        )
+
+    def sized(self, pixel_size: PixelSize | None, source: str) -> "Specimen":
+        if pixel_size is None:
+            return self
+        return replace(self, pixel_size=pixel_size, pixel_size_source=source)
+
+    @property
+    def labels(self) -> Any:
+        return self.levels[0]
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.image_shape, tuple(self.labels.shape))
+
+    @property
+    def notes(self) -> Notes:
+        return self.runs[0].notes if self.runs else Notes()
+
+    @property
+    def objects(self) -> str:
+        """Such as "glands"."""
+        return self.runs[0].objects if self.runs else "objects"
+
+    @property
+    def identity(self) -> str:
+        if self.state:
+            return self.state.subject.identity
+        return self.runs[0].image_identity if self.runs else ""
+
+
+def name_of(name: str, path: str | None) -> str:
+    """A file's name, and not what its layer was called."""
+    return PureWindowsPath(path).name if path else name  # it takes either kind of slash
+
+
+def _measured_first(levels: Sequence[Any], image_shape: Shape) -> Sequence[Any]:
+    """A small slide is measured at its own size, so that its values are those of its TIFF."""
+    grid = Grid(image_shape, tuple(levels[0].shape))
+    if grid.shape == image_shape or Box.of(image_shape).area > SMALL_SLIDE_PIXELS:
+        return levels
+    return [Computed(image_shape, np.uint32, partial(enlarge_labels, levels[0], grid)), *levels]

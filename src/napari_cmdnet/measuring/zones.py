@@ -1,0 +1,100 @@
+"""The pixels that are analysed, those of each named region, and how much of them is covered."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_cmdnet import runs as rle
+from napari_cmdnet.analysis.tally import nearest, read_labels
+from napari_cmdnet.editing import pixels
+from napari_cmdnet.geometry import Box, Grid, Shape
+from napari_cmdnet.measuring.specimen import Specimen
+from napari_cmdnet.runs import ROW, Runs
+from napari_cmdnet.storage.drawings import Drawing
+from napari_cmdnet.storage.notes import Vertices
+
+# So that no pixel centre lies on an edge, and regions that share an edge share no pixel.
+_NUDGE = np.array([np.pi, np.e]) * 1e-5
+
+
+class Cover(NamedTuple):
+    """Of one tile."""
+
+    counts: NDArray[np.int64]
+    """Pixels of tissue and of objects, in the analysed area and then in each region."""
+    reaching: NDArray[np.uint32]
+    """The labels that reach into the wanted pixels."""
+
+
+class Zones:
+    """All in the pixels of the labels."""
+
+    def __init__(self, specimen: Specimen) -> None:
+        grid, regions = specimen.grid, specimen.regions
+        ignored = [region.vertices for region in regions if region.ignore]
+        pieces: dict[str, list[Vertices]] = {}
+        for region in regions:
+            if not region.ignore:
+                pieces.setdefault(region.name, []).append(region.vertices)
+        included = [piece for same_name in pieces.values() for piece in same_name]
+        self.wanted = _runs(included or None, ignored, grid) if regions else None
+        """What the named regions leave, if there are any."""
+        segmented = [_runs(run.regions, run.ignored, grid) for run in specimen.runs]
+        whole = pixels.of_box(Box.of(grid.shape))
+        self.analysed = pixels.union(*segmented) if segmented else whole
+        if self.wanted is not None:
+            self.analysed = pixels.both(self.analysed, self.wanted)
+        self.is_whole = pixels.area(self.analysed) == pixels.area(whole)
+        self.named = {
+            name: pixels.both(_runs(polygons, (), grid), self.analysed)
+            for name, polygons in pieces.items()
+        }
+
+    @property
+    def all(self) -> list[Runs]:
+        return [self.analysed, *self.named.values()]
+
+    def mask(self, shape: Shape, coarse: Shape) -> NDArray[np.bool_]:
+        """The analysed part of labels of `shape`, in a picture of the shape `coarse`."""
+        rows, columns = nearest(Box.of(coarse), coarse, shape)
+        return pixels.contains(
+            self.analysed, np.stack(np.meshgrid(rows, columns, indexing="ij"), 2)
+        )
+
+    def cover(self, labels: Any, tissue: NDArray[np.bool_] | None, tile: Box) -> Cover:
+        """Objects are tissue too, such as a lumen that looks like glass."""
+        values = read_labels(labels, tile)
+        objects = covered = values > 0
+        if tissue is not None:
+            rows, columns = nearest(tile, labels.shape, tissue.shape)
+            covered = tissue[rows[0] : rows[-1] + 1, columns][rows - rows[0]] | objects
+        counts = np.zeros((len(self.all), 2), np.int64)
+        for count, zone in zip(counts, self.all, strict=True):
+            if len(runs := _within(zone, tile)):
+                places = rle.positions(runs, tile), rle.lengths(runs)
+                count[:] = [
+                    np.count_nonzero(rle.take(m.ravel(), *places)) for m in (covered, objects)
+                ]
+                if tissue is None:
+                    count[0] = pixels.area(runs)
+        reaching = np.empty(0, np.uint32)
+        if self.wanted is not None and len(runs := _within(self.wanted, tile)):
+            packed = rle.take(values.ravel(), rle.positions(runs, tile), rle.lengths(runs))
+            reaching = np.unique(packed[rle.split(runs, packed)[1]])
+        return Cover(counts, reaching)
+
+
+def _within(runs: Runs, tile: Box) -> Runs:
+    first, last = np.searchsorted(runs[:, ROW], (tile.top, tile.bottom))
+    return pixels.both(runs[first:last], pixels.of_box(tile))
+
+
+def _runs(included: Iterable[Vertices] | None, ignored: Iterable[Vertices], grid: Grid) -> Runs:
+    def united(polygons: Iterable[Vertices]) -> Runs:
+        rings = [[np.array(polygon)[:, ::-1] + 0.5 - _NUDGE] for polygon in polygons]
+        return pixels.union(Drawing(rings).runs(grid)) if rings else pixels.NONE
+
+    runs = pixels.of_box(Box.of(grid.shape)) if included is None else united(included)
+    return pixels.without(runs, united(ignored))
