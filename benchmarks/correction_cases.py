@@ -46,7 +46,7 @@ def load_cases(name, options):
         folders = (options.data / "glas" / part for part in ("testA", "testB"))
         pairs = [pair for folder in folders for pair in labelled_pairs(folder)]
         model = load_model("glands")
-        return [_case(model, _pixels(image), PIXEL_SIZE, truth) for image, truth in pairs]
+        return [_case(model, *_read(pair), PIXEL_SIZE) for pair in pairs]
 
     from convert_starter import convert
 
@@ -56,32 +56,35 @@ def load_cases(name, options):
         if name == "ebhi-train":
             zoom = EBHI_PIXEL_SIZE / PIXEL_SIZE
             pairs = labelled_pairs(options.data / "ebhi" / "train")[::2]
-            return [_case(model, _pixels(im), EBHI_PIXEL_SIZE, truth, zoom) for im, truth in pairs]
-        pairs = labelled_pairs(options.data / "glas" / "train") * 2
-        return [
-            _case(model, *_perturbed(_pixels(image), seed), truth)
-            for seed, (image, truth) in enumerate(pairs)
-        ]
+            return [_case(model, *_read(pair), EBHI_PIXEL_SIZE, zoom) for pair in pairs]
+        pairs = labelled_pairs(options.data / "glas" / "train") * 4
+        return [_case(model, *_perturbed(*_read(pair), seed)) for seed, pair in enumerate(pairs)]
 
 
-def _pixels(path):
-    return np.asarray(as_image(path).levels[0])
+def _read(pair):
+    return np.asarray(as_image(pair[0]).levels[0]), read_label_image(pair[1])
 
 
-def _perturbed(image, seed):
-    """The model has seen these images, so it errs only if stain, focus and scale are off."""
-    random = np.random.default_rng(seed)
-    density = -np.log((image + 1.0) / 256)
+def _perturbed(image, truth, seed):
+    """The model has seen these images, so it errs only if shape, stain, focus and scale are off."""
+    random, knots = np.random.default_rng(seed), (6, 8)
+    shifts = [resize(random.normal(0, 20, knots), truth.shape, order=3) for _ in range(2)]
+    source = np.indices(truth.shape) + shifts
+    truth = label(ndimage.map_coordinates(truth, source, order=0, mode="mirror"))
+    truth[np.bincount(truth.ravel())[truth] < 200] = 0  # crumbs that the warp leaves at the edge
+    planes = [
+        ndimage.map_coordinates(p, source, order=1, mode="mirror")
+        for p in np.moveaxis(image, -1, 0)
+    ]
+    density = -np.log((np.stack(planes, -1) + 1.0) / 256)
     density = density @ (np.eye(3) + random.normal(0, 0.2, (3, 3))) * random.uniform(0.5, 1.4)
     blur = random.uniform(0, 3)
-    image = (256 * np.exp(-density) - 1).clip(0, 255)
-    image = ndimage.gaussian_filter(image, (blur, blur, 0)).astype(np.uint8)
-    return image, PIXEL_SIZE * random.choice([0.62, 0.7, 1.4, 1.6])
+    image = ndimage.gaussian_filter((256 * np.exp(-density) - 1).clip(0, 255), (blur, blur, 0))
+    return image.astype(np.uint8), truth, PIXEL_SIZE * random.uniform(0.7, 1.3)
 
 
-def _case(model, image, pixel_size, annotation, zoom=1):
-    result = segment(image, model, pixel_size)
-    truth = label(read_label_image(annotation))
+def _case(model, image, truth, pixel_size, zoom=1):
+    result, truth = segment(image, model, pixel_size), label(truth)
     shape = tuple(round(side * zoom) for side in truth.shape)
     maps = ModelMaps.of_result(result.arrays, Grid(shape, result.grid.shape))
     truth = resize(truth, shape, order=0, preserve_range=True, anti_aliasing=False)

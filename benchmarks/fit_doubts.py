@@ -18,6 +18,8 @@ from napari_cmdnet.editing.review import lattice_stride
 WITH_MAPS = dict.fromkeys(("FALSE", "MERGED", "PART"), signs.GLAND_SIGNS)
 SHAPE_ONLY = {"NARROW": ("waist",), "ODD": ("thinness", "at_edge", "touching")}
 PENALTY = 2
+EBHI_TRUST = 0.05
+"""Its truth joins glands that touch, so a false merge there often counts as right."""
 EITHER_WAY = {"smallness": (None, None), "touching": (None, None)}
 """Every other sign may only add doubt, which keeps the weights sane for other models and tissue."""
 
@@ -49,7 +51,8 @@ def examples(case, binary_truth):
         true = matching.truth.labels[place] - 1
         misses.append(dict(zip(signs.MISS_SIGNS, seen, strict=True)) | {"MISSED": true in unfound})
         unfound.discard(true)  # a second entry for the same gland is of no use
-    return glands, misses
+    source = {"binary truth": binary_truth}
+    return [row | source for row in glands], [row | source for row in misses]
 
 
 def fit(rows, fault, names):
@@ -57,10 +60,11 @@ def fit(rows, fault, names):
     mean, spread = values.mean(0), values.std(0)
     design = np.column_stack((np.ones(len(rows)), (values - mean) / spread))
     sign = np.array([1 if row[fault] else -1 for row in rows])
+    trust = np.array([EBHI_TRUST if row["binary truth"] else 1 for row in rows])
 
     def loss(weights):
         penalty = PENALTY * weights[1:] @ weights[1:]
-        return np.logaddexp(0, -sign * (design @ weights)).sum() + penalty
+        return trust @ np.logaddexp(0, -sign * (design @ weights)) + penalty
 
     bounds = [(None, None), *(EITHER_WAY.get(name, (0, None)) for name in names)]
     bias, *weights = minimize(loss, np.zeros(len(bounds)), bounds=bounds).x

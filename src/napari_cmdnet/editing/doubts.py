@@ -7,51 +7,64 @@ import numpy as np
 from napari_cmdnet.editing.signs import GLAND_SIGNS, MISS_SIGNS
 from napari_cmdnet.geometry import Box
 
-FALSE, MERGED, PART = "may not be a gland", "a boundary may run through it", "may be only a part"
+FALSE, MERGED, PART = "may not be a gland", "a boundary may run through it", "may be a fragment"
 NARROW, ODD, MISSED, FINE = "has a narrow waist", "has an odd shape", "may be missed", "looks right"
 REASONS = FALSE, MERGED, PART, NARROW, ODD, MISSED, FINE
 
 # Logistic regressions, as printed by benchmarks/fit_doubts.py.
 WITH_MAPS = {
     FALSE: {
-        "bias": -3.11,
-        "unsure": 0.77,
-        "smallness": 1.01,
-        "at_edge": 0.94,
-        "inner_contour": 0.09,
-        "open_outline": 1.94,
-        "weak_wall": 1.23,
-        "touching": -0.25,
+        "bias": 0.13,
+        "unsure": 1.12,
+        "smallness": 0.37,
+        "at_edge": 0.5,
+        "inner_contour": 0.07,
+        "open_outline": 1.93,
+        "touching": -0.98,
+        "haze": 0.78,
     },
     MERGED: {
-        "bias": -6.55,
-        "smallness": -0.55,
-        "at_edge": 0.73,
-        "inner_ridge": 2.44,
-        "core_waist": 0.49,
-        "waist": 1.72,
-        "open_outline": 1.87,
-        "weak_wall": 0.48,
-        "touching": 2.11,
+        "bias": -3.04,
+        "smallness": -0.28,
+        "at_edge": 0.21,
+        "inner_contour": 0.17,
+        "inner_ridge": 0.89,
+        "core_waist": 1.82,
+        "waist": 1.36,
+        "touching": -2.09,
+        "pocket": 4.63,
+        "haze": 0.37,
     },
     PART: {
-        "bias": 0.96,
-        "unsure": 1.06,
-        "smallness": 0.2,
-        "thinness": 0.29,
-        "inner_contour": 0.77,
-        "inner_ridge": 0.15,
-        "open_outline": 1.62,
-        "spill": 3.28,
-        "weak_wall": 0.86,
-        "touching": -1.46,
+        "bias": 0.24,
+        "smallness": 0.51,
+        "at_edge": 0.23,
+        "thinness": 0.27,
+        "inner_contour": 0.2,
+        "inner_ridge": 0.91,
+        "spill": 0.72,
+        "weak_wall": 4.0,
+        "touching": -6.21,
+        "haze": 1.34,
     },
 }
 SHAPE_ONLY = {
-    NARROW: {"bias": -4.27, "waist": 6.78},
-    ODD: {"bias": -4.42, "thinness": 0.11, "at_edge": 0.87, "touching": 7.96},
+    NARROW: {"bias": -4.18, "waist": 6.22},
+    ODD: {"bias": -4.0, "thinness": 0.26, "at_edge": 0.32, "touching": 11.07},
 }
-MISSES = {MISSED: {"bias": -2.8, "peak": 0.5, "mean": 3.8, "size": 0.54, "touching": -0.31}}
+MISSES = {
+    MISSED: {
+        "bias": -2.78,
+        "peak": 0.55,
+        "mean": 3.83,
+        "size": 0.43,
+        "at_edge": 0.27,
+        "touching": -0.52,
+        "depth": 0.15,
+    }
+}
+_WORTH = {MERGED: 1.3, NARROW: 1.3, PART: 1.4, MISSED: 0.7}
+"""Against a false gland. A merge or a fragment often stands for more than one wrong object."""
 _WORTH_A_REASON = 0.1
 
 
@@ -83,8 +96,8 @@ def of_miss(signs: list[float]) -> float:
 
 
 def _weighed(signs: dict[str, float], faults: dict[str, dict[str, float]]) -> tuple[float, str]:
-    """The chance of any of the faults, and the likeliest one."""
+    """A score that rises with the number of wrong objects to expect, and the likeliest fault."""
     odds = [sum(w * signs.get(name, 1) for name, w in fault.items()) for fault in faults.values()]
     chances = 1 / (1 + np.exp(-np.array(odds)))
-    score = float(1 - np.prod(1 - chances))
+    score = float(1 - np.exp(-chances @ [_WORTH.get(fault, 1) for fault in faults]))
     return score, [*faults][chances.argmax()] if score >= _WORTH_A_REASON else FINE

@@ -29,13 +29,15 @@ GLAND_SIGNS = (
     "spill",
     "weak_wall",
     "touching",
+    "pocket",
+    "haze",
 )
 MISS_SIGNS = ("peak", "mean", "size", "at_edge", "touching", "depth")
 RIM = 4
 """Lattice pixels around a gland that belong to its signs."""
 _TILE = 1024
-_MISS_LEVEL = 32
-_MIN_MISS = 24
+_MISS_LEVEL = 16
+_MIN_MISS = 10
 _MISS_CLEARANCE = 3
 
 Place = tuple[int, int]
@@ -121,6 +123,11 @@ def gland_signs(patch: Patch, label: int) -> tuple[list[float], Place] | None:
         seen["spill"] = spill / max(ring, 1)
         seen["weak_wall"] = np.sqrt(weak / area**0.5)
         seen["inner_ridge"] = np.sqrt((contour * (depth > 2 * RIM)).max() / 255)
+        seen["haze"] = np.log((objects * (255.0 - objects)).mean() / 255**2 + 0.002)
+        # A pocket behind a contour is a gland whose core was too small to be one of its own.
+        calm = np.pad(np.where(mask, np.minimum(255 - contour, objects).clip(1), 0), 1)
+        top, saddle, _ = masks.deepest_saddle(calm, 12)
+        seen["pocket"] = np.sqrt((top - saddle) / 255)
         core = masks.depth(mask & (contour < 24) & (objects > 200)).clip(max=max(mask.shape))
         seen["core_waist"], between = _waist(core, area)
         if seen["core_waist"] > max(waist, 0.3) and mask.flat[between]:
