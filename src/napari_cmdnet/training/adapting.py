@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from napari_cmdnet.geometry import Box, round_up
 from napari_cmdnet.inference.devices import fastest_dtype
-from napari_cmdnet.models.card import Card
+from napari_cmdnet.models.card import Card, FixedShape
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.training.colours import recoloured
 from napari_cmdnet.training.crops import Batch, Crops
@@ -24,6 +24,7 @@ from napari_cmdnet.training.samples import Sample
 
 _SMALLEST_WEIGHT = 0.004
 _GPU_BATCH_FACTOR = 2
+_LARGEST_CROP = 256
 _VALIDATION_SIDE = 384
 _VALIDATION_CROPS = 16
 
@@ -46,7 +47,7 @@ SAME_KIND = Recipe(
     rate=8e-3, bias_rate=1e-3, anchor=0.45, batch=6, zoom=0.55, colour=2.2, inner_contour=0.3
 )
 NEW_KIND = Recipe(
-    rate=2e-2, bias_rate=3e-3, anchor=0.0, batch=6, zoom=0.5, colour=1.0, inner_contour=1.0
+    rate=2e-2, bias_rate=3e-3, anchor=0.0, batch=6, zoom=0.5, colour=2.0, inner_contour=1.0
 )
 
 
@@ -62,8 +63,12 @@ class Adapter:
     ) -> None:
         self._network, self._card, self._recipe, self._device = network, card, recipe, device
         self._random = np.random.default_rng(seed)
-        contour_radius = network.contour_radius
-        self._crops = Crops(samples, network.training_crop, contour_radius, device, self._random)
+        side, self._count = network.training_crop, recipe.batch
+        if isinstance(card.sizing, FixedShape):  # such a model has only ever seen whole pictures
+            side = round_up(min(card.sizing.side, _LARGEST_CROP), network.alignment)
+            self._count = max(self._count * network.training_crop**2 // side**2, 1)
+        self._count *= 1 if device.type == "cpu" else _GPU_BATCH_FACTOR
+        self._crops = Crops(samples, side, network.contour_radius, device, self._random)
         self._live = folded(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         for parameter in self._live.settled_parameters():
             parameter.requires_grad_(False)
@@ -98,8 +103,7 @@ class Adapter:
         return [Group(parameters, rate) for rate, parameters in by_rate.items()]
 
     def _batch_loss(self) -> Tensor:
-        recipe, random = self._recipe, self._random
-        count = recipe.batch * (1 if self._device.type == "cpu" else _GPU_BATCH_FACTOR)
+        recipe, random, count = self._recipe, self._random, self._count
         pixels, target, weight = self._crops.draw(count, recipe.zoom)
         strengths = recipe.colour * random.random(count)
         pixels = recoloured(pixels, self._card.normalisation, strengths, random)

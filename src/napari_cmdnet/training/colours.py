@@ -49,8 +49,8 @@ def recoloured(
         x = torch.baddbmm(shift, tensor(balance * contrast * (_GREY + chroma)), x)
         x = x.clamp_(0, 1).sub_(mean).div_(deviation)
     else:
-        gain = np.exp(jitter(0.6) + jitter(0.1, 3, 1))
-        x = torch.addcmul(tensor(jitter(0.5) + jitter(0.15, 3, 1)), x, tensor(gain))
+        gain = np.exp(jitter(0.3) + jitter(0.05, 3, 1))
+        x = torch.addcmul(tensor(jitter(0.25) + jitter(0.08, 3, 1)), x, tensor(gain))
     x = x.reshape(pixels.shape)
     padded = F.pad(x, (1, 1, 1, 1), "replicate")
     rows = padded[:, :, :-2] + padded[:, :, 1:-1] + padded[:, :, 2:]

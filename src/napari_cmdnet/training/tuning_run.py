@@ -131,7 +131,7 @@ class TuningRun:
             return card, False
         card = kinds.card_for_new_kind(annotations, card, network)
         self._notes.append(
-            f"This is new to the model '{card.name}', so the new model is for such {named or UNNAMED_OBJECTS} "
+            f"These are new to the model '{card.name}', so the new model is for their kind "
             f"alone. From the annotations: {card.facts()['Input'].lower()}, smallest area "
             f"{card.labelling.min_area:g} {'µm²' if card.pixel_size else 'model pixels'}."
         )
