@@ -9,6 +9,7 @@ from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference import engine
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.inference.painting import renumber
 from napari_cmdnet.inference.tiling import Area, cells_of, dilated
 from napari_cmdnet.models.card import Labelling
 from napari_cmdnet.storage.result import ResultArrays
@@ -30,5 +31,7 @@ class Preview:
             stride = engine.predictor_of(job).network.rate_stride
             self._arrays = ResultArrays(shape, stride, sparse=True)
         arrays, wanted = self._arrays.unlabelled(), cells_of([box], shape)
-        engine.run(job, arrays, Area(wanted, dilated(wanted, _REACH_CELLS)), monitor)
-        return arrays.labels[0].read(box)
+        count = engine.run(job, arrays, Area(wanted, dilated(wanted, _REACH_CELLS)), monitor)
+        labels = arrays.labels[0].read(box)
+        renumber(labels, count)
+        return labels

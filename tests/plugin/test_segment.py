@@ -1,0 +1,268 @@
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import PIL.Image
+import pytest
+import tifffile
+from napari.layers.utils.stack_utils import split_rgb
+from npe2 import PluginManifest
+from qtpy.QtWidgets import QFileDialog
+from support.nuclei import nuclei_field
+from support.slides import tissue
+from support.window import add_sample, click, press_segment, wait_for
+
+from napari_cmdnet import score, segment
+from napari_cmdnet.inference.predictor import Predictor
+from napari_cmdnet.plugin.result_layers import LABELS, RATE
+from napari_cmdnet.plugin.segment.widget import ALL_PLANES, COLOURS, REGIONS, VIEW
+
+MICRONS = {"scale": (1.24, 1.24), "units": "um"}
+
+
+@pytest.fixture(scope="module")
+def pixels():
+    return tissue(1, 1)
+
+
+@pytest.fixture(scope="module")
+def expected(pixels):
+    return segment(pixels, pixel_size=1.24).labels
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Keeps a run inside the network until it is cancelled or this event is set."""
+    release, predict = threading.Event(), Predictor.predict
+
+    def hold(self, windows, tta, check):
+        while not release.wait(0.01):
+            check()
+        return predict(self, windows, tta, check)
+
+    monkeypatch.setattr(Predictor, "predict", hold)
+    return release
+
+
+def trigger(menu, *titles):
+    menu.aboutToShow.emit()
+    (action,) = (a for a in menu.actions() if a.text().replace("&", "").startswith(titles[0]))
+    return trigger(action.menu(), *titles[1:]) if titles[1:] else action.trigger()
+
+
+def test_from_the_menus_to_the_layers(make_napari_viewer, npe2pm, qtbot, sample):
+    npe2pm.register(PluginManifest.from_distribution("napari-cmdnet"))
+    viewer = make_napari_viewer(show=True)
+    trigger(viewer.window.file_menu, "Open Sample", "Colon glands")
+    trigger(viewer.window.plugins_menu, "CMD-Net", "Segment")
+    (widget,) = viewer.window.dock_widgets.values()
+    assert (widget.pixel_size.value.value(), widget.pixel_size.note.text()) == (0.62, "An estimate")
+    assert viewer.canvas.overlays.scale_bar.visible
+    output = press_segment(qtbot, widget)
+    assert widget.bar.message.text().startswith("3 glands")
+    assert len(viewer.layers) == 5
+    assert viewer.layers.selection.active is viewer.layers[-1] is output.labels
+    assert output.layers[RATE].visible
+    np.testing.assert_array_equal(output.labels.data, segment(sample, pixel_size=0.62).labels)
+    shown = viewer.screenshot(flash=False)
+    output.labels.visible = output.layers[RATE].visible = False
+    assert (viewer.screenshot(flash=False) != shown).any(2).mean() > 0.2
+
+
+def test_opening_the_widget_does_not_import_torch():
+    script = (
+        "import sys; from qtpy.QtWidgets import QApplication; application = QApplication([]);"
+        "from napari.components import ViewerModel; viewer = ViewerModel();"
+        "from napari_cmdnet.plugin.segment.widget import SegmentWidget;"
+        "widget = SegmentWidget(viewer); widget.show(); application.processEvents();"
+        "sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def corners(layer, shape):
+    """In the world, of the first `shape` pixels of the layer's last two dimensions."""
+    lead = [0] * (layer.ndim - 2)
+    return [
+        layer.data_to_world([*lead, y - 0.5, x - 0.5])[-2:]
+        for y in (0, shape[0])
+        for x in (0, shape[1])
+    ]
+
+
+def assert_on_image(output, image):
+    for role, layer in output.layers.items():
+        shape = np.divide(output.job.grid.shape, 8) if role == RATE else layer.level_shapes[0][-2:]
+        np.testing.assert_allclose(
+            corners(layer, shape), corners(image, output.job.grid.image_shape), atol=1e-6
+        )
+        assert layer.units[-2:] == image.units[-2:]
+
+
+@pytest.mark.filterwarnings("ignore:Non-orthogonal slicing")
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_outputs_lie_on_the_image_under_any_transform(
+    viewer, segment_widget, qtbot, pixels, channels_first
+):
+    data = pixels[:201, :233].transpose(2, 0, 1) if channels_first else pixels[:201, :233]
+    image = viewer.add_image(
+        data,
+        scale=(1,) * channels_first + (700, 900),
+        units=("pixel",) * channels_first + ("nm", "nm"),
+        translate=(5000, -12_345),
+        rotate=31,
+        affine=[[0.8, 0.3, 70], [0, -1.1, 9], [0, 0, 1]],
+    )
+    output = press_segment(qtbot, segment_widget)
+    assert output.job.source.pixel_size == (0.7, 0.9)
+    assert output.labels.data.shape == (201, 233)
+    assert_on_image(output, image)
+    image.translate = image.translate + 1000 * (np.arange(image.ndim) >= channels_first)
+    image.rotate = 5
+    assert_on_image(output, image)
+
+
+def test_an_unknown_pixel_size_is_asked_for_and_kept_with_its_image(
+    viewer, segment_widget, qtbot, pixels
+):
+    first = viewer.add_image(pixels, scale=(2, 2))
+    assert press_segment(qtbot, segment_widget) is None
+    assert "pixel size" in segment_widget.bar.message.text()
+    click(qtbot, segment_widget.pixel_size.presets["10×"])
+    assert press_segment(qtbot, segment_widget).job.source.pixel_size == (1, 1)
+    microns, length = segment_widget.pixel_size.ruler.bar()
+    assert segment_widget.pixel_size.ruler.isVisible()
+    assert length == pytest.approx(microns * 2 * viewer.scene.camera.zoom)
+    assert tuple(first.scale) == (2, 2)
+    viewer.add_image(pixels[::-1])
+    assert segment_widget.pixel_size.value.value() == 0
+
+
+def test_the_files_pixel_size_is_used_where_naparis_reader_ignored_it(
+    viewer, segment_widget, pixels, tmp_path
+):
+    tifffile.imwrite(
+        tmp_path / "a.tif", pixels, resolution=(20_000, 20_000), resolutionunit="CENTIMETER"
+    )
+    viewer.open(tmp_path / "a.tif", plugin="napari")
+    assert segment_widget.pixel_size.value.value() == 0.5
+
+
+def test_thresholds_relabel_without_the_network(viewer, segment_widget, qtbot, monkeypatch):
+    add_sample(viewer)
+    labels = press_segment(qtbot, segment_widget).labels
+    monkeypatch.delattr(Predictor, "predict")
+    segment_widget.thresholds.numbers["min_area"].setValue(10_000)
+    wait_for(qtbot, lambda: labels.data.max() == 2 and segment_widget.runner.is_idle)
+    assert len(viewer.layers) == 5
+
+
+@pytest.mark.parametrize("edit", ["brush", "console", "assignment"])
+def test_an_edited_layer_is_never_overwritten(
+    viewer, segment_widget, qtbot, pixels, expected, edit
+):
+    viewer.add_image(pixels, **MICRONS)
+    labels = press_segment(qtbot, segment_widget).labels
+    assert press_segment(qtbot, segment_widget).labels is labels
+    if edit == "brush":
+        labels.paint((200, 230), 9)
+    elif edit == "console":
+        labels.data[200, 230] = 9
+    else:
+        labels.data = np.full_like(labels.data, 9)
+    fresh = press_segment(qtbot, segment_widget).labels
+    assert (fresh is not labels, labels in viewer.layers, labels.data[200, 230]) == (True, True, 9)
+    np.testing.assert_array_equal(fresh.data, expected)
+
+
+def test_drawn_regions_and_the_view_limit_the_run(viewer, segment_widget, qtbot, pixels, expected):
+    viewer.add_image(pixels, translate=(500, 900), **MICRONS)
+    only = expected == expected[200, 160]
+    assert 0 < only.sum() < (expected > 0).sum()
+    centre = np.array([200, 160]) * 1.24 + (500, 900)
+    segment_widget.area.setCurrentText(REGIONS)
+    assert press_segment(qtbot, segment_widget) is None
+    viewer.layers["regions"].add_ellipses([[(200, 160), (9, 9)]])
+    assert score(press_segment(qtbot, segment_widget).labels.data, only).dice > 0.99
+    segment_widget.area.setCurrentText(VIEW)
+    viewer.scene.camera.center, viewer.scene.camera.zoom = centre, 40
+    output = press_segment(qtbot, segment_widget)
+    np.testing.assert_allclose(output.job.regions[0].mean(0), (200, 160))
+    assert score(output.labels.data, only).dice > 0.99
+
+
+def test_one_layer_per_channel(viewer, segment_widget, qtbot, pixels, expected):
+    picture = viewer.add_image(pixels, **MICRONS)
+    viewer.layers.remove(picture)
+    viewer.layers.extend(split_rgb(picture)[::-1])
+    np.testing.assert_array_equal(press_segment(qtbot, segment_widget).labels.data, expected)
+
+
+def test_this_plane_or_all_planes(viewer, segment_widget, qtbot):
+    stack = np.stack([nuclei_field(seed, (64, 96))[0] for seed in range(3)])
+    viewer.add_image(stack, scale=(5, 1, 1))
+    segment_widget.model.setCurrentText("nuclei")
+    assert segment_widget.planes.currentText() == COLOURS
+    segment_widget.planes.setCurrentIndex(0)
+    viewer.dims.set_point(0, 10)
+    labels = press_segment(qtbot, segment_widget).labels
+    np.testing.assert_array_equal(labels.data[0], segment(stack[2], "nuclei").labels)
+    assert tuple(labels.data_to_world((0, 0, 0))) == (10, 0, 0)
+    segment_widget.planes.setCurrentText(ALL_PLANES)
+    output = press_segment(qtbot, segment_widget)
+    assert (output.labels.data.shape, output.labels.data.max()) == ((3, 64, 96), 18)
+    assert labels in viewer.layers
+
+
+def test_cancel_leaves_no_layers_and_the_next_run_works(viewer, segment_widget, qtbot, held):
+    add_sample(viewer)
+    click(qtbot, segment_widget.segment_button)
+    assert not segment_widget.segment_button.isEnabled()
+    click(qtbot, segment_widget.bar.cancel_button)
+    wait_for(qtbot, lambda: segment_widget.runner.is_idle)
+    assert (len(viewer.layers), segment_widget.bar.message.text()) == (1, "Cancelled.")
+    held.set()
+    assert press_segment(qtbot, segment_widget).result.count == 3
+
+
+def test_layers_may_be_renamed_or_deleted_during_a_run(viewer, segment_widget, qtbot, held):
+    image = add_sample(viewer)
+    click(qtbot, segment_widget.segment_button)
+    viewer.layers.remove(image)
+    wait_for(qtbot, lambda: segment_widget.runner.is_idle)
+    assert not viewer.layers
+    viewer.layers.append(image)
+    click(qtbot, segment_widget.segment_button)
+    image.name = "<b>renamed</b>"
+    held.set()
+    wait_for(qtbot, lambda: segment_widget.runner.is_idle)
+    viewer.layers.remove(segment_widget.workspace.output.labels)
+    assert LABELS in press_segment(qtbot, segment_widget).layers
+    assert (len(viewer.layers), segment_widget.image.currentText()) == (5, "<b>renamed</b>")
+
+
+def test_failures_are_shown(viewer, segment_widget, qtbot, monkeypatch, tmp_path):
+    viewer.add_image(np.full((50, 50), np.inf), contrast_limits=(0, 1), **MICRONS)
+    press_segment(qtbot, segment_widget)
+    assert "infinite" in segment_widget.bar.message.text()
+    (tmp_path / "a.safetensors").write_text("text")
+    monkeypatch.setattr(
+        QFileDialog, "getOpenFileName", lambda *_: (str(tmp_path / "a.safetensors"), "")
+    )
+    segment_widget.model.setCurrentText("From a file…")
+    assert "not a whole safetensors file" in segment_widget.bar.message.text()
+    assert segment_widget.model.currentText() == "glands"
+
+
+def test_a_folder_from_the_widget(viewer, segment_widget, qtbot, pixels, expected, tmp_path):
+    viewer.add_image(pixels, **MICRONS)
+    PIL.Image.fromarray(pixels).save(tmp_path / "a.png")
+    (tmp_path / "b.png").write_text("broken")
+    folder = segment_widget.folder
+    folder.same_pixel_size.setChecked(True)
+    folder.start(tmp_path, tmp_path / "out")
+    wait_for(qtbot, lambda: not folder.bar.is_busy)
+    assert folder.bar.message.text() == "1 done, 0 skipped, 1 failed"
+    assert "b.png: FAILED" in folder.log.toPlainText()
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "out/a_cmdnet.tif"), expected)

@@ -1,0 +1,22 @@
+"""The default path scores on real data what the model cards say."""
+
+import pytest
+
+from napari_cmdnet import evaluate, load_model
+
+
+@pytest.mark.parametrize(
+    ("model", "test_set", "folder", "pixel_size"),
+    [
+        ("glands", "GlaS testA", "glas/testA", 0.62),
+        ("glands", "GlaS testB", "glas/testB", 0.62),
+        ("nuclei", "DSB 2018 test", "dsb2018/test", None),
+        ("pap-smear-small", "Herlev test", "herlev/test", None),
+    ],
+)
+def test_the_card_is_true(data, model, test_set, folder, pixel_size):
+    (claimed,) = (score for score in load_model(model).card.scores if score.test_set == test_set)
+    measured = evaluate(data / folder, model, pixel_size)
+    for name in ("f1", "dice", "pixel_dice"):
+        if claim := getattr(claimed, name):
+            assert getattr(measured, name) >= claim - 0.005, name
