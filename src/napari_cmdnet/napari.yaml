@@ -7,6 +7,24 @@ contributions:
     - id: napari-cmdnet.segment
       title: Segment
       python_name: napari_cmdnet.plugin.segment.widget:SegmentWidget
+    - id: napari-cmdnet.correct
+      title: Correct
+      python_name: napari_cmdnet.plugin.correct.widget:CorrectWidget
+    - id: napari-cmdnet.finetune
+      title: Fine-tune
+      python_name: napari_cmdnet.plugin.finetune.widget:FineTuneWidget
+    - id: napari-cmdnet.rates
+      title: Rate field
+      python_name: napari_cmdnet.plugin.rates.widget:RateFieldWidget
+    - id: napari-cmdnet.measure
+      title: Measure and export
+      python_name: napari_cmdnet.plugin.measure.widget:MeasureWidget
+    - id: napari-cmdnet.read_outlines
+      title: Open QuPath GeoJSON or ImageJ ROIs as labels
+      python_name: napari_cmdnet.plugin.importing:get_reader
+    - id: napari-cmdnet.write_labels
+      title: Save labels
+      python_name: napari_cmdnet.plugin.writers:write_labels
     - id: napari-cmdnet.read
       title: Open a slide, image or result
       python_name: napari_cmdnet.plugin.readers:get_reader
@@ -14,13 +32,40 @@ contributions:
       title: Colon glands
       python_name: napari_cmdnet.plugin.readers:sample_layers
   widgets:
-    - command: napari-cmdnet.segment
-      display_name: Segment
-      tabify: true
+    - {command: napari-cmdnet.segment, display_name: Segment, tabify: true}
+    - {command: napari-cmdnet.correct, display_name: Correct, tabify: true}
+    - {command: napari-cmdnet.finetune, display_name: Fine-tune, tabify: true}
+    - {command: napari-cmdnet.rates, display_name: Rate field, tabify: true}
+    - {command: napari-cmdnet.measure, display_name: Measure and export, tabify: true}
   menus:
     napari/layers/segment:
       - command: napari-cmdnet.segment
+      - command: napari-cmdnet.finetune
+    napari/layers/annotate:
+      - command: napari-cmdnet.correct
+    napari/layers/measure:
+      - command: napari-cmdnet.rates
+      - command: napari-cmdnet.measure
+  writers:
+    - command: napari-cmdnet.write_labels
+      display_name: Label TIFF
+      layer_types: [labels]
+      filename_extensions: [.tif, .tiff]
+    - command: napari-cmdnet.write_labels
+      display_name: QuPath GeoJSON
+      layer_types: [labels]
+      filename_extensions: [.geojson]
+    - command: napari-cmdnet.write_labels
+      display_name: ImageJ ROIs
+      layer_types: [labels]
+      filename_extensions: [.zip]
+    - command: napari-cmdnet.write_labels
+      display_name: OME-Zarr labels
+      layer_types: [labels]
+      filename_extensions: [.zarr]
   readers:
+    - command: napari-cmdnet.read_outlines
+      filename_patterns: ["*.geojson", "*.roi", "*.zip"]
     - command: napari-cmdnet.read
       accepts_directories: true
       filename_patterns:

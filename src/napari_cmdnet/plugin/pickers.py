@@ -34,7 +34,7 @@ class ModelPicker(Choice):
         super().__init__()
         self._workspace = workspace
         self.currentIndexChanged.connect(self._chosen)
-        workspace.model_changed.connect(self._refresh)
+        workspace.models_changed.connect(self._refresh)
         self._refresh()
 
     def _refresh(self) -> None:

@@ -28,7 +28,11 @@ def get_reader(path: str | list[str]) -> Callable[[Any], list[LayerData]] | None
 
 
 def read_layers(path: str | Path) -> list[LayerData]:
+    from napari_cmdnet.plugin import importing  # which builds on this module
+
     path = Path(path).absolute()
+    if importing.is_exported_labels(path):
+        return importing.read_labels(path)
     if is_result(path):
         return _result_layers(path)
     if path.suffix == PARTIAL:

@@ -1,6 +1,7 @@
 """What the widgets of one viewer share: the current image, model and project, and the outputs."""
 
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -8,7 +9,8 @@ from napari.components import ViewerModel
 from napari.layers import Layer
 from qtpy.QtCore import QObject, Signal
 
-from napari_cmdnet.models.model import Model, bundled_names, load_model
+from napari_cmdnet.errors import CmdnetError
+from napari_cmdnet.models.model import SUFFIX, Model, bundled_names, load_model
 from napari_cmdnet.plugin.inputs import Input, inputs_of
 from napari_cmdnet.plugin.outputs import Output
 from napari_cmdnet.storage.locations import default_project
@@ -19,6 +21,8 @@ class Workspace(QObject):
 
     inputs_changed = Signal()
     """The images on offer, their names, the current one or its pixel size."""
+    models_changed = Signal()
+    """The models on offer, or the current one."""
     model_changed = Signal()
     project_changed = Signal()
     outputs_changed = Signal()
@@ -40,9 +44,9 @@ class Workspace(QObject):
         self._viewer = weakref.ref(viewer)
         self.inputs: list[Input] = []
         self.input: Input | None = None
-        self.models = [load_model(name) for name in bundled_names()]
-        self.model = load_model()
         self.project: Path = default_project()
+        self.models = _models_on_offer(self.project)
+        self.model = load_model()
         self.outputs: list[Output] = []
         """Oldest first."""
         viewer.layers.events.inserted.connect(self._layers_changed)
@@ -74,11 +78,14 @@ class Workspace(QObject):
         if model not in self.models:
             self.models = [known for known in self.models if known.path != model.path] + [model]
         self.model = model
+        self.models_changed.emit()
         self.model_changed.emit()
 
     def choose_project(self, folder: Path) -> None:
         self.project = folder
+        self.models = list(dict.fromkeys([*_models_on_offer(folder), self.model]))
         self.project_changed.emit()
+        self.models_changed.emit()
 
     def add_output(self, output: Output) -> None:
         """Or make it the newest."""
@@ -104,3 +111,12 @@ class Workspace(QObject):
 
     def _input_edited(self) -> None:
         self.inputs_changed.emit()
+
+
+def _models_on_offer(project: Path) -> list[Model]:
+    """The bundled ones, then those tuned in the project."""
+    models = [load_model(name) for name in bundled_names()]
+    for path in sorted((project / "models").glob(f"*{SUFFIX}")):
+        with suppress(CmdnetError):  # picked from a file, it says what is wrong with it
+            models.append(load_model(path))
+    return models

@@ -4,7 +4,6 @@ import json
 import secrets
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ _BLOCK = 4 * CHUNK[0]
 def write_label_zarr(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
     import zarr
 
-    from napari_cmdnet.storage.ome_metadata import _create_image
+    from napari_cmdnet.storage.ome_metadata import create_image
 
     if labels.stack_shape:
         raise InputError("An OME-Zarr export holds one plane. Export a stack as TIFF.")
@@ -34,10 +33,7 @@ def write_label_zarr(path: Path, labels: LabelSet, progress: Progress = unwatche
     try:
         with writing(path):
             grid, kind = labels.grid, {"image-label": {}}
-            place: Any = SimpleNamespace(
-                grid=grid, grid_shape=grid.shape, pixel_size=labels.pixel_size
-            )
-            _create_image(temporary, "labels", place, 1, "uint32", kind)
+            create_image(temporary, "labels", grid, labels.pixel_size, 1, "uint32", kind)
             zarr.open_group(temporary).attrs[EXPORT_KEY] = labels.record()
             shapes = enumerate(pyramid.level_shapes(grid.shape))
             copy_labels(labels.labels, [_level(temporary, *level) for level in shapes], progress)

@@ -6,7 +6,8 @@ from typing import Any
 import zarr
 from zarr.codecs import ZstdCodec
 
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.geometry import Box, Grid
+from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.storage.chunked import CHUNK
 from napari_cmdnet.storage.provenance import Provenance
 from napari_cmdnet.storage.pyramid import level_shapes
@@ -18,33 +19,40 @@ _VERSION = {"version": "0.5"}
 
 def create_hierarchy(path: Path, provenance: Provenance, rate_stride: int | None) -> None:
     """The probabilities are the image at the root; labels and rate field are groups in it."""
+    place = provenance.grid, provenance.pixel_size
     window = {"min": 0, "max": 255, "start": 0, "end": 255}
     channels = [
         {"label": label, "color": colour, "active": True, "window": window}
         for label, colour in (("object probability", "00FF00"), ("contour probability", "FF00FF"))
     ]
-    _create_image(path, "probabilities", provenance, 1, "uint8", {"omero": {"channels": channels}})
+    create_image(path, "probabilities", *place, 1, "uint8", {"omero": {"channels": channels}})
     attributes: Any = {"ome": {**_VERSION, "labels": ["objects"]}}
     zarr.create_group(path / "labels", attributes=attributes)
     source = {"image-label": {"source": {"image": "../../"}}}
-    _create_image(path / LABELS, provenance.objects, provenance, 1, "uint32", source)
+    create_image(path / LABELS, provenance.objects, *place, 1, "uint32", source)
     if rate_stride:
-        _create_image(path / RATE, "rate field", provenance, rate_stride, "float32", {})
+        create_image(path / RATE, "rate field", *place, rate_stride, "float32", {})
 
 
-def _create_image(
-    path: Path, name: str, provenance: Provenance, stride: int, dtype: str, extra: dict[str, Any]
+def create_image(
+    path: Path,
+    name: str,
+    grid: Grid,
+    pixel_size: PixelSize | None,
+    stride: int,
+    dtype: str,
+    extra: dict[str, Any],
 ) -> None:
     channels = len(extra.get("omero", {}).get("channels", ()))
     lead = (1,) * bool(channels)
-    unit = {"unit": "micrometer"} if provenance.pixel_size else {}
+    unit = {"unit": "micrometer"} if pixel_size else {}
     axes = [{"name": "c", "type": "channel"}] * len(lead)
     axes += [{"name": axis, "type": "space", **unit} for axis in "yx"]
-    shapes = level_shapes(Box.of(provenance.grid_shape).coarser(stride).shape)
+    shapes = level_shapes(Box.of(grid.shape).coarser(stride).shape)
     datasets = []
     for level in range(len(shapes)):
-        steps = [step * stride * 2**level for step in provenance.grid.step]
-        sizes = list(zip(steps, provenance.pixel_size or (1, 1), strict=True))
+        steps = [step * stride * 2**level for step in grid.step]
+        sizes = list(zip(steps, pixel_size or (1, 1), strict=True))
         scale = [1.0] * len(lead) + [step * size for step, size in sizes]
         # Coordinates are pixel centres, with the image's first pixel at 0.
         translation = [0.0] * len(lead) + [(step - 1) / 2 * size for step, size in sizes]

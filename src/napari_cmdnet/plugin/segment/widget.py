@@ -12,6 +12,7 @@ from napari_cmdnet.inference.job import Job, Polygon, Settings
 from napari_cmdnet.models.card import Labelling
 from napari_cmdnet.plugin import regions
 from napari_cmdnet.plugin.controls import Choice, Fold, JobBar, Panel, Text, button, form, row
+from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.inputs import IS_STACK, Input
 from napari_cmdnet.plugin.launch import add_layers
 from napari_cmdnet.plugin.pickers import ImagePicker, ModelPicker
@@ -34,6 +35,7 @@ class SegmentWidget(Panel):
     def __init__(self, napari_viewer: Any) -> None:
         super().__init__()
         workspace = self.workspace = Workspace.of(napari_viewer)
+        Sessions.of(workspace)  # from now on, paint on an output is saved
         self.image = ImagePicker(workspace)
         self.open_button = self._make_open_button()
         self.model = ModelPicker(workspace)
