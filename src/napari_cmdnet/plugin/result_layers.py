@@ -1,10 +1,13 @@
 """The data and looks of the layers that show a result. It may be prepared on any thread."""
 
+import colorsys
 import zlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from napari.layers import Layer
+from napari.utils.colormaps import CyclicLabelColormap
 
 from napari_cmdnet.geometry import Box, Grid
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
@@ -12,9 +15,14 @@ from napari_cmdnet.lazy import Computed
 from napari_cmdnet.plugin.inputs import OUTPUT
 from napari_cmdnet.storage.pyramid import Pyramid
 from napari_cmdnet.storage.result import CERTAIN, ResultArrays
+from napari_cmdnet.storage.zarr_result import ZarrResult
 
 LABELS, RATE, OBJECT, CONTOUR = "labels", "rate field", "object probability", "contour probability"
 LABEL_OPACITY = 0.5
+IN_PIXELS, IN_MICRONS = "(px)", "(µm)"
+"""In the rate layer's name, because napari's colour bar has no title."""
+_MOST_PIXELS_OUTLINED = 1 << 22
+"""napari takes over 50 ms to outline more."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,27 @@ def lazy_contents(grid: Grid, arrays: ResultArrays, objects: str) -> dict[str, C
     return {LABELS: labels, **_maps(grid, arrays)}
 
 
+def dress(layer: Layer, role: str) -> None:
+    """The looks that a layer's constructor does not take. Outlines leave the rate field clear."""
+    if role == RATE:
+        layer.colorbar.visible = True
+    elif role == LABELS:
+        layer.colormap = _bright_colours()
+        if layer.multiscale or _can_be_outlined(layer.data.shape):
+            layer.contour, layer.opacity = 2, 1
+
+
+def _can_be_outlined(shape: tuple[int, ...]) -> bool:
+    return shape[-2] * shape[-1] <= _MOST_PIXELS_OUTLINED
+
+
+def _bright_colours() -> CyclicLabelColormap:
+    """None is dark, and none is among the greens and yellows of the rate field."""
+    hues = (0.48 + 0.62 * (np.arange(48) * 0.618 % 1)) % 1
+    colours = [(*colorsys.hsv_to_rgb(h, 0.75 - 0.2 * (n % 3), 1), 1) for n, h in enumerate(hues)]
+    return CyclicLabelColormap(colors=[(0, 0, 0, 0), *colours])
+
+
 def _label_style(objects: str) -> dict[str, Any]:
     return {"name": objects, "opacity": LABEL_OPACITY, "metadata": {OUTPUT: LABELS}}
 
@@ -64,7 +93,7 @@ def _maps(grid: Grid, arrays: ResultArrays) -> dict[str, Content]:
     def content(role: str, levels: list[Any], stride: int, **style: Any) -> Content:
         step = grid.step[0] * stride, grid.step[1] * stride
         style |= {
-            "name": role,
+            "name": f"{role} {IN_PIXELS}" if role == RATE else role,
             "metadata": {OUTPUT: role},
             "rgb": False,
             "interpolation2d": "linear",
@@ -74,8 +103,12 @@ def _maps(grid: Grid, arrays: ResultArrays) -> dict[str, Content]:
     found = {}
     if arrays.rate and arrays.rate_stride:
         limits = _rate_limits(grid, arrays.rate, arrays.rate_stride)
-        style = {"colormap": "viridis", "contrast_limits": limits, "opacity": 0.35}
-        found[RATE] = content(RATE, list(arrays.rate), arrays.rate_stride, **style)
+        style = {"colormap": "viridis", "contrast_limits": limits, "opacity": 0.55}
+        if isinstance(arrays, ZarrResult):
+            levels: list[Any] = [_clear_where_unseen(level) for level in arrays.rate]
+        else:  # filled labels over the rate field would be muddy
+            levels, style["visible"] = list(arrays.rate), _can_be_outlined(grid.image_shape)
+        found[RATE] = content(RATE, levels, arrays.rate_stride, **style)
     for role, pyramid, colours in (
         (OBJECT, arrays.object, "gray"),
         (CONTOUR, arrays.contour, "magma"),
@@ -83,6 +116,16 @@ def _maps(grid: Grid, arrays: ResultArrays) -> dict[str, Content]:
         style = {"colormap": colours, "contrast_limits": (0, 1), "opacity": 0.7, "visible": False}
         found[role] = content(role, _as_shares(pyramid), 1, **style)
     return found
+
+
+def _clear_where_unseen(level: Any) -> Computed:
+    """napari draws nothing for NaN, so the glass that was skipped stays as it is."""
+
+    def read(box: Box) -> Any:
+        values = level.read(box)
+        return np.where(values > 0, values, np.float32("nan"))
+
+    return Computed(level.shape, np.float32, read)
 
 
 def _as_shares(pyramid: Pyramid) -> list[Computed]:

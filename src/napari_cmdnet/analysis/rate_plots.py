@@ -1,0 +1,113 @@
+"""The histogram of rates, and mean rate against object size, for one model or two."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from numpy.typing import NDArray
+
+from napari_cmdnet.analysis.rates import RateStatistics, Unit
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.files import replacing
+
+MAX_POINTS = 5000
+"""For each model. Of more objects, an even sample is drawn; the correlation is of all."""
+_COLOURS = ("#e69f00", "#3aa3e3")
+_FONT, _LONGEST_NAME = 8, 22
+
+
+class Plots(NamedTuple):
+    histogram: Axes
+    scatter: Axes
+
+
+def drawn_objects(field: RateStatistics) -> NDArray[np.intp]:
+    return np.arange(0, len(field.labels), len(field.labels) // (MAX_POINTS + 1) + 1)
+
+
+def draw_plots(figure: Figure, fields: list[RateStatistics], unit: Unit, ink: str) -> Plots:
+    figure.clear()
+    plots = Plots(
+        figure.add_axes((0.17, 0.61, 0.8, 0.28)), figure.add_axes((0.17, 0.11, 0.8, 0.28))
+    )
+    for field, colour in zip(fields, _COLOURS, strict=False):
+        name = field.name[:_LONGEST_NAME] + "…" * (len(field.name) > _LONGEST_NAME)
+        _draw_histogram(plots.histogram, field, unit, colour, field is fields[0])
+        shown = drawn_objects(field)
+        rho = "–" if np.isnan(field.correlation) else f"{field.correlation:.2f}"
+        plots.scatter.plot(
+            field.areas[shown] * unit.area,
+            field.mean_rates[shown] * unit.length,
+            "o",
+            color=colour,
+            markersize=6 if len(shown) < 200 else 2.5,
+            markeredgewidth=0,
+            alpha=0.8,
+            label=f" {name}: ρ = {rho}, n = {len(field.labels):,}",  # a leading _ would hide it
+        )
+    plots.histogram.set(xlabel=f"Rate ({unit.name})", ylabel=f"% of area per {unit.name}")
+    plots.scatter.set(xlabel=f"Object area ({unit.name}²)", ylabel=f"Mean rate ({unit.name})")
+    _scale_areas(plots.scatter, np.concatenate([field.areas for field in fields]))
+    for axes in plots:
+        _style(axes, ink, columns=2 if axes is plots.histogram else 1)
+    return plots
+
+
+def _draw_histogram(
+    axes: Axes, field: RateStatistics, unit: Unit, colour: str, is_named: bool
+) -> None:
+    """Densities, so that the two sides and the two models compare whatever their areas and bins."""
+    edges = field.edges * unit.length
+    for side, areas in (("inside objects", field.inside), ("outside", field.outside)):
+        density = 100 * areas / (areas.sum() or 1) / np.diff(edges)
+        look = {"linestyle": "--"} if side == "outside" else {"fill": True, "alpha": 0.55}
+        axes.stairs(density, edges, color=colour, label=side if is_named else None, **look)
+
+
+def _scale_areas(axes: Axes, areas: NDArray[np.float64]) -> None:
+    if len(areas) and areas.max() > 10 * areas.min():
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_locator(LogLocator(subs=(2, 5)))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.xaxis.set_major_formatter("{x:,g}")
+
+
+def _style(axes: Axes, ink: str, columns: int) -> None:
+    axes.set_facecolor("none")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(ink)
+    axes.tick_params(which="both", colors=ink, labelsize=_FONT, pad=2)
+    axes.yaxis.set_major_locator(MaxNLocator(4))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.label.set(color=ink, fontsize=_FONT)
+        axis.labelpad = 2
+    legend = axes.legend(
+        loc="lower left",
+        bbox_to_anchor=(-0.03, 1),
+        ncols=columns,
+        frameon=False,
+        fontsize=_FONT,
+        labelcolor=ink,
+        handlelength=1.4,
+        handletextpad=0.4,
+        labelspacing=0.2,
+        borderaxespad=0,
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+
+def save_plots(path: Path, fields: list[RateStatistics], unit: Unit) -> None:
+    """Black on white, whatever the window's theme."""
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in ("png", "svg"):
+        raise InputError(f"Plots are saved as .png or .svg, not as {path.name}.")
+    figure = Figure(figsize=(4, 5), facecolor="white")
+    draw_plots(figure, fields, unit, "black")
+    with replacing(path) as temporary:
+        figure.savefig(temporary, format=kind, dpi=300)

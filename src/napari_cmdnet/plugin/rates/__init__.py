@@ -1,0 +1,1 @@
+"""The Rate field widget."""

@@ -1,0 +1,285 @@
+"""Explore where the network looks near and where it looks far."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from napari.utils.theme import get_theme
+from qtpy.QtCore import QTimer
+from qtpy.QtWidgets import QCheckBox, QDockWidget, QMenu, QPushButton, QVBoxLayout, QWidget
+
+from napari_cmdnet.analysis import rates
+from napari_cmdnet.analysis.rates import PIXELS, RateStatistics, Unit
+from napari_cmdnet.errors import Cancelled
+from napari_cmdnet.plugin.controls import Choice, Fold, JobBar, Panel, Text, form, row
+from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.plugin.export_panel import Kind, ask_where_to_save
+from napari_cmdnet.plugin.rates import overlays
+from napari_cmdnet.plugin.rates.choices import FieldChoices
+from napari_cmdnet.plugin.rates.fields import Field, what_is_missing
+from napari_cmdnet.plugin.rates.probe import Probe
+from napari_cmdnet.plugin.tasks import Task, describe
+from napari_cmdnet.plugin.workspace import Workspace
+
+PLOTS_PNG, PLOTS_SVG = "Plots as PNG", "Plots as SVG"
+OBJECTS_CSV, HISTOGRAM_CSV = "Objects as CSV", "Histogram as CSV"
+_SAVED = {
+    PLOTS_PNG: Kind("_rates.png", (".png",)),
+    PLOTS_SVG: Kind("_rates.svg", (".svg",)),
+    OBJECTS_CSV: Kind("_rates_objects.csv", (".csv",)),
+    HISTOGRAM_CSV: Kind("_rates_histogram.csv", (".csv",)),
+}
+_ABOUT = (
+    "The rate is how far apart the nine samples of the network's kernel lie. It is learned for "
+    "each place: small where fine detail matters, large where context does. ρ is Spearman's rank "
+    "correlation between an object's area and its mean rate."
+)
+_SETTLE_MS = 30
+
+
+class RateFieldWidget(Panel):
+    def __init__(self, napari_viewer: Any) -> None:
+        super().__init__()
+        workspace = self.workspace = Workspace.of(napari_viewer)
+        self.message, self.bar = Text(), JobBar()
+        self.choices = FieldChoices(self, workspace, self.bar)
+        self.unit = Choice("px", "µm")
+        self.unit.setMinimumContentsLength(3)
+        self.probing = QCheckBox("Show the kernel under the cursor")
+        self.probing.setChecked(True)
+        self.probe = Probe(self, workspace)
+        self.difference = QCheckBox("Show the difference on the image")
+        self.highlighted = overlays.Overlay(workspace.viewer, "highlighted rates")
+        self.differences = overlays.Overlay(workspace.viewer, "difference")
+        self.save_button = QPushButton("Save")
+        self.canvas: Any = None
+        self.statistics: list[RateStatistics] = []
+        self._task: Task | None = None
+        self._counted: tuple[Any, ...] = ()
+        self._looks: tuple[Any, ...] = ()
+        self._is_on_show, self._dock = True, None
+        self._timer = QTimer(self)
+        self._timer.setSingleShot(True)
+        self._lay_out()
+        self._connect()
+        self.refresh()
+
+    def _lay_out(self) -> None:
+        self._body = QWidget()
+        self._plots = QVBoxLayout()
+        menu = QMenu(self.save_button)
+        for title in _SAVED:
+            menu.addAction(f"{title}…", partial(self._ask_where, title))
+        self.save_button.setMenu(menu)
+        self._form = layout = form(self._body)
+        layout.addRow("Result", self.choices.shown)
+        layout.addRow("Compare", self.choices.compared)
+        layout.addRow(self.difference)
+        layout.addRow("Unit", row(self.unit, self.save_button))
+        for part in (self.probing, self.probe.reading, self.probe.note, self._plots):
+            layout.addRow(part)
+        about = Fold("What is a rate field?")
+        about.form.addRow(Text(_ABOUT))
+        for widget in (self.message, self.bar, self._body, about):
+            self.column.addWidget(widget)
+
+    def _connect(self) -> None:
+        workspace, sessions = self.workspace, Sessions.of(self.workspace)
+        self._timer.timeout.connect(self._update)
+        for signal in (
+            workspace.outputs_changed,
+            workspace.inputs_changed,
+            workspace.model_changed,
+            sessions.changed,
+            sessions.listed,
+            self.choices.changed,
+            self.unit.currentIndexChanged,
+            self.probing.toggled,
+            self.difference.toggled,
+        ):
+            signal.connect(self.refresh)
+        viewer = workspace.viewer
+        for event in (viewer.layers.events.inserted, viewer.dims.events.point, viewer.events.theme):
+            event.connect(self.refresh)
+            self.destroyed.connect(partial(event.disconnect, self.refresh))
+
+    @property
+    def is_idle(self) -> bool:
+        is_working = self._task or self.probe.task or self._timer.isActive()
+        return not is_working and self.choices.runner.is_idle
+
+    def refresh(self, *_: object) -> None:
+        """Not at once: napari may be in the middle of changing its layers."""
+        self._timer.start(_SETTLE_MS)
+
+    def showEvent(self, event: Any) -> None:
+        super().showEvent(event)
+        dock: Any = self.parent()
+        while dock is not None and not isinstance(dock, QDockWidget):
+            dock = dock.parent()
+        if dock is not None and dock is not self._dock:  # a tab at the back gets no hide event
+            self._dock = dock
+            dock.visibilityChanged.connect(self._shown_or_hidden)
+        self._shown_or_hidden(True)
+
+    def hideEvent(self, event: Any) -> None:
+        super().hideEvent(event)
+        if not event.spontaneous():
+            self._is_on_show = False
+            self._clear_image()
+
+    def _shown_or_hidden(self, is_on_show: bool) -> None:
+        self._is_on_show = is_on_show
+        self.refresh()
+
+    def _clear_image(self) -> None:
+        self.probe.watch(None)
+        self.highlighted.remove()
+        self.differences.remove()
+        self._looks = ()
+
+    def _update(self) -> None:
+        if not self._is_on_show:
+            self._clear_image()
+            return
+        fields = self.choices.update()
+        self._body.setVisible(bool(fields))
+        self.message.say(what_is_missing(self.workspace, bool(fields)))
+        self._form.setRowVisible(self.difference, len(fields) == 2)
+        if not fields:
+            self._clear_image()
+            self._count([])
+            return
+        has_microns = fields[0].pixel_size is not None
+        self.unit.setEnabled(has_microns)
+        self.unit.offer(["px", "µm"], self.unit.currentIndex() if has_microns else 0)
+        self.probe.unit = self._unit()
+        self.probe.watch(fields[0] if self.probing.isChecked() else None)
+        self._count(fields)
+        looks = fields, self._unit(), self.difference.isChecked(), self.workspace.viewer.theme
+        if looks != self._looks:
+            self._looks = looks
+            self._dress(fields)
+            self._plot()
+
+    def _unit(self) -> Unit:
+        size = self.choices.fields[0].pixel_size if self.choices.fields else None
+        return rates.microns(size) if size and self.unit.currentIndex() else PIXELS
+
+    def _dress(self, fields: list[Field]) -> None:
+        """Of the two results only the first is on show, or they would hide each other."""
+        first, *others = fields
+        shows_difference = bool(others) and self.difference.isChecked()
+        self.differences.remove()
+        for field in self.choices.alike:
+            overlays.show_in(field, self._unit())
+            field.layer.colorbar.visible = True
+            field.layer.visible = field == first and not shows_difference
+        if shows_difference:
+            overlays.show_difference(self.differences, first, others[0], self._unit())
+
+    def _count(self, fields: list[Field]) -> None:
+        sessions = [Sessions.of(self.workspace).find(field.labels) for field in fields]
+        wanted = fields, [session.corrections.revision if session else 0 for session in sessions]
+        if wanted == self._counted:
+            return
+        if self._task:
+            self._task.cancel()
+        self._counted, self._task, self.statistics = wanted, None, []
+        self.save_button.setEnabled(False)
+        self.highlighted.remove()
+        parts = [(f.model, f.result, f.labels_reader(self.workspace)) for f in fields]
+
+        def work(task: Task) -> tuple[Task, list[RateStatistics]]:
+            from napari_cmdnet.plugin.rates import plots  # noqa: F401 (loaded off the window)
+
+            return task, [
+                rates.rate_statistics(
+                    name, result.arrays, result.grid, labels(), lambda _: task.monitor.check()
+                )
+                for name, result, labels in parts
+            ]
+
+        if fields:
+            self._task = Task(self, work, self._has_counted, self._failed)
+
+    def _has_counted(self, outcome: tuple[Task, list[RateStatistics]]) -> None:
+        if outcome[0] is self._task:
+            self._task, self.statistics = None, outcome[1]
+            self.save_button.setEnabled(True)
+            self._plot()
+
+    def _failed(self, error: Exception) -> None:
+        if not isinstance(error, Cancelled):
+            self._task = None
+            self.message.say(describe(error), is_error=True)
+
+    def _plot(self) -> None:
+        if self.canvas:
+            self.canvas.setVisible(bool(self.statistics))
+        if not self.statistics:
+            return
+        if self.canvas is None:
+            from napari_cmdnet.plugin.rates.plots import PlotCanvas
+
+            self.canvas = PlotCanvas()
+            self.canvas.range_dragged.connect(self.highlight)
+            self.canvas.object_clicked.connect(self.go_to)
+            self._plots.addWidget(self.canvas)
+        theme = get_theme(self.workspace.viewer.theme)
+        self.highlighted.remove()
+        colours = (colour.as_hex() for colour in (theme.text, theme.background))
+        self.canvas.show_plots(self.statistics, self._unit(), *colours)
+
+    def highlight(self, low: float, high: float) -> None:
+        """Rates in image pixels. An empty range clears the highlight."""
+        if low < high and self.choices.fields:
+            overlays.highlight(self.highlighted, self.choices.fields[0], low, high)
+        else:
+            self.highlighted.remove()
+
+    def go_to(self, model: int, place: int) -> None:
+        if model >= len(self.statistics):
+            return
+        field, found, viewer = (
+            self.choices.fields[model],
+            self.statistics[model],
+            self.workspace.viewer,
+        )
+        centre = (found.centres[place] + 0.5) / field.step - 0.5
+        corners = [centre, centre + found.extents[place] / field.step]
+        size = np.linalg.norm(np.subtract(*(field.frame.to_world(viewer, at) for at in corners)))
+        viewer.scene.camera.zoom = min(viewer.canvas.size) / (2 * size)
+        viewer.scene.camera.center = tuple(
+            field.frame.to_world(viewer, centre)[list(viewer.dims.displayed)]
+        )
+        unit, label = self._unit(), int(found.labels[place])
+        if field.labels is not None:
+            field.labels.selected_label = label
+        area, rate = found.areas[place] * unit.area, found.mean_rates[place] * unit.length
+        self.probe.note.say(
+            f"Object {label}: {area:,.0f} {unit.name}², mean rate {rate:.1f} {unit.name}"
+        )
+
+    def save(self, what: str, path: Path) -> None:
+        statistics, unit = self.statistics, self._unit()
+
+        def work(task: Task) -> None:
+            from napari_cmdnet.analysis.rate_plots import save_plots
+            from napari_cmdnet.storage.spreadsheet import write_table
+
+            if what in (PLOTS_PNG, PLOTS_SVG):
+                save_plots(path, statistics, unit)
+            else:
+                table = rates.object_table if what == OBJECTS_CSV else rates.histogram_table
+                write_table(path, table(statistics, unit))
+
+        self.bar.start("Saving…", work, lambda _: self.bar.message.say(f"Saved {path}"))
+
+    def _ask_where(self, what: str) -> None:
+        field = self.choices.fields[0]
+        file = field.output.input.path if field.output else field.result.path
+        folder = file.parent if file else Path.home()
+        if path := ask_where_to_save(self, what, folder, field.image, _SAVED[what]):
+            self.save(what, path)

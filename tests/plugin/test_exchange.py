@@ -1,0 +1,137 @@
+import json
+
+import numpy as np
+import pytest
+from qtpy.QtWidgets import QFileDialog
+from support.corrections import discs, painted, picture
+from support.slides import tissue, write_slide
+from support.window import add_sample, click, press_segment, wait_for
+
+from napari_cmdnet import exports, imports
+from napari_cmdnet.editing.approved import approved_regions
+from napari_cmdnet.exports import FORMATS, export_labels
+from napari_cmdnet.geometry import Box
+from napari_cmdnet.imports import Target, import_labels
+from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.plugin.export_panel import KINDS, ExportPanel
+from napari_cmdnet.plugin.launch import add_layers
+from napari_cmdnet.plugin.readers import read_layers
+from napari_cmdnet.plugin.workspace import Workspace
+
+PLUGIN = "napari-cmdnet"
+
+
+@pytest.fixture
+def panel(dock):
+    return dock(lambda viewer: ExportPanel(Workspace.of(viewer)))
+
+
+def finish(qtbot, panel):
+    wait_for(qtbot, lambda: not panel.bar.is_busy)
+    return panel.bar.message.text()
+
+
+def session_of(qtbot, viewer, layer):
+    sessions = Sessions.of(viewer)
+    sessions.open(layer)
+    wait_for(qtbot, lambda: sessions.find(layer))
+    return sessions.find(layer)
+
+
+def classified(path, labels):
+    export_labels(labels, path)
+    document = json.loads(path.read_text())
+    document["features"][0]["properties"]["classification"] = {"name": "Tumour"}
+    document["features"].append({"type": "Point", "coordinates": [1, 1]})
+    path.write_text(json.dumps(document))
+    return path
+
+
+def test_every_format_holds_the_corrections(
+    viewer, segment_widget, panel, qtbot, tmp_path, monkeypatch
+):
+    add_sample(viewer).name = "../a/b"
+    layer = press_segment(qtbot, segment_widget).labels
+    panel.export(tmp_path / "plain.geojson")
+    finish(qtbot, panel)
+    assert FORMATS["geojson"].provenance(tmp_path / "plain.geojson").model == "glands"
+    layer.paint((500, 500), 77)
+    monkeypatch.setattr(panel, "_folder", tmp_path)
+    monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda _, title, path, kinds: (path, ""))
+    for title, kind in KINDS.items():
+        panel.format.setCurrentText(title)
+        click(qtbot, panel.export_button)
+        assert finish(qtbot, panel) == f"Saved {tmp_path / f'_a_b{kind.ending}'}"
+        np.testing.assert_array_equal(
+            import_labels(tmp_path / f"_a_b{kind.ending}").labels, layer.data
+        )
+    assert FORMATS["geojson"].provenance(tmp_path / "_a_b.geojson") is None
+
+
+@pytest.mark.parametrize("name", ["a.geojson", "a.zip", "a.tif"])
+def test_naparis_own_save_and_open(viewer, tmp_path, name):
+    labels = discs((256, 256))
+    image = viewer.add_image(picture(labels), scale=(2, 3), translate=(10, 20))
+    layer = viewer.add_labels(labels.astype(np.uint8), scale=(2, 3), translate=(10, 20))
+    assert layer.save(str(tmp_path / name), plugin=PLUGIN)
+    (opened,) = viewer.open(tmp_path / name, plugin=PLUGIN)
+    np.testing.assert_array_equal(opened.data, labels)
+    assert opened.data_to_world((5, 7)) == image.data_to_world((5, 7))
+
+
+def test_imported_labels_keep_their_classes_and_become_training_data(
+    viewer, panel, qtbot, tmp_path
+):
+    labels = discs((256, 256))
+    viewer.add_image(picture(labels), scale=(0.5, 0.5), units=("µm", "µm"))
+    panel.import_labels(classified(tmp_path / "a.geojson", labels))
+    assert "Imported 4 objects. Left out 1 shape without an area" in finish(qtbot, panel)
+    layer = viewer.layers[-1]
+    assert layer.editable
+    corrections = session_of(qtbot, viewer, layer).corrections
+    assert corrections.gland(1).category == "Tumour"
+    corrections.approve_region()
+    corrections.flush()
+    (region,) = approved_regions(panel.workspace.project)
+    np.testing.assert_array_equal(region.labels > 0, labels > 0)
+
+
+def test_a_slides_corrections_go_out_and_come_back_editable(
+    viewer, segment_widget, panel, qtbot, tmp_path, monkeypatch
+):
+    for module in (exports, imports):
+        monkeypatch.setattr(module, "SMALL_SLIDE_PIXELS", 1000)
+    pixels = tissue(1, 5).repeat(2, 0).repeat(2, 1)
+    add_layers(viewer, read_layers(write_slide(tmp_path / "slide.ome.tif", pixels, 0.62)))
+    session = session_of(qtbot, viewer, press_segment(qtbot, segment_widget).labels)
+    session.do(lambda c: c.apply(painted(c, Box(5, 1200, 25, 1230), c.next_label)))
+    session.open_window()
+    viewer.layers.selection.active = session.window.layer
+    panel.export(tmp_path / "a.geojson")
+    finish(qtbot, panel)
+    expected, grid = session.corrections.labels[0][...], session.corrections.grid
+    np.testing.assert_array_equal(
+        import_labels(tmp_path / "a.geojson", Target(grid)).labels, expected
+    )
+
+    panel.import_labels(tmp_path / "a.geojson")
+    assert "Imported" in finish(qtbot, panel)
+    layer = viewer.layers[-1]
+    assert layer.data_to_world((9, 9)) == pytest.approx(session.layer.data_to_world((9, 9)))
+    again = session_of(qtbot, viewer, layer)
+    assert again.corrections.folder != session.corrections.folder
+    np.testing.assert_array_equal(again.corrections.labels[0][...], expected)
+    assert again.do(lambda c: c.apply(painted(c, Box(5, 1200, 25, 1230), 0)))
+    assert again.corrections.source is not None
+
+
+def test_failures_are_shown(viewer, panel, qtbot, tmp_path):
+    click(qtbot, panel.export_button)
+    assert "no labels" in panel.bar.message.text()
+    viewer.add_labels(discs((128, 128)))
+    (tmp_path / "file").touch()
+    panel.export(tmp_path / "file" / "a.geojson")
+    assert "Cannot write" in finish(qtbot, panel)
+    panel.import_labels(tmp_path / "file")
+    assert "no type" in finish(qtbot, panel)
+    assert len(viewer.layers) == 1
