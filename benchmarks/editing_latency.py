@@ -151,6 +151,11 @@ def measure(title, viewer, widget, result, visits):
     wait_until(lambda: widget.session and not Task.running)
     viewer.scene.camera.zoom = 0.7 / GLAS_PIXEL_SIZE  # screen pixels per µm
     user, random, idle = User(viewer, widget), np.random.default_rng(0), []
+    start = time.perf_counter()
+    user.state.approve([1])
+    user.state.flush()
+    first_save = time.perf_counter() - start
+    user.state.undo()
     for _ in range(visits):
         user.visit(random)
         start = time.perf_counter()
@@ -161,6 +166,7 @@ def measure(title, viewer, widget, result, visits):
     times = user.times
     times["All but Add"] = [pair for name in times if name != "Add" for pair in times[name]]
     print(f"\n{title}. Drawing the canvas unchanged takes {np.median(idle) * 1000:.0f} ms.")
+    print(f"The first edit, with its copy of the prediction, is on disk in {first_save:.2f} s.")
     print(f"{'ms':12} {'edits':>6} {'layer p95':>10} {'screen p50':>11} {'screen p95':>11}")
     for name, pairs in times.items():
         layer, screen = np.transpose(pairs) * 1000

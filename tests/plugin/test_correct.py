@@ -135,7 +135,7 @@ def test_review_and_approve(qtbot, viewer, dock, image):
     assert list(corrections.glands) == [second]
     assert widget.review.current.label not in (6, second)
     viewer.reset_view()
-    assert green_pixels(widget) > 0
+    wait_for(qtbot, lambda: green_pixels(widget))
     press(qtbot, viewer, "W")
     drag(qtbot, viewer, (130, 130), (200, 250), (250, 380))
     assert corrections.in_approved_region([(140, 370), (100, 100)]).tolist() == [True, False]
@@ -164,6 +164,9 @@ def test_paint_is_saved_without_the_widget_and_offered_back(qtbot, viewer, dock,
     np.testing.assert_array_equal(restored.data, edited)
     undo(qtbot, viewer)
     np.testing.assert_array_equal(restored.data, discs(SHAPE))
+
+    viewer.layers["renamed"].scale = 2, 2
+    assert tuple(restored.scale) == (2, 2)
 
     click(qtbot, widget.redo_button)
     viewer.layers.remove(restored)
@@ -204,6 +207,8 @@ def test_labels_from_elsewhere_in_a_scaled_stack(qtbot, viewer, dock):
     layer.refresh()
     wait_for(qtbot, lambda: widget.session.corrections.step_count == 2)
     np.testing.assert_array_equal(saved_labels(), layer.data[1])
+    layer.data = np.full((9, 9), 2**40, np.uint64)
+    wait_for(qtbot, lambda: "labels above" in widget.prompt.text.text())
 
 
 def test_lazy_labels_are_corrected_as_a_copy(qtbot, viewer, dock):

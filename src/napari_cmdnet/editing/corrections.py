@@ -25,13 +25,13 @@ from napari_cmdnet.editing.entries import Entry, Region, Step
 from napari_cmdnet.editing.history import Changed, History
 from napari_cmdnet.editing.logbook import InUse, Logbook
 from napari_cmdnet.editing.overlay import paint
+from napari_cmdnet.editing.painting import storable
 from napari_cmdnet.editing.saver import Saver, wait_for_saves
 from napari_cmdnet.editing.subjects import subject_of
 from napari_cmdnet.errors import InputError, StorageError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.segmentation import Segmentation
-from napari_cmdnet.storage.label_images import checked_labels
 from napari_cmdnet.storage.pixel_store import PixelStore
 from napari_cmdnet.storage.prediction import Prediction
 from napari_cmdnet.storage.project import JOURNAL, SUBJECT, Project, Subject, read_record
@@ -86,7 +86,7 @@ class Corrections(History):
         name: str = "labels",
     ) -> "Corrections":
         """For labels from anywhere. The same labels on the same image find their corrections."""
-        prediction = Prediction.of_labels(checked_labels(np.asarray(labels), name))
+        prediction = Prediction.of_labels(storable(np.asarray(labels), name))
         return cls.of_prediction(prediction, project, source, path, name)
 
     @classmethod
@@ -198,7 +198,7 @@ class Corrections(History):
         self.predictions[0].chunk(0, (0, 0))
         if not self.is_slide:
             self.predictions[0].box_of(1)
-        paint(np.zeros((1, 1), np.uint32), Box(0, 0, 1, 1), np.int32([[0, 0, 1]]), np.ones(1))
+        paint(np.zeros((1, 1), np.uint32), Box(0, 0, 1, 1), np.zeros((1, 3), np.int32), np.ones(1))
 
     def adopt(self, segmentation: Segmentation) -> None:
         """Take a new run as one undoable step, keeping all that is approved, corrected or deleted.
@@ -268,7 +268,9 @@ class Corrections(History):
         if changed.everything:
             self._copy_pixels(None)
         elif changed.box.area:
-            self._copy_pixels([changed.box, *filter(None, map(self.bounds, changed.labels))])
+            self._copy_pixels(
+                [changed.box, *filter(None, map(self.overlay.extent, changed.labels))]
+            )
         self.changed.emit(changed)
 
     def _copy_pixels(self, boxes: list[Box] | None) -> None:

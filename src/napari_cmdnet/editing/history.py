@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
+from napari_cmdnet import runs as rle
 from napari_cmdnet.editing import outlines
 from napari_cmdnet.editing.change import Change
 from napari_cmdnet.editing.entries import UNREVIEWED, Entry, Gland, Step
@@ -85,18 +86,13 @@ class History(State):
 
     def step_for(self, name: str, glands: dict[int, Gland]) -> Step:
         boxes = {label: box for label in glands if (box := self.overlay.extent(label))}
-        return Step(name=name, glands=glands, boxes=boxes)
+        return Step(name=name, glands=glands, boxes={**boxes})
 
     def glands_after(self, change: Change) -> dict[int, Gland]:
         """Each gland that a change touches is corrected, or deleted, or merged into another."""
-        self.overlay.push(change)
-        try:
-            remaining = {label for label in change.touched if self.bounds(label)}
-        finally:
-            self.overlay.pop(change)
-        glands = {}
+        glands, lengths = {}, rle.lengths(change.runs)
         for label in change.touched:
-            if label in remaining:
+            if label in change.after or self._area(label) > lengths[change.before == label].sum():
                 gland = self.gland(label)
                 givers = set(change.before[change.after == label].tolist())
                 classes = [gland.category, *(self.gland(n).category for n in sorted(givers))]
@@ -107,3 +103,7 @@ class History(State):
             else:
                 glands[label] = Gland(deleted=True)
         return glands
+
+    def _area(self, label: int) -> int:
+        box = self.overlay.extent(label)
+        return int((self.overlay.read(box) == label).sum()) if box else 0

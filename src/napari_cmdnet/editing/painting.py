@@ -8,11 +8,19 @@ from numpy.typing import NDArray
 from napari_cmdnet.editing.change import Change
 from napari_cmdnet.editing.overlay import paint
 from napari_cmdnet.editing.state import State
+from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.storage.chunked import ChunkedArray
 from napari_cmdnet.storage.label_images import checked_labels
 
 _STRIP = 512
+_HIGHEST = 2**32 - 1
+
+
+def storable(values: NDArray[Any], name: str) -> NDArray[np.uint32]:
+    if values.dtype.itemsize > 4 and values.max(initial=0) > _HIGHEST:
+        raise InputError(f"{name} has labels above {_HIGHEST:,}. Number them from 1.")
+    return checked_labels(values, name)
 
 
 def difference(labels: ChunkedArray, copy: NDArray[Any], box: Box, within: Box) -> Change | None:
@@ -22,7 +30,7 @@ def difference(labels: ChunkedArray, copy: NDArray[Any], box: Box, within: Box) 
         part = strip & within & box
         before, after = labels.read(part), copy[part.within(box)]
         if not np.array_equal(before, after):
-            changes.append(Change.between(before, checked_labels(after, "The layer"), part))
+            changes.append(Change.between(before, storable(after, "The layer"), part))
     return Change.joined(changes) if changes else None
 
 

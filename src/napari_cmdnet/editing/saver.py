@@ -3,13 +3,16 @@
 import atexit
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import ClassVar
 
 RETRY_SECONDS = 1.0
 PATIENCE_SECONDS = 120.0
+# The window draws an edit before saving competes with it for the interpreter.
+_HEAD_START_SECONDS = 0.08
+# Starting a thread costs an edit several milliseconds, so one stays for the next.
+_LINGER_SECONDS = 60.0
 
 
 class Saver:
@@ -23,7 +26,8 @@ class Saver:
         self._report = report
         self._jobs: deque[Callable[[], None]] = deque()
         self._condition = threading.Condition()
-        self._failures = 0
+        self._failures = self._waiters = 0
+        self._has_thread = self._is_abandoned = False
 
     @property
     def is_idle(self) -> bool:
@@ -32,29 +36,49 @@ class Saver:
     def add(self, job: Callable[[], None]) -> None:
         with self._condition:
             self._jobs.append(job)
+            self._is_abandoned = False
             if self.is_idle:
                 self._busy.add(self)
+                self._condition.notify_all()
+            if not self._has_thread:
+                self._has_thread = True
                 threading.Thread(target=self._work, name="cmdnet-saver", daemon=True).start()
 
     def flush(self) -> bool:
         """Wait until all is saved, or a fresh try has failed."""
         with self._condition:
             failures = self._failures
+            self._waiters += 1
             self._condition.notify_all()
-            deadline = time.monotonic() + PATIENCE_SECONDS
-            while not self.is_idle and self._failures == failures and time.monotonic() < deadline:
-                self._condition.wait(1)
+            self._condition.wait_for(
+                lambda: self.is_idle or self._failures > failures, PATIENCE_SECONDS
+            )
+            self._waiters -= 1
             return self.is_idle
 
     def abandon(self) -> None:
         """Drop what is waiting, and wait for the job in hand."""
         with self._condition:
             self._jobs.clear()
+            self._is_abandoned = True
             self._condition.notify_all()
             self._condition.wait_for(lambda: self.is_idle)
             self.error = None
 
     def _work(self) -> None:
+        while self._await_jobs():
+            self._do_jobs()
+
+    def _await_jobs(self) -> bool:
+        with self._condition:
+            wait_for = self._condition.wait_for
+            wait_for(lambda: not self.is_idle or self._is_abandoned, _LINGER_SECONDS)
+            self._has_thread = not self.is_idle
+            if self._has_thread:
+                wait_for(lambda: self._waiters or self._is_abandoned, _HEAD_START_SECONDS)
+            return self._has_thread
+
+    def _do_jobs(self) -> None:
         while job := self._next():
             try:
                 job()

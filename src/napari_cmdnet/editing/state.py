@@ -98,7 +98,7 @@ class State:
             self.overlay.read,
             self.overlay.bounds,
             lambda: self.next_label,
-            arrays and ModelMaps.of_result(arrays, Grid(self.grid.shape, arrays.shape)),
+            ModelMaps.of_result(arrays, Grid(self.grid.shape, arrays.shape)) if arrays else None,
             sum(size) / 2 if size else None,
         )
 

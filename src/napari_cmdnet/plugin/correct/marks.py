@@ -16,7 +16,7 @@ from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.session import Session
 
 APPROVED, CORRECTED, UNDER_REVIEW, STROKE = "#00e676", "#40c4ff", "#ffea00", "#ffffff"
-_TRACING_SECONDS = 0.01
+_TRACING_SECONDS, _TRACING_DELAY_MS = 0.02, 20
 _DOT_BELOW = 8
 """A gland of fewer screen pixels across is marked with a dot."""
 
@@ -32,16 +32,17 @@ class Marks(QWidget):
         self.stroke: list[Any] = []
         self.under_review: Box | None = None
         self._outlines: dict[int, QPainterPath] = {}
-        self._again = QTimer(self)
-        self._again.setSingleShot(True)
-        self._again.timeout.connect(self.update)
+        self._untraced: list[int] = []
+        self._tracer = QTimer(self)
+        self._tracer.setSingleShot(True)
+        self._tracer.timeout.connect(self._trace)
         canvas.installEventFilter(self)
         for events in (viewer.scene.camera.events, viewer.layers.events, viewer.dims.events):
             events.connect(self._view_changed)
 
     def follow(self, session: Session | None) -> None:
         self.session, self.stroke, self.under_review = session, [], None
-        self._outlines.clear()
+        self._outlines, self._untraced = {}, []
         self.setVisible(session is not None)
         self.update()
 
@@ -89,11 +90,9 @@ class Marks(QWidget):
         _draw(painter, path, APPROVED)
 
     def _draw_glands(self, painter: QPainter, session: Session) -> None:
-        from napari_cmdnet.editing.outlines import traced
-
         state, transform = session.corrections, painter.transform()
         view = transform.inverted()[0].mapRect(QRectF(self.rect()))
-        zoom, deadline = abs(transform.determinant()) ** 0.5, time.monotonic() + _TRACING_SECONDS
+        zoom, self._untraced = abs(transform.determinant()) ** 0.5, []
         dots: dict[str, list[Any]] = {APPROVED: [], CORRECTED: []}
         for label, gland in state.glands.items():
             box = state.overlay.extent(label) if gland.is_trusted else None
@@ -102,15 +101,24 @@ class Marks(QWidget):
             colour = APPROVED if gland.approved else CORRECTED
             if max(box.shape) * zoom < _DOT_BELOW:
                 dots[colour].append(box.centre)
-                continue
-            if label not in self._outlines and time.monotonic() < deadline:
-                self._outlines[label] = _path(traced(state.overlay.read(box) == label, box))
-            if label in self._outlines:
+            elif label in self._outlines:
                 _draw(painter, self._outlines[label], colour)
             else:
-                self._again.start(20)
+                self._untraced.append(label)
+                self._tracer.start(_TRACING_DELAY_MS)
         for colour, points in dots.items():
             _dots(painter, points, colour)
+
+    def _trace(self) -> None:
+        """After the edit is on screen, and a few at a time."""
+        from napari_cmdnet.editing.outlines import traced
+
+        deadline = time.monotonic() + _TRACING_SECONDS
+        while self.session and self._untraced and time.monotonic() < deadline:
+            overlay, label = self.session.corrections.overlay, self._untraced.pop()
+            box = overlay.extent(label)
+            self._outlines[label] = _path(traced(overlay.read(box) == label, box) if box else [])
+        self.update()
 
     def _view_changed(self, event: Any = None) -> None:
         self.update()

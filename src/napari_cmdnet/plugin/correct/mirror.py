@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from napari.settings import get_settings
+from napari.utils.notifications import show_error
 from qtpy.QtCore import QObject, QTimer
 
+from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.placement import Frame
@@ -16,8 +18,8 @@ if TYPE_CHECKING:
     from napari_cmdnet.editing.change import Change
     from napari_cmdnet.editing.state import State
 
-# Past this, napari's partial refresh is slower than a whole one.
-_FEW_PIXELS = 200_000
+# Past this share of the pixels, napari's partial refresh is slower than a whole one.
+_FEW = 0.02
 # Edits from the console send no event, so a layer up to this size is compared at each refresh.
 _WATCHED_PIXELS = 1 << 24
 _SETTLE_MS = 250
@@ -64,8 +66,14 @@ class Mirror(QObject):
         self._timer.stop()
         if not (dirty and self.fits):
             return
-        if change := difference(self._state.labels[0], self.pixels, self.box, dirty):
-            self._painted(change)
+        try:
+            change = difference(self._state.labels[0], self.pixels, self.box, dirty)
+        except InputError as error:
+            show_error(f"That change cannot be saved, and is taken back. {error}")
+            self.show(dirty)
+        else:
+            if change:
+                self._painted(change)
 
     def show(self, box: Box, is_on_show: bool = True) -> None:
         part = box & self.box
@@ -79,7 +87,7 @@ class Mirror(QObject):
             differs = values != self.pixels[place]
             count = np.count_nonzero(differs)
             is_live = is_on_show and layer.visible and not get_settings().experimental.async_
-            if count > _FEW_PIXELS or (count and not is_live):
+            if count > _FEW * self.box.area or (count and not is_live):
                 self.pixels[place] = values
                 layer.refresh(extent=False)
             elif count:

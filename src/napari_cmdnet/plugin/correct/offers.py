@@ -65,7 +65,8 @@ class Offers(QObject):
 
         def done(outcome: "tuple[Corrections, Any]") -> None:
             self._restoring.discard(offer.folder)
-            if offer.input in self._workspace.inputs and offer in self.of(offer.input):
+            is_shown = any(s.corrections.folder == offer.folder for s in self._sessions.all)
+            if offer.input in self._workspace.inputs and not is_shown:
                 self._add_layer(offer, *outcome)
 
         def failed(error: Exception) -> None:
@@ -92,7 +93,8 @@ class Offers(QObject):
             **frame.transform(corrections.grid.step),
         )
         self._workspace.viewer.layers.append(layer)
-        self._sessions.bind(planes.plane_on_show(self._workspace, layer), corrections)
+        session = self._sessions.bind(planes.plane_on_show(self._workspace, layer), corrections)
+        session.stay_on(frame)
 
     def search_again(self) -> None:
         self._searched = ()
@@ -112,7 +114,7 @@ class Offers(QObject):
             if self._searched is key:
                 self._announce(found)
 
-        if (project.path / "corrections").exists():
+        if images and (project.path / "corrections").exists():
             Task(
                 self,
                 lambda task: _matches(project, images),
@@ -141,7 +143,8 @@ def _matches(project: Project, images: dict[Input, Image]) -> list[Offer]:
     from napari_cmdnet.editing.saver import wait_for_saves
 
     wait_for_saves()
-    offers, sources = [], {}
+    offers = []
+    sources: dict[tuple[Input, tuple[int, ...]], ImageSource] = {}
     for folder in project.corrected():
         with suppress(CmdnetError):  # a damaged record is reported when its image is corrected
             subject = read_record(Subject, folder / SUBJECT)

@@ -1,6 +1,7 @@
 """Find or start the corrections of a plane in the background, and adopt it if they are older."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from napari.utils.notifications import show_error, show_info
@@ -69,7 +70,6 @@ class Opening:
             return
 
         def work(task: Task) -> "tuple[Origin, Corrections]":
-            from napari_cmdnet.editing import painting  # noqa: F401 (loaded here, off the window)
             from napari_cmdnet.editing.corrections import Corrections
 
             first, source, path = origin = read()
@@ -111,18 +111,19 @@ class Opening:
         elif is_same:
             self._bind(corrections, prediction)
         else:
-            adopt_later(
-                self._sessions,
-                corrections,
-                prediction,
-                lambda: self._is_still_wanted() and self._bind(corrections, prediction),
-                self._failed,
-            )
+            bind = partial(self._bind, corrections, prediction)
+            adopt_later(self._sessions, corrections, prediction, bind, self._failed)
 
     def _bind(self, corrections: "Corrections", prediction: Prediction) -> None:
         """What was painted while it opened is carried over."""
         from napari_cmdnet.editing.painting import difference, transplanted
 
+        if not self._is_still_wanted():
+            if corrections.entries and all(
+                s.corrections is not corrections for s in self._sessions.all
+            ):
+                self._sessions.retire(corrections)
+            return
         frame, origin, stroke = self._frame, prediction.labels[0], None
         is_fresh, self.is_binding = not corrections.entries, True
         try:

@@ -15,7 +15,6 @@ from napari_cmdnet.plugin.outputs import Output
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.readers import RESULT_PATH
 from napari_cmdnet.plugin.workspace import Workspace
-from napari_cmdnet.storage.label_images import checked_labels
 from napari_cmdnet.storage.prediction import Prediction
 from napari_cmdnet.storage.zarr_result import ZarrResult
 
@@ -44,7 +43,13 @@ def origin_reader(workspace: Workspace, frame: Frame) -> Callable[[], Origin]:
         (found for found in _images_under(workspace, frame) if found[0].shape == labels.shape),
         (None, None),
     )
-    return lambda: Origin(Prediction.of_labels(checked_labels(labels, name)), source, path)
+
+    def read() -> Origin:
+        from napari_cmdnet.editing.painting import storable
+
+        return Origin(Prediction.of_labels(storable(labels, name)), source, path)
+
+    return read
 
 
 def _of_output(output: Output, frame: Frame) -> Callable[[], Origin]:

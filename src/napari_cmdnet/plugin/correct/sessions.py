@@ -125,9 +125,14 @@ class Sessions(QObject):
             for name in ("undo", "redo"):
                 vars(session.layer).pop(name, None)
         if not keep_open:
-            self._closing.append(session.corrections)
-            self._check_saving()
+            self.retire(session.corrections)
         self.listed.emit()
+
+    def retire(self, corrections: "Corrections") -> None:
+        """Close corrections that no layer shows, as soon as they are saved."""
+        corrections.saving_changed.connect(self._report_saving, unique=True)
+        self._closing.append(corrections)
+        self._check_saving()
 
     def close_window(self, session: Session) -> None:
         if (window := session.close_window()) is not None:
@@ -165,6 +170,7 @@ class Sessions(QObject):
 
     def _session_changed(self, changed: Any) -> None:
         session = self.sender()
+        assert isinstance(session, Session)
         self._share_labels(session)
         self.changed.emit(session, changed)
         self.saving_changed.emit()
@@ -182,8 +188,7 @@ class Sessions(QObject):
         for corrections in [c for c in self._closing if c.is_saved]:
             self._closing.remove(corrections)
             corrections.close()
-            if corrections.entries:
-                self._soon.emit(self.offers.search_again)
+            self._soon.emit(self.offers.search_again)
         if (error := self.save_error) and error != self._error_shown:
             show_error(f"Your corrections are not saved. {error}")
         self._error_shown = error
@@ -195,10 +200,17 @@ class Sessions(QObject):
             if layer is not None and result is not None and self._watched.get(layer) is not result:
                 self._watched[layer] = result
                 layer.events.paint.connect(self._output_painted)
+                layer.events.mode.connect(self._brush_taken)
                 self.obstacles = {f: e for f, e in self.obstacles.items() if f.layer is not layer}
                 if self.offers.has_corrections(output.job.source):
                     self.open(layer, adopt=False)
                 self.listed.emit()
+
+    def _brush_taken(self, event: Any) -> None:
+        """Get ready now, so that the first stroke is saved as quickly as the rest."""
+        frame = planes.plane_on_show(self.workspace, event.source)
+        if event.mode in ("paint", "erase", "fill", "polygon") and frame not in self.obstacles:
+            self.open(event.source, adopt=False)
 
     def _output_painted(self, event: Any) -> None:
         layer = event.source

@@ -26,6 +26,8 @@ from napari_cmdnet.plugin.result_layers import LABELS
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.plugin.workspace import Workspace
 
+_REPORT_MS = 150
+
 
 class CorrectWidget(Panel):
     def __init__(self, napari_viewer: Any) -> None:
@@ -54,7 +56,9 @@ class CorrectWidget(Panel):
         )
         self._is_docked, self._is_warm = True, False
         self._refresher = QTimer(self)
-        self._refresher.setSingleShot(True)
+        self._reporter = QTimer(self)
+        for timer in (self._refresher, self._reporter):
+            timer.setSingleShot(True)
         self._lay_out()
         self._connect()
         self._refresher.start(0)
@@ -69,8 +73,8 @@ class CorrectWidget(Panel):
         review = Fold("Review, the most doubtful first", is_open=True)
         for part in (self.review, self.whole_button, self.show_approvals, self.tally):
             review.form.addRow(part)
-        for part in (review, self.message, self.bar, self.saving, self.project):
-            self.column.addWidget(part)
+        for section in (review, self.message, self.bar, self.saving, self.project):
+            self.column.addWidget(section)
 
     def _keys(self) -> dict[str, Callable[[], object]]:
         return {
@@ -83,6 +87,7 @@ class CorrectWidget(Panel):
     def _connect(self) -> None:
         viewer, sessions = self.workspace.viewer, self.sessions
         self._refresher.timeout.connect(self._refresh)
+        self._reporter.timeout.connect(self._show_state)
         for signal in (sessions.listed, sessions.offers.changed, self.workspace.inputs_changed):
             signal.connect(self._refresh_soon)
         layers = viewer.layers
@@ -91,7 +96,7 @@ class CorrectWidget(Panel):
         layers.selection.events.active.connect(self._refresh_soon)
         sessions.changed.connect(self._changed)
         sessions.refused.connect(self._refused)
-        sessions.saving_changed.connect(self._show_saving)
+        sessions.saving_changed.connect(self._show_state_soon)
         self.picker.activated.connect(self._layer_picked)
         self.toolbox.picked.connect(self._tool_picked)
         self.review.moved.connect(self._review_moved)
@@ -143,6 +148,7 @@ class CorrectWidget(Panel):
                 self.sessions.open(layer, adopt=False)
         self.prompt.refresh(layer)
         self.toolbox.setEnabled(layer is not None)
+        self._show_history()
         self._show_state()
 
     def _follow(self, session: Session | None) -> None:
@@ -176,7 +182,8 @@ class CorrectWidget(Panel):
     def _select_labels(self) -> None:
         """napari sends the mouse and the keys to the selected layer."""
         if layer := self.session.front if self.session else self.layer:
-            layer.visible = True
+            if not layer.visible:
+                layer.visible = True
             self.workspace.viewer.layers.selection.active = layer
 
     def _when_open(self, then: Callable[[Session], object]) -> None:
@@ -201,7 +208,6 @@ class CorrectWidget(Panel):
 
     def _drawn(self, points: list[Any]) -> None:
         def perform(session: Session) -> None:
-            self.message.say("")
             if not planes.is_facing(self.workspace.viewer, session.frame):
                 self.message.say("Turn the view back to the plane of the image to correct it.")
             elif tool:
@@ -235,15 +241,20 @@ class CorrectWidget(Panel):
 
     def _changed(self, session: Session, changed: Any) -> None:
         if session is self.session:
-            self.message.say("")
+            if self.message.text():
+                self.message.say("")
             self.marks.forget(changed)
             self.review.notice(changed)
-            self._show_state()
+            self._show_history()
 
     def _refused(self, error: Exception) -> None:
         self.message.say(describe(error), isinstance(error, StorageError))
 
-    def _show_state(self) -> None:
+    def _show_state_soon(self) -> None:
+        """Not before the edit is drawn, and without a flicker of "Saving…"."""
+        self._reporter.start(0 if self.sessions.save_error else _REPORT_MS)
+
+    def _show_history(self) -> None:
         state = self.session.corrections if self.session else None
         names = (state.undo_name, state.redo_name) if state else (None, None)
         keys = "Ctrl+Z", "Ctrl+Shift+Z"
@@ -252,14 +263,13 @@ class CorrectWidget(Panel):
         ):
             control.setEnabled(name is not None)
             control.setToolTip(f"{name} ({key})" if name else "")
+
+    def _show_state(self) -> None:
+        state = self.session.corrections if self.session else None
         part = "all in view" if state and state.is_slide else "the whole image"
         self.whole_button.setText(f"Approve {part}")
         self.whole_button.setEnabled(self.layer is not None)
         self.tally.say(state.summary() if state else "")
-        self._show_saving()
-
-    def _show_saving(self) -> None:
-        state = self.session.corrections if self.session else None
         if error := self.sessions.save_error:
             advice = "Your edits are kept while napari is open, and saving is tried each second."
             self.saving.say(f"Not saved. {error} {advice}", is_error=True)
