@@ -35,7 +35,7 @@ GLANDS = Card(
     sizing=AtPixelSize(microns=1.24),
     normalisation=FixedColours(mean=(0.485, 0.456, 0.406), deviation=(0.229, 0.224, 0.225)),
     mirror=32,
-    halo=128,
+    halo=160,
     labelling=Labelling(core_threshold=0.8, contour_threshold=0.3, min_core_area=154, min_area=384),
     training_data="GlaS train and EBHI-Seg train, from an ImageNet ResNet-18",
     scores=(

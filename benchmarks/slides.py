@@ -18,7 +18,7 @@ from common import GLAS_PIXEL_SIZE, medians, mosaic, parser_for
 from slides_making import QUALITY, make_slide
 
 from napari_cmdnet import open_result, score, segment
-from napari_cmdnet.analysis.scores import Matching, Scores
+from napari_cmdnet.analysis.scores import Scores
 from napari_cmdnet.images.formats import open_image
 from napari_cmdnet.storage.folders import labelled_pairs
 from napari_cmdnet.storage.label_images import read_label_image
@@ -102,17 +102,26 @@ def against_array(arguments, folder):
     areas = pixels[..., 0].size * PIXEL_SIZE**2, crop[..., 0].size * GLAS_PIXEL_SIZE**2
     for (name, seconds), area in zip(times.items(), areas, strict=True):
         print(f"In memory, {name}: {area / 1e6 / seconds:.2f} mm²/s")
-    # Other tiles than the slide's, so that a gland cut at a tile's edge would show as a split.
+    # Other tiles than the slide's, so that the two do not share their seams.
     array = segment(pixels, pixel_size=PIXEL_SIZE, device=arguments.device, tile_size=1504)
-    labels = (
-        open_result(folder / f"{side}.ome.zarr").arrays.labels[0][...],
-        array.arrays.labels[0][...],
-    )
-    partners, _ = Matching(*labels).partners(of_truth=False)
+    slide = open_result(folder / f"{side}.ome.zarr")
+    labels = slide.arrays.labels[0][...], array.arrays.labels[0][...]
     print(
         f"Slide against array: object Dice {score(*labels, hausdorff=False).dice:.4f}, "
-        f"{len(partners) - len(np.unique(partners))} of {len(partners)} glands in pieces"
+        f"{cut_at_seams(*labels, slide.arrays.done)} of {slide.count} glands cut at a tile's edge"
     )
+
+
+def cut_at_seams(labels, whole, tiles):
+    """Glands of `whole` that `labels` parts along at least 8 pixels of a seam."""
+    cuts = Counter()
+    for axis in (0, 1):
+        for seam in {tile[axis] for tile in tiles} - {0}:
+            ours, theirs = (
+                plane.take([seam - 1, seam], axis).swapaxes(0, axis) for plane in (labels, whole)
+            )
+            cuts.update(theirs[0][(theirs[0] == theirs[1]) & (ours[0] != ours[1])].tolist())
+    return sum(label > 0 and pixels >= 8 for label, pixels in cuts.items())
 
 
 def coarser_levels(arguments):

@@ -70,7 +70,7 @@ class _Run:
             self.labeller.abandon()
             self.readers.shutdown(cancel_futures=True)
             self.finishers.shutdown()  # what the network has made is stored, even after a fault
-            self.predictor.reset_budget()
+            self.predictor.rest()
         self.monitor.progress(1.0)
         return count
 

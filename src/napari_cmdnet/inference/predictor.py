@@ -18,6 +18,7 @@ from napari_cmdnet.inference import devices
 from napari_cmdnet.inference.tiling import CELL, halo_for
 from napari_cmdnet.models.model import Model
 from napari_cmdnet.networks.base import Output
+from napari_cmdnet.networks.cpu_memory import Arena
 from napari_cmdnet.networks.frozen import freeze
 from napari_cmdnet.storage.chunked import CHUNK
 from napari_cmdnet.storage.result import CERTAIN, Maps
@@ -56,11 +57,13 @@ class Predictor:
         for module in self.network.modules():
             if any(module.children()):
                 module.register_forward_pre_hook(lambda *_: self._check())
-        self.reset_budget()
+        self.rest()
 
-    def reset_budget(self) -> None:
-        per_pixel = self.network.floats_per_pixel * self.dtype.itemsize
-        self.budget = devices.working_memory(self.device) // per_pixel
+    def rest(self) -> None:
+        """After a run: give back its memory, and forget that memory was short."""
+        self._arena = Arena(0)
+        self._bytes_per_pixel = self.network.floats_per_pixel * self.dtype.itemsize
+        self.budget = devices.working_memory(self.device) // self._bytes_per_pixel
         """Pixels in one pass. It shrinks when memory runs out."""
 
     @property
@@ -109,12 +112,13 @@ class Predictor:
     def _shrink(self, failed: list[Window]) -> None:
         largest = max(window.extent.area for window in failed)
         if self.budget < largest:
-            self.reset_budget()
+            self.rest()
             raise ModelError(
                 f"Out of memory on {self.device}, even with the smallest tiles. "
                 "Close other programs, or choose another device."
             ) from None
         self.budget = min(self.budget, sum(window.extent.area for window in failed)) // 2
+        self._arena = Arena(0)
         if self.device.type != "cpu":
             getattr(torch, self.device.type).empty_cache()
 
@@ -185,6 +189,12 @@ class Predictor:
             maps.append(Maps(chances[0], chances[1], spacing))
         return maps
 
+    def _arena_for(self, x: Tensor) -> Arena:
+        needed = x[:, 0].numel() * self._bytes_per_pixel if self.device.type == "cpu" else 0
+        if needed > len(self._arena.memory):
+            self._arena = Arena(needed * 5 // 4)  # an inner tile has more halo than the first
+        return self._arena
+
     def _view(self, x: Tensor, turns: int, flip: bool) -> tuple[Tensor, Tensor | None]:
         """Probabilities and rates from a turned and flipped copy, turned back."""
 
@@ -194,7 +204,8 @@ class Predictor:
 
         x = x.rot90(turns, (2, 3)) if turns else x
         x = x.flip(3) if flip else x
-        output: Output = self.network(x.contiguous(memory_format=torch.channels_last))
+        with self._arena_for(x).in_use():
+            output: Output = self.network(x.contiguous(memory_format=torch.channels_last))
         rate = None if output.rate is None else back(output.rate)
         return back(output.logits).float().sigmoid_(), rate
 

@@ -50,9 +50,7 @@ def dilated(cells: Cells, steps: int) -> Cells:
 
 def halo_for(tile_size: int, halo: int) -> int:
     """Small tiles have more seams, so they read further than the model's `halo`."""
-    return (
-        halo * 2 if tile_size < 512 else round_up(halo * 3 // 2, CELL) if tile_size < 1024 else halo
-    )
+    return halo + 2 * CELL * (tile_size < 1024)
 
 
 def cover(wanted: Cells, forbidden: Cells, tile_size: int, halo: int) -> list[Box]:

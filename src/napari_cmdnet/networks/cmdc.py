@@ -139,7 +139,9 @@ class DecoderStage(nn.Module):
         inputs = [self.cross(*(encoded[n] for n in self.skips)), up]
         if self.dense:
             inputs.append(self.dense(decoded[self.level + 2], up))
-        y: Tensor = self.conv(self.attention(self.merge(*inputs)))
+        merged = self.merge(*inputs)
+        del up, inputs  # at the finest level these set the peak of memory
+        y: Tensor = self.conv(self.attention(merged))
         return y
 
 

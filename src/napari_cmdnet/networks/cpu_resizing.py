@@ -14,6 +14,7 @@ from numba.extending import overload
 from numpy.typing import NDArray
 from torch import Tensor
 
+from napari_cmdnet.networks.cpu_memory import empty
 from napari_cmdnet.threads import in_bands
 
 # Below this, waking a second thread costs more than it saves.
@@ -26,16 +27,6 @@ def accepts(x: Tensor) -> bool:
         and x.dtype in (torch.float32, torch.bfloat16)
         and torch.is_inference_mode_enabled()
     )
-
-
-def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A channels-last tensor from NumPy, which asks for huge pages and so faults 512 times less."""
-    batch, channels, height, width = shape
-    size = batch * channels * height * width * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    aligned = memory[-memory.ctypes.data % 64 :][:size]
-    tensor = torch.from_numpy(aligned).view(dtype)
-    return tensor.view(batch, height, width, channels).permute(0, 3, 1, 2)
 
 
 def max_pool(x: Tensor, size: int, stride: int, padding: int) -> Tensor:

@@ -6,13 +6,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from napari_cmdnet.networks import cpu_resizing
+from napari_cmdnet.networks import cpu_memory
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.cmdc import Fuse
 from napari_cmdnet.networks.layers import AdaptiveUnit, RateNet, Unit
 
-# From this size on, adding into zeroed huge pages beats letting torch allocate the output.
-_HUGE_PAGE_ELEMENTS = 1 << 21
+# From this size on, adding into zeroed memory of our own beats letting torch allocate the output.
+_LARGE_OUTPUT = 1 << 21
 
 
 @torch.no_grad()
@@ -63,8 +63,8 @@ class FusedUnit(nn.Module):
         arguments = (self.weight, self.bias, *self.geometry)
         stride = self.geometry[1][0]
         shape = (len(x), self.outputs, *(-(-side // stride) for side in x.shape[2:]))
-        if residual is None and math.prod(shape) > _HUGE_PAGE_ELEMENTS:
-            residual = cpu_resizing.empty(shape, x.dtype).zero_()
+        if residual is None and math.prod(shape) > _LARGE_OUTPUT:
+            residual = cpu_memory.empty(shape, x.dtype).zero_()
         y: Tensor
         if residual is None:
             finish = "relu" if self.relu else "none"

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from napari_cmdnet.networks import cpu_memory
 from napari_cmdnet.networks.asc import layout
 from napari_cmdnet.networks.asc.cpu_kernels import BLOCK, OUTSIDE, backward_band, forward_band
 from napari_cmdnet.threads import in_bands
@@ -32,7 +33,10 @@ def forward(x: Tensor, rate: Tensor, weight: Tensor, bias: Tensor | None, relu: 
     outputs = len(weight)
     matrix = _array(layout.pack_weight(weight, inputs, layout.round_up(outputs), torch.float32))
     offsets = _zeros(outputs) if bias is None else _array(bias)
-    out = x.new_empty(batch, height, width, outputs, dtype=torch.float32)
+    if torch.is_inference_mode_enabled():
+        out = cpu_memory.empty((batch, outputs, height, width), torch.float32).permute(0, 2, 3, 1)
+    else:
+        out = x.new_empty(batch, height, width, outputs, dtype=torch.float32)
     out_rows = out.numpy().reshape(-1, outputs)
 
     def work(start: int, stop: int) -> None:
