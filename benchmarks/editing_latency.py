@@ -164,7 +164,9 @@ def measure(title, viewer, widget, result, visits):
         idle.append(time.perf_counter() - start)
     user.state.flush()
     times = user.times
-    times["All but Add"] = [pair for name in times if name != "Add" for pair in times[name]]
+    tools = "Split", "Merge", "Reshape", "Smooth", "Delete"
+    times = {name: times[name] for name in (*tools, "Add", "Approve", "Brush", "Undo")}
+    times["First five"] = [pair for name in tools for pair in times[name]]
     print(f"\n{title}. Drawing the canvas unchanged takes {np.median(idle) * 1000:.0f} ms.")
     print(f"The first edit, with its copy of the prediction, is on disk in {first_save:.2f} s.")
     print(f"{'ms':12} {'edits':>6} {'layer p95':>10} {'screen p50':>11} {'screen p95':>11}")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from napari_cmdnet.editing.state import State
 
 # Past this share of the pixels, napari's partial refresh is slower than a whole one.
-_FEW = 0.02
+_FEW = 0.05
 # Edits from the console send no event, so a layer up to this size is compared at each refresh.
 _WATCHED_PIXELS = 1 << 24
 _SETTLE_MS = 250
@@ -89,7 +89,7 @@ class Mirror(QObject):
             is_live = is_on_show and layer.visible and not get_settings().experimental.async_
             if count > _FEW * self.box.area or (count and not is_live):
                 self.pixels[place] = values
-                layer.refresh(extent=False)
+                layer.refresh(extent=False, thumbnail=False)
             elif count:
                 rows, columns = np.nonzero(differs)
                 key = planes.key_of(self.frame, rows + place[0].start, columns + place[1].start)

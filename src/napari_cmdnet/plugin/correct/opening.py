@@ -118,6 +118,9 @@ class Opening:
         """What was painted while it opened is carried over."""
         from napari_cmdnet.editing.painting import difference, transplanted
 
+        if (waiting := self._sessions.after_drag) is not None:  # or a stroke would be cut in two
+            waiting.append(partial(self._bind, corrections, prediction))
+            return
         if not self._is_still_wanted():
             if corrections.entries and all(
                 s.corrections is not corrections for s in self._sessions.all

@@ -10,7 +10,7 @@ corrected image *adopts* it: what was approved, corrected or deleted is kept, th
 older layer goes, and one undo brings it all back.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -59,6 +59,8 @@ class Sessions(QObject):
         self.obstacles: dict[Frame, Exception] = {}
         """Why a plane that was asked for has no session."""
         self.openings: dict[Frame, Opening] = {}
+        self.after_drag: list[Callable[[], object]] | None = None
+        """What waits for the mouse button to be released, while it is down."""
         self._closing: list[Corrections] = []
         self._watched: dict[Layer, object] = {}
         self._error_shown: str | None = None
@@ -66,6 +68,7 @@ class Sessions(QObject):
         self._soon.connect(self._call, Qt.ConnectionType.QueuedConnection)
         workspace.outputs_changed.connect(self._outputs_changed)
         workspace.project_changed.connect(self._project_changed)
+        workspace.viewer.mouse_drag_callbacks.append(self._dragged)
         workspace.viewer.layers.events.removed.connect(self._layer_removed)
         self._outputs_changed()
 
@@ -205,6 +208,15 @@ class Sessions(QObject):
                 if self.offers.has_corrections(output.job.source):
                     self.open(layer, adopt=False)
                 self.listed.emit()
+
+    def _dragged(self, viewer: Any, event: Any) -> Iterator[None]:
+        waiting = self.after_drag = self.after_drag or []
+        yield
+        while event.type == "mouse_move":
+            yield
+        self.after_drag = None
+        for function in waiting:
+            self._soon.emit(function)
 
     def _brush_taken(self, event: Any) -> None:
         """Get ready now, so that the first stroke is saved as quickly as the rest."""
