@@ -33,7 +33,7 @@ def test_the_whole_loop(qtbot, viewer, dock, make_napari_viewer, project_folder)
     tune = dock(FineTuneWidget)
     tune.parent().raise_()
     wait_for(qtbot, tune.material.list.count)
-    assert tune.material.list.item(0).text() == "Colon glands: 1 glands"
+    assert tune.material.list.item(0).text() == "Colon glands: 1 outlined"
     tune.seconds.setValue(2)
     click(qtbot, tune.train_button)
     settle(qtbot, tune)

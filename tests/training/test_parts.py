@@ -133,8 +133,8 @@ class Toy:
     def loss(self):
         return (self.bias - 1).square().mean()
 
-    def fit(self, steps=100, loss=None, **more):
-        groups = [Group([self.bias], 0.1)]
+    def fit(self, steps=100, loss=None, anchor=0, **more):
+        groups = [Group([self.bias], 0.1, anchor=anchor)]
         fitted = fit(self.network, loss or self.loss, groups, Budget(steps=steps), **more)
         return fitted, float(fitted.network.units[-1].conv.bias.mean())
 

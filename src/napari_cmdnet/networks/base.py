@@ -31,6 +31,9 @@ class Network(nn.Module):
         """The layer whose mean output best describes a picture as a whole."""
         raise NotImplementedError
 
+    def encoder_parameters(self) -> list[nn.Parameter]:
+        return []
+
     def settled_parameters(self) -> list[nn.Parameter]:
         """Those that fine-tuning leaves, because they cost much time and gain little."""
         return []

@@ -50,6 +50,9 @@ class CMDNet(Network):
     def describing_layer(self) -> nn.Module:
         return self.encoder.stages[3]
 
+    def encoder_parameters(self) -> list[nn.Parameter]:
+        return list(self.encoder.parameters())
+
     def settled_parameters(self) -> list[nn.Parameter]:
         stem, *_, deepest = self.encoder.stages
         return [*stem.parameters(), *(p for p in deepest.parameters() if p.ndim > 1)]

@@ -23,6 +23,9 @@ from napari_cmdnet.training.progress import TrainingMonitor
 from napari_cmdnet.training.samples import Sample
 
 _SMALLEST_WEIGHT = 0.004
+# Past what laboratories differ by: milder changes both learned less and forgot more.
+_COLOUR_STRENGTH = 2.2
+_BATCH = 6
 _GPU_BATCH_FACTOR = 2
 _LARGEST_CROP = 256
 _VALIDATION_SIDE = 384
@@ -36,18 +39,18 @@ class Recipe:
     bias_rate: float
     anchor: float
     """The share of the parent's weights that is blended back, against forgetting."""
-    batch: int
+    encoder_anchor: float
+    """The same in the encoder, where a change costs more of the old skill than it adds new."""
     zoom: float
-    colour: float
     inner_contour: float
     """How much "no contour" counts inside an object. Masks often merge objects that touch."""
 
 
 SAME_KIND = Recipe(
-    rate=8e-3, bias_rate=1e-3, anchor=0.45, batch=6, zoom=0.55, colour=2.2, inner_contour=0.3
+    rate=8e-3, bias_rate=1e-3, anchor=0.4, encoder_anchor=0.75, zoom=0.55, inner_contour=0.3
 )
 NEW_KIND = Recipe(
-    rate=2e-2, bias_rate=3e-3, anchor=0.0, batch=6, zoom=0.5, colour=2.0, inner_contour=1.0
+    rate=2e-2, bias_rate=3e-3, anchor=0.0, encoder_anchor=0.0, zoom=0.5, inner_contour=1.0
 )
 
 
@@ -63,7 +66,7 @@ class Adapter:
     ) -> None:
         self._network, self._card, self._recipe, self._device = network, card, recipe, device
         self._random = np.random.default_rng(seed)
-        side, self._count = network.training_crop, recipe.batch
+        side, self._count = network.training_crop, _BATCH
         if isinstance(card.sizing, FixedShape):  # such a model has only ever seen whole pictures
             side = round_up(min(card.sizing.side, _LARGEST_CROP), network.alignment)
             self._count = max(self._count * network.training_crop**2 // side**2, 1)
@@ -80,7 +83,6 @@ class Adapter:
             self._batch_loss,
             self._groups(),
             budget,
-            anchor=self._recipe.anchor,
             validate=self._validator(held_out, monitor),
             report=monitor.report,
             stop=monitor.stop,
@@ -94,18 +96,20 @@ class Adapter:
 
     def _groups(self) -> list[Group]:
         """Folding leaves layers of very different sizes, so each rate follows its layer's."""
-        by_rate: dict[float, list[nn.Parameter]] = defaultdict(list)
+        recipe, in_encoder = self._recipe, set(map(id, self._live.encoder_parameters()))
+        groups: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
         for parameter in self._live.parameters():
             if parameter.requires_grad:
                 size = max(float(parameter.detach().square().mean().sqrt()), _SMALLEST_WEIGHT)
-                rate = self._recipe.rate * 2.0 ** round(math.log2(size))
-                by_rate[rate if parameter.ndim > 1 else self._recipe.bias_rate].append(parameter)
-        return [Group(parameters, rate) for rate, parameters in by_rate.items()]
+                rate = recipe.rate * 2.0 ** round(math.log2(size))
+                anchor = recipe.encoder_anchor if id(parameter) in in_encoder else recipe.anchor
+                groups[rate if parameter.ndim > 1 else recipe.bias_rate, anchor].append(parameter)
+        return [Group(members, rate, anchor=anchor) for (rate, anchor), members in groups.items()]
 
     def _batch_loss(self) -> Tensor:
         recipe, random, count = self._recipe, self._random, self._count
         pixels, target, weight = self._crops.draw(count, recipe.zoom)
-        strengths = recipe.colour * random.random(count)
+        strengths = _COLOUR_STRENGTH * random.random(count)
         pixels = recoloured(pixels, self._card.normalisation, strengths, random)
         inner = target[:, :1] * (1 - target[:, 1:])
         weight = torch.cat((weight, weight * (1 - (1 - recipe.inner_contour) * inner)), 1)

@@ -85,7 +85,8 @@ def fine_tune(
     )
     parent, reading = load_model(model), Reading(pixel_size, channel, partial)
     target = _checked_target(out, data, parent, overwrite)
-    items, kind = of_kind(items_of(data, reading), objects or parent.card.objects)
+    offered = items_of(data, reading)
+    items, kind = of_kind(offered, objects or parent.card.objects)
     if not items:
         raise InputError("There is nothing to learn from. Correct or approve some objects first.")
     if not isinstance(monitor, TrainingMonitor):
@@ -98,6 +99,8 @@ def fine_tune(
 
     try:
         run = TuningRun(parent, wishes.changed(objects=objects or kind), monitor, began)
+        if others := len(offered) - len(items):
+            run.notes.append(f"Regions with other kinds of object were left out: {others}.")
         return run.tune(items, lambda: _new_file(target, parent) if target.is_dir() else target)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):

@@ -4,8 +4,9 @@ import copy
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,8 @@ class Group(NamedTuple):
     rate: float
     """The peak learning rate."""
     decay: float = 0.0
+    anchor: float = 0.0
+    """The share of their first values that is blended back into the result."""
 
 
 @dataclass(frozen=True)
@@ -53,15 +56,12 @@ class Fitted:
     """Whether the validation score chose a state from before the end."""
 
 
-@dataclass
 class _Adam:
-    group: Group
-    moments: list[list[Tensor]] = field(init=False)
-
-    def __post_init__(self) -> None:
-        parameters = self.group.parameters
-        self.moments = [[torch.zeros_like(p) for p in parameters] for _ in range(2)]
-        self.counts = [torch.zeros((), device=p.device) for p in parameters]
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._means = [torch.zeros_like(p) for p in group.parameters]
+        self._squares = [torch.zeros_like(p) for p in group.parameters]
+        self._counts = [torch.zeros((), device=p.device) for p in group.parameters]
 
     def step(self, share_of_peak: float) -> None:
         parameters: list[Tensor] = list(self.group.parameters)
@@ -73,7 +73,7 @@ class _Adam:
             for p in parameters
         ]  # fmt: skip
         adamw(
-            parameters, gradients, *self.moments, [], self.counts,
+            parameters, gradients, self._means, self._squares, [], self._counts,
             fused=True, amsgrad=False, maximize=False, beta1=0.9, beta2=0.99, eps=1e-8,
             lr=self.group.rate * share_of_peak, weight_decay=self.group.decay,
         )  # fmt: skip
@@ -85,7 +85,6 @@ def fit(
     groups: Sequence[Group],
     budget: Budget,
     *,
-    anchor: float = 0.0,
     validate: Callable[[Network], float] | None = None,
     report: Callable[[Progress], None] = lambda progress: None,
     stop: threading.Event | None = None,
@@ -95,17 +94,14 @@ def fit(
 
     Args:
         batch_loss: Draws a batch and runs `network` on it.
-        anchor: The share of the starting weights that is blended back into the average.
         validate: Scores a network on held-out data; higher is better.
         stop: Ends training early, with the best state so far.
         check: Called at each step; it may raise to abandon training.
     """
-    average = copy.deepcopy(network).eval().requires_grad_(False)
-    slow, live = _changing(average, network, groups)
-    first = [tensor.clone() for tensor in slow] if anchor else []
+    average = _Average(network, groups)
     parameters = [parameter for group in groups for parameter in group.parameters]
     optimisers = [_Adam(group) for group in groups]
-    best = _Best(average, slow, validate)
+    best = _Best(average.network, average.tensors, validate)
     report(Progress(0, 0.0, None, best.score_now(0)))
     start = reported = time.monotonic()
     steps, done, first_loss, losses = 0, 0.0, 0.0, []
@@ -130,17 +126,13 @@ def fit(
             with torch.no_grad():
                 for optimiser in optimisers:
                     optimiser.step(_schedule(steps, (before + done) / 2))
-                pull = min(max((done - before) / _AVERAGED_SHARE, 4 / (steps + 3)), 1.0)
-                torch._foreach_mul_(slow, 1 - pull)
-                torch._foreach_add_(slow, live, alpha=pull * (1 - anchor))
-                if anchor:
-                    torch._foreach_add_(slow, first, alpha=pull * anchor)
+                average.update(min(max((done - before) / _AVERAGED_SHARE, 4 / (steps + 3)), 1.0))
             is_last = done >= 1 or bool(stop and stop.is_set())
             score = best.score_now(done) if is_last or best.is_due(done) else None
             if is_last or score is not None or now - reported > _REPORT_SECONDS:
                 report(Progress(steps, done, sum(losses) / len(losses), score))
                 reported, losses = now, []
-    return Fitted(average, steps, best.restore())
+    return Fitted(average.network, steps, best.restore())
 
 
 def _batched(like: Tensor) -> bool:
@@ -152,19 +144,31 @@ def _schedule(steps: int, done: float) -> float:
     return warmth * (1 + math.cos(math.pi * done)) / 2
 
 
-def _changing(
-    average: Network, network: Network, groups: Sequence[Group]
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The tensors that training changes, in the average and in the live network."""
-    trained = {id(parameter) for group in groups for parameter in group.parameters}
-    pairs: list[tuple[Tensor, Tensor]] = [
-        (slow, live)
-        for slow, live in zip(average.parameters(), network.parameters(), strict=True)
-        if id(live) in trained
-    ]
-    buffers = zip(average.buffers(), network.buffers(), strict=True)
-    pairs += [pair for pair in buffers if pair[0].is_floating_point()]
-    return [slow for slow, _ in pairs], [live for _, live in pairs]
+class _Average:
+    """A copy of a network that follows it slowly, held back towards its start by the anchors."""
+
+    def __init__(self, live: Network, groups: Sequence[Group]) -> None:
+        self.network = copy.deepcopy(live).eval().requires_grad_(False)
+        anchors = {
+            id(parameter): group.anchor for group in groups for parameter in group.parameters
+        }
+        anchors |= {id(buffer): 0.0 for buffer in live.buffers() if buffer.is_floating_point()}
+        self._by_anchor: dict[float, tuple[list[Tensor], ...]] = defaultdict(lambda: ([], [], []))
+        states = (network.state_dict(keep_vars=True).values() for network in (self.network, live))
+        for slow, tensor in zip(*states, strict=True):
+            if (anchor := anchors.get(id(tensor))) is not None:
+                averages, followed, firsts = self._by_anchor[anchor]
+                averages.append(slow)
+                followed.append(tensor)
+                firsts += [slow.clone()] if anchor else []
+        self.tensors = [slow for averages, _, _ in self._by_anchor.values() for slow in averages]
+
+    def update(self, pull: float) -> None:
+        torch._foreach_mul_(self.tensors, 1 - pull)
+        for anchor, (averages, followed, firsts) in self._by_anchor.items():
+            torch._foreach_add_(averages, followed, alpha=pull * (1 - anchor))
+            if anchor:
+                torch._foreach_add_(averages, firsts, alpha=pull * anchor)
 
 
 class _Best:

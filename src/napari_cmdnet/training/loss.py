@@ -21,7 +21,7 @@ def targets_of(
     contour = ndimage.maximum_filter(labels, side) != ndimage.minimum_filter(labels, side)
     nearby = ndimage.maximum_filter(labels, wide)
     between = nearby > ndimage.minimum_filter(np.where(inside, labels, labels.max()), wide)
-    return inside, contour, known * np.where(between, np.float32(_GAP_WEIGHT), np.float32(1))
+    return inside, contour, np.where(between, _GAP_WEIGHT * known, known).astype(np.float32)
 
 
 def segmentation_loss(logits: Tensor, target: Tensor, weight: Tensor) -> Tensor:

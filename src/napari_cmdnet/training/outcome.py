@@ -78,7 +78,7 @@ class Tuned:
                 f"The model '{self.parent.card.name}' cannot run on these without a pixel size."
             )
         if comparison.objects < _FEW_OBJECTS:
-            lines.append("So few give only a rough comparison.")
+            lines.append("With so few, this is only a rough guide.")
         return lines
 
     def as_dict(self) -> dict[str, Any]:

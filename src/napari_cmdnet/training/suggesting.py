@@ -97,7 +97,7 @@ def choose(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
     by_doubt = np.argsort([-candidate.doubt for candidate in candidates], kind="stable")
     pool = by_doubt[~is_approved[by_doubt]][: _UNCERTAIN_PER_SUGGESTION * count].tolist()
     covered = (looks[is_approved] @ looks.T).max(0, initial=-1)
-    chosen = []
+    chosen: list[Candidate] = []
     while pool and len(chosen) < count:
         with_each = np.maximum(looks[pool] @ looks.T, covered)
         best = int(with_each.sum(1).argmax())

@@ -54,7 +54,7 @@ class TuningRun:
         self._parent, self._wishes, self._monitor, self._began = parent, wishes, monitor, began
         self._device = choose_device(wishes.device)
         self._quiet = Monitor(cancel=monitor.cancel)
-        self._notes: list[str] = []
+        self.notes: list[str] = []
         self._used: list[Annotation] = []
 
     def tune(self, items: list[Item], target: Callable[[], Path]) -> Tuned:
@@ -91,7 +91,7 @@ class TuningRun:
         model = save_model(fitted.network, self._described(card, path, comparison), path)
         self._monitor.progress(1.0)
         seconds = time.monotonic() - self._began
-        return Tuned(model, self._parent, comparison, fitted.steps, seconds, tuple(self._notes))
+        return Tuned(model, self._parent, comparison, fitted.steps, seconds, tuple(self.notes))
 
     def _in_time(self, annotations: Iterable[object]) -> Iterator[int]:
         """Indices, while one stage has time. The first may compile kernels, and is not timed."""
@@ -112,7 +112,7 @@ class TuningRun:
                 if (pixels := pixels + annotation.known.size) > MAX_ITEM_PIXELS:
                     break
         if count < len(items):
-            self._notes.append(
+            self.notes.append(
                 f"Time and memory allowed {count} of the {len(items)} items to be read."
             )
         # Deleting false objects in a project is a lesson; a folder of blank masks is a mistake.
@@ -130,7 +130,7 @@ class TuningRun:
         if not is_new:
             return card, False
         card = kinds.card_for_new_kind(annotations, card, network)
-        self._notes.append(
+        self.notes.append(
             f"These are new to the model '{card.name}', so the new model is for their kind "
             f"alone. From the annotations: {card.facts()['Input'].lower()}, smallest area "
             f"{card.labelling.min_area:g} {'µm²' if card.pixel_size else 'model pixels'}."
@@ -166,7 +166,7 @@ class TuningRun:
             if (pixels := pixels + sample.known.size) > _MOST_GRID_PIXELS:
                 break
         if len(self._used) < len(annotations):
-            self._notes.append(
+            self.notes.append(
                 f"Time and memory allowed {len(self._used)} of the {len(annotations)} regions."
             )
 
@@ -186,9 +186,9 @@ class TuningRun:
                 if self._wishes.hold_out
                 else "Nothing was held out"
             )
-            self._notes.insert(0, f"{reason}, so it is not known whether the new model is better.")
+            self.notes.insert(0, f"{reason}, so it is not known whether the new model is better.")
         if is_earlier_state:
-            self._notes.append(
+            self.notes.append(
                 "An earlier state did best and was kept. The held-out data chose it, so its scores "
                 "may flatter it."
             )

@@ -12,10 +12,17 @@ class ShortList(QListWidget):
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.setTextElideMode(Qt.TextElideMode.ElideMiddle)
         self.setUniformItemSizes(True)
-        self.fit()
+        self.hide()
 
-    def fit(self) -> None:
-        """As tall as its rows, up to a few, and hidden while it has none."""
+    def set_rows(self, titles: list[str]) -> None:
+        """It is as tall as its rows, up to a few, and stays scrolled where it was."""
+        while self.count() > len(titles):
+            self.takeItem(self.count() - 1)
+        for index, title in enumerate(titles):
+            if line := self.item(index):
+                line.setText(title)
+            else:
+                self.addItem(title)
         self.setVisible(self.count() > 0)
         if self.count():
             rows = min(self.count(), _MOST_ROWS + 0.5)

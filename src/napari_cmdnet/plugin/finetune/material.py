@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from napari.layers import Labels
-from qtpy.QtCore import Qt, QTimer, Signal
+from qtpy.QtCore import Qt, QTimer
 from qtpy.QtWidgets import QFileDialog, QListWidgetItem, QMenu, QPushButton, QVBoxLayout, QWidget
 
 from napari_cmdnet.errors import CmdnetError, InputError
@@ -39,8 +39,6 @@ class Entry:
 
 
 class Material(QWidget):
-    changed = Signal()
-
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self._workspace, self._sessions = workspace, Sessions.of(workspace)
@@ -186,26 +184,25 @@ class Material(QWidget):
             self._show()
 
     def _show(self) -> None:
-        position = self.list.verticalScrollBar().value()
-        self.list.clear()
-        for entry in self._added + self._approved:
-            line = QListWidgetItem(entry.title)
+        entries = self._added + self._approved
+        self.list.blockSignals(True)
+        self.list.set_rows([entry.title for entry in entries])
+        for index, entry in enumerate(entries):
+            line = self.list.item(index)
+            assert line is not None
             line.setData(Qt.ItemDataRole.UserRole, entry.id)
             is_dropped = entry.id in self._dropped
             line.setCheckState(Qt.CheckState.Unchecked if is_dropped else Qt.CheckState.Checked)
-            self.list.addItem(line)
-        self.list.fit()
-        self.list.verticalScrollBar().setValue(position)
+        self.list.blockSignals(False)
         hint = "Nothing yet. What you correct or approve in the Correct widget appears here."
         self.note.say("" if self.list.count() else hint)
-        self.changed.emit()
 
     def _ticked(self, line: QListWidgetItem) -> None:
-        is_ticked = line.checkState() == Qt.CheckState.Checked
-        (self._dropped.discard if is_ticked else self._dropped.add)(
-            line.data(Qt.ItemDataRole.UserRole)
-        )
-        self.changed.emit()
+        key = line.data(Qt.ItemDataRole.UserRole)
+        if line.checkState() == Qt.CheckState.Checked:
+            self._dropped.discard(key)
+        else:
+            self._dropped.add(key)
 
     def _fill_menu(self) -> None:
         self.menu.clear()
@@ -215,7 +212,7 @@ class Material(QWidget):
             if isinstance(layer, Labels) and OUTPUT not in layer.metadata
         ]
         for title, add in [*choices, ("Folder of labelled images", self._ask_for_folder)]:
-            menu = self.menu.addMenu(title)
+            self.menu.addMenu(menu := QMenu(title, self.menu))
             menu.addAction(SOME, lambda add=add: add(True))
             menu.addAction(ALL, lambda add=add: add(False))
 
@@ -252,6 +249,6 @@ def _approved_entries(project: Path, kind: str, task: Task) -> list[Entry]:
         step, (y, x) = region.state.grid.step, region.cell.centre
         is_whole = region.cell.shape == region.state.grid.shape
         place = "" if is_whole else f" near x {x * step[1]:.0f}, y {y * step[0]:.0f}"
-        what = f"{count} {item.objects}" if (count := region.count) else "background"
+        what = f"{count} outlined" if (count := region.count) else "background"
         entries.append(Entry(item.id, f"{item.name}{place}: {what}"))
     return sorted(entries, key=lambda entry: entry.title)

@@ -114,14 +114,15 @@ class WhereNext(QWidget):
         self.places = []
         self.list.clear()
         self.places = suggestions.places
-        for number, place in enumerate(self.places, 1):
-            y, x = place.box.centre
-            self.list.addItem(f"{number}. {place.name}, x {x:.0f}, y {y:.0f}")
-        self.list.fit()
-        among = f"{suggestions.examined:,} region{'s' * (suggestions.examined != 1)}"
-        among = f"the {among}" if suggestions.is_complete else f"a sample of {among}"
+        self.list.set_rows(
+            [
+                f"{number}. {place.name}, x {place.box.centre[1]:.0f}, y {place.box.centre[0]:.0f}"
+                for number, place in enumerate(self.places, 1)
+            ]
+        )
+        sample = "" if suggestions.is_complete else f", from a sample of {suggestions.examined:,}"
         self.bar.message.say(
-            f"From {among}, the most useful first. Correct and approve each."
+            f"The most useful regions first{sample}. Correct and approve each."
             if self.places
             else "There is no tissue left that is not approved."
         )

@@ -175,9 +175,10 @@ class FineTuneWidget(Panel):
         self.workspace.choose_model(tuned.model)  # which also puts it on offer
         if tuned.best != tuned.model:
             self.workspace.choose_model(tuned.best)
-        selected = "is selected" if tuned.best == tuned.model else "stays selected"
-        saved = f"Saved as {tuned.model.card.name}. {tuned.best.card.name} {selected}."
-        self.verdict.say(f"{tuned.summary()}\n{saved}")
+        name, old = tuned.model.card.name, tuned.parent.card.name
+        choice = " and selected." if tuned.best == tuned.model else f", but {old} stays selected."
+        self.bar.message.say(f"Saved as {name}{choice}")
+        self.verdict.say(tuned.summary())
         self._enable()
 
     def _failed(self, error: Exception) -> None:
