@@ -11,8 +11,9 @@ SHARPNESS_MICRONS = 1.24
 SQUARE = 96
 # Of 255. Where there is less contrast, there is only noise to judge.
 _LEAST_CONTRAST = 4
-# In optical density. Haematoxylin and eosin both absorb green most; no pen does.
-_RED_OVER_GREEN, _BLACK, _RED_PEN = 0.25, 1.45, 1.0
+# In optical density, past what GlaS train shows. Haematoxylin and eosin both absorb green most.
+_RED_TO_GREEN, _VISIBLE, _COLOURED, _BLACK, _RED_PEN = 0.9, 0.6, 0.3, 1.15, 0.8
+_NARROWEST = 5
 
 
 def sharpness(colours: Colours) -> NDArray[np.float64]:
@@ -41,9 +42,11 @@ def sharpness(colours: Colours) -> NDArray[np.float64]:
 def ink(colours: Colours) -> NDArray[np.bool_]:
     """Patches of green, blue, black or red that are wider than any nucleus, in an overview."""
     red, green, blue = np.moveaxis(-np.log(colours.clip(1) / 255), 2, 0)
-    is_green_or_blue = red - green > _RED_OVER_GREEN
-    is_black = (np.minimum(np.minimum(red, green), blue) > _BLACK) & (green - red < 0.3)
-    is_red = (np.minimum(green, blue) - red > _RED_PEN) & (green > 0.8 * blue)
+    other = np.minimum(green, blue)
+    is_green_or_blue = (red > np.maximum(_RED_TO_GREEN * green, _VISIBLE)) & (
+        red - other > _COLOURED
+    )
+    is_black, is_red = np.minimum(red, other) > _BLACK, other - red > _RED_PEN
     was_scanned = colours.max(2) > 4
     marked = (is_green_or_blue | is_black | is_red) & was_scanned
-    return np.asarray(ndimage.maximum_filter(ndimage.minimum_filter(marked, 3), 3))
+    return np.asarray(ndimage.grey_opening(marked, _NARROWEST))

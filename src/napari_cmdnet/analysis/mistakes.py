@@ -20,7 +20,7 @@ class Mistakes:
 def mistakes(matching: Matching) -> Mistakes:
     """A merge holds most of two true objects, and a split true object holds most of two found ones.
 
-    Other true objects that nothing hits are misses, and other found ones that hit nothing are false.
+    Of the rest, a true object that nothing hits is a miss, and a find that hits nothing is false.
     """
     found, truth, overlap = matching.predicted, matching.truth, matching.overlap.tocoo()
     holds_true = 2 * overlap.data > truth.areas[overlap.col]

@@ -18,6 +18,8 @@ _MICRONS = 8
 _LONGEST_SIDE = 2048
 # Glass is flat, bright and nearly grey; of 255.
 _FLAT_RANGE, _BRIGHT, _TINT, _BLACK = 6, 195, 25, 4
+# A quarter of any brightfield image is lighter than this.
+_LIT = 100
 # In mm². Smaller gaps are part of the tissue, as are enclosed ones up to the size of a lumen.
 _SMALLEST_GLASS, _LARGEST_LUMEN, _LARGEST_DUST = 0.01, 0.25, 0.004
 
@@ -57,9 +59,8 @@ class Overview:
             if source.intensity.floor >= 0:
                 raise
             self.colours = np.zeros((*shape, 3), np.float32)  # standardised: it has no white
-        lightest = self.colours.max(2)
-        lit = lightest[lightest > _BLACK]
-        self.is_brightfield = bool(lit.size and np.median(lit) > 110)
+        scanned = self.colours.mean(2)[self.colours.max(2) > 0]
+        self.is_brightfield = bool(scanned.size and np.quantile(scanned, 0.75) > _LIT)
 
     def tissue(self) -> NDArray[np.bool_]:
         """All but bare glass and what the scanner left black. In fluorescence, all."""

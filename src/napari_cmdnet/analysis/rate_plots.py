@@ -1,7 +1,7 @@
 """The histogram of rates, and mean rate against object size, for one model or two."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,7 +15,7 @@ from napari_cmdnet.files import replacing
 
 MAX_POINTS = 5000
 """For each model. Of more objects, an even sample is drawn; the correlation is of all."""
-_COLOURS = ("#e69f00", "#3aa3e3")
+_COLOURS = ("#dd8500", "#2f95d8")
 _FONT, _LONGEST_NAME = 8, 22
 
 
@@ -30,9 +30,7 @@ def drawn_objects(field: RateStatistics) -> NDArray[np.intp]:
 
 def draw_plots(figure: Figure, fields: list[RateStatistics], unit: Unit, ink: str) -> Plots:
     figure.clear()
-    plots = Plots(
-        figure.add_axes((0.17, 0.61, 0.8, 0.28)), figure.add_axes((0.17, 0.11, 0.8, 0.28))
-    )
+    plots = Plots(figure.add_axes((0.2, 0.63, 0.74, 0.3)), figure.add_axes((0.2, 0.1, 0.74, 0.31)))
     for field, colour in zip(fields, _COLOURS, strict=False):
         name = field.name[:_LONGEST_NAME] + "…" * (len(field.name) > _LONGEST_NAME)
         _draw_histogram(plots.histogram, field, unit, colour, field is fields[0])
@@ -45,14 +43,19 @@ def draw_plots(figure: Figure, fields: list[RateStatistics], unit: Unit, ink: st
             color=colour,
             markersize=6 if len(shown) < 200 else 2.5,
             markeredgewidth=0,
-            alpha=0.8,
+            alpha=1 if len(shown) < 200 else 0.8,
             label=f" {name}: ρ = {rho}, n = {len(field.labels):,}",  # a leading _ would hide it
         )
     plots.histogram.set(xlabel=f"Rate ({unit.name})", ylabel=f"% of area per {unit.name}")
     plots.scatter.set(xlabel=f"Object area ({unit.name}²)", ylabel=f"Mean rate ({unit.name})")
+    edges = np.concatenate([field.edges for field in fields]) * unit.length
+    plots.histogram.set_xlim(edges.min(), edges.max())
     _scale_areas(plots.scatter, np.concatenate([field.areas for field in fields]))
-    for axes in plots:
-        _style(axes, ink, columns=2 if axes is plots.histogram else 1)
+    _style(plots.histogram, ink, ncols=2, labelcolor=ink, handlelength=1.4, handletextpad=0.4)
+    # A marker in the legend would look like one more object.
+    _style(
+        plots.scatter, ink, labelcolor="linecolor", markerscale=0, handlelength=0, handletextpad=0
+    )
     return plots
 
 
@@ -77,26 +80,23 @@ def _scale_areas(axes: Axes, areas: NDArray[np.float64]) -> None:
     axes.xaxis.set_major_formatter("{x:,g}")
 
 
-def _style(axes: Axes, ink: str, columns: int) -> None:
+def _style(axes: Axes, ink: str, **legend_style: Any) -> None:
     axes.set_facecolor("none")
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(ink)
     axes.tick_params(which="both", colors=ink, labelsize=_FONT, pad=2)
-    axes.yaxis.set_major_locator(MaxNLocator(4))
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=(1, 2, 5, 10)))
     for axis in (axes.xaxis, axes.yaxis):
         axis.label.set(color=ink, fontsize=_FONT)
         axis.labelpad = 2
     legend = axes.legend(
         loc="lower left",
         bbox_to_anchor=(-0.03, 1),
-        ncols=columns,
         frameon=False,
         fontsize=_FONT,
-        labelcolor=ink,
-        handlelength=1.4,
-        handletextpad=0.4,
         labelspacing=0.2,
         borderaxespad=0,
+        **legend_style,
     )
     for text in legend.get_texts():
         text.set_parse_math(False)

@@ -28,15 +28,11 @@ def evaluate(
         print(json.dumps(result.as_dict(), indent=2))
         return
     width = max(map(len, ["image", *result.images])) + 2
-    print(
-        f"{'image':<{width}}{'true':>6}{'found':>7}{'error':>7}{'median area error':>19}{'F1':>7}"
-    )
+    print(f"{'image':<{width}}{'true':>6}{'found':>7}{'error':>7}{'median area error':>19}")
     for name, scores in result.images.items():
         errors = result.errors[name]
         counts = f"{scores.true:>6}{scores.predicted:>7}{errors.count_error:>+7}"
-        print(
-            f"{name:<{width}}{counts}{_shown(errors.median_area_error, '+.1%'):>19}{scores.f1:>7.2f}"
-        )
+        print(f"{name:<{width}}{counts}{_shown(errors.median_area_error, '+.1%'):>19}")
     print()
     pooled = result.pooled
     print(f"{len(result.images)} images, {pooled.true} true and {pooled.predicted} found objects")

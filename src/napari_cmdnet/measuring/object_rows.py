@@ -1,5 +1,6 @@
 """A row for each object. docs/measurements.md defines the columns."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,11 @@ class ObjectRows:
         lacking = {name for name in (sizes[-1], "confidence") if self.table[name].isna().all()}
         return [name for name in (*sizes[:-1], *RATIOS, sizes[-1]) if name not in lacking]
 
-    @property
+    @cached_property
+    def classes(self) -> list[str]:
+        return sorted(set(self.table["class"].unique()) - {""})
+
+    @cached_property
     def confidence(self) -> float:
         """The mean over the pixels of all objects that have one."""
         values, areas = self.table[["confidence", "area_px"]].dropna().to_numpy().T

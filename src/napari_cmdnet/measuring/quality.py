@@ -18,7 +18,7 @@ from napari_cmdnet.measuring.tables import review_of
 from napari_cmdnet.measuring.thumbnail import thumbnail
 
 # As `benchmarks/quality_control.py --fit` sets them, on GlaS train.
-LEAST_CONFIDENCE, LEAST_SHARPNESS, MOST_INK = 0.85, 0.35, 0.002
+LEAST_CONFIDENCE, LEAST_SHARPNESS, MOST_INK = 0.94, 0.47, 0.005
 LOW_CONFIDENCE, BLUR, INK, EMPTY = "low confidence", "blur", "pen ink", "nothing found"
 
 _BLURRED_SHARE = 0.2

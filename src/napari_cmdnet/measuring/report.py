@@ -76,7 +76,7 @@ def write_report(
         if not parts:
             raise InputError(f"Nothing could be measured. {failures[0]}")
     tables = Tables.joined(parts)
-    files = [path, *tables.save_summaries(out)]
+    files = [path, *tables.save_summaries(out / IMAGES, out / REGIONS)]
     if lost := sum(not verdict.has_image for verdict in verdicts):
         doubts.append(
             f"{lost} of the images cannot be found, so they are not checked for blur and ink. "

@@ -18,7 +18,6 @@ def summaries(measured: Measurement, rows: ObjectRows) -> list[dict[str, Any]]:
     specimen, table = measured.specimen, rows.table
     per_pixel = float(np.prod(specimen.grid.step))
     in_mm2 = float(np.prod(specimen.pixel_size or np.nan)) / 1e6
-    classes = sorted(set(table["class"].unique()) - {""})
     found = []
     for zone, counted, (tissue, objects) in zip(
         measured.zones.all, rows.counted, measured.covered.tolist(), strict=True
@@ -37,7 +36,7 @@ def summaries(measured: Measurement, rows: ObjectRows) -> list[dict[str, Any]]:
                 "tissue_source": measured.tissue.source,
                 "approved_count": int(own["approved"].sum()),
                 **_shapes(own[~own["cut_by_edge"]]),
-                **{CLASS_COUNT + name: int((own["class"] == name).sum()) for name in classes},
+                **{CLASS_COUNT + name: int((own["class"] == name).sum()) for name in rows.classes},
             }
         )
     seen = {"visible_count": len(table), "cut_by_edge_count": int(table["cut_by_edge"].sum())}

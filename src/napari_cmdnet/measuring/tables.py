@@ -74,13 +74,20 @@ class Tables:
         path = objects_path(folder, set(self.images["objects"]))
         check_replaceable(path, folder / IMAGES, folder / REGIONS)
         write_table(path, self.objects)
-        return [path, *self.save_summaries(folder)]
+        return [path, *self.save_summaries(folder / IMAGES, folder / REGIONS)]
 
-    def save_summaries(self, folder: Path) -> list[Path]:
+    def save_as(self, path: Path) -> list[Path]:
+        """The objects under a name that the user chose, and the summaries beside them."""
+        others = [path.with_name(f"{path.stem}_{name}") for name in (IMAGES, REGIONS)]
+        check_replaceable(*others)
+        write_table(path, self.objects)
+        return [path, *self.save_summaries(*others)]
+
+    def save_summaries(self, images: Path, regions: Path) -> list[Path]:
         """An earlier table of regions is emptied, so that it cannot pass for this cohort's."""
-        tables = {folder / IMAGES: self.images}
-        if len(self.regions) or (folder / REGIONS).exists():
-            tables[folder / REGIONS] = self.regions
+        tables = {images: self.images}
+        if len(self.regions) or regions.exists():
+            tables[regions] = self.regions
         for path, table in tables.items():
             write_table(path, table)
         return list(tables)

@@ -1,5 +1,7 @@
 """The shapes that the user has drawn, as polygons on an image."""
 
+from typing import Any
+
 import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Shapes
@@ -34,19 +36,23 @@ def polygons_of(viewer: ViewerModel, layer: Shapes, frame: Frame) -> dict[int, P
     return polygons
 
 
+def outline_layer(viewer: ViewerModel, transform: dict[str, Any], **arguments: Any) -> Shapes:
+    """An empty layer whose lines can be seen at the present zoom."""
+    return Shapes(
+        ndim=len(transform["scale"]),
+        face_color="transparent",
+        edge_color="yellow",
+        edge_width=max(3 / viewer.scene.camera.zoom / abs(transform["scale"][-1]), 1),
+        **transform,
+        **arguments,
+    )
+
+
 def start_drawing(viewer: ViewerModel, frame: Frame) -> Shapes:
     """Select a layer for regions, with the rectangle tool in hand."""
     layer = next(iter(region_layers(viewer)), None)
     if layer is None:
-        transform = frame.transform()
-        layer = viewer.add_shapes(
-            name="regions",
-            ndim=len(transform["scale"]),
-            face_color="transparent",
-            edge_color="yellow",
-            edge_width=max(3 / viewer.scene.camera.zoom / abs(transform["scale"][-1]), 1),
-            **transform,
-        )
+        layer = viewer.add_layer(outline_layer(viewer, frame.transform(), name="regions"))
     viewer.layers.selection.active = layer
     layer.mode = "add_rectangle"
     return layer

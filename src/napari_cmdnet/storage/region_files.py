@@ -32,12 +32,26 @@ def path_in_project(project: Path, identity: str) -> Path:
     return project / "regions" / f"{identity}.geojson"
 
 
+def _places(image: Path | None) -> list[Path]:
+    if image is None:
+        return []
+    names = (stem_of(image), image.stem, image.name)
+    return [
+        path_beside(image),
+        *(image.with_name(f"{name}.geojson") for name in dict.fromkeys(names)),
+    ]
+
+
+def may_have_regions(image: Path | None, project: Path) -> bool:
+    """Without reading the image or any file."""
+    return any(map(Path.is_file, _places(image))) or path_in_project(project, "any").parent.exists()
+
+
 def regions_of(
     image: Path | None, shape: Shape, in_project: Path | None = None
 ) -> tuple[Regions, Path | None]:
     """An image's regions and their file. Of one beside it and one in a project, the newer."""
-    endings = (ENDING, ".geojson", f"{image.suffix}.geojson") if image else ()
-    beside = [image.with_name(stem_of(image) + ending) for ending in endings if image]
+    beside = _places(image)
     found: list[tuple[Regions, Path]] = []
     for path in filter(Path.is_file, beside):
         if (regions := read_regions(path, shape)) or path == beside[0]:

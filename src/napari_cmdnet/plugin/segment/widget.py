@@ -15,6 +15,7 @@ from napari_cmdnet.plugin.controls import Choice, Fold, JobBar, Panel, Text, but
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.inputs import IS_STACK, Input
 from napari_cmdnet.plugin.launch import add_layers
+from napari_cmdnet.plugin.named_regions import NamedRegions
 from napari_cmdnet.plugin.pickers import ImagePicker, ModelPicker
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.readers import read_layers
@@ -36,6 +37,7 @@ class SegmentWidget(Panel):
         super().__init__()
         workspace = self.workspace = Workspace.of(napari_viewer)
         Sessions.of(workspace)  # from now on, paint on an output is saved
+        self._named = NamedRegions.of(workspace)
         self.image = ImagePicker(workspace)
         self.open_button = self._make_open_button()
         self.model = ModelPicker(workspace)
@@ -102,7 +104,7 @@ class SegmentWidget(Panel):
         try:
             chosen, viewer = self._input(), self.workspace.viewer
             frame = chosen.frame(viewer, all_planes=self.planes.currentText() == ALL_PLANES)
-            job = self._job(frame, self._regions(frame))
+            job = self._named.applied(self._job(frame, self._regions(frame)), chosen)
         except CmdnetError as error:
             self._refuse(str(error))
         else:
@@ -162,6 +164,7 @@ class SegmentWidget(Panel):
             return (frame.view(viewer),)
         layers = regions.region_layers(viewer)
         drawn = tuple(p for s in layers for p in regions.polygons_of(viewer, s, frame).values())
+        drawn = drawn or self._named.polygons(self._input(), ignore=False)
         if not drawn:
             regions.start_drawing(viewer, frame)
             raise InputError("Draw one or more regions on the image, then press Segment.")

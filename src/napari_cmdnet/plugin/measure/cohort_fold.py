@@ -1,0 +1,72 @@
+"""What `cmdnet measure` does, from the window."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qtpy.QtCore import QUrl
+from qtpy.QtGui import QDesktopServices
+from qtpy.QtWidgets import QFileDialog, QLineEdit
+
+from napari_cmdnet.plugin.controls import Choice, Fold, JobBar, button, row
+from napari_cmdnet.plugin.tasks import Task
+from napari_cmdnet.plugin.workspace import Workspace
+
+if TYPE_CHECKING:
+    from napari_cmdnet.measuring.report import Report
+
+_MOST_LINES = 6
+
+
+class CohortFold(Fold):
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__("Whole cohort")
+        self._workspace, self._page = workspace, Path()
+        self.source = Choice("A folder of results", "All that is saved in my project")
+        self.manifest = QLineEdit()
+        self.manifest.setPlaceholderText("Manifest CSV (optional)")
+        self.manifest.setToolTip("A column 'file', and any others: patient, group, pixel_size")
+        self.start_button = button("Choose folders and measure…", self._choose)
+        self.page_button = button("Open the quality page", self._open_page)
+        self.page_button.hide()
+        self.bar = JobBar()
+        self.bar.busy_changed.connect(self.start_button.setDisabled)
+        self.form.addRow(self.source)
+        self.form.addRow(row(self.manifest, button("Choose…", self._choose_manifest)))
+        for widget in (self.start_button, self.bar, self.page_button):
+            self.form.addRow(widget)
+
+    def start(self, source: Path, out: Path) -> None:
+        project, manifest = self._workspace.project, self.manifest.text().strip()
+
+        def work(task: Task) -> "Report":
+            from napari_cmdnet.measuring.cohort import Cohort
+            from napari_cmdnet.measuring.report import write_report
+            from napari_cmdnet.storage.manifest import read_manifest
+
+            sheet = read_manifest(Path(manifest)) if manifest else None
+            cohort = Cohort.at(source, project if project.exists() else None)
+            return write_report(cohort, out, sheet, monitor=task.monitor)
+
+        self.page_button.hide()
+        self.bar.start(f"Measuring {source.name}…", work, self._done)
+
+    def _done(self, report: "Report") -> None:
+        lines = [str(report), *report.failures, *report.warnings]
+        more = [f"… and {len(lines) - _MOST_LINES} more."] * (len(lines) > _MOST_LINES)
+        self.bar.message.say("\n".join(lines[:_MOST_LINES] + more), bool(report.failures))
+        self._page = report.files[-1]
+        self.page_button.show()
+
+    def _open_page(self) -> None:
+        QDesktopServices.openUrl(QUrl.fromLocalFile(str(self._page)))
+
+    def _choose_manifest(self) -> None:
+        if path := QFileDialog.getOpenFileName(self, "Manifest", "", "(*.csv *.tsv *.txt)")[0]:
+            self.manifest.setText(path)
+
+    def _choose(self) -> None:
+        source = str(self._workspace.project)
+        if self.source.currentIndex() == 0:
+            source = QFileDialog.getExistingDirectory(self, "Folder of results")
+        if source and (out := QFileDialog.getExistingDirectory(self, "Folder for the tables")):
+            self.start(Path(source), Path(out))
