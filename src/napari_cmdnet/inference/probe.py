@@ -90,4 +90,4 @@ def receptive_field(job: Job, pixel: ArrayLike, monitor: Monitor | None = None) 
     order = np.argsort(distances)
     running = np.cumsum(influence.ravel()[order], dtype=np.float64)
     radius = distances[order[np.searchsorted(running, running[-1] / 2)]]
-    return ReceptiveField(box, influence, float(radius))
+    return ReceptiveField(box, influence, max(float(radius), min(grid.step) / 2))

@@ -19,9 +19,9 @@ Polygon = list[NDArray[Any]]
 """The shell, then the holes. Each ring ends with its first vertex."""
 
 _BAND, _TILE_WIDTH = 512, 4096
-# In label pixels. Together they keep each pixel's centre on its side of a smooth outline, and
-# keep the rings apart, so that the polygon stays valid and gives back the same pixels.
-_MAX_SHIFT, _TOLERANCE = 0.25, 0.12
+# In label pixels. A smooth outline passes at least 0.17 from any pixel's centre, so thinning it by
+# less than that leaves a valid polygon that gives back the same pixels.
+_TOLERANCE = 0.08
 
 
 class Outlines:
@@ -163,9 +163,7 @@ def _smoothed(corners: NDArray[np.int32], step: NDArray[np.float64]) -> NDArray[
     for i in range(count):
         axis = across[i]
         near = middles[i - 1, axis] + middles[(i + 1) % count, axis]
-        far = middles[i - 2, axis] + middles[(i + 2) % count, axis]
-        shift = (4 * near + far - 10 * middles[i, axis]) / 16
-        points[i, axis] += min(max(shift, -_MAX_SHIFT), _MAX_SHIFT)
+        points[i, axis] = middles[i, axis] / 2 + near / 4
     points[count] = points[0]
     return np.rint(points[_needed(points)] * step * 100) / 100
 

@@ -60,6 +60,12 @@ class Field:
         """Image pixels per pixel of the rate layer."""
         return np.multiply(self.result.grid.step, self.stride)
 
+    def is_known(self, rates: Any) -> Any:
+        """A rate may be 0, but where parts of the image were skipped, 0 marks those."""
+        job = self.result.job
+        is_whole = job and not (self.result.path or job.regions or job.ignored)
+        return rates >= 0 if is_whole else rates > 0
+
     def shares_image(self, other: "Field") -> bool:
         if self.output and other.output:
             index, other_index = (f.output.job.source.index for f in (self, other) if f.output)

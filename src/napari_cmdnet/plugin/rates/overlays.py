@@ -81,7 +81,7 @@ def highlight(overlay: Overlay, field: Field, low: float, high: float) -> None:
     """The pixels whose rate, in image pixels, lies in a range."""
 
     def in_range(rates: Any, box: Box, level: int) -> Any:
-        return ((rates >= low) & (rates <= high) & (rates > 0)).view(np.uint8)
+        return ((rates >= low) & (rates <= high) & field.is_known(rates)).view(np.uint8)
 
     data = _derived(field, np.uint8, in_range)
     if (layer := overlay.layer) is not None:
@@ -105,7 +105,8 @@ def show_difference(overlay: Overlay, field: Field, other: Field, unit: Unit) ->
         rows, columns = (along[size // 2 :: size] for along in places)
         under = Box(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
         values = theirs[their_level].read(under)[np.ix_(rows - under.top, columns - under.left)]
-        return np.where((rates > 0) & (values > 0), (values - rates) * unit.length, np.nan)
+        is_known = field.is_known(rates) & other.is_known(values)
+        return np.where(is_known, (values - rates) * unit.length, np.nan)
 
     own = field.result.arrays.rate or []
     sample = np.abs(difference(own[-1][:, :], own[-1].box, len(own) - 1)[::2, ::2])

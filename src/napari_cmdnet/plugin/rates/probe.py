@@ -19,7 +19,7 @@ from napari_cmdnet.plugin.workspace import Workspace
 
 _CLICK_SLOP = 4
 _POINT_AT = "Point at the image."
-_CLICK = "Click to see which pixels a prediction rests on."
+_CLICK = "Click to see what a prediction rests on."
 
 
 class Probe(QObject):
@@ -98,8 +98,8 @@ class Probe(QObject):
         points = np.zeros((len(taps), len(axes)))
         points[:, [axes.index("Y"), axes.index("X")]] = taps
         if (layer := self.taps.layer) is None:
-            style = {"face_color": "white", "border_color": "black", "border_width": 0.2}
-            layer = self.taps.show(field, "points", points, canvas_size_limits=(9, 9), **style)
+            style = {"face_color": "white", "border_color": "black", "border_width": 0.1}
+            layer = self.taps.show(field, "points", points, canvas_size_limits=(11, 11), **style)
             layer.editable = False
         else:
             layer.data[:] = points  # setting it would have napari measure every layer again

@@ -79,6 +79,7 @@ class RateFieldWidget(Panel):
         layout.addRow("Unit", row(self.unit, self.save_button))
         for part in (self.probing, self.probe.reading, self.probe.note, self._plots):
             layout.addRow(part)
+        self._body.hide()
         about = Fold("What is a rate field?")
         about.form.addRow(Text(_ABOUT))
         for widget in (self.message, self.bar, self._body, about):
@@ -111,7 +112,8 @@ class RateFieldWidget(Panel):
 
     def refresh(self, *_: object) -> None:
         """Not at once: napari may be in the middle of changing its layers."""
-        self._timer.start(_SETTLE_MS)
+        if not self._timer.isActive():
+            self._timer.start(_SETTLE_MS)
 
     def showEvent(self, event: Any) -> None:
         super().showEvent(event)

@@ -1,0 +1,98 @@
+"""Make the pictures in docs/images from the bundled sample.
+
+Needs a display: `xvfb-run -a -s "-screen 0 1600x1000x24" python docs/make_screenshots.py`.
+"""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import napari
+import numpy as np
+import PIL.Image
+from qtpy.QtTest import QTest
+
+from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.plugin.launch import PLUGIN, add_layers
+from napari_cmdnet.plugin.readers import sample_layers
+from napari_cmdnet.plugin.result_layers import RATE
+from napari_cmdnet.plugin.tasks import Task
+from napari_cmdnet.storage.locations import PROJECT_VARIABLE
+
+IMAGES = Path(__file__).with_name("images")
+MAX_BYTES = 300_000
+PATIENCE_SECONDS = 300
+
+
+def settle():
+    """Until no job has run for many turns of the event loop."""
+    start, quiet_turns = time.monotonic(), 0
+    while quiet_turns < 30:
+        QTest.qWait(20)
+        quiet_turns = 0 if Task.running else quiet_turns + 1
+        if time.monotonic() - start > PATIENCE_SECONDS:
+            raise TimeoutError("A job does not end.")
+
+
+def save(viewer, name):
+    settle()
+    picture = PIL.Image.fromarray(viewer.screenshot(canvas_only=False, flash=False)[..., :3])
+    path = IMAGES / f"{name}.png"
+    for colours in (256, 192, 128, 96, 64):
+        options = {"method": PIL.Image.Quantize.MAXCOVERAGE, "kmeans": 20}
+        picture.quantize(colours, **options).save(path, optimize=True)
+        if path.stat().st_size < MAX_BYTES:
+            print(f"{path.name}: {colours} colours, {path.stat().st_size // 1000} KB")
+            return
+    raise ValueError(f"{path} is too large.")
+
+
+def main():
+    IMAGES.mkdir(exist_ok=True)
+    viewer = napari.Viewer(title="napari-cmdnet")
+    viewer.window.resize(1280, 780)
+
+    def show(name):
+        dock, widget = viewer.window.add_plugin_dock_widget(PLUGIN, name)
+        dock.raise_()
+        settle()
+        viewer.fit_to_view()
+        return widget
+
+    add_layers(viewer, sample_layers())
+    image, segmenter = viewer.layers[0], show("Segment")
+    segmenter.segment()
+    save(viewer, "segment")
+    output = segmenter.workspace.output
+
+    rates = show("Rate field")
+    rates.unit.setCurrentText("µm")
+    settle()
+    rates.probe.move_to(image.data_to_world((420, 340)))
+    save(viewer, "rate-field")
+    output.layers[RATE].visible = False
+    rates.probe.click_at(image.data_to_world((340, 330)))
+    settle()
+    rates.probe.move_to(image.data_to_world((340, 330)))
+    save(viewer, "receptive-field")
+
+    show("Correct")
+    Sessions.of(viewer).open(output.labels)
+    settle()
+    session, labels = Sessions.of(viewer).find(output.labels), np.unique(output.labels.data)[1:]
+    session.do(lambda corrections: corrections.approve(labels[-2:].tolist()))
+    save(viewer, "correct")
+    session.do(lambda corrections: corrections.approve_region())
+    show("Fine-tune")
+    save(viewer, "fine-tune")
+    show("Measure and export")
+    save(viewer, "measure")
+    session.corrections.flush()
+    viewer.close()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ[PROJECT_VARIABLE] = str(Path(folder) / "project")
+        main()
