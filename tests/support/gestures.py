@@ -54,6 +54,6 @@ def show_output(viewer, result):
     chosen, model = workspace.input, workspace.model
     job = Job(replace(result.job.source, pixel_size=(0.5, 0.5)), model, model.card.labelling)
     output = Output(chosen, chosen.frame(viewer), job, result)
-    output.show(viewer, LABELS, contents(result, "glands", maps=False)[LABELS])
+    list(output.showing(viewer, LABELS, contents(result, "glands", maps=False)[LABELS]))
     workspace.add_output(output)
     return output

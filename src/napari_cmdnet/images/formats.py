@@ -8,7 +8,7 @@ import numpy as np
 
 from napari_cmdnet.errors import CmdnetError, InputError
 from napari_cmdnet.images import pixel_size
-from napari_cmdnet.images.image import MAX_PIXELS_IN_MEMORY, Image
+from napari_cmdnet.images.image import Image
 
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".jp2")
 TIFFS = (".tif", ".tiff", ".btf", ".tf8", ".svs", ".ndpi", ".qptiff")
@@ -72,9 +72,13 @@ def open_picture(path: Path) -> Image:
     import imagecodecs
     import PIL.Image
 
-    with PIL.Image.open(path) as picture:
-        if picture.width * picture.height > MAX_PIXELS_IN_MEMORY:
-            raise InputError(f"{path} is too large to decode at once. Save it as a tiled TIFF.")
+    try:
+        opened = PIL.Image.open(path)
+    except PIL.Image.DecompressionBombError:
+        raise InputError(
+            f"{path} has too many pixels to decode at once. Save it as TIFF."
+        ) from None
+    with opened as picture:
         size = _of_dpi(picture.info)
         if picture.format == "PNG" and picture.mode in ("RGB", "RGBA"):
             pixels = imagecodecs.png_decode(path.read_bytes())  # Pillow drops 16-bit colour to 8

@@ -7,7 +7,9 @@ from napari.components import ViewerModel
 from napari.layers import Layer
 
 from napari_cmdnet.errors import InputError
+from napari_cmdnet.plugin.inputs import OUTPUT
 from napari_cmdnet.plugin.readers import LayerData, read_layers, sample_layers
+from napari_cmdnet.plugin.result_layers import dress
 
 PLUGIN = "napari-cmdnet"
 
@@ -25,5 +27,6 @@ def launch(files: list[Path]) -> None:
 
 
 def add_layers(viewer: ViewerModel, layers: list[LayerData]) -> None:
-    for layer in layers:
-        viewer.add_layer(Layer.create(*layer))
+    for description in layers:
+        layer = viewer.add_layer(Layer.create(*description))
+        dress(layer, layer.metadata.get(OUTPUT, ""))

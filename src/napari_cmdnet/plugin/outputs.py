@@ -1,5 +1,6 @@
 """A segmentation as layers that stay on their image."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from napari.components import ViewerModel
@@ -9,7 +10,7 @@ from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
 from napari_cmdnet.plugin.inputs import Input
 from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, Frame
-from napari_cmdnet.plugin.result_layers import LABELS, Content, checksum
+from napari_cmdnet.plugin.result_layers import LABELS, Content, checksum, dress
 
 _UNFINISHED = " (unfinished)"
 
@@ -47,8 +48,8 @@ class Output:
         if self.labels and self._checksum not in (None, checksum(self.labels.data)):
             self.edited = True
 
-    def show(self, viewer: ViewerModel, role: str, content: Content) -> None:
-        """Fill the layer of this role, or add it."""
+    def showing(self, viewer: ViewerModel, role: str, content: Content) -> Iterator[None]:
+        """Fill the layer of this role, or add it. It yields where the window may take a breath."""
         data = [self.frame.shaped(level) for level in content.levels]
         data = data if len(data) > 1 else data[0]
         layer, self._steps[role] = self.layers.get(role), content.step
@@ -59,8 +60,18 @@ class Output:
         if layer is None:
             arguments = {**content.style, **self.frame.transform(content.step)}
             arguments["name"] = f"{content.style['name']} · {self.input.layer.name}"
-            layer = self.layers[role] = Layer.create(data, arguments, content.kind)
+            layer = Layer.create(data, arguments, content.kind)
+            if role == LABELS:
+                dress(layer, role)
+            yield
+            self.layers[role] = layer
+            visible, layer.visible = layer.visible, False  # its controls first, then its pixels
             self._insert(viewer, layer, role)
+            yield
+            layer.visible = visible
+            if role != LABELS:
+                yield
+                dress(layer, role)
         else:
             self._showing, layer.data, self._showing = True, data, False
             self.frame.place(layer, content.step)

@@ -2,11 +2,14 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import islice
 from typing import Any
 
+import numpy as np
+from napari.layers import Labels
 from qtpy.QtCore import QObject, QTimer
 
 from napari_cmdnet.errors import Cancelled
@@ -16,7 +19,7 @@ from napari_cmdnet.plugin.controls import JobBar
 from napari_cmdnet.plugin.inputs import Input
 from napari_cmdnet.plugin.outputs import Output
 from napari_cmdnet.plugin.placement import Frame
-from napari_cmdnet.plugin.result_layers import LABELS, Content, contents, lazy_contents
+from napari_cmdnet.plugin.result_layers import LABELS, Content, contents, dress, lazy_contents
 from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.plugin.workspace import Workspace
 from napari_cmdnet.storage.locations import result_path
@@ -62,6 +65,8 @@ class Runner(QObject):
 
         def work(task: Task) -> Any:
             from napari_cmdnet.inference import segmenting
+
+            _warm_up_labels()
 
             def started(arrays: Any) -> None:
                 task.post(self._show, job, None, lazy_contents(job.grid, arrays, objects))
@@ -130,31 +135,36 @@ class Runner(QObject):
             then(output)
 
     def _show(self, job: Job, result: Any, prepared: dict[str, Content]) -> None:
-        def show(role: str) -> None:
+        def parts() -> Iterator[None]:
             output, workspace = self._output, self._workspace
-            if output is None or output.input not in workspace.inputs:
-                return
-            if role == LABELS:
-                if output.edited:
-                    output = self._output = output.successor()
-                output.job, output.result = job, result
-            output.show(workspace.viewer, role, prepared[role])
-            if role == LABELS:
-                workspace.add_output(output)
+            assert output is not None
+            if output.edited:
+                output = self._output = output.successor()
+            output.job, output.result = job, result
+            for role, content in prepared.items():
+                yield from output.showing(workspace.viewer, role, content)
+                if role == LABELS:
+                    workspace.add_output(output)
+                yield
 
-        for role in prepared:
-            self._later(partial(show, role))
+        def advance(remaining: Iterator[None]) -> None:
+            if self._output and self._output.input in self._workspace.inputs:
+                for _ in islice(remaining, 1):
+                    self._steps.appendleft(partial(advance, remaining))
+
+        self._later(partial(advance, parts()))
 
     def _later(self, step: Callable[[], object]) -> None:
-        """One layer for each turn of the event loop, so that the window never stalls."""
+        """One step for each turn of the event loop, so that the window never stalls."""
         self._steps.append(step)
         self._stepper.start(10)
 
     def _step(self) -> None:
-        step = self._steps.popleft()
-        if not self._steps:
-            self._stepper.stop()
-        step()
+        try:
+            self._steps.popleft()()
+        finally:
+            if not self._steps:
+                self._stepper.stop()
 
     def _watch(self) -> None:
         """Steer the run to where the user looks, and show what has been added to a slide."""
@@ -171,3 +181,9 @@ class Runner(QObject):
     def _stop_if_removed(self) -> None:
         if self._output and self._output.input not in self._workspace.inputs:
             self._bar.cancel()
+
+
+@cache
+def _warm_up_labels() -> None:
+    """napari loads a compiled kernel for its first Labels layer. Let that not stall the window."""
+    dress(Labels(np.eye(4, dtype=np.uint32)), LABELS)
