@@ -86,6 +86,12 @@ def test_each_tool_by_mouse_then_undo(qtbot, viewer, dock, image):
     assert use("R", [(180, 470), (180, 503), (204, 503), (204, 470)])[192, 495] == 8
     assert not use("D", [(320, 320), (320, 448)])[256:, 256:].any()
     assert viewer.scene.camera.center == centre
+    layer.contour = 2
+    undo(qtbot, viewer)
+    drawn_in_part = viewer.screenshot(flash=False)
+    layer.refresh()
+    np.testing.assert_array_equal(drawn_in_part, viewer.screenshot(flash=False))
+    click(qtbot, widget.redo_button)
     paint(qtbot, viewer, layer, "paint", 77, (128, 20), (128, 60))
     assert widget.toolbox.tool is None
     states.append(layer.data.copy())

@@ -17,6 +17,7 @@ from napari_cmdnet.plugin.correct.session import Session
 
 APPROVED, CORRECTED, UNDER_REVIEW, STROKE = "#00e676", "#40c4ff", "#ffea00", "#ffffff"
 _TRACING_SECONDS, _TRACING_DELAY_MS = 0.02, 20
+_REGION_TINT, _GLAND_TINT = 28, 45
 _DOT_BELOW = 8
 """A gland of fewer screen pixels across is marked with a dot."""
 
@@ -84,10 +85,7 @@ class Marks(QWidget):
         outline = session.corrections.approved_outline
         rings = shapely.get_rings(shapely.get_parts(outline))
         path = _path([shapely.get_coordinates(ring) - 0.5 for ring in rings])
-        tint = QColor(APPROVED)
-        tint.setAlpha(28)
-        painter.fillPath(path, tint)
-        _draw(painter, path, APPROVED)
+        _draw(painter, path, APPROVED, _REGION_TINT)
 
     def _draw_glands(self, painter: QPainter, session: Session) -> None:
         state, transform = session.corrections, painter.transform()
@@ -102,7 +100,7 @@ class Marks(QWidget):
             if max(box.shape) * zoom < _DOT_BELOW:
                 dots[colour].append(box.centre)
             elif label in self._outlines:
-                _draw(painter, self._outlines[label], colour)
+                _draw(painter, self._outlines[label], colour, _GLAND_TINT)
             else:
                 self._untraced.append(label)
                 self._tracer.start(_TRACING_DELAY_MS)
@@ -171,7 +169,11 @@ def _pens(colour: str, width: float) -> list[QPen]:
     return pens
 
 
-def _draw(painter: QPainter, path: QPainterPath, colour: str) -> None:
+def _draw(painter: QPainter, path: QPainterPath, colour: str, tint: int = 0) -> None:
+    if tint:
+        fill = QColor(colour)
+        fill.setAlpha(tint)
+        painter.fillPath(path, fill)
     for pen in _pens(colour, 2):
         painter.strokePath(path, pen)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from napari.settings import get_settings
 from napari.utils.notifications import show_error
+from numpy.typing import NDArray
 from qtpy.QtCore import QObject, QTimer
 
 from napari_cmdnet.errors import InputError
@@ -87,14 +88,18 @@ class Mirror(QObject):
             differs = values != self.pixels[place]
             count = np.count_nonzero(differs)
             is_live = is_on_show and layer.visible and not get_settings().experimental.async_
-            if count > _FEW * self.box.area or (count and not is_live):
+            is_many = count > _FEW * self.box.area and not layer.contour  # outlines cost more
+            if is_many or (count and not is_live):
                 self.pixels[place] = values
                 layer.refresh(extent=False, thumbnail=False)
             elif count:
-                rows, columns = np.nonzero(differs)
+                # Outlines are redrawn from the array, over the box of the pixels that napari sets.
+                rows, columns = _outermost(differs) if layer.contour else np.nonzero(differs)
+                differs[rows, columns] = False
+                np.copyto(self.pixels[place], values, "unsafe", where=differs)
                 key = planes.key_of(self.frame, rows + place[0].start, columns + place[1].start)
-                indices = tuple(np.broadcast_arrays(*key))
-                layer.data_setitem(indices, values[differs].astype(layer.data.dtype))
+                labels = values[rows, columns].astype(layer.data.dtype)
+                layer.data_setitem(tuple(np.broadcast_arrays(*key)), labels)
 
     def move(self, box: Box) -> None:
         """Show another box. The caller places the layer."""
@@ -159,3 +164,9 @@ class Mirror(QObject):
             self._dirty = (self._dirty or box) | box
             if delay == 0 or not self._timer.isActive():
                 self._timer.start(delay)
+
+
+def _outermost(mask: NDArray[np.bool_]) -> tuple[NDArray[np.intp], ...]:
+    """Rows and columns of a pixel on each side of the mask's bounding box."""
+    rows, columns = (np.flatnonzero(mask.any(axis))[[0, -1]] for axis in (1, 0))
+    return np.r_[rows, mask[:, columns].argmax(0)], np.r_[mask[rows].argmax(1), columns]

@@ -15,7 +15,7 @@ from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.session import shown_levels
 from napari_cmdnet.plugin.inputs import OUTPUT, Input
 from napari_cmdnet.plugin.placement import Frame
-from napari_cmdnet.plugin.result_layers import LABELS
+from napari_cmdnet.plugin.result_layers import LABEL_OPACITY, LABELS, dress
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.storage.project import SUBJECT, Project, Subject, read_record
 
@@ -88,10 +88,11 @@ class Offers(QObject):
         layer = Labels(
             levels if labels is None else levels[0],
             name=f"{offer.subject.objects} · {image.layer.name}",
-            opacity=0.5,
+            opacity=LABEL_OPACITY,
             metadata={OUTPUT: LABELS},
             **frame.transform(corrections.grid.step),
         )
+        dress(layer, LABELS)
         self._workspace.viewer.layers.append(layer)
         session = self._sessions.bind(planes.plane_on_show(self._workspace, layer), corrections)
         session.stay_on(frame)

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from qtpy.QtCore import QTimer, Signal
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
+from napari_cmdnet.plugin.camera import bring_into_view
 from napari_cmdnet.plugin.controls import JobBar, Text, button, row
 from napari_cmdnet.plugin.correct.catalogue import APPROVE_KEY, BACK_KEY, NEXT_KEY
 from napari_cmdnet.plugin.correct.session import Session
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from napari_cmdnet.editing.review import Doubt, ReviewQueue
 
 _RESCORE_MS = 300
-# The share of the canvas that a gland under review may take before the view zooms.
-_SMALLEST, _FITTED, _LARGEST = 0.08, 0.3, 0.85
 
 
 class Review(QWidget):
@@ -113,22 +111,10 @@ class Review(QWidget):
     def _go(self, doubt: "Doubt | None", text: str = "") -> None:
         self.current = doubt
         if doubt and self._session and self._queue is not None:
-            _bring_into_view(self._session, doubt)
+            bring_into_view(self._session.workspace.viewer, self._session.frame, doubt.box)
             text = f"{len(self._seen):,} of {len(self._queue):,}: {doubt.reason}"
         self.note.say(text)
         self.back_button.setEnabled(len(self._seen) > 1)
         self.next_button.setEnabled(self._session is not None)
         self.approve_button.setEnabled(doubt is not None)
         self.moved.emit(doubt.box if doubt else None)
-
-
-def _bring_into_view(session: Session, doubt: "Doubt") -> None:
-    """The zoom changes only if the gland would be hard to judge."""
-    viewer, frame = session.workspace.viewer, session.frame
-    share = float(np.max(np.divide(doubt.box.shape, np.ptp(frame.view(viewer), axis=0))))
-    if not _SMALLEST <= share <= _LARGEST:
-        # A speck needs its surroundings more than it needs to be large.
-        view_side = float(np.ptp(frame.view(viewer), axis=0).min())
-        viewer.scene.camera.zoom *= min(_FITTED / share, view_side / 200)
-    row, column = doubt.box.centre
-    frame.centre_on(viewer, (row - 0.5, column - 0.5))
