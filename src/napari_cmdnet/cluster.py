@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from napari_cmdnet.batch import Item, Outcome, Request, process
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.threads import core_count
 
 _CONNECT_SECONDS = 10
 # A file already takes a worker's whole GPU, however many threads the worker was given.
@@ -47,5 +48,13 @@ def run_on_cluster(
 
 
 def _process(item: Item, request: Request) -> Outcome:
+    import torch
+    from distributed import get_client, get_worker
+    from distributed.comm import get_address_host
+
     with _one_at_a_time:
+        # Dask holds each worker to one OpenMP thread. Give it its share of the machine instead.
+        hosts = [get_address_host(address) for address in get_client().nthreads()]
+        neighbours = hosts.count(get_address_host(get_worker().address))
+        torch.set_num_threads(max(core_count() // max(neighbours, 1), 1))
         return process(item, request)
