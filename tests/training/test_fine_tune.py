@@ -10,14 +10,18 @@ from support.corrections import discs, picture, result_of, source_of
 from support.nuclei import nuclei_field
 from support.tuning import fields, labelled_folder
 
-from napari_cmdnet import load_model, score, segment
+from napari_cmdnet import Monitor, load_model, score, segment
 from napari_cmdnet.editing import tools
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.errors import Cancelled, InputError, PixelSizeNeeded, StorageError, TrainingError
-from napari_cmdnet.training import adapting, tuning_run
+from napari_cmdnet.images.image import as_image
+from napari_cmdnet.training import adapting, holdout, tuning_run
+from napari_cmdnet.training.annotations import Annotation
+from napari_cmdnet.training.crops import Crops
 from napari_cmdnet.training.finetuning import fine_tune
 from napari_cmdnet.training.items import Reading, items_of
 from napari_cmdnet.training.progress import TrainingMonitor
+from napari_cmdnet.training.samples import anchored_sample_of
 
 
 def dice_on_a_new_field(model):
@@ -79,6 +83,21 @@ def test_unlabelled_objects_are_not_learned_as_background(learned, tmp_path, mon
         dice_on_a_new_field(fine_tune(sparse, learned, tmp_path, partial=True, **settings)) > 0.75
     )
     assert dice_on_a_new_field(fine_tune(sparse, learned, tmp_path, **settings)) < 0.5
+
+
+def test_the_rest_is_held_to_the_parent_but_not_what_is_held_out():
+    image, labels = nuclei_field(0, (96, 160))
+    parent, known = load_model("nuclei"), np.zeros(labels.shape, bool)
+    known[:, :96] = True
+    annotation = Annotation("a", as_image(image).plane(), labels * known, known)
+    split = holdout.split([annotation])
+    sample = anchored_sample_of(*split.training, parent, "cpu", Monitor())
+    assert split.held_out[0].count == 3
+    assert not sample.presumed[known].any()
+    assert np.unique(labels[sample.presumed]).tolist() == [0, 4, 5, 9, 10, 14, 15]
+    assert ((sample.labels > 0) == (labels > 0))[sample.presumed].mean() > 0.99
+    weight = Crops([sample], 96, 1, torch.device("cpu"), np.random.default_rng(0)).draw(8, 0).weight
+    assert ((weight - 0.1).abs() < 1e-3).sum() > 100
 
 
 def test_a_model_that_is_no_better_is_saved_but_not_preferred(learned, tmp_path):

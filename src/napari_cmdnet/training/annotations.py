@@ -1,7 +1,7 @@
 """An image with labels, and which of its pixels those labels vouch for."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +23,12 @@ class Annotation:
     labels: NDArray[Any]
     known: NDArray[np.bool_]
     """Elsewhere the labels may be wrong or missing, and nothing is learned from them."""
+    vouched: NDArray[np.bool_] | None = None
+    """For a part of an annotation: what is known to it or to any other part."""
+
+    @property
+    def unvouched(self) -> NDArray[np.bool_]:
+        return ~(self.known if self.vouched is None else self.vouched)
 
     @cached_property
     def objects(self) -> NDArray[np.int32]:
@@ -62,7 +68,8 @@ class Annotation:
             pixels = source.read(source.levels[0], box)
             source = Image([pixels], "YXS", source.pixel_size, source.name).plane()
             vars(source)["intensity"] = self.source.intensity
-        return replace(self, source=source, labels=self.labels[box.slices], known=known)
+        vouched = (self.known if self.vouched is None else self.vouched)[box.slices]
+        return Annotation(self.image, source, self.labels[box.slices], known, vouched)
 
 
 def with_rim(objects: NDArray[np.bool_], rim: int) -> NDArray[np.bool_]:

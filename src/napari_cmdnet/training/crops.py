@@ -18,6 +18,7 @@ _CENTRES_PER_SAMPLE = 2048
 _WARP_CELLS = 5
 _WARP_PIXELS = 4.0
 _STRETCH = 0.1
+_PRESUMED_WEIGHT = 0.1
 
 
 class Batch(NamedTuple):
@@ -45,7 +46,10 @@ class Crops:
         for sample in samples:
             if not len(known := np.flatnonzero(sample.known)):
                 continue
-            targets = targets_of(sample.labels, sample.known, contour_radius)
+            trust = sample.known.astype(np.float32)
+            if sample.presumed is not None:
+                trust[sample.presumed] = _PRESUMED_WEIGHT
+            targets = targets_of(sample.labels, trust, contour_radius)
             planes = torch.from_numpy(np.dstack((sample.pixels, *targets)))
             self._planes.append(planes.to(device, torch.float16))
             centres = np.unravel_index(random.choice(known, _CENTRES_PER_SAMPLE), sample.shape)

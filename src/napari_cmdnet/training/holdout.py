@@ -65,7 +65,7 @@ def _by_place(annotations: list[Annotation]) -> Split | None:
     if not FEWEST_OBJECTS <= wanted <= _LARGEST_SHARE * total:
         return None
     held = _far_end(largest, wanted)
-    rest = replace(largest, known=largest.known & ~with_rim(held, _GAP))
+    rest = replace(largest, known=largest.known & ~with_rim(held, _GAP), vouched=~largest.unvouched)
     training = [rest if annotation is largest else annotation for annotation in annotations]
     return Split([a for a in training if a.known_pixels], [replace(largest, known=held)])
 

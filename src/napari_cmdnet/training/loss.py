@@ -13,7 +13,7 @@ _GAP_WEIGHT = 4.0
 
 
 def targets_of(
-    labels: NDArray[Any], known: NDArray[np.bool_], radius: int
+    labels: NDArray[Any], trust: NDArray[Any], radius: int
 ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], NDArray[np.float32]]:
     """Object, contour and weight. The contour reaches `radius` pixels to each side of an edge."""
     inside = labels > 0
@@ -21,7 +21,7 @@ def targets_of(
     contour = ndimage.maximum_filter(labels, side) != ndimage.minimum_filter(labels, side)
     nearby = ndimage.maximum_filter(labels, wide)
     between = nearby > ndimage.minimum_filter(np.where(inside, labels, labels.max()), wide)
-    return inside, contour, np.where(between, _GAP_WEIGHT * known, known).astype(np.float32)
+    return inside, contour, np.where(between, _GAP_WEIGHT * trust, trust).astype(np.float32)
 
 
 def segmentation_loss(logits: Tensor, target: Tensor, weight: Tensor) -> Tensor:

@@ -1,19 +1,24 @@
 """An annotation on a model's grid."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet.geometry import Box, Shape
 from napari_cmdnet.inference.job import Job, Settings
+from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.inference.segmenting import segment_in_memory
 from napari_cmdnet.models.card import FixedShape
 from napari_cmdnet.models.model import Model
+from napari_cmdnet.storage.result import CERTAIN
 from napari_cmdnet.training.annotations import Annotation
 
 # In pixels of the grid. Small pieces let work stop soon, and let a part of a region be held out.
 _PIECE = 768
 _CONTEXT = 96
+_SURE = 0.98
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +27,8 @@ class Sample:
     """Rows, columns and RGB, normalised."""
     labels: NDArray[np.int32]
     known: NDArray[np.bool_]
+    presumed: NDArray[np.bool_] | None = None
+    """Where `labels` are not the user's but what the parent is sure of."""
 
     @property
     def shape(self) -> Shape:
@@ -41,14 +48,42 @@ def pieces_for(annotation: Annotation, model: Model) -> list[Annotation]:
 
 def sample_of(annotation: Annotation, model: Model) -> Sample:
     job = job_for(annotation, model)
-    nearest = np.ix_(
-        *(
-            ((np.arange(side) + 0.5) * step).astype(np.intp)
-            for side, step in zip(job.grid.shape, job.grid.step, strict=True)
-        )
-    )
-    labels, objects = annotation.labels[nearest], annotation.objects[nearest]
-    # Unknown neighbours keep their outlines, which place the contours and gaps beside known ones.
-    labels = np.where((objects == 0) & (labels > 0), labels % (1 << 20) + (1 << 30), objects)
-    pixels = job.read(Box.of(job.grid.shape))
-    return Sample(pixels, labels.astype(np.int32), annotation.known[nearest])
+    objects, known = _on_grid(annotation.objects, job), _on_grid(annotation.known, job)
+    labels = _beside(objects, _on_grid(annotation.labels, job) * ~known)
+    return Sample(job.read(Box.of(job.grid.shape)), labels, known)
+
+
+def anchored_sample_of(
+    annotation: Annotation, parent: Model, device: str, monitor: Monitor
+) -> Sample:
+    """With the parent's own opinion of the rest, where it is sure.
+
+    Without it, deletions alone would teach that nothing is an object, and approvals alone that
+    everything is.
+    """
+    sample, job = sample_of(annotation, parent), job_for(annotation, parent, device)
+    if not (free := _on_grid(annotation.unvouched, job)).any():
+        return sample
+    arrays, whole = segment_in_memory(job, monitor).arrays, Box.of(sample.shape)
+    found, chance = arrays.labels[0].read(whole), arrays.object[0].read(whole) / CERTAIN
+    # An object of the parent's that overlaps a known one is what the user corrected.
+    corrected = np.isin(found, found[sample.known & (sample.labels > 0)]) & (found > 0)
+    is_sure = _surest(chance, found > 0) | _surest(1 - chance, found == 0)
+    labels = _beside(sample.labels * ~free, found * (free & ~corrected))
+    return Sample(sample.pixels, labels, sample.known, free & is_sure & ~corrected)
+
+
+def _surest(chance: NDArray[Any], among: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """At least half of them, since some models are never very sure."""
+    return among & (chance >= min(np.median(chance[among]), _SURE)) if among.any() else among
+
+
+def _on_grid(plane: NDArray[Any], job: Job) -> NDArray[Any]:
+    sides = zip(job.grid.shape, job.grid.step, strict=True)
+    return plane[np.ix_(*(((np.arange(n) + 0.5) * step).astype(np.intp) for n, step in sides))]
+
+
+def _beside(objects: NDArray[Any], neighbours: NDArray[Any]) -> NDArray[np.int32]:
+    """Neighbours keep their outlines, which place the contours and gaps beside the objects."""
+    renamed = neighbours.astype(np.int64) % (1 << 20) + objects.max() + 1
+    return np.where(neighbours > 0, renamed, objects).astype(np.int32)

@@ -26,13 +26,19 @@ from napari_cmdnet.training.items import MAX_ITEM_PIXELS, UNNAMED_OBJECTS, Item
 from napari_cmdnet.training.loop import Budget
 from napari_cmdnet.training.outcome import Comparison, Tuned
 from napari_cmdnet.training.progress import Progress, TrainingMonitor
-from napari_cmdnet.training.samples import Sample, job_for, pieces_for, sample_of
+from napari_cmdnet.training.samples import (
+    Sample,
+    anchored_sample_of,
+    job_for,
+    pieces_for,
+    sample_of,
+)
 
 if TYPE_CHECKING:
     from napari_cmdnet.training.finetuning import Wishes
 
-# Reading, sampling and scoring the parent may each take this share of the budget, or these seconds.
-_STAGE_SHARE, _STAGE_SECONDS = 0.07, 3.0
+# Each stage before training may take its share of the budget, or these seconds.
+_STAGE_SHARE, _SAMPLING_SHARE, _STAGE_SECONDS = 0.07, 0.25, 3.0
 _LEAST_TRAINING_SHARE = 0.3
 _SAVING_SECONDS = 0.6
 _MOST_GRID_PIXELS = 1 << 26
@@ -69,7 +75,7 @@ class TuningRun:
             network,
             card,
             NEW_KIND if is_new_kind else SAME_KIND,
-            self._samples(split.training, planned),
+            self._samples(split.training, planned, is_new_kind),
             self._device,
             self._wishes.seed,
         )
@@ -93,9 +99,9 @@ class TuningRun:
         seconds = time.monotonic() - self._began
         return Tuned(model, self._parent, comparison, fitted.steps, seconds, tuple(self.notes))
 
-    def _in_time(self, annotations: Iterable[object]) -> Iterator[int]:
+    def _in_time(self, annotations: Iterable[object], share: float = _STAGE_SHARE) -> Iterator[int]:
         """Indices, while one stage has time. The first may compile kernels, and is not timed."""
-        allowed, start = max(_STAGE_SHARE * self._wishes.budget, _STAGE_SECONDS), 0.0
+        allowed, start = max(share * self._wishes.budget, _STAGE_SECONDS), 0.0
         for index, _ in enumerate(annotations):
             self._monitor.check()
             if index and time.monotonic() - start > allowed:
@@ -158,11 +164,17 @@ class TuningRun:
             seconds *= max(new[0] / old[0], 1) ** 2
         return held_out, before, min(seconds, 0.2 * self._wishes.budget)
 
-    def _samples(self, annotations: list[Annotation], planned: Model) -> Iterator[Sample]:
+    def _samples(
+        self, annotations: list[Annotation], planned: Model, is_new_kind: bool
+    ) -> Iterator[Sample]:
         pixels = 0
-        for index in self._in_time(annotations):
-            self._used.append(annotations[index])
-            yield (sample := sample_of(annotations[index], planned))
+        for index in self._in_time(annotations, _SAMPLING_SHARE):
+            self._used.append(annotation := annotations[index])
+            if is_new_kind:
+                sample = sample_of(annotation, planned)
+            else:
+                sample = anchored_sample_of(annotation, planned, self._wishes.device, self._quiet)
+            yield sample
             if (pixels := pixels + sample.known.size) > _MOST_GRID_PIXELS:
                 break
         if len(self._used) < len(annotations):
