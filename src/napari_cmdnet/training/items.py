@@ -20,9 +20,9 @@ from napari_cmdnet.images import pixel_size as pixel_sizes
 from napari_cmdnet.images.image import as_image
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.storage.folders import labelled_pairs
 from napari_cmdnet.storage.label_images import checked_labels, read_label_image
 from napari_cmdnet.storage.project import is_project
+from napari_cmdnet.storage.splits import training_pairs
 from napari_cmdnet.training.annotations import Annotation, with_rim
 
 MAX_ITEM_PIXELS = 1 << 27
@@ -77,7 +77,7 @@ def items_of(data: Any, reading: Reading) -> list[Item]:
 
 def _in_folder(folder: Path, reading: Reading) -> list[Item]:
     if not is_project(folder):
-        return [_file_item(*pair, reading) for pair in labelled_pairs(folder)]
+        return [_file_item(*pair, reading) for pair in training_pairs(folder)]
     if regions := approved_regions(folder):
         return [region_item(region, reading) for region in regions]
     raise InputError(f"Nothing is approved in {folder} yet. Correct or approve some objects first.")

@@ -56,12 +56,22 @@ class Fitted:
     """Whether the validation score chose a state from before the end."""
 
 
+class State(NamedTuple):
+    """All that a run needs to go on after one of its steps."""
+
+    steps: int
+    done: float
+    tensors: list[Tensor]
+    best: tuple[float, list[Tensor]]
+
+
 class _Adam:
     def __init__(self, group: Group) -> None:
         self.group = group
         self._means = [torch.zeros_like(p) for p in group.parameters]
         self._squares = [torch.zeros_like(p) for p in group.parameters]
         self._counts = [torch.zeros((), device=p.device) for p in group.parameters]
+        self.tensors = [*self._means, *self._squares, *self._counts]
 
     def step(self, share_of_peak: float) -> None:
         parameters: list[Tensor] = list(self.group.parameters)
@@ -89,6 +99,8 @@ def fit(
     report: Callable[[Progress], None] = lambda progress: None,
     stop: threading.Event | None = None,
     check: Callable[[], None] = lambda: None,
+    keep: Callable[[State], None] = lambda state: None,
+    resumed: State | None = None,
 ) -> Fitted:
     """Train `network` in place, and return a moving average of it in evaluation mode.
 
@@ -97,14 +109,23 @@ def fit(
         validate: Scores a network on held-out data; higher is better.
         stop: Ends training early, with the best state so far.
         check: Called at each step; it may raise to abandon training.
+        keep: Given the state after each step. Its tensors change with the next step.
+        resumed: A state of an earlier run of the same network, groups and budget, to go on from.
     """
     average = _Average(network, groups)
     parameters = [parameter for group in groups for parameter in group.parameters]
     optimisers = [_Adam(group) for group in groups]
     best = _Best(average.network, average.tensors, validate)
-    report(Progress(0, 0.0, None, best.score_now(0)))
-    start = reported = time.monotonic()
+    tensors = [*network.state_dict().values(), *average.tensors]
+    tensors += [tensor for optimiser in optimisers for tensor in optimiser.tensors]
     steps, done, first_loss, losses = 0, 0.0, 0.0, []
+    if resumed:
+        steps, done, best.kept = resumed.steps, resumed.done, resumed.best
+        for tensor, kept in zip(tensors, resumed.tensors, strict=True):
+            tensor.copy_(kept)
+    report(Progress(steps, done, None, best.score_now(done)))
+    start = reported = time.monotonic()
+    start -= done * budget.seconds if math.isfinite(budget.seconds) else 0
     with reusing_memory():
         while done < 1 and not (stop and stop.is_set()):
             check()
@@ -132,6 +153,7 @@ def fit(
             if is_last or score is not None or now - reported > _REPORT_SECONDS:
                 report(Progress(steps, done, sum(losses) / len(losses), score))
                 reported, losses = now, []
+            keep(State(steps, done, tensors, best.kept))
     return Fitted(average.network, steps, best.restore())
 
 
@@ -181,6 +203,14 @@ class _Best:
         self._state: list[Tensor] = []
         self._best = self._latest = -math.inf
         self._next_share = self._next_time = 0.0
+
+    @property
+    def kept(self) -> tuple[float, list[Tensor]]:
+        return self._best, self._state
+
+    @kept.setter
+    def kept(self, kept: tuple[float, list[Tensor]]) -> None:
+        self._best, self._state = kept
 
     def is_due(self, done: float) -> bool:
         return self._next_share <= done < 0.95 and time.monotonic() >= self._next_time
