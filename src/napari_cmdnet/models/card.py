@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from napari_cmdnet.errors import InputError
 
@@ -10,6 +10,7 @@ FORMAT_VERSION = 1
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Width = Annotated[int, Field(ge=4, le=512)]
+FirstWidth = Annotated[int, Field(ge=4, le=128)]
 Blocks = Annotated[int, Field(ge=1, le=36)]
 Deviation = Annotated[float, Field(gt=0)]
 
@@ -31,16 +32,68 @@ def first_fault(error: ValidationError) -> str:
     return ": ".join(filter(None, (".".join(map(str, fault["loc"])), fault["msg"])))
 
 
-class CMDNetLayout(Record):
+class HostLayout(Record):
+    """A network that takes constrained multi-scale dense connections (CMDC)."""
+
+    encoder: bool = True
+    decoder: bool = True
+    cross: bool = True
+    range: int = Field(default=1, ge=1, le=4)
+    """How many neighbouring scales a connection reaches."""
+    attention: bool = True
+    contour: bool = True
+
+
+class CMDNetLayout(HostLayout):
     kind: Literal["cmdnet"] = "cmdnet"
     blocks: tuple[Blocks, Blocks, Blocks, Blocks] = (2, 2, 2, 2)
+    width: FirstWidth = 64
     widths: tuple[Width, Width, Width, Width] = (32, 48, 64, 128)
+    """Of the decoder, finest first."""
+    context: bool = True
+    """Three more ASC layers at stride 8, with rates from their own input."""
+    adaptive: tuple[Literal[2, 4, 8, 16, 32], ...] = ()
+    """The strides at which ASC replaces the 3×3 convolutions."""
+
+
+class UNetLayout(HostLayout):
+    kind: Literal["unet"] = "unet"
+    width: FirstWidth = 32
+    adaptive: tuple[Literal[1, 2, 4, 8, 16], ...] = ()
+
+
+class FCNLayout(HostLayout):
+    kind: Literal["fcn8s"] = "fcn8s"
+    width: FirstWidth = 64
+    head_width: int = Field(default=1024, ge=4, le=4096)
+    score_width: Width = 16
+    adaptive: tuple[Literal[1, 2, 4, 8, 16], ...] = ()
+
+
+class DeepLabLayout(HostLayout):
+    kind: Literal["deeplabv3"] = "deeplabv3"
+    blocks: tuple[Blocks, Blocks, Blocks, Blocks] = (2, 2, 2, 2)
+    width: FirstWidth = 64
+    head_width: Width = 256
+    adaptive: tuple[Literal[4, 8, 16], ...] = ()
 
 
 class ASCNetLayout(Record):
     kind: Literal["ascnet"] = "ascnet"
     depth: int = Field(ge=2, le=64)
     width: Width
+    dilations: tuple[Annotated[int, Field(ge=1, le=64)], ...] | None = None
+    """A fixed rate for each layer, in place of the learned ones."""
+    contour: bool = True
+
+    @model_validator(mode="after")
+    def _one_dilation_a_layer(self) -> Self:
+        if self.dilations is not None and len(self.dilations) != self.depth:
+            raise ValueError(f"dilations needs one number for each of the {self.depth} layers")
+        return self
+
+
+Layout = CMDNetLayout | UNetLayout | FCNLayout | DeepLabLayout | ASCNetLayout
 
 
 class AtPixelSize(Record):
@@ -114,7 +167,7 @@ class Card(Record):
     summary: str
     objects: str
     """What it finds, in the plural: "glands"."""
-    architecture: CMDNetLayout | ASCNetLayout = Field(discriminator="kind")
+    architecture: Layout = Field(discriminator="kind")
     sizing: AtPixelSize | Native | FixedShape = Field(discriminator="kind")
     normalisation: FixedColours | Standardised = Field(discriminator="kind")
     mirror: int = Field(default=0, ge=0, le=256, multiple_of=32)

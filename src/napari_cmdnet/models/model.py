@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from napari_cmdnet.errors import ModelError
 from napari_cmdnet.files import replacing
-from napari_cmdnet.models.card import FORMAT_VERSION, Card, CMDNetLayout, first_fault
+from napari_cmdnet.models.card import FORMAT_VERSION, Card, HostLayout, first_fault
 
 if TYPE_CHECKING:
     from napari_cmdnet.networks.base import Network
@@ -101,12 +101,20 @@ def _load(path: Path, stamp: tuple[int, int]) -> Model:
 
 def build_network(card: Card) -> "Network":
     from napari_cmdnet.networks.ascnet import ASCNet
+    from napari_cmdnet.networks.cmdc import Connections
     from napari_cmdnet.networks.cmdnet import CMDNet
+    from napari_cmdnet.networks.deeplab import DeepLabV3
+    from napari_cmdnet.networks.fcn import FCN8s
+    from napari_cmdnet.networks.unet import UNet
 
-    layout = card.architecture
-    if isinstance(layout, CMDNetLayout):
-        return CMDNet(layout.blocks, layout.widths)
-    return ASCNet(layout.depth, layout.width)
+    settings = dict(card.architecture)
+    kind = settings.pop("kind")
+    if not isinstance(card.architecture, HostLayout):
+        return ASCNet(**settings)
+    connections = Connections(*(settings.pop(name) for name in Connections._fields))
+    hosts = {"cmdnet": CMDNet, "unet": UNet, "fcn8s": FCN8s, "deeplabv3": DeepLabV3}
+    network: Network = hosts[kind](connections=connections, **settings)
+    return network
 
 
 def save_model(network: "Network", card: Card, path: Path) -> Model:

@@ -2,7 +2,11 @@
 
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
+
+# As a probability in eight bits this is zero, and a loss on it stays moderate.
+_NO_CONTOUR = -8.0
 
 
 class Output(NamedTuple):
@@ -13,6 +17,8 @@ class Output(NamedTuple):
 
 
 class Network(nn.Module):
+    has_contour: bool = True
+    """If not, the contour output says "no" everywhere."""
     alignment: ClassVar[int] = 1
     """The sides of an input are multiples of this."""
     rate_stride: int | None = None
@@ -26,6 +32,11 @@ class Network(nn.Module):
     """How far to each side of an outline its contour output reaches."""
     object_diameter: ClassVar[int] = 32
     """The smallest size, in its own pixels, at which it tells touching objects apart well."""
+
+    def output(self, logits: Tensor, rate: Tensor | None) -> Output:
+        if not self.has_contour:
+            logits = torch.cat((logits, torch.full_like(logits, _NO_CONTOUR)), 1)
+        return Output(logits, rate)
 
     def describing_layer(self) -> nn.Module:
         """The layer whose mean output best describes a picture as a whole."""

@@ -1,15 +1,19 @@
 """CMD-Net: a residual encoder, dense connections, ASC context, and object and contour heads."""
 
+from collections.abc import Sequence
+from functools import partial
+
 from torch import Tensor, nn
 
-from napari_cmdnet.networks import resnet
-from napari_cmdnet.networks.base import Network, Output
-from napari_cmdnet.networks.cmdc import DenseEncoder, Fuse, decoder_stages
+from napari_cmdnet.networks import cmdc
+from napari_cmdnet.networks.host import Host
 from napari_cmdnet.networks.layers import AdaptiveUnit, RateNet, Unit
+from napari_cmdnet.networks.resnet import resnet_stages, resnet_widths
 
 CONTEXT_LEVEL = 2
 CONTEXT_DEPTH = 3
-HEAD_WIDTH = 32
+BRANCH_WIDTH = 16
+_JUNCTION = cmdc.Junction(cmdc.transposed, "projected", "fuse", partial(Unit, kernel=3))
 
 
 class ScaleContext(nn.Module):
@@ -27,43 +31,46 @@ class ScaleContext(nn.Module):
         return x, rate
 
 
-class CMDNet(Network):
-    alignment = 32
-    rate_stride = 2 << CONTEXT_LEVEL
-
+class CMDNet(Host):
     def __init__(
-        self, blocks: tuple[int, ...] = (2, 2, 2, 2), widths: tuple[int, ...] = (32, 48, 64, 128)
+        self,
+        blocks: Sequence[int],
+        width: int,
+        widths: Sequence[int],
+        connections: cmdc.Connections,
+        context: bool,
+        contour: bool,
+        adaptive: Sequence[int],
     ) -> None:
-        super().__init__()
-        self.floats_per_pixel = 45 + 2 * widths[0]
-        self.encoder = DenseEncoder(resnet.resnet_stages(blocks), resnet.WIDTHS)
-        self.decoder = decoder_stages(resnet.WIDTHS, widths, finest_stride=2)
-        self.context = ScaleContext(widths[CONTEXT_LEVEL])
-        self.gather = Fuse([(widths[level], level) for level in (3, 2, 1, 0)], HEAD_WIDTH)
+        super().__init__(contour)
+        self.floats_per_pixel = 45 * max(width, 64) // 64 + 2 * widths[0]
+        encoded, branches = resnet_widths(width), 1 + contour
+        self.encoder = cmdc.DenseEncoder(resnet_stages(blocks, width), encoded, connections)
+        decoded = dict(enumerate([*widths, encoded[-1]]))
+        self.decoder = cmdc.DenseDecoder(encoded, decoded, 2, _JUNCTION, connections)
+        self.context = ScaleContext(widths[CONTEXT_LEVEL]) if context else None
+        self.rate_stride = 2 << CONTEXT_LEVEL if context else None
+        self.gather = cmdc.Fuse([(widths[n], n) for n in (3, 2, 1, 0)], 2 * BRANCH_WIDTH)
         # The object and contour branches are the two groups of these convolutions.
         self.heads = nn.Sequential(
-            Unit(HEAD_WIDTH, HEAD_WIDTH, 3),
-            Unit(HEAD_WIDTH, 8, 1, groups=2, norm=False, relu=False),
+            Unit(2 * BRANCH_WIDTH, branches * BRANCH_WIDTH, 3),
+            Unit(branches * BRANCH_WIDTH, 4 * branches, 1, groups=branches, norm=False, relu=False),
             nn.PixelShuffle(2),
         )
-
-    def describing_layer(self) -> nn.Module:
-        return self.encoder.stages[3]
-
-    def encoder_parameters(self) -> list[nn.Parameter]:
-        return list(self.encoder.parameters())
+        parts = [*enumerate(self.encoder.stages), *enumerate(self.decoder), (0, self.heads)]
+        self.make_adaptive(adaptive, ((2 << level, part) for level, part in parts))
 
     def settled_parameters(self) -> list[nn.Parameter]:
         stem, *_, deepest = self.encoder.stages
         return [*stem.parameters(), *(p for p in deepest.parameters() if p.ndim > 1)]
 
-    def forward(self, image: Tensor) -> Output:
+    def logits_of(self, image: Tensor) -> tuple[Tensor, Tensor | None]:
         encoded = self.encoder(image)
         decoded = {4: encoded[4]}
         rate = None
         for level in (3, 2, 1, 0):
             decoded[level] = self.decoder[level](encoded, decoded)
-            if level == CONTEXT_LEVEL:
+            if self.context and level == CONTEXT_LEVEL:
                 decoded[level], rate = self.context(decoded[level])
         del encoded
-        return Output(self.heads(self.gather(*(decoded[level] for level in (3, 2, 1, 0)))), rate)
+        return self.heads(self.gather(*(decoded[level] for level in (3, 2, 1, 0)))), rate

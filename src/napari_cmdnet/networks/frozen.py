@@ -51,7 +51,7 @@ class FusedUnit(nn.Module):
         if conv.groups > 1:  # oneDNN is faster on the dense form of a few narrow groups
             rows = torch.block_diag(*weight.flatten(1).chunk(conv.groups))
             weight = rows.view(conv.out_channels, conv.in_channels, *conv.kernel_size)
-        self.geometry = (list(conv.padding), list(conv.stride), [1, 1], 1)
+        self.geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), 1)
         self.weight = torch.ops.mkldnn._reorder_convolution_weight(
             weight.to(dtype), *self.geometry, [1, conv.in_channels, 128, 128]
         )

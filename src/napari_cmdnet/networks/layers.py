@@ -22,13 +22,15 @@ class Unit(nn.Module):
         *,
         stride: int = 1,
         groups: int = 1,
+        dilation: int = 1,
         norm: bool = True,
         relu: bool = True,
         bias: bool | None = None,
     ) -> None:
         super().__init__()
         bias = not norm if bias is None else bias
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, 1, groups, bias)
+        padding = kernel // 2 * dilation
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding, dilation, groups, bias)
         self.norm: nn.Module = nn.BatchNorm2d(outputs) if norm else nn.Identity()
         self.relu = relu
 
@@ -98,6 +100,17 @@ class RateNet(nn.Sequential):
         with torch.autocast(x.device.type, enabled=False):
             rate: Tensor = super().forward(x.float())
         return rate
+
+
+class MaxPool(nn.Module):
+    """Halves the resolution."""
+
+    def __init__(self, size: int = 2) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, x: Tensor) -> Tensor:
+        return max_pool(x, self.size, 2)
 
 
 def affine_of(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
