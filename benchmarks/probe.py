@@ -54,12 +54,13 @@ def follow(title, viewer, widget, image, corner, side):
         points = widget.probe.taps.layer
         centre = image.world_to_data(points.data_to_world(points.data[4]))
         assert np.abs(centre - pixel).max() < 16
-        times.append((moved - start, drawn - start))
-    (median, whole), (worst, worst_whole) = np.percentile(times[1:], (50, 95), axis=0) * 1000
+        canvas.repaint()
+        times.append((moved - start, drawn - start, time.perf_counter() - drawn))
+    (median, whole, bare), (worst, worst_whole, _) = np.percentile(times[1:], (50, 95), 0) * 1000
     print(
         f"{title}: points placed in {median:.1f} ms (95%: {worst:.1f}); "
         f"with the canvas redrawn {whole:.1f} ms (95%: {worst_whole:.1f}); "
-        f"first move {times[0][0] * 1000:.0f} ms"
+        f"a redraw alone {bare:.1f} ms; first move {times[0][0] * 1000:.0f} ms"
     )
 
 

@@ -77,6 +77,9 @@ def main():
     rates.probe.move_to(image.data_to_world((340, 330)))
     save(viewer, "receptive-field")
 
+    show("Measure and export")
+    save(viewer, "measure")
+
     show("Correct")
     Sessions.of(viewer).open(output.labels)
     settle()
@@ -86,8 +89,6 @@ def main():
     session.do(lambda corrections: corrections.approve_region())
     show("Fine-tune")
     save(viewer, "fine-tune")
-    show("Measure and export")
-    save(viewer, "measure")
     session.corrections.flush()
     viewer.close()
 

@@ -55,6 +55,8 @@ class Imported:
     classes: dict[int, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     """What was left out or changed, in sentences."""
+    pixel_size: tuple[float, float] | None = None
+    """Of the image, if we exported these outlines from it."""
 
     def __str__(self) -> str:
         what = "the labels" if self.count is None else _counted(self.count, "object")
@@ -117,7 +119,9 @@ def _of_drawings(drawings: Drawings, target: Target | None, monitor: Monitor) ->
             notes.append(f"That hides {_counted(hidden, 'shape')} altogether.")
             count -= hidden
     classes = {label: shape.category for label, shape in drawn.shapes.items() if shape.category}
-    return Imported(labels, target.grid, count, classes, tuple(notes))
+    return Imported(
+        labels, target.grid, count, classes, tuple(notes), drawings.export.get("pixel_size")
+    )
 
 
 def _of_label_image(path: Path, target: Target | None) -> Imported:
@@ -180,12 +184,10 @@ def _is_large(path: Path) -> bool:
 
 def _stated_shape(export: dict[str, Any], path: Path, target: Target | None) -> Shape | None:
     """Of the image that we exported these labels from."""
-    match export.get("image_shape"):
-        case [int(height), int(width)] if height > 0 and width > 0:
-            if target and target.grid.image_shape != (height, width):
-                raise InputError(_misfit(path, (height, width), target.grid.image_shape))
-            return height, width
-    return None
+    shape: Shape | None = export.get("image_shape")
+    if shape and target and shape != target.grid.image_shape:
+        raise InputError(_misfit(path, shape, target.grid.image_shape))
+    return shape
 
 
 def _is_reduced_slide(shape: Shape, image: Shape) -> bool:

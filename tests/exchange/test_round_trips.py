@@ -127,7 +127,7 @@ def slide(tmp_path, monkeypatch):
     """A result on disk, at a third of the size of an image that counts as a large slide."""
     for module in (exports, imports):
         monkeypatch.setattr(module, "SMALL_SLIDE_PIXELS", 1000)
-    source = source_of(np.zeros((900, 3450, 3), np.uint8))
+    source = source_of(np.zeros((900, 3450, 3), np.uint8), name='Zoë <a> &amp; "b"')
     return result_of(source, discs((300, 1150), radius=30), tmp_path / "slide.ome.zarr")
 
 
@@ -204,6 +204,14 @@ def test_a_cancelled_export_leaves_the_earlier_file(tmp_path, name):
         export_labels(labels, tmp_path / name, monitor=Monitor(cancel=cancel))
     assert import_labels(tmp_path / name).count == 4
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_record_too_long_for_a_zip_is_never_taken_for_another_run(tmp_path, slide):
+    provenance = slide.provenance.changed(regions=[np.arange(40_000.0).reshape(-1, 2).tolist()])
+    FORMATS["roi"].write(tmp_path / "a.zip", slide, provenance)
+    stored = FORMATS["roi"].provenance(tmp_path / "a.zip")
+    assert stored.model == "synthetic"
+    assert stored.digest != slide.provenance.digest
 
 
 def test_an_unknown_ending_and_negative_labels_are_refused(tmp_path):

@@ -68,11 +68,15 @@ def test_every_format_holds_the_corrections(
     assert FORMATS["geojson"].provenance(tmp_path / "_a_b.geojson") is None
 
 
-@pytest.mark.parametrize("name", ["a.geojson", "a.zip", "a.tif"])
-def test_naparis_own_save_and_open(viewer, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "shift"), [("a.geojson", 20), ("a.zip", 20), ("a.tif", 0), ("a.zarr", 0)]
+)
+def test_naparis_own_save_and_open(viewer, tmp_path, name, shift):
     labels = discs((256, 256))
-    image = viewer.add_image(picture(labels), scale=(2, 3), translate=(10, 20))
-    layer = viewer.add_labels(labels.astype(np.uint8), scale=(2, 3), translate=(10, 20))
+    # Outlines are laid on the current image; a label image has its own calibration.
+    place = {"scale": (2, 3), "units": ("µm", "µm"), "translate": (0, shift)}
+    image = viewer.add_image(picture(labels), **place)
+    layer = viewer.add_labels(labels.astype(np.uint8), **place)
     assert layer.save(str(tmp_path / name), plugin=PLUGIN)
     (opened,) = viewer.open(tmp_path / name, plugin=PLUGIN)
     np.testing.assert_array_equal(opened.data, labels)
@@ -113,6 +117,11 @@ def test_a_slides_corrections_go_out_and_come_back_editable(
     np.testing.assert_array_equal(
         import_labels(tmp_path / "a.geojson", Target(grid)).labels, expected
     )
+
+    session.layer.save(str(tmp_path / "a.tif"), plugin=PLUGIN)
+    (opened,) = viewer.open(tmp_path / "a.tif", plugin=PLUGIN)
+    assert opened.data_to_world((9, 9)) == pytest.approx(session.layer.data_to_world((9, 9)))
+    np.testing.assert_array_equal(opened.data[0][:, :], expected)
 
     panel.import_labels(tmp_path / "a.geojson")
     assert "Imported" in finish(qtbot, panel)

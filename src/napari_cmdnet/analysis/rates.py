@@ -83,7 +83,7 @@ def rate_statistics(
     areas, rates, boxes = found.pixels[kept] * step.prod(), found.mean_rate[kept], found.boxes[kept]
     return RateStatistics(
         name,
-        edges * width,
+        edges.astype(np.float64) * width,
         binned[:, 1],
         binned[:, 0],
         found.labels[kept],

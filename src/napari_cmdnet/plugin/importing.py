@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import napari
+import numpy as np
 from napari.layers import Layer
 from napari.utils.notifications import show_info
 from qtpy.QtCore import QTimer
 
 from napari_cmdnet.errors import InputError, PixelSizeNeeded
 from napari_cmdnet.geometry import Grid
-from napari_cmdnet.images.formats import TIFFS, stem_of
+from napari_cmdnet.images.formats import TIFFS, open_image, stem_of
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.plugin.placement import Frame
-from napari_cmdnet.plugin.readers import RESULT_PATH, LayerData
-from napari_cmdnet.plugin.result_layers import LABEL_OPACITY
+from napari_cmdnet.plugin.readers import RESULT_PATH, LayerData, _calibration
+from napari_cmdnet.plugin.result_layers import LABEL_OPACITY, LABELS, dress
 from napari_cmdnet.plugin.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -48,12 +49,16 @@ class Arrival:
         if self.frame:
             levels = [self.frame.shaped(level) for level in levels]
             arguments |= self.frame.transform(self.imported.grid.step)
+        else:
+            arguments |= _calibration(self.imported.pixel_size, self.imported.grid.step, 2)
         if self.stored and len(levels) == 1:
             levels = [levels[0][...]]  # napari would offer its brush on it, so it must take paint
         return levels if len(levels) > 1 else levels[0], arguments, "labels"
 
     def add_to(self, workspace: Workspace) -> Layer:
-        layer = workspace.viewer.add_layer(Layer.create(*self.layer_data()))
+        layer = Layer.create(*self.layer_data())
+        dress(layer, LABELS)
+        workspace.viewer.add_layer(layer)
         self.give_classes(workspace, layer)
         return layer
 
@@ -117,16 +122,36 @@ def get_reader(path: str | list[str]) -> Callable[[Any], list[LayerData]] | None
 
 
 def is_exported_labels(path: Path) -> bool:
+    return bool(_export_record(path))
+
+
+def _export_record(path: Path) -> dict[str, Any]:
     from napari_cmdnet.storage.label_set import export_record
     from napari_cmdnet.storage.label_tiff import tiff_record
     from napari_cmdnet.storage.label_zarr import zarr_record
 
     record = tiff_record(path) if path.suffix.lower() in TIFFS else zarr_record(path)
-    return bool(export_record(record, path))
+    return export_record(record, path)
+
+
+def _exported_layer(path: Path, export: dict[str, Any]) -> LayerData:
+    """A label image that we wrote lies where it says. It needs no viewer, so any thread may ask."""
+    from napari_cmdnet.exports import SMALL_SLIDE_PIXELS
+    from napari_cmdnet.storage.label_images import read_values
+
+    levels = list(open_image(path).levels)
+    if len(levels) == 1 or levels[0].size <= SMALL_SLIDE_PIXELS:
+        levels = [np.array(levels[0]) if path.is_dir() else read_values(path)]
+    grid = Grid(export["image_shape"], levels[0].shape[-2:])
+    place = _calibration(export["pixel_size"], grid.step, levels[0].ndim)
+    arguments = {"name": stem_of(path), "opacity": LABEL_OPACITY, **place}
+    return levels if len(levels) > 1 else levels[0], arguments, "labels"
 
 
 def read_labels(path: str | Path) -> list[LayerData]:
     """For napari's File menu, and files that are dropped on the window."""
+    if export := _export_record(Path(path)):
+        return [_exported_layer(Path(path), export)]
     viewer = napari.current_viewer()
     workspace = Workspace.of(viewer) if viewer else None
     arrival = importer(workspace, Path(path).absolute())(Monitor())

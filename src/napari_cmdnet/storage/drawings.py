@@ -16,7 +16,7 @@ from napari_cmdnet.runs import Runs
 from napari_cmdnet.storage.tracing import Polygon
 
 MAX_FILE_BYTES = 2 << 30
-MAX_VERTICES, MAX_VERTICES_PER_SHAPE = 50_000_000, 1_000_000
+MAX_VERTICES, MAX_VERTICES_PER_SHAPE = 30_000_000, 1_000_000
 MAX_CROSSINGS = 20_000_000
 """How often the outline of one polygon may cross a row of pixels."""
 _MAX_COORDINATE = 1e9
@@ -79,14 +79,11 @@ class Drawings:
 
     def count(self, vertices: int) -> None:
         self._vertices += vertices
-        for whose, have, most in (
-            ("A shape in ", vertices, MAX_VERTICES_PER_SHAPE),
-            ("", self._vertices, MAX_VERTICES),
-        ):
-            if have > most:
-                raise InputError(
-                    f"{whose}{self.path} has more than the limit of {most:,} vertices."
-                )
+        check_vertices(self.path, self._vertices)
+        if vertices > MAX_VERTICES_PER_SHAPE:
+            raise InputError(
+                f"A shape in {self.path} is past the limit of {MAX_VERTICES_PER_SHAPE:,} vertices."
+            )
 
     def add(self, polygons: Iterable[Polygon], **fields: Any) -> None:
         kept = [
@@ -98,6 +95,11 @@ class Drawings:
             self.shapes.append(Drawing(kept, **fields))
         else:
             self.without_area += 1
+
+
+def check_vertices(path: Path, count: int) -> None:
+    if count > MAX_VERTICES:
+        raise InputError(f"{path} is past the limit of {MAX_VERTICES:,} vertices. Split it.")
 
 
 def check_size(path: Path, size: int) -> None:

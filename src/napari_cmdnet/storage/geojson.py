@@ -10,7 +10,7 @@ import orjson
 
 from napari_cmdnet.errors import CmdnetError, InputError
 from napari_cmdnet.files import replacing
-from napari_cmdnet.storage.drawings import Drawings, check_size, checked_ring
+from napari_cmdnet.storage.drawings import Drawings, check_size, check_vertices, checked_ring
 from napari_cmdnet.storage.label_set import (
     LabelSet,
     Progress,
@@ -26,13 +26,13 @@ LABEL = "Label"
 MAX_ANNOTATIONS = 5000
 """More objects are written as detections, which QuPath draws much faster but cannot reshape."""
 _FEATURES = b',"features":[\n'
-_MAX_HEADER_BYTES = 1 << 20
+_MAX_HEADER_BYTES = 1 << 26
 _WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
 
 
 def write_geojson(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
     """One line of header, then one line for each object."""
-    header = orjson.dumps({"type": "FeatureCollection", **labels.record()})
+    header = json.dumps({"type": "FeatureCollection", **labels.record()}).encode()
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(header[:-1] + _FEATURES)
         for number, feature in enumerate(_features(labels, progress)):
@@ -63,7 +63,8 @@ def _features(labels: LabelSet, progress: Progress) -> Iterator[dict[str, Any]]:
 def geojson_provenance(path: Path) -> Provenance | None:
     try:
         with path.open("rb") as file:
-            record = json.loads(file.readline(_MAX_HEADER_BYTES).removesuffix(_FEATURES) + b"}")
+            header, is_ours, _ = file.readline(_MAX_HEADER_BYTES).partition(_FEATURES)
+        record = json.loads(header + b"}") if is_ours else None
     except (OSError, ValueError, RecursionError):
         return None
     return batch_provenance(record, path)
@@ -85,7 +86,9 @@ def read_geojson(path: Path, progress: Progress = unwatched) -> Drawings:
 
     try:
         check_size(path, path.stat().st_size)
-        document = json.loads(path.read_bytes(), object_hook=compact)
+        data = path.read_bytes()
+        check_vertices(path, data.count(b"["))  # one for each vertex, and far quicker than parsing
+        document = json.loads(data, object_hook=compact)
         found.export = export_record(document, path)
         _collect(document, found)
     except CmdnetError:

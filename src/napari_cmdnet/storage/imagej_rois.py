@@ -35,9 +35,11 @@ _POINTS_PER_CURVE = 32
 
 def write_rois(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
     record = labels.record()
-    if len(json.dumps(record)) > _MAX_COMMENT:
-        for long in ("regions", "ignored", "notes"):  # a ZIP's comment has no room for polygons
-            record[KEY].pop(long, None)
+    # A ZIP's comment may have no room for polygons. No run has an empty list of regions, so no
+    # batch takes the shortened record for its own.
+    for shorter in ({"notes": {}}, {"regions": [], "ignored": []}):
+        if len(json.dumps(record)) > _MAX_COMMENT:
+            record[KEY] |= shorter
     with (
         replacing(path) as temporary,
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,

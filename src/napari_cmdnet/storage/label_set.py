@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import PositiveFloat, PositiveInt, ValidationError
 
 from napari_cmdnet.errors import StorageError
 from napari_cmdnet.geometry import Grid, Shape
+from napari_cmdnet.models.card import Record, first_fault
 from napari_cmdnet.storage.provenance import KEY, Provenance, parse_provenance
 
 FORMAT_VERSION = 1
@@ -20,6 +22,13 @@ Progress = Callable[[float], None]
 
 def unwatched(share: float) -> None:
     pass
+
+
+class _Export(Record):
+    format_version: int
+    corrected: bool
+    image_shape: tuple[PositiveInt, PositiveInt]
+    pixel_size: tuple[PositiveFloat, PositiveFloat] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,11 +64,12 @@ class LabelSet:
             yield z_and_t(index, self.stack_shape), plane, part
 
     def record(self) -> dict[str, Any]:
-        export = {
-            "format_version": FORMAT_VERSION,
-            "corrected": self.corrected,
-            "image_shape": [int(side) for side in self.image_shape],
-        }
+        export = _Export(
+            format_version=FORMAT_VERSION,
+            corrected=self.corrected,
+            image_shape=self.image_shape,
+            pixel_size=self.pixel_size,
+        ).model_dump(mode="json")
         made_by = {KEY: self.provenance.model_dump(mode="json")} if self.provenance else {}
         return {EXPORT_KEY: export, **made_by}
 
@@ -73,16 +83,16 @@ def z_and_t(index: tuple[int, ...], stack_shape: tuple[int, ...]) -> tuple[int, 
 
 
 def export_record(record: Any, path: Path) -> dict[str, Any]:
-    """Our part of what a file says of itself; empty if another program wrote it."""
+    """Our part of what a file says of itself, checked; empty if another program wrote it."""
     export = record.get(EXPORT_KEY) if isinstance(record, dict) else None
     if not isinstance(export, dict):
         return {}
-    version = export.get("format_version")
-    if not isinstance(version, int):
-        raise StorageError(f"The record in {path} is damaged: it has no format version.")
-    if version > FORMAT_VERSION:
+    if isinstance(version := export.get("format_version"), int) and version > FORMAT_VERSION:
         raise StorageError(f"{path} was written by a newer napari-cmdnet. Upgrade to open it.")
-    return export
+    try:
+        return dict(_Export.model_validate(export))
+    except ValidationError as error:
+        raise StorageError(f"The record in {path} is damaged: {first_fault(error)}.") from None
 
 
 def batch_provenance(record: Any, path: Path) -> Provenance | None:

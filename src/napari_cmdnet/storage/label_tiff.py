@@ -72,23 +72,27 @@ def _write_pyramid(path: Path, labels: LabelSet, progress: Progress) -> None:
             )
 
 
+def _compressed(tile: Any) -> bytes:
+    return bytes(imagecodecs.deflate_encode(tile, level=_ZLIB_LEVEL))
+
+
 class _Tiles:
     """Each level is made from the compressed tiles of the one before, so labels are read once."""
 
     def __init__(self, labels: Any) -> None:
         self._labels = labels
-        self._empty = imagecodecs.deflate_encode(np.zeros(CHUNK, np.uint32).data)
+        self._empty = _compressed(np.zeros(CHUNK, np.uint32))
         self._finer: dict[Box, bytes] = {}
 
     def of_level(self, level: int, whole: Box, progress: Progress) -> Iterator[bytes]:
-        cells, finer, kept = list(whole.tiles(*CHUNK)), self._finer, {}
-        self._finer = kept
+        kept: dict[Box, bytes] = {}
+        cells, finer, self._finer = list(whole.tiles(*CHUNK)), self._finer, kept
 
         def encode(start: int, stop: int) -> None:
             for cell in batch[start:stop]:
                 tile = self._halved(finer, cell) if level else self._read(cell, whole)
                 if tile.any():
-                    kept[cell] = imagecodecs.deflate_encode(tile.data, level=_ZLIB_LEVEL)
+                    kept[cell] = _compressed(tile)
 
         for done in range(0, len(cells), 32):
             progress(1 - 0.25**level * (1 - 0.75 * done / len(cells)))

@@ -32,8 +32,8 @@ def write_label_zarr(path: Path, labels: LabelSet, progress: Progress = unwatche
     temporary, outdated = (path.with_name(f".{secrets.token_hex(8)}.tmp") for _ in range(2))
     try:
         with writing(path):
-            grid, kind = labels.grid, {"image-label": {}}
-            create_image(temporary, "labels", grid, labels.pixel_size, 1, "uint32", kind)
+            grid, size = labels.grid, labels.pixel_size
+            create_image(temporary, "labels", grid, size, 1, "uint32", {"image-label": {}})
             zarr.open_group(temporary).attrs[EXPORT_KEY] = labels.record()
             shapes = enumerate(pyramid.level_shapes(grid.shape))
             copy_labels(labels.labels, [_level(temporary, *level) for level in shapes], progress)

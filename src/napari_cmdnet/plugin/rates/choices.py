@@ -82,6 +82,6 @@ class FieldChoices(QObject):
 
     def _has_run(self, output: Output) -> None:
         self._layers[1], self._newest = output.layers.get(RATE), output
-        if self._layers[1] is None:
-            self._bar.message.say(f"The model '{output.job.model.card.name}' has no rate field.")
+        name = output.job.model.card.name
+        self._bar.message.say("" if RATE in output.layers else f"'{name}' has no rate field.")
         self.changed.emit()

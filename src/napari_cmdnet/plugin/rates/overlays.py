@@ -1,6 +1,7 @@
 """Layers that the widget lays over a rate field, and the unit in which that field is shown."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,9 @@ from napari_cmdnet.plugin.inputs import OUTPUT
 from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS
 from napari_cmdnet.plugin.rates.fields import Field
 from napari_cmdnet.plugin.result_layers import IN_MICRONS, IN_PIXELS
+
+KERNEL = "kernel"
+"""Its layer stays above the other overlays."""
 
 
 class Overlay:
@@ -41,17 +45,29 @@ class Overlay:
         **style: Any,
     ) -> Layer:
         """`step` and `corner` place its pixels among the rate layer's."""
+        if (layer := self.layer) is not None and self._place[0].layer is field.layer:
+            self._place, layer.data = (field.frame, step, corner), data
+            self._follow()
+            for name in style.keys() & {"name", "contrast_limits"}:
+                setattr(layer, name, style[name])
+            layer.visible = True
+            return layer
         self.remove()
         arguments = {"name": self._name, "metadata": {OUTPUT: self._name}, **style}
         layer = Layer.create(data, arguments | field.frame.transform(step, corner), kind)
-        selected = list(self._layers.selection)
-        self._layers.append(layer)
-        self._layers.selection.clear()
-        self._layers.selection.update(selected)
+        layers, selected = self._layers, list(self._layers.selection)
+        layers.insert(len(layers) - (layers[-1].metadata.get(OUTPUT) == KERNEL), layer)
+        layers.selection.clear()
+        layers.selection.update(selected)
         self._layer, self._place = layer, (field.frame, step, corner)
         for name in TRANSFORM_EVENTS:
             getattr(field.layer.events, name).connect(self._follow)
         return layer
+
+    def hide(self) -> None:
+        """Quicker than removing it, after which napari collects garbage for 0.2 s."""
+        if (layer := self.layer) is not None and layer.visible:
+            layer.visible = False
 
     def remove(self) -> None:
         if self._place:
@@ -64,6 +80,14 @@ class Overlay:
     def _follow(self) -> None:
         frame, step, corner = self._place
         frame.place(self._layer, step, corner)
+
+
+def remove_all(viewer: ViewerModel, *overlays: Overlay) -> None:
+    """At one go, so that napari collects garbage once at most."""
+    is_any_shown = any(overlay.layer is not None for overlay in overlays)
+    with viewer.layers.batched_update() if is_any_shown else nullcontext():
+        for overlay in overlays:
+            overlay.remove()
 
 
 def _derived(field: Field, dtype: Any, convert: Callable[[Any, Box, int], Any]) -> Any:
@@ -83,13 +107,9 @@ def highlight(overlay: Overlay, field: Field, low: float, high: float) -> None:
     def in_range(rates: Any, box: Box, level: int) -> Any:
         return ((rates >= low) & (rates <= high) & field.is_known(rates)).view(np.uint8)
 
-    data = _derived(field, np.uint8, in_range)
-    if (layer := overlay.layer) is not None:
-        layer.data = data
-    else:
-        colours = Colormap([(1, 0.1, 0.6, 0), (1, 0.1, 0.6, 1)], name="highlight")
-        style = {"colormap": colours, "contrast_limits": (0, 1), "opacity": 0.75, "rgb": False}
-        overlay.show(field, "image", data, **style)
+    colours = Colormap([(1, 0.1, 0.6, 0), (1, 0.1, 0.6, 1)], name="highlight")
+    style = {"colormap": colours, "contrast_limits": (0, 1), "opacity": 0.75, "rgb": False}
+    overlay.show(field, "image", _derived(field, np.uint8, in_range), **style)
 
 
 def show_difference(overlay: Overlay, field: Field, other: Field, unit: Unit) -> None:

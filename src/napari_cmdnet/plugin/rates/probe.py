@@ -13,7 +13,7 @@ from napari_cmdnet.errors import Cancelled, CmdnetError
 from napari_cmdnet.inference.probe import ReceptiveField, kernel_at, receptive_field
 from napari_cmdnet.plugin.controls import Text
 from napari_cmdnet.plugin.rates.fields import Field
-from napari_cmdnet.plugin.rates.overlays import Overlay
+from napari_cmdnet.plugin.rates.overlays import KERNEL, Overlay
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -28,7 +28,7 @@ class Probe(QObject):
         self._workspace, viewer = workspace, workspace.viewer
         self.reading, self.note = Text(_POINT_AT), Text(_CLICK)
         self.reading.setWordWrap(False)  # or each move of the mouse would lay the dock out again
-        self.taps, self.receptive = Overlay(viewer, "kernel"), Overlay(viewer, "receptive field")
+        self.taps, self.receptive = Overlay(viewer, KERNEL), Overlay(viewer, "receptive field")
         self.unit: Unit = PIXELS
         self.task: Task | None = None
         self._field: Field | None = None
@@ -45,8 +45,8 @@ class Probe(QObject):
         if field != self._field:
             self._field, self._shown = field, None
             self._stop()
-            self.taps.remove()
-            self.receptive.remove()
+            self.taps.hide()
+            self.receptive.hide()
             self.reading.say(_POINT_AT if field else "")
             self.note.say(_CLICK if field else "")
 
@@ -60,8 +60,7 @@ class Probe(QObject):
         self._shown = key
         if kernel is None:
             self.reading.say(_POINT_AT)
-            if self.taps.layer is not None:
-                self.taps.layer.visible = False
+            self.taps.hide()
             return
         self.reading.say(f"Samples {kernel.spacing * self.unit.length:.1f} {self.unit.name} apart")
         self._draw(field, kernel.taps)
@@ -71,7 +70,7 @@ class Probe(QObject):
             return
         self._stop()
         if kernel_at(field.result.arrays, field.result.grid, point) is None:
-            self.receptive.remove()
+            self.receptive.hide()
             self.note.say(_CLICK)
         elif (job := field.result.job) is None:
             self.note.say("The receptive field needs the image. Open it, and press Segment.")
@@ -97,14 +96,12 @@ class Probe(QObject):
         axes = field.frame.axes[-len(field.frame.transform()["scale"]) :]
         points = np.zeros((len(taps), len(axes)))
         points[:, [axes.index("Y"), axes.index("X")]] = taps
-        if (layer := self.taps.layer) is None:
-            style = {"face_color": "white", "border_color": "black", "border_width": 0.1}
+        if (layer := self.taps.layer) is None or not layer.visible:
+            style: dict[str, Any] = {"face_color": "white", "border_color": "black"}
             layer = self.taps.show(field, "points", points, canvas_size_limits=(11, 11), **style)
             layer.editable = False
         else:
             layer.data[:] = points  # setting it would have napari measure every layer again
-            if not layer.visible:
-                layer.visible = True
             layer.refresh(thumbnail=False, extent=False, highlight=False)
 
     def _show_receptive(self, field: Field, outcome: tuple[Task, ReceptiveField, Any]) -> None:
@@ -117,7 +114,6 @@ class Probe(QObject):
         style = {"colormap": Colormap(colours, name="influence"), "contrast_limits": (0, 1)}
         corner = found.box.top, found.box.left
         self.receptive.show(field, "image", field.frame.shaped(shades), step, corner, **style)
-        self.taps.remove()  # it comes back on top
         radius = f"{found.radius * self.unit.length:.0f} {self.unit.name}"
         self.note.say(f"Half of the influence on that pixel comes from within {radius}.")
 

@@ -58,7 +58,8 @@ class RateFieldWidget(Panel):
         self._task: Task | None = None
         self._counted: tuple[Any, ...] = ()
         self._looks: tuple[Any, ...] = ()
-        self._is_on_show, self._dock = True, None
+        self._is_on_show = True
+        self._dock: QDockWidget | None = None
         self._timer = QTimer(self)
         self._timer.setSingleShot(True)
         self._lay_out()
@@ -136,9 +137,12 @@ class RateFieldWidget(Panel):
         self.refresh()
 
     def _clear_image(self) -> None:
-        self.probe.watch(None)
-        self.highlighted.remove()
-        self.differences.remove()
+        if self._looks:
+            if (difference := self.differences.layer) is not None and difference.visible:
+                self._looks[0][0].layer.visible = True
+            self.probe.watch(None)
+            shown = self.probe.taps, self.probe.receptive, self.highlighted, self.differences
+            overlays.remove_all(self.workspace.viewer, *shown)
         self._looks = ()
 
     def _update(self) -> None:
@@ -173,7 +177,7 @@ class RateFieldWidget(Panel):
         """Of the two results only the first is on show, or they would hide each other."""
         first, *others = fields
         shows_difference = bool(others) and self.difference.isChecked()
-        self.differences.remove()
+        self.differences.hide()
         for field in self.choices.alike:
             overlays.show_in(field, self._unit())
             field.layer.colorbar.visible = True
@@ -190,7 +194,7 @@ class RateFieldWidget(Panel):
             self._task.cancel()
         self._counted, self._task, self.statistics = wanted, None, []
         self.save_button.setEnabled(False)
-        self.highlighted.remove()
+        self.highlighted.hide()
         parts = [(f.model, f.result, f.labels_reader(self.workspace)) for f in fields]
 
         def work(task: Task) -> tuple[Task, list[RateStatistics]]:
@@ -230,7 +234,7 @@ class RateFieldWidget(Panel):
             self.canvas.object_clicked.connect(self.go_to)
             self._plots.addWidget(self.canvas)
         theme = get_theme(self.workspace.viewer.theme)
-        self.highlighted.remove()
+        self.highlighted.hide()
         colours = (colour.as_hex() for colour in (theme.text, theme.background))
         self.canvas.show_plots(self.statistics, self._unit(), *colours)
 
@@ -239,7 +243,7 @@ class RateFieldWidget(Panel):
         if low < high and self.choices.fields:
             overlays.highlight(self.highlighted, self.choices.fields[0], low, high)
         else:
-            self.highlighted.remove()
+            self.highlighted.hide()
 
     def go_to(self, model: int, place: int) -> None:
         if model >= len(self.statistics):
