@@ -132,10 +132,9 @@ class Offers(QObject):
             for session in self._sessions.all:
                 if session.corrections.folder == offer.folder and not session.corrections.source:
                     session.corrections.attach(offer.source, offer.input.path)
-        for name in {
-            o.input.name for o in found if o.folder not in known and o in self.of(o.input)
-        }:
-            show_info(f"{name} has saved corrections. The Correct widget restores them.")
+        if any(offer.folder not in known and offer in self.of(offer.input) for offer in found):
+            # Without its name, which napari's notices would read as markup.
+            show_info("This image has saved corrections. The Correct widget restores them.")
         self.changed.emit()
 
 

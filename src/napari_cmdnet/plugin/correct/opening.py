@@ -151,7 +151,7 @@ class Opening:
         sessions.obstacles[self._frame] = error
         sessions.listed.emit()
         if self._adopt:
-            show_error(f"{self._frame.layer.name} cannot be corrected. {describe(error)}")
+            show_error(f"These labels cannot be corrected. {describe(error)}")
             sessions.refused.emit(error)
         elif isinstance(error, EarlierCorrections):
-            show_info(f"{error} The Correct widget carries them over to these labels.")
+            show_info("This image has saved corrections. The Correct widget brings them in.")

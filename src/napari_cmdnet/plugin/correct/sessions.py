@@ -192,7 +192,7 @@ class Sessions(QObject):
             self._closing.remove(corrections)
             corrections.close()
             self._soon.emit(self.offers.search_again)
-        if (error := self.save_error) and error != self._error_shown:
+        if (error := self.save_error) and not self._error_shown:
             show_error(f"Your corrections are not saved. {error}")
         self._error_shown = error
         self.saving_changed.emit()
