@@ -12,7 +12,7 @@ import PIL.ImageDraw
 from common import GLAS_PIXEL_SIZE, parser_for
 from scipy import ndimage
 
-from napari_cmdnet import score, segment
+from napari_cmdnet import measure, score, segment
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.measuring import quality_page
 from napari_cmdnet.measuring.measurement import Measurement
@@ -81,6 +81,12 @@ def fit(arguments):
     seen = marked[2][marked[2] > 0]
     print(f"MOST_INK {(clean[2].max() + np.quantile(seen, 0.05)) / 2:.3f}: midway")
     print(f"Ink was seen in {len(seen)} of {len(marked[2])} inked images")
+    nuclei = (
+        segment(path, "nuclei")
+        for path, _ in labelled_pairs(arguments.data / "dsb2018/train")[::12]
+    )
+    least = np.nanmin([measure(result).images["confidence"][0] for result in nuclei])
+    print(f"LEAST_OTHER_CONFIDENCE {least:.2f}: the least of every twelfth image of nuclei")
 
 
 def check(arguments):

@@ -163,8 +163,8 @@ def _process(item: Item, request: Request, monitor: Monitor) -> Outcome:
     provenance = job.provenance
     if image.stack_shape:
         provenance = provenance.changed(image_identity=image.identity)
-    stem = _free_stem(item, request.out, provenance)
     formats = request.formats or ("zarr" if image.is_slide else "tiff",)
+    stem = _free_stem(item, request.out, provenance, formats)
     outputs = {name: request.out / (stem + FORMATS[name].ending) for name in formats}
     columns = {"csv": item.row.columns} if item.row else {}  # no patient's name in a picture
     missing = [
@@ -206,26 +206,29 @@ def _is_current(name: str, path: Path, provenance: Provenance, columns: dict[str
     )
 
 
-def _free_stem(item: Item, out: Path, provenance: Provenance) -> str:
+def _free_stem(item: Item, out: Path, provenance: Provenance, formats: tuple[str, ...]) -> str:
     """The name under which this image's outputs already are, or else the first that is unused.
 
     So neither another image's result nor a file of the user's is ever replaced.
     """
-    owners = {stem: set(_owners(out, stem)) for stem in item.stems}
+    owners = {stem: set(_owners(out, stem, formats)) for stem in item.stems}
     for wanted in ({provenance.image_identity}, set()):
         for stem in item.stems:
             if owners[stem] == wanted:
                 return stem
     stem = f"{item.stems[-1]}_{provenance.image_identity[:8]}"
-    if set(_owners(out, stem)) - {provenance.image_identity}:
+    if set(_owners(out, stem, formats)) - {provenance.image_identity}:
         raise StorageError(f"Other files in {out} have every name for this image's result.")
     return stem
 
 
-def _owners(out: Path, stem: str) -> Iterator[str | None]:
-    for kind in FORMATS.values():
+def _owners(out: Path, stem: str, formats: tuple[str, ...]) -> Iterator[str | None]:
+    """A user's file, such as regions beside the image, matters only if it would be replaced."""
+    for name, kind in FORMATS.items():
         if (path := out / (stem + kind.ending)).exists():
-            earlier = kind.provenance(path)
-            yield earlier.image_identity if earlier else None
+            if earlier := kind.provenance(path):
+                yield earlier.image_identity
+            elif name in formats:
+                yield None
     if zarr_result.is_result(partial := zarr_result.partial_of(out / (stem + zarr_result.SUFFIX))):
         yield zarr_result.ZarrResult(partial).provenance.image_identity

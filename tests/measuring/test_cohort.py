@@ -90,6 +90,10 @@ def test_a_manifest_gives_columns_and_pixel_sizes(run, tmp_path):
         assert row[["patient", "manifest_count"]].tolist() == ["'=1+1", 3]
         assert row[["pixel_width_um", "pixel_size_source"]].tolist() == [0.62, "manifest"]
     assert b"=1+1" not in (tmp_path / "out/a_cmdnet.tif").read_bytes()
+    saved = [(tmp_path / name).read_bytes() for name in ("glands.csv", "images.csv")]
+    manifest.write_text("\ufefffile,PATIENT,count,mpp\n,,,\n\na.PNG,=1+1,3,0.62\n", "utf-8")
+    run(None, options)
+    assert [(tmp_path / name).read_bytes() for name in ("glands.csv", "images.csv")] == saved
     manifest.write_text("file,mpp\na,0.31\n")
     assert "was segmented at 0.62" in run(None, options)[2]
 
@@ -147,6 +151,24 @@ def test_our_own_outlines_are_never_regions(capsys, images):
     through_qupath = json.loads((images / "a.geojson").read_text())["features"]
     write_features(images / "a.geojson", *through_qupath)
     assert read_regions(images / "a.geojson", (512, 512)) == ()
+
+
+def test_regions_in_the_output_folder_are_neither_segmented_nor_replaced(capsys, images):
+    write_features(images / "a.geojson", feature([(0, 0, 300, 300)], name="mine"))
+    arguments = ("segment", *sorted(images.iterdir()), "--out", images, *SIZE)
+    assert "-> a_cmdnet.tif\n1 done, 0 skipped, 0 failed" in cmdnet(capsys, *arguments)[1]
+    assert "-> a_png.geojson" in cmdnet(capsys, *arguments, "--format", "geojson")[1]
+    assert [region.name for region in read_regions(images / "a.geojson", (512, 512))] == ["mine"]
+
+
+def test_evaluate_reports_errors_in_count_and_median_area(capsys, images):
+    labels = segment(images / "a.png", pixel_size=0.62).labels
+    areas = np.bincount(labels.ravel())[1:]
+    tifffile.imwrite(images / "a_anno.tif", labels * (labels == areas.argmax() + 1))
+    (row,) = json.loads(cmdnet(capsys, "evaluate", images, "--json", *SIZE)[1])["images"]
+    error = np.median(areas) / areas.max() - 1
+    assert (row["count_error"], row["median_area_error"]) == (len(areas) - 1, pytest.approx(error))
+    assert f"{error:+.1%}" in cmdnet(capsys, "evaluate", images, *SIZE)[1]
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from qtpy.QtCore import Qt
-from qtpy.QtTest import QTest
 from support.corrections import discs, painted, picture, result_of, source_of
+from support.gestures import drag
 from support.window import add_sample, canvas_of, click, on_canvas, press_segment, wait_for
 
 from napari_cmdnet.geometry import Box
@@ -83,7 +83,6 @@ def test_keys_set_classes_that_are_saved_and_exported(
     widget.classes.new_name.setText("=<b>mine</b>")
     qtbot.keyClick(widget.classes.new_name, Qt.Key.Key_Return)
     viewer.fit_to_view()
-    QTest.mouseMove(canvas_of(viewer), on_canvas(viewer, world(320, 448)))
     viewer.cursor.position = world(320, 448)
     qtbot.keyClick(canvas_of(viewer), Qt.Key.Key_U)
     expected = ["normal", "tumour", "=<b>mine</b>", *[""] * 8, "=<b>mine</b>"]
@@ -120,10 +119,15 @@ def test_colours_follow_a_column_and_go_again(widget, viewer, qtbot):
 
 def test_drawn_regions_count_and_are_kept_in_the_project(widget, viewer, qtbot, project_folder):
     widget.regions.heading.click()
+    viewer.fit_to_view()
     widget.regions.name.setText("left")
     widget.regions.include_button.click()
     layer = viewer.layers.selection.active
-    layer.add_rectangles([[(0, 0), (383, 255)]])
+    for corner in ((3, 3), (3, 255), (380, 255), (380, 3), (200, 3)):
+        drag(qtbot, viewer, world(*corner))
+    place = on_canvas(viewer, world(*corner))
+    qtbot.mouseDClick(canvas_of(viewer), Qt.MouseButton.LeftButton, pos=place)
+    assert len(settle(qtbot, widget)) == 6
     widget.regions.ignore_button.click()
     layer.add_rectangles([[(0, 0), (127, 127)]])
     widget.classify([2], "normal")

@@ -80,7 +80,7 @@ class Overview:
         patches, areas = self._patches(~glass)
         return np.asarray(~glass & (areas > _LARGEST_DUST * glass.any())[patches])
 
-    def _patches(self, mask: NDArray[np.bool_]) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
+    def _patches(self, mask: NDArray[np.bool_]) -> tuple[NDArray[np.int32], NDArray[np.floating]]:
         from scipy import ndimage
 
         patches = ndimage.label(mask)[0]

@@ -97,14 +97,18 @@ class Matching:
     Separate pieces of one true label are separate objects, since some annotations are binary.
     """
 
-    def __init__(self, predicted: Any, truth: Any) -> None:
+    def __init__(self, predicted: Any, truth: Any, inside: NDArray[np.bool_] | None = None) -> None:
+        """Only the pixels `inside` count. An object that this cuts in two is still one."""
         predicted, truth = np.asarray(predicted), np.asarray(truth)
         if predicted.shape != truth.shape or truth.ndim != 2:
             raise InputError(
                 f"Labels of shape {predicted.shape} cannot be scored against a reference of shape "
                 f"{truth.shape}: both must be one plane of the same size."
             )
-        self.predicted, self.truth = Side(_without_gaps(predicted)), Side(label(truth))
+        truth = label(truth)
+        if inside is not None:
+            predicted, truth = predicted * inside, _without_gaps(truth * inside)
+        self.predicted, self.truth = Side(_without_gaps(predicted)), Side(truth)
         both = (predicted != 0) & (truth != 0)
         pairs = self.predicted.labels[both] - 1, self.truth.labels[both] - 1
         shape = len(self.predicted.areas), len(self.truth.areas)

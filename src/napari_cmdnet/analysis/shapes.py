@@ -9,7 +9,7 @@ from napari_cmdnet.analysis import tally_kernels as k
 from napari_cmdnet.analysis.tally import Tally
 from napari_cmdnet.geometry import Shape
 
-Values = NDArray[np.float64]
+Values = NDArray[np.floating]
 Spacing = tuple[float, float]
 
 

@@ -48,7 +48,7 @@ def compare(measured: Measurement, reference: Any, view: Box) -> Comparison:
         raise InputError("That is too much to compare at once. Zoom in on the part to compare.")
     inside = pixels.mask_of(analysed, box)
     truth = outlines.resampled(lambda part: read_labels(reference, part), shape, grid.shape, box)
-    matching = Matching(read_labels(specimen.labels, box) * inside, truth * inside)
+    matching = Matching(read_labels(specimen.labels, box), truth, inside)
     scores = scores_of(matching)
     hausdorff = scores.hausdorff * float(np.mean(grid.step))
     return Comparison(scores, hausdorff, mistakes(matching), box, is_partial)

@@ -57,8 +57,8 @@ def measure(
     polygons = () if isinstance(regions, str | os.PathLike) else _named(regions, "Region")
     polygons += _named(ignore, "Ignore", ignore=True)
     if isinstance(source, str | os.PathLike):
-        folders = (None if folder is None else Path(folder) for folder in (project, images))
-        cohort = Cohort.at(Path(source), *folders, read_regions=own_regions)  # type: ignore[misc]
+        saved, moved = (None if folder is None else Path(folder) for folder in (project, images))
+        cohort = Cohort.at(Path(source), saved, moved, own_regions)
         if cohort.failures:
             raise InputError(cohort.failures[0])
         groups = [(member.image, member.open) for member in cohort.members]
@@ -97,7 +97,8 @@ def described(
     if manifest:
         row = manifest.row_for(image)
         columns = row.columns if row else dict.fromkeys(manifest.columns, "")
-        specimen = replace(specimen, columns=columns).sized(row and row.pixel_size, "manifest")
+        specimen = replace(specimen, columns=columns)
+        specimen = specimen.sized(row.pixel_size if row else None, "manifest")
     used, size = specimen.runs[0].pixel_size if specimen.runs else None, specimen.pixel_size
     if used and size and not np.allclose(used, size, rtol=0.02):
         doubts.append(

@@ -25,26 +25,19 @@ class ObjectRows:
         self.specimen = specimen
         grid, size = specimen.grid, specimen.pixel_size
         points, is_own = shapes.counting_points(found, grid.shape)
-        self.counted = [is_own & pixels.contains(zone, points) for zone in zones.all]
+        self.counted = [is_own & pixels.contains(zone, points.astype(float)) for zone in zones.all]
         """Which objects count in the analysed area, and then in each region."""
         centres = (found.centres + 0.5) * grid.step - 0.5
         confidence, rate = _model_values(specimen, found.labels, found.confidence, found.mean_rate)
 
-        def sizes(pixel: tuple[float, float]) -> tuple[shapes.Shapes, shapes.Values]:
-            return (
-                shapes.shapes(found, (pixel[0] * grid.step[0], pixel[1] * grid.step[1])),
-                rate * (pixel[0] + pixel[1]) / 2,
-            )
-
-        (in_pixels, _), (scaled, scaled_rate) = sizes((1, 1)), sizes(size or (1, 1))
+        in_pixels = scaled = shapes.shapes(found, grid.step)
         gaps = shapes.nearest_neighbour(centres)
-        is_square = size is None or size[0] == size[1]
-        scaled_gaps = (
-            gaps * (size or (1,))[0] if is_square else shapes.nearest_neighbour(centres * size)
-        )
-        in_microns = (
-            (*scaled[:4], scaled_gaps, scaled_rate) if size else (np.nan,) * len(IN_MICRONS)
-        )
+        in_microns: tuple[Any, ...] = (np.nan,) * len(IN_MICRONS)
+        if size:
+            scaled = shapes.shapes(found, (size[0] * grid.step[0], size[1] * grid.step[1]))
+            is_square = size[0] == size[1]
+            apart = gaps * size[0] if is_square else shapes.nearest_neighbour(centres * size)
+            in_microns = (*scaled[:4], apart, rate * np.mean(size))
         categories, approved, corrected = _said(specimen, found.labels, centres)
         self.table = pd.DataFrame(
             {

@@ -19,6 +19,8 @@ from napari_cmdnet.measuring.thumbnail import thumbnail
 
 # As `benchmarks/quality_control.py --fit` sets them, on GlaS train.
 LEAST_CONFIDENCE, LEAST_SHARPNESS, MOST_INK = 0.94, 0.47, 0.005
+LEAST_OTHER_CONFIDENCE = 0.87
+"""Small objects are mostly edge, where a model is less sure. Set on training images of nuclei."""
 LOW_CONFIDENCE, BLUR, INK, EMPTY = "low confidence", "blur", "pen ink", "nothing found"
 
 _BLURRED_SHARE = 0.2
@@ -45,8 +47,9 @@ class Verdict:
     @property
     def doubts(self) -> dict[str, float]:
         """For each flag, a number that passes 1 where the flag is raised."""
+        least = LEAST_CONFIDENCE if self.objects == "glands" else LEAST_OTHER_CONFIDENCE
         ratios = {
-            LOW_CONFIDENCE: (1 - self.confidence) / (1 - LEAST_CONFIDENCE),
+            LOW_CONFIDENCE: (1 - self.confidence) / (1 - least),
             BLUR: LEAST_SHARPNESS / max(self.sharpness, 0.01),
             INK: (self.ink / MOST_INK) ** 0.25,
             EMPTY: 2.0 * (not self.visible),

@@ -49,7 +49,8 @@ def write_page(path: Path, verdicts: list[Verdict], failures: list[str]) -> None
         file.write(f"{_START}{_HEAD}<h1>{flagged} of {len(verdicts)} images flagged</h1>\n")
         file.write(
             "<p>The most doubtful come first. Objects are green; what was not analysed is grey. "
-            f"An image is flagged for confidence below {quality.LEAST_CONFIDENCE}, sharpness below "
+            f"An image is flagged for confidence below {quality.LEAST_CONFIDENCE} "
+            f"({quality.LEAST_OTHER_CONFIDENCE} for other objects than glands), sharpness below "
             f"{quality.LEAST_SHARPNESS} or over {quality.MOST_INK} mm² of ink. "
             "These limits were set on H&amp;E sections of colon.</p>\n"
         )

@@ -72,7 +72,8 @@ def write_report(
                 parts.append(replace(tables, objects=tables.objects[:0].copy()))
                 verdicts += [verdict] if verdict else []
             count = sum(tables.images["count"].sum() for tables, _ in planes)
-            tell(f"{member.image.name}: {count:,} {member.objects} counted")
+            review = planes[0][0].images["review"][0]
+            tell(f"{member.image.name}: {count:,} {member.objects} counted, {review}")
         if not parts:
             raise InputError(f"Nothing could be measured. {failures[0]}")
     tables = Tables.joined(parts)

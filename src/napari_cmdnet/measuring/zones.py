@@ -16,7 +16,7 @@ from napari_cmdnet.storage.drawings import Drawing
 from napari_cmdnet.storage.notes import Vertices
 
 # So that no pixel centre lies on an edge, and regions that share an edge share no pixel.
-_NUDGE = np.array([np.pi, np.e]) * 1e-5
+_NUDGE = np.sqrt([7, 5]) * 1e-5
 
 
 class Cover(NamedTuple):

@@ -27,7 +27,7 @@ from napari_cmdnet.storage.notes import NamedRegion, Notes
 from napari_cmdnet.storage.region_files import Regions
 
 ROLE = "named regions"
-_COLOURS = {False: "yellow", True: "red"}
+_COLOURS = {False: "#00c853", True: "red"}
 _SOURCES = {"as you entered it": "given", "from the file": "file", "an estimate": "estimate"}
 
 
@@ -133,7 +133,12 @@ class NamedRegions(QObject):
                 metadata={OUTPUT: ROLE},
                 features={"name": np.array([], object), "ignore": np.array([], bool)},
                 feature_defaults={"name": "Region", "ignore": False},
-                text={"string": "{name}", "color": "yellow", "anchor": "upper_left", "size": 10},
+                text={
+                    "string": "{name}",
+                    "color": _COLOURS[False],
+                    "anchor": "upper_left",
+                    "size": 10,
+                },
             )
             selected = viewer.layers.selection.active
             viewer.layers.append(layer)

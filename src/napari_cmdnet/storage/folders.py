@@ -26,6 +26,11 @@ def _is_annotation(path: Path) -> bool:
     return stem_of(path).lower().endswith(ANNOTATION_ENDINGS)
 
 
+def _is_companion(path: Path) -> bool:
+    """Regions, a manifest or an export, which a shell's * names along with the images."""
+    return path.name.lower().endswith((".geojson", ".csv", "_rois.zip"))
+
+
 def _pictures(folder: Path) -> list[Path]:
     """Images and annotations."""
     return [
@@ -53,7 +58,7 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
     def expand(path: Path) -> Iterator[Path]:
         if path.is_dir() and path.suffix.lower() not in (ZARR, PARTIAL):
             yield from _images_in(path)
-        elif not (_is_output(path) or _is_annotation(path)):  # a shell's * names these too
+        elif not (_is_output(path) or _is_annotation(path) or _is_companion(path)):
             yield path
 
     paths = list(paths)

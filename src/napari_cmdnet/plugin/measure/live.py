@@ -126,8 +126,10 @@ class LiveMeasurement(QObject):
                 self._waiting.clear()
                 self._show(None)
         if layer is None or frame is None:
-            self._is_stale, self.problem = False, ""
+            self._is_stale = False
             self._waiting.clear()
+            if self.problem:
+                self._show(None)
             return
         if self.session is None and frame not in sessions.obstacles:
             sessions.open(layer, adopt=False)

@@ -27,7 +27,7 @@ class RegionsFold(Fold):
         self._listed: list[tuple[str, bool]] = []
         self.name, self.list, self.bar = QLineEdit(), QListWidget(), JobBar()
         self.name.setPlaceholderText("Name of the next region")
-        self.list.setFixedHeight(84)
+        self.list.setStyleSheet("min-height: 66px; max-height: 66px;")  # over napari's own
         self.list.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.include_button = button("Draw to include", partial(self._on_image, self._draw, False))
         self.ignore_button = button("Draw to ignore", partial(self._on_image, self._draw, True))

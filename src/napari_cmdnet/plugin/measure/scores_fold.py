@@ -84,14 +84,15 @@ class ScoresFold(Fold):
         cells = "".join(f'<tr><td width="150">{a}</td><td>{escape(b)}</td></tr>' for a, b in lines)
         self.scores.setText(f"<table>{cells}</table>")
         self.scores.show()
-        self.bar.message.say(f"Against {name}{', in the current view only' * found.is_partial}")
         viewer, frame = self._live.workspace.viewer, shown.frame
+        scope = ", in the current view only" * found.is_partial
+        self.bar.message.say(f"{frame.layer.name}, with {name} as the truth{scope}")
         if self.layer in viewer.layers:
             viewer.layers.remove(self.layer)
         if frame.layer not in viewer.layers:
             return
         step = np.divide(shown.measured.specimen.grid.step, shown.step)
-        colours = {None: "transparent", **dict(enumerate(_COLOURS, 1))}
+        colours = dict(zip((None, 1, 2, 3, 4), ("transparent", *_COLOURS), strict=True))
         self.layer = Labels(
             frame.shaped(found.mistakes.picture),
             name=f"{ROLE} · {frame.layer.name}",

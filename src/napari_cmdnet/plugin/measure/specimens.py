@@ -80,7 +80,7 @@ def specimen_reader(
         raise InputError("This segmentation is unfinished. It is measured once it is done.")
     state = session.corrections.snapshot() if session else None
     source = session.corrections.source if session else None
-    labels = None if state else plane_of(frame)
+    labels: Any = None if state else plane_of(frame)
     if image and not session:
         source = image.image().plane(image.frame(workspace.viewer).index or ())
 

@@ -120,7 +120,8 @@ class ObjectTable(QTableView):
         rows.hide()
         rows.setSectionResizeMode(QHeaderView.ResizeMode.Fixed)
         rows.setDefaultSectionSize(self.fontMetrics().height() + 6)
-        header.setHighlightSections(False)  # it would ask every row whether it is selected
+        # With the table's own, it would ask every row whether it is selected, at each repaint.
+        header.setSelectionModel(QItemSelectionModel(self._rows, header))
         header.setSortIndicatorShown(True)
         header.setSortIndicator(0, Qt.SortOrder.AscendingOrder)
         header.sortIndicatorChanged.connect(self._sort)
