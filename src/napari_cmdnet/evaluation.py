@@ -14,8 +14,8 @@ from napari_cmdnet.images.image import as_image
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.segmenting import segment
 from napari_cmdnet.models.model import DEFAULT_MODEL, Model
-from napari_cmdnet.storage.folders import labelled_pairs
 from napari_cmdnet.storage.label_images import read_label_image
+from napari_cmdnet.storage.splits import scoring_pairs
 
 OBJECT_MEASURES = ("f1", "dice", "hausdorff")
 PIXEL_MEASURES = ("pixel_dice", "pixel_precision", "pixel_recall")
@@ -105,7 +105,7 @@ def evaluate(
     **settings: Any,
 ) -> Evaluation:
     """Segment each annotated image of `folder` and score it. `settings` are those of `segment`."""
-    pairs, monitor = labelled_pairs(Path(folder).expanduser()), monitor or Monitor()
+    pairs, monitor = scoring_pairs(Path(folder).expanduser()), monitor or Monitor()
     scoring = {}
     with ThreadPoolExecutor(1) as scorer:
         for index, (path, annotation) in enumerate(pairs):

@@ -83,7 +83,8 @@ def results_in(path: Path) -> list[Path]:
 
 def labelled_pairs(folder: Path) -> list[tuple[Path, Path]]:
     """Each image that has an annotation, with it."""
-    images, labels = _images_in(folder), _child(folder, "labels")
+    images = _images_in(folder)
+    labels = _child(folder, "labels") or _child(folder, "annotation")  # as CRAG calls it
     candidates = [path for path in _pictures(folder) if _is_annotation(path)]
     annotations: dict[str, list[Path]] = {}
     for path in candidates + (_pictures(labels) if labels else []):
