@@ -8,7 +8,7 @@ import pytest
 import tifffile
 from scipy import ndimage
 from support.commands import cmdnet
-from support.corrections import painted
+from support.corrections import discs, painted, picture, result_of, source_of
 
 from napari_cmdnet import segment
 from napari_cmdnet.editing.corrections import Corrections
@@ -229,3 +229,23 @@ def test_a_stack_has_a_row_for_each_plane(run, images, sample, tmp_path):
     assert run()[::2] == (0, "")
     assert table(tmp_path, "images")["plane"].tolist() == [0, 1]
     assert table(tmp_path, "glands")["confidence"].min() > 0.5
+
+
+def test_slides_are_measured_once_with_their_corrections(tmp_path, project_folder):
+    labels = discs((256, 384))
+    sources = [source_of(picture(labels.repeat(2, 0).repeat(2, 1), n), f"s{n}") for n in (0, 1)]
+    first, _ = (
+        result_of(s, labels, project_folder / f"results/{s.name}.ome.zarr") for s in sources
+    )
+    assert measure(project_folder).images["count"].tolist() == [6, 6]
+    corrections = Corrections.of_segmentation(first)
+    corrections.apply(painted(corrections, corrections.bounds(2), 0))
+    corrections.classify([3], "tumour")
+    corrections.close()
+    counts = measure(project_folder).images[["count", "count_tumour"]]
+    assert counts.values.tolist() == [[5, 1], [6, 0]]
+
+    result_of(sources[0], discs((256, 384), 30), tmp_path / "out/s0.ome.zarr", model="later")
+    objects = measure(tmp_path / "out").objects
+    assert (len(objects), set(objects["model"])) == (5, {"later"})
+    assert objects.sort_values("area_px")["class"].tolist() == ["", "", "", "", "tumour"]
