@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from napari_cmdnet.measuring.measure import measure as measure
     from napari_cmdnet.models.model import load_model as load_model
     from napari_cmdnet.training.finetuning import fine_tune as fine_tune
+    from napari_cmdnet.training.scratch import train as train
 
 # Torch's idle OpenMP threads would otherwise spin on the cores that our own kernels need next.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
@@ -37,6 +38,7 @@ _MODULES = {
     "open_result": "inference.segmentation",
     "score": "analysis.scores",
     "segment": "inference.segmenting",
+    "train": "training.scratch",
 }
 __all__ = list(_MODULES)
 

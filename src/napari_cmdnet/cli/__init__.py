@@ -12,10 +12,11 @@ from napari_cmdnet.cli.measure import measure
 from napari_cmdnet.cli.models import models
 from napari_cmdnet.cli.package import package
 from napari_cmdnet.cli.segment import segment
+from napari_cmdnet.cli.train import train
 from napari_cmdnet.cli.view import view
 from napari_cmdnet.errors import CmdnetError
 
-COMMANDS = (view, segment, evaluate, finetune, measure, models, package)
+COMMANDS = (view, segment, evaluate, finetune, train, measure, models, package)
 
 app = typer.Typer(
     help="Segment glands and nuclei. `cmdnet [FILE...]` opens napari, with no file on the sample.",

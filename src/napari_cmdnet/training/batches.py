@@ -1,0 +1,99 @@
+"""Whole batches of random crops in a fixed few kernels, since launches bound a GPU's step.
+
+A batch depends on nothing but its random generator, so a resumed run draws what it would have.
+"""
+
+import math
+from collections.abc import Iterable
+from itertools import product
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.training.crops import Batch
+from napari_cmdnet.training.loss import targets_of
+from napari_cmdnet.training.recipes import Augmentation
+from napari_cmdnet.training.samples import Sample
+
+LATTICE = 6
+_CENTRES_PER_SAMPLE = 1024
+
+
+class Atlas:
+    """All samples, end to end in one tensor on the device: 12 bytes for each of their pixels."""
+
+    def __init__(
+        self,
+        samples: Iterable[Sample],
+        side: int,
+        contour_radius: int,
+        device: torch.device,
+        whole: bool = False,
+    ) -> None:
+        """Crops lie around known pixels or, if `whole`, around the middle of a sample."""
+        self._side, self._device = side, device
+        random = np.random.default_rng(0)
+        planes, shapes, centres, areas = [], [], [], []
+        for sample in samples:
+            if not len(known := np.flatnonzero(sample.known)):
+                continue
+            targets = targets_of(sample.labels, sample.known, contour_radius)
+            planes.append(torch.from_numpy(np.dstack((sample.pixels, *targets))).half())
+            shape = np.array(sample.shape)
+            margin = 0.45 * shape if whole else np.minimum(shape / 2, side / 3)
+            places = np.unravel_index(random.choice(known, _CENTRES_PER_SAMPLE), sample.shape)
+            centres.append(np.stack(places, 1).clip(margin, shape - margin))
+            shapes.append(shape)
+            areas.append(len(known))
+        if not planes:
+            raise InputError("Nothing is annotated at the model's scale. Check the pixel size.")
+        self._planes = torch.cat([plane.flatten(0, 1) for plane in planes]).to(device)
+        self._centres, sizes = np.stack(centres), np.prod(shapes, 1)
+        self._places = np.column_stack((np.cumsum(sizes) - sizes, shapes))
+        # Between equal shares and equal density, so that one large image cannot drown the rest.
+        shares = np.array(areas, float) ** 0.75
+        self._shares = shares / shares.sum()
+
+    def draw(self, count: int, changes: Augmentation, random: np.random.Generator) -> Batch:
+        chosen = random.choice(len(self._shares), count, p=self._shares)
+        centres = self._centres[chosen, random.integers(_CENTRES_PER_SAMPLE, size=count)]
+        lattice = self._lattice(count, changes, random) + centres[:, :, None, None]
+        places = torch.from_numpy(self._places[chosen]).to(self._device)[:, :, None, None]
+        start, width, last = places[:, 0], places[:, 2], places[:, 1:] - 1
+        points = smooth_field(lattice, self._side, self._device)
+        points = last - (points.remainder((2 * last).clamp(min=1)) - last).abs()  # mirrored
+        below = points.clamp_(min=0).long()
+        corners, beyond = (below, torch.minimum(below + 1, last)), points - below
+        shares = 1 - beyond, beyond
+        planes = torch.zeros(count, self._side, self._side, 6, device=self._device)
+        for y, x in product((0, 1), repeat=2):
+            index = start + corners[y][:, 0] * width + corners[x][:, 1]
+            values = self._planes.index_select(0, index.flatten()).view_as(planes)
+            planes.addcmul_(values, (shares[y][:, 0] * shares[x][:, 1])[..., None])
+        planes = planes.permute(0, 3, 1, 2)
+        return Batch(planes[:, :3], planes[:, 3:5], planes[:, 5:])
+
+    def _lattice(
+        self, count: int, changes: Augmentation, random: np.random.Generator
+    ) -> NDArray[np.float64]:
+        """(crop, row or column, LATTICE, LATTICE), around zero."""
+        angle = random.uniform(0, 2 * math.pi, count)
+        turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+        sizes = np.exp(random.uniform(-changes.zoom, changes.zoom, count)) * np.ones((2, 1))
+        sizes[0] *= np.exp(random.uniform(-changes.stretch, changes.stretch, count))
+        sizes[0] *= random.choice((-1, 1), count)
+        square = (np.indices((LATTICE, LATTICE)) / (LATTICE - 1) - 0.5) * (self._side - 1)
+        lattice = np.einsum("ijb,jb,jyx->biyx", turn, sizes, square)
+        return random.normal(lattice, random.uniform(0, changes.warp, (count, 1, 1, 1)))
+
+
+def on_device(values: NDArray[np.generic], device: torch.device) -> Tensor:
+    return torch.from_numpy(values.astype(np.float32)).to(device)
+
+
+def smooth_field(lattice: NDArray[np.float64], side: int, device: torch.device) -> Tensor:
+    return F.interpolate(on_device(lattice, device), side, mode="bilinear", align_corners=True)

@@ -1,0 +1,150 @@
+"""A recipe: all that decides a model trained from scratch. Nothing here imports torch."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from napari_cmdnet.images.pixel_size import LARGEST, SMALLEST
+from napari_cmdnet.models.card import (
+    AtPixelSize,
+    Card,
+    CMDNetLayout,
+    DeepLabLayout,
+    FixedColours,
+    FixedShape,
+    HostLayout,
+    Labelling,
+    Layout,
+    Native,
+    Record,
+    Share,
+    Standardised,
+)
+
+FORMAT_VERSION = 1
+IMAGENET_RESNET18 = "timm/resnet18.tv_in1k"
+IMAGENET_COLOURS = FixedColours(mean=(0.485, 0.456, 0.406), deviation=(0.229, 0.224, 0.225))
+
+_HALOS = {"cmdnet": 160, "unet": 160, "fcn8s": 224, "deeplabv3": 320, "ascnet": 64}
+_USUAL_STEPS = 2000
+
+Rate = Annotated[float, Field(gt=0, le=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Feed(Record):
+    """How one body of annotations is used."""
+
+    batch: int = Field(default=8, ge=1, le=1024)
+    """Crops from it in each step."""
+    merged: bool = False
+    """Whether objects that touch share a label, so that "no contour" is doubtful inside them."""
+    validation: float = Field(default=0.2, ge=0, le=0.5)
+    """The share of its cases that is held out."""
+    fold: int = Field(default=0, ge=0)
+    """Which of the disjoint shares that is."""
+    case: re.Pattern[str] = re.compile(r"\d{6,}")
+    """Images are of one case if this finds the same text in their names."""
+
+    @model_validator(mode="after")
+    def _fold_exists(self) -> Self:
+        if self.fold >= (folds := int(1 / self.validation + 1e-6) if self.validation else 1):
+            raise ValueError(f"with this share for validation, the last fold is {folds - 1}")
+        return self
+
+
+class Data(Feed):
+    folder: Text
+    validation_folder: Text | None = None
+    """In place of a share of `folder`."""
+    pixel_size: float | None = Field(default=None, ge=SMALLEST, le=LARGEST)
+    channel: int | None = Field(default=None, ge=0)
+    partial: bool = False
+
+
+class Schedule(Record):
+    steps: int | None = Field(default=None, ge=1, le=100_000_000)
+    seconds: float | None = Field(default=None, gt=0)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    crop: int | None = Field(default=None, ge=64, le=2048, multiple_of=32)
+    learning_rate: Rate = 1.5e-3
+    encoder_learning_rate: Rate | None = None
+    rate_learning_rate: Rate | None = None
+    """For the layers that compute a rate field. With it, they also have no weight decay."""
+    weight_decay: Share = 0.05
+    loss: Literal["cross-entropy and dice", "cross-entropy"] = "cross-entropy and dice"
+    contour_radius: int | None = Field(default=None, ge=1, le=16)
+    pretrained: Text | None = None
+    """A ResNet on the Hugging Face hub, or its .safetensors file."""
+    checkpoint_seconds: float = Field(default=120, ge=0)
+    cuda_graph: bool = False
+
+    @property
+    def most_steps(self) -> int | None:
+        return self.steps or (None if self.seconds else _USUAL_STEPS)
+
+
+class Augmentation(Record):
+    """Crops are always turned and mirrored. The rest is off at 0."""
+
+    zoom: float = Field(default=0.4, ge=0, le=1.5)
+    """The greatest change of size, as a natural logarithm."""
+    stretch: Share = 0.15
+    warp: float = Field(default=6, ge=0, le=32)
+    """In model pixels."""
+    colour: float = Field(default=1, ge=0, le=4)
+    glass: Share = 0
+    """The share of crops that are partly blanked, so that bare glass is not taken for a lumen."""
+    ink: Share = 0
+    blur: float = Field(default=0, ge=0, le=8)
+    """The greatest σ, in model pixels."""
+
+
+def has_resnet(layout: Layout) -> bool:
+    return isinstance(layout, CMDNetLayout | DeepLabLayout)
+
+
+class TrainingRecipe(Record):
+    format_version: Literal[1] = 1
+    name: str = Field(min_length=1, max_length=200)
+    objects: str = Field(default="objects", min_length=1, max_length=60)
+    summary: str = ""
+    limits: str = ""
+    terms: str = "Those of its training data."
+    halo: int | None = Field(default=None, ge=0, le=512, multiple_of=32)
+    mirror: int | None = Field(default=None, ge=0, le=256, multiple_of=32)
+    architecture: Layout = Field(default=CMDNetLayout(), discriminator="kind")
+    sizing: AtPixelSize | Native | FixedShape | None = Field(default=None, discriminator="kind")
+    normalisation: FixedColours | Standardised | None = Field(default=None, discriminator="kind")
+    labelling: Labelling | None = None
+    training: Schedule = Schedule()
+    augmentation: Augmentation = Augmentation()
+    data: tuple[Data, ...] = ()
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.labelling and not self.sizing:
+            raise ValueError("[labelling] needs [sizing], which gives its areas their unit")
+        if self.training.pretrained and not has_resnet(self.architecture):
+            raise ValueError("training.pretrained needs a ResNet encoder: cmdnet or deeplabv3")
+        return self
+
+    def card(self) -> Card:
+        """With stand-ins for what the annotations have yet to settle."""
+        mirror = 32 * isinstance(self.architecture, HostLayout)
+        return Card(
+            name=self.name,
+            summary=self.summary or f"{self.objects.capitalize()}, trained from scratch",
+            objects=self.objects,
+            architecture=self.architecture,
+            sizing=self.sizing or Native(),
+            normalisation=self.normalisation or IMAGENET_COLOURS,
+            mirror=mirror if self.mirror is None else self.mirror,
+            halo=_HALOS[self.architecture.kind] if self.halo is None else self.halo,
+            labelling=self.labelling
+            or Labelling(core_threshold=0.5, contour_threshold=0.5, min_core_area=0, min_area=0),
+            training_data="",
+            limits=self.limits,
+            terms=self.terms,
+        )
