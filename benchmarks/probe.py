@@ -49,12 +49,12 @@ def follow(title, viewer, widget, image, corner, side):
         start = time.perf_counter()
         QApplication.sendEvent(canvas, event)
         moved = time.perf_counter()
-        canvas.repaint()
+        canvas.grabFramebuffer()  # unlike repaint, it always draws
         drawn = time.perf_counter()
         points = widget.probe.taps.layer
         centre = image.world_to_data(points.data_to_world(points.data[4]))
         assert np.abs(centre - pixel).max() < 16
-        canvas.repaint()
+        canvas.grabFramebuffer()
         times.append((moved - start, drawn - start, time.perf_counter() - drawn))
     (median, whole, bare), (worst, worst_whole, _) = np.percentile(times[1:], (50, 95), 0) * 1000
     print(

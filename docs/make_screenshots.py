@@ -11,7 +11,7 @@ from pathlib import Path
 import napari
 import numpy as np
 import PIL.Image
-from qtpy.QtTest import QTest
+from qtpy.QtCore import QEventLoop, QTimer
 
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.launch import PLUGIN, add_layers
@@ -29,7 +29,9 @@ def settle():
     """Until no job has run for many turns of the event loop."""
     start, quiet_turns = time.monotonic(), 0
     while quiet_turns < 30:
-        QTest.qWait(20)
+        loop = QEventLoop()  # QTest.qWait would keep the GIL from the jobs
+        QTimer.singleShot(20, loop.quit)
+        loop.exec()
         quiet_turns = 0 if Task.running else quiet_turns + 1
         if time.monotonic() - start > PATIENCE_SECONDS:
             raise TimeoutError("A job does not end.")

@@ -79,8 +79,8 @@ def _can_be_outlined(shape: tuple[int, ...]) -> bool:
 
 
 def _bright_colours() -> CyclicLabelColormap:
-    """None is dark, and none is among the greens and yellows of the rate field."""
-    hues = (0.52 + 0.58 * (np.arange(48) * 0.618 % 1)) % 1
+    """Cyans, and purple to orange: none of the blues, greens and yellows of the rate field."""
+    hues = np.interp(np.arange(48) * 0.618 % 1, (0, 0.2, 0.201, 1), (0.5, 0.57, 0.78, 1.1)) % 1
     colours = [(*colorsys.hsv_to_rgb(h, 0.85 - 0.1 * (n % 3), 1), 1) for n, h in enumerate(hues)]
     return CyclicLabelColormap(colors=[(0, 0, 0, 0), *colours])
 
