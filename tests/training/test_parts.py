@@ -1,4 +1,5 @@
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 from support.corrections import discs, picture, source_of
 
 from napari_cmdnet.errors import TrainingError
+from napari_cmdnet.models.card import Native
 from napari_cmdnet.models.model import load_model
 from napari_cmdnet.networks.ascnet import ASCNet
 from napari_cmdnet.training import holdout
@@ -87,6 +89,14 @@ def test_a_sample_is_on_the_models_grid():
     assert np.unique(sample.labels[sample.known]).tolist() == [0, 1]
     green = sample.pixels[..., 1]
     assert ((green < green.mean()) == (sample.labels > 0)).mean() > 0.97
+
+
+def test_a_slides_region_is_not_zoomed_twice():
+    model = load_model("nuclei")
+    model = replace(model, card=model.card.changed(sizing=Native(zoom=2)))
+    of_image = annotation((128, 128))
+    assert sample_of(of_image, model).shape == (256, 256)
+    assert sample_of(replace(of_image, step=0.5), model).shape == (128, 128)
 
 
 def test_pieces_share_out_what_is_known():

@@ -26,6 +26,7 @@ _SMALLEST_WEIGHT = 0.004
 # Past what laboratories differ by: milder changes both learned less and forgot more.
 _COLOUR_STRENGTH = 2.2
 _BATCH = 6
+_COMPLETE = 0.9
 _GPU_BATCH_FACTOR = 2
 _LARGEST_CROP = 256
 _VALIDATION_SIDE = 384
@@ -42,15 +43,29 @@ class Recipe:
     encoder_anchor: float
     """The same in the encoder, where a change costs more of the old skill than it adds new."""
     zoom: float
+    miss_weight: float
+    """What a missed pixel of an object costs, where the background is annotated too."""
     inner_contour: float
     """How much "no contour" counts inside an object. Masks often merge objects that touch."""
 
 
 SAME_KIND = Recipe(
-    rate=8e-3, bias_rate=1e-3, anchor=0.4, encoder_anchor=0.75, zoom=0.55, inner_contour=0.3
+    rate=8e-3,
+    bias_rate=1e-3,
+    anchor=0.4,
+    encoder_anchor=0.75,
+    zoom=0.55,
+    miss_weight=3.0,
+    inner_contour=0.3,
 )
 NEW_KIND = Recipe(
-    rate=2e-2, bias_rate=3e-3, anchor=0.0, encoder_anchor=0.0, zoom=0.5, inner_contour=1.0
+    rate=2e-2,
+    bias_rate=3e-3,
+    anchor=0.0,
+    encoder_anchor=0.0,
+    zoom=0.5,
+    miss_weight=1.0,
+    inner_contour=1.0,
 )
 
 
@@ -76,7 +91,13 @@ class Adapter:
         for parameter in self._live.settled_parameters():
             parameter.requires_grad_(False)
 
-    def run(self, held_out: Iterable[Sample], budget: Budget, monitor: TrainingMonitor) -> Fitted:
+    def run(
+        self,
+        held_out: Iterable[Sample],
+        budget: Budget,
+        clear_lead: float,
+        monitor: TrainingMonitor,
+    ) -> Fitted:
         """Changes the network that was given, to weights that half precision can hold."""
         fitted = fit(
             self._live,
@@ -84,6 +105,7 @@ class Adapter:
             self._groups(),
             budget,
             validate=self._validator(held_out, monitor),
+            clear_lead=clear_lead,
             report=monitor.report,
             stop=monitor.stop,
             check=monitor.check,
@@ -112,7 +134,9 @@ class Adapter:
         strengths = _COLOUR_STRENGTH * random.random(count)
         pixels = recoloured(pixels, self._card.normalisation, strengths, random)
         inner = target[:, :1] * (1 - target[:, 1:])
-        weight = torch.cat((weight, weight * (1 - (1 - recipe.inner_contour) * inner)), 1)
+        is_complete = weight.clamp(max=1).mean((1, 2, 3), keepdim=True) > _COMPLETE
+        for_object = 1 + (recipe.miss_weight - 1) * target[:, :1] * is_complete
+        weight = weight * torch.cat((for_object, 1 - (1 - recipe.inner_contour) * inner), 1)
         return segmentation_loss(self._logits(self._live, pixels), target, weight)
 
     def _logits(self, network: Network, pixels: Tensor) -> Tensor:

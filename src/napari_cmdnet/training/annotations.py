@@ -25,6 +25,8 @@ class Annotation:
     """Elsewhere the labels may be wrong or missing, and nothing is learned from them."""
     vouched: NDArray[np.bool_] | None = None
     """For a part of an annotation: what is known to it or to any other part."""
+    step: float = 1.0
+    """Pixels of the original in one of `source`. A slide's regions are kept on the model's grid."""
 
     @property
     def unvouched(self) -> NDArray[np.bool_]:
@@ -69,7 +71,7 @@ class Annotation:
             source = Image([pixels], "YXS", source.pixel_size, source.name).plane()
             vars(source)["intensity"] = self.source.intensity
         vouched = (self.known if self.vouched is None else self.vouched)[box.slices]
-        return Annotation(self.image, source, self.labels[box.slices], known, vouched)
+        return Annotation(self.image, source, self.labels[box.slices], known, vouched, self.step)
 
 
 def with_rim(objects: NDArray[np.bool_], rim: int) -> NDArray[np.bool_]:

@@ -20,6 +20,7 @@ FEWEST_OBJECTS = 3
 _SHARE, _LARGEST_SHARE = 0.2, 0.4
 _MOST_IMAGES = 16
 _GAP = 4
+_NOISE_OF_ONE_OBJECT = 0.2
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Split:
 def split(annotations: list[Annotation]) -> Split:
     """Whole images if there are several, else one end of the largest region, else nothing."""
     return _by_image(annotations) or _by_place(annotations) or Split(annotations, [])
+
+
+def noise_of(held_out: list[Annotation]) -> float:
+    """About how far chance moves a Dice score on so many objects."""
+    return float(_NOISE_OF_ONE_OBJECT / max(_count(held_out), 1) ** 0.5)
 
 
 def _count(annotations: list[Annotation]) -> int:

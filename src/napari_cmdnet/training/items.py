@@ -92,7 +92,8 @@ def region_item(region: ApprovedRegion, reading: Reading) -> Item:
         if source.pixel_size is None and reading.given_size:
             source = replace(source, pixel_size=reading.given_size)
             vars(source)["intensity"] = fresh.source.intensity
-        return Annotation(subject.identity, source, fresh.labels, fresh.known)
+        step = float(np.mean(fresh.state.grid.step))
+        return Annotation(subject.identity, source, fresh.labels, fresh.known, step=step)
 
     return Item(region.id, subject.name, subject.identity, load, subject.objects)
 

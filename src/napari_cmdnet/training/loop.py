@@ -25,8 +25,6 @@ _MOST_VALIDATIONS = 10
 _VALIDATION_TIME_SHARE = 0.04
 _REPORT_SECONDS = 0.2
 _SLOWEST_FIRST_STEP = 0.2
-# Few held-out images give a noisy score, so an earlier state must lead by this much to be kept.
-_CLEAR_LEAD = 0.02
 # A loss this many times the first ones' is not coming back.
 _DIVERGED = 50
 
@@ -96,6 +94,7 @@ def fit(
     budget: Budget,
     *,
     validate: Callable[[Network], float] | None = None,
+    clear_lead: float = 0.02,
     report: Callable[[Progress], None] = lambda progress: None,
     stop: threading.Event | None = None,
     check: Callable[[], None] = lambda: None,
@@ -107,6 +106,7 @@ def fit(
     Args:
         batch_loss: Draws a batch and runs `network` on it.
         validate: Scores a network on held-out data; higher is better.
+        clear_lead: Scores are noisy, so an earlier state must lead the last by this to be kept.
         stop: Ends training early, with the best state so far.
         check: Called at each step; it may raise to abandon training.
         keep: Given the state after each step. Its tensors change with the next step.
@@ -154,7 +154,7 @@ def fit(
                 report(Progress(steps, done, sum(losses) / len(losses), score))
                 reported, losses = now, []
             keep(State(steps, done, tensors, best.kept))
-    return Fitted(average.network, steps, best.restore())
+    return Fitted(average.network, steps, best.restore(clear_lead))
 
 
 def _batched(like: Tensor) -> bool:
@@ -228,8 +228,8 @@ class _Best:
         self._next_time = start + (time.monotonic() - start) / _VALIDATION_TIME_SHARE * (done > 0)
         return self._latest
 
-    def restore(self) -> bool:
-        if not self._state or self._best - self._latest <= _CLEAR_LEAD:
+    def restore(self, clear_lead: float) -> bool:
+        if not self._state or self._best - self._latest <= clear_lead:
             return False
         for tensor, kept in zip(self._tensors, self._state, strict=True):
             tensor.copy_(kept)

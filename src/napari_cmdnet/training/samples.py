@@ -1,6 +1,6 @@
 """An annotation on a model's grid."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from napari_cmdnet.geometry import Box, Shape
 from napari_cmdnet.inference.job import Job, Settings
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.segmenting import segment_in_memory
-from napari_cmdnet.models.card import FixedShape
+from napari_cmdnet.models.card import FixedShape, Native
 from napari_cmdnet.models.model import Model
 from napari_cmdnet.storage.result import CERTAIN
 from napari_cmdnet.training.annotations import Annotation
@@ -36,6 +36,9 @@ class Sample:
 
 
 def job_for(annotation: Annotation, model: Model, device: str = "auto") -> Job:
+    if isinstance(sizing := model.card.sizing, Native) and annotation.step != 1:
+        sizing = sizing.changed(zoom=sizing.zoom * annotation.step)
+        model = replace(model, card=model.card.changed(sizing=sizing))
     return Job(annotation.source, model, model.card.labelling, Settings(device=device))
 
 

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 # Each stage before training may take its share of the budget, or these seconds.
 _STAGE_SHARE, _SAMPLING_SHARE, _STAGE_SECONDS = 0.07, 0.25, 3.0
 _LEAST_TRAINING_SHARE = 0.3
-_SAVING_SECONDS = 0.6
+_SAVING_SECONDS = 1.6  # with room for a command to start and to exit
 _MOST_GRID_PIXELS = 1 << 26
 _NAMES_ON_CARD = 12
 
@@ -82,6 +82,7 @@ class TuningRun:
         fitted = adapter.run(
             (sample_of(annotation, planned) for annotation in held_out),
             self._training_budget(scoring_seconds + _SAVING_SECONDS),
+            holdout.noise_of(held_out),
             replace(self._monitor, report=self._report),
         )
         del adapter

@@ -12,6 +12,7 @@ from napari_cmdnet.models.model import Model
 from napari_cmdnet.plugin.controls import JobBar, Panel, Text, button, form, row
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.finetune.curves import Curves
+from napari_cmdnet.plugin.finetune.from_scratch import FromScratch
 from napari_cmdnet.plugin.finetune.material import Material
 from napari_cmdnet.plugin.finetune.options import NEEDS_PIXEL_SIZE, Options
 from napari_cmdnet.plugin.finetune.where_next import WhereNext
@@ -55,6 +56,7 @@ class FineTuneWidget(Panel):
         row(self.apply_button, self.back_button, parent=self._choices)
         self.options = Options()
         self.where_next = WhereNext(workspace, self.options)
+        self.from_scratch = FromScratch(workspace, self.material, self.options)
         self._lay_out()
         for signal in (self.bar.busy_changed, workspace.inputs_changed, workspace.model_changed):
             signal.connect(self._enable)
@@ -74,6 +76,7 @@ class FineTuneWidget(Panel):
         self.column.addWidget(self._choices)
         self.column.addSpacing(8)
         self.column.addWidget(self.where_next)
+        self.column.addWidget(self.from_scratch)
         self.column.addWidget(self.options)
 
     def fine_tune(self) -> None:
