@@ -37,7 +37,8 @@ def write_rois(path: Path, labels: LabelSet, progress: Progress = unwatched) -> 
     record = labels.record()
     # A ZIP's comment may have no room for polygons. No run has an empty list of regions, so no
     # batch takes the shortened record for its own.
-    for shorter in ({"notes": {}}, {"regions": [], "ignored": []}):
+    cuts: list[dict[str, Any]] = [{"notes": {}}, {"regions": [], "ignored": []}]
+    for shorter in cuts:
         if len(json.dumps(record)) > _MAX_COMMENT:
             record[KEY] |= shorter
     with (
