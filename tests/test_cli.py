@@ -48,6 +48,14 @@ def test_only_what_is_done_with_the_same_image_and_settings_is_skipped(run, imag
     assert "1 done, 0 skipped" in run("--model", "pap-smear-small")[1]
 
 
+def test_outlines_for_other_tools_do_not_tell_where_the_image_is(run, images, tmp_path):
+    run("--format", "geojson", "--format", "roi", "--format", "tiff")
+    telling = [
+        p.name for p in (tmp_path / "out").iterdir() if images.name.encode() in p.read_bytes()
+    ]
+    assert (len(names(tmp_path / "out")), telling) == (3, ["a_cmdnet.tif"])
+
+
 def test_a_bad_file_fails_alone(run, images, tmp_path):
     (images / "0 broken.tif").write_bytes(b"II*\0 not really")
     status, out, errors = run()

@@ -123,7 +123,9 @@ class Format:
 
 def _in_batch(writer: Writer, full: bool = False) -> Callable[[Path, Result, Provenance], None]:
     def write(path: Path, result: Result, provenance: Provenance) -> None:
-        _write(writer, path, replace(label_set(result), provenance=provenance), unwatched, full)
+        is_result = writer is write_label_tiff
+        labels = replace(label_set(result), provenance=provenance, tells_image_path=is_result)
+        _write(writer, path, labels, unwatched, full)
 
     return write
 

@@ -2,6 +2,7 @@ import json
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,6 +42,16 @@ def test_a_users_own_file_works_and_a_replaced_one_is_reloaded(tmp_path, sample)
     np.testing.assert_array_equal(segment(sample, path).labels, segment(sample, model).labels)
     save_model(model.network(), model.card.changed(name="mine again"), path)
     assert load_model(path).card.name == "mine again"
+
+
+def test_a_model_stored_in_format_1_still_works(sample):
+    model = load_model(Path(__file__).with_name("stored_v1") / "model.safetensors")
+    assert (model.card.name, model.card.halo, model.card.labelling.min_area) == (
+        "pap-smear-small",
+        256,
+        64,
+    )
+    assert segment(sample, model).probability.mean() == pytest.approx(0.0004, rel=0.01)
 
 
 def with_card(path, **changes):

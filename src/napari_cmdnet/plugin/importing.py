@@ -19,7 +19,7 @@ from napari_cmdnet.images.formats import TIFFS, open_image, stem_of
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.plugin.placement import Frame
-from napari_cmdnet.plugin.readers import RESULT_PATH, LayerData, _calibration
+from napari_cmdnet.plugin.readers import RESULT_PATH, LayerData, calibration
 from napari_cmdnet.plugin.result_layers import LABEL_OPACITY, LABELS, dress
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -50,7 +50,7 @@ class Arrival:
             levels = [self.frame.shaped(level) for level in levels]
             arguments |= self.frame.transform(self.imported.grid.step)
         else:
-            arguments |= _calibration(self.imported.pixel_size, self.imported.grid.step, 2)
+            arguments |= calibration(self.imported.pixel_size, self.imported.grid.step, 2)
         if self.stored and len(levels) == 1:
             levels = [levels[0][...]]  # napari would offer its brush on it, so it must take paint
         return levels if len(levels) > 1 else levels[0], arguments, "labels"
@@ -143,7 +143,7 @@ def _exported_layer(path: Path, export: dict[str, Any]) -> LayerData:
     if len(levels) == 1 or levels[0].size <= SMALL_SLIDE_PIXELS:
         levels = [np.array(levels[0]) if path.is_dir() else read_values(path)]
     grid = Grid(export["image_shape"], levels[0].shape[-2:])
-    place = _calibration(export["pixel_size"], grid.step, levels[0].ndim)
+    place = calibration(export["pixel_size"], grid.step, levels[0].ndim)
     arguments = {"name": stem_of(path), "opacity": LABEL_OPACITY, **place}
     return levels if len(levels) > 1 else levels[0], arguments, "labels"
 

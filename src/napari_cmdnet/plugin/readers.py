@@ -63,7 +63,7 @@ def image_layers(image: Image, name: str, metadata: dict[str, Any]) -> list[Laye
                 inputs.FROM_SCANNER: image.from_scanner,
                 inputs.IS_STACK: True,
             },
-            **_calibration(image.pixel_size, (1, 1), dimensions),
+            **calibration(image.pixel_size, (1, 1), dimensions),
         }
         if levels[0].dtype == np.uint8:
             arguments["contrast_limits"] = (0, 255)  # or napari would read pixels to find them
@@ -78,7 +78,7 @@ def _result_layers(path: Path) -> list[LayerData]:
     result = open_result(path)
     provenance, layers = result.provenance, []
     for content in reversed(contents(result, provenance.objects).values()):
-        arguments = {**content.style, **_calibration(provenance.pixel_size, content.step, 2)}
+        arguments = {**content.style, **calibration(provenance.pixel_size, content.step, 2)}
         arguments["name"] = f"{content.style['name']} · {stem_of(Path(provenance.image))}"
         arguments["metadata"] = {**content.style["metadata"], RESULT_PATH: str(path)}
         data = content.levels if len(content.levels) > 1 else content.levels[0]
@@ -88,7 +88,7 @@ def _result_layers(path: Path) -> list[LayerData]:
     return layers
 
 
-def _calibration(size: PixelSize | None, step: tuple[float, float], ndim: int) -> dict[str, Any]:
+def calibration(size: PixelSize | None, step: tuple[float, float], ndim: int) -> dict[str, Any]:
     planes, sizes = ndim - 2, np.array(size or (1, 1))
     return {
         "scale": (1,) * planes + tuple(sizes * step),

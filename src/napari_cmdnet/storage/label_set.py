@@ -43,6 +43,8 @@ class LabelSet:
     """Whether it may hold a user's work, which no batch may then replace."""
     classes: Mapping[int, str] = field(default_factory=dict)
     measurements: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
+    tells_image_path: bool = False
+    """Folders may name users or patients, so only a result that is measured later has the path."""
 
     @property
     def grid(self) -> Grid:
@@ -71,6 +73,8 @@ class LabelSet:
             pixel_size=self.pixel_size,
         ).model_dump(mode="json")
         made_by = {KEY: self.provenance.model_dump(mode="json")} if self.provenance else {}
+        if made_by and not self.tells_image_path:
+            made_by[KEY]["notes"]["image_path"] = None
         return {EXPORT_KEY: export, **made_by}
 
 
