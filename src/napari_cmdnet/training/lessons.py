@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,7 +41,7 @@ class Lessons:
     ) -> None:
         self._card, self._recipe, self._feeds, self._device = card, recipe, feeds, device
         self._network = network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        self._logits: Callable[[Tensor], Tensor] = _Logits(network)
+        self._logits: Callable[..., Any] = _Logits(network)
 
     def run(
         self,
