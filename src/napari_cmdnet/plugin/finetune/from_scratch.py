@@ -121,7 +121,7 @@ class FromScratch(Fold):
 
     def _enable(self) -> None:
         is_busy = self.bar.is_busy
-        self.imagenet.setEnabled(has_resnet(NETWORKS[self.network.currentText()]))
+        self.imagenet.setVisible(has_resnet(NETWORKS[self.network.currentText()]))
         self.train_button.setVisible(not is_busy)
         self.stop_button.setVisible(is_busy)
         self.stop_button.setEnabled(bool(self.curves.losses) and not self._stop.is_set())
