@@ -51,7 +51,7 @@ def test_a_model_stored_in_format_1_still_works(sample):
         256,
         64,
     )
-    assert segment(sample, model).probability.mean() == pytest.approx(0.0004, rel=0.01)
+    assert segment(sample, model).rate_field.mean() == pytest.approx(14.329, rel=0.01)
 
 
 def with_card(path, **changes):
