@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 from napari.layers import Labels
-from qtpy.QtCore import QEvent, QTimer
+from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QCheckBox, QPushButton
 
 from napari_cmdnet.errors import StorageError
-from napari_cmdnet.plugin.controls import Choice, Fold, JobBar, Panel, Text, button, form, row
+from napari_cmdnet.plugin.controls import Fold, JobBar, Panel, Text, button, form, row
 from napari_cmdnet.plugin.correct import catalogue, planes
 from napari_cmdnet.plugin.correct.catalogue import TOOLS, Tool
 from napari_cmdnet.plugin.correct.gestures import Gestures
@@ -21,8 +21,7 @@ from napari_cmdnet.plugin.correct.reviewing import Review
 from napari_cmdnet.plugin.correct.session import Session
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.correct.toolbox import Toolbox
-from napari_cmdnet.plugin.inputs import OUTPUT
-from napari_cmdnet.plugin.result_layers import LABELS
+from napari_cmdnet.plugin.labels_picker import LabelsPicker
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -34,10 +33,9 @@ class CorrectWidget(Panel):
         super().__init__()
         self.workspace = Workspace.of(napari_viewer)
         self.sessions = Sessions.of(self.workspace)
-        self.layer: Labels | None = None
         self.session: Session | None = None
-        self.picker, self.bar, self.review = Choice(), JobBar(), Review()
-        self.picker.setPlaceholderText("No Labels layer")
+        self.picker = LabelsPicker(self, self.sessions)
+        self.bar, self.review = JobBar(), Review()
         self.prompt, self.project = Prompt(self.sessions, self.bar), ProjectFold(self.sessions)
         self.toolbox = Toolbox()
         self.message, self.tally, self.saving = Text(), Text(), Text()
@@ -54,14 +52,15 @@ class CorrectWidget(Panel):
         self._hand = Hand(
             self._keys(), self._drawing, self._drawn, partial(self.toolbox.pick, None)
         )
-        self._is_docked, self._is_warm = True, False
-        self._refresher = QTimer(self)
+        self._is_warm = False
         self._reporter = QTimer(self)
-        for timer in (self._refresher, self._reporter):
-            timer.setSingleShot(True)
+        self._reporter.setSingleShot(True)
         self._lay_out()
         self._connect()
-        self._refresher.start(0)
+
+    @property
+    def layer(self) -> Labels | None:
+        return self.picker.layer
 
     def _lay_out(self) -> None:
         top = form()
@@ -85,20 +84,16 @@ class CorrectWidget(Panel):
         }
 
     def _connect(self) -> None:
-        viewer, sessions = self.workspace.viewer, self.sessions
-        self._refresher.timeout.connect(self._refresh)
+        sessions = self.sessions
+        self.picker.refreshed.connect(self._refresh)
         self._reporter.timeout.connect(self._show_state)
         for signal in (sessions.listed, sessions.offers.changed, self.workspace.inputs_changed):
-            signal.connect(self._refresh_soon)
-        layers = viewer.layers
-        for emitter in (layers.events.inserted, layers.events.removed, viewer.dims.events.point):
-            emitter.connect(self._refresh_soon)
-        layers.selection.events.active.connect(self._refresh_soon)
+            signal.connect(self.picker.refresh_soon)
         sessions.changed.connect(self._changed)
         sessions.refused.connect(self._refused)
         sessions.saving_changed.connect(self._show_state_soon)
-        self.picker.activated.connect(self._layer_picked)
         self.toolbox.picked.connect(self._tool_picked)
+        self.on_show_changed.connect(self._on_show_changed)
         self.review.moved.connect(self._review_moved)
         self.show_approvals.toggled.connect(self._approvals_toggled)
         self.destroyed.connect(self.marks.deleteLater)
@@ -114,32 +109,8 @@ class CorrectWidget(Panel):
 
         self._when_open(approve)
 
-    def event(self, event: QEvent | None) -> bool:
-        """A dock that is closed hands its widget back without a parent, and sends no close."""
-        if event and event.type() == QEvent.Type.ParentChange:
-            self._is_docked = self.parent() is not None
-            self._refresh_soon() if self._is_docked else self._refresh()
-        return super().event(event)
-
-    def _offered(self) -> list[Labels]:
-        layers = self.workspace.viewer.layers if self._is_docked else ()
-        return [
-            layer
-            for layer in layers
-            if isinstance(layer, Labels) and layer.metadata.get(OUTPUT, LABELS) == LABELS
-        ]
-
-    def _refresh_soon(self, *_: object) -> None:
-        self._refresher.start(0)
-
     def _refresh(self) -> None:
-        offered, active = self._offered(), self.workspace.viewer.layers.selection.active
-        selected = self.sessions.find(active)
-        wanted = (selected.layer if selected else active, self.layer, *offered[-1:])
-        layer = self.layer = next((layer for layer in wanted if layer in offered), None)
-        self.picker.offer([one.name for one in offered], offered.index(layer) if layer else -1)
-        for one in offered:
-            one.events.name.connect(self._refresh_soon)
+        layer = self.layer
         self._follow(self.sessions.find(layer))
         self._hand.attach(self.session.layers if self.session else [layer] if layer else [])
         if layer and not self.session:
@@ -159,7 +130,7 @@ class CorrectWidget(Panel):
             self.sessions.close_window(earlier)
         if session:
             session.open_window()
-            session.layers_changed.connect(self._refresh_soon)
+            session.layers_changed.connect(self.picker.refresh_soon)
             if not self._is_warm:
                 self._is_warm = True
                 Task(self, _warm_up, lambda result: None, self._refused)
@@ -168,16 +139,22 @@ class CorrectWidget(Panel):
         self.marks.follow(session)
         self.review.follow(session)
 
-    def _layer_picked(self, index: int) -> None:
-        self.workspace.viewer.layers.selection.active = self._offered()[index]
-
     def _tool_picked(self, tool: Tool | None) -> None:
         self._gestures.first_click = None
         self._show_stroke([])
         self.message.say("")
         self._hand.hold(tool is not None)
         if tool:
+            self.come_forward()
             self._select_labels()
+
+    def _on_show_changed(self, is_on_show: bool) -> None:
+        """Or a click that is meant for another widget would edit."""
+        if not is_on_show and self.toolbox.tool:
+            self.toolbox.pick(None)
+        doubt = self.review.current if is_on_show else None
+        self.marks.under_review = doubt.box if doubt else None
+        self.marks.update()
 
     def _select_labels(self) -> None:
         """napari sends the mouse and the keys to the selected layer."""
@@ -189,7 +166,7 @@ class CorrectWidget(Panel):
     def _when_open(self, then: Callable[[Session], object]) -> None:
         def follow_first(session: Session) -> None:
             if session is not self.session:
-                self._refresh()
+                self.picker.refresh()
             then(session)
 
         if self.layer is not None:
@@ -233,6 +210,7 @@ class CorrectWidget(Panel):
         self.marks.under_review = box
         self.marks.update()
         if box:
+            self.come_forward()
             self._select_labels()
 
     def _approvals_toggled(self, is_shown: bool) -> None:

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from napari.layers import Labels
-from qtpy.QtCore import QEvent, QTimer
+from qtpy.QtCore import QTimer
 
 from napari_cmdnet.plugin.camera import bring_into_view
-from napari_cmdnet.plugin.controls import Choice, Fold, JobBar, Panel, Text, button, form
+from napari_cmdnet.plugin.controls import Fold, JobBar, Panel, Text, button, form
 from napari_cmdnet.plugin.correct.marks import Marks
+from napari_cmdnet.plugin.correct.opening import EarlierCorrections
 from napari_cmdnet.plugin.export_panel import ExportPanel, Kind, Measurer, ask_where_to_save
-from napari_cmdnet.plugin.inputs import OUTPUT
+from napari_cmdnet.plugin.labels_picker import LabelsPicker
 from napari_cmdnet.plugin.measure.classes import ClassButtons
 from napari_cmdnet.plugin.measure.cohort_fold import CohortFold
 from napari_cmdnet.plugin.measure.colouring import Colouring
@@ -22,7 +23,6 @@ from napari_cmdnet.plugin.measure.regions_fold import RegionsFold
 from napari_cmdnet.plugin.measure.scores_fold import ScoresFold
 from napari_cmdnet.plugin.measure.specimens import measurer_of
 from napari_cmdnet.plugin.measure.table import Columns, ObjectTable, as_words
-from napari_cmdnet.plugin.result_layers import LABELS
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -35,8 +35,9 @@ class MeasureWidget(Panel):
         super().__init__()
         workspace = self.workspace = Workspace.of(napari_viewer)
         live = self.live = LiveMeasurement(self, workspace)
-        self.picker, self.summary, self.message = Choice(), Text(), Text()
-        self.picker.setPlaceholderText("No Labels layer")
+        self.picker = LabelsPicker(self, live.sessions)
+        self.summary, self.caveat, self.message = Text(), Text(), Text()
+        self.summary.setToolTip("An object whose top is cut off counts in the neighbouring field")
         self.table = ObjectTable(self._key_in_table)
         self.colouring, self.classes = Colouring(live), ClassButtons(self._class_selected)
         self.regions, self.scores = RegionsFold(live), ScoresFold(live)
@@ -47,13 +48,10 @@ class MeasureWidget(Panel):
         self.marks = Marks(workspace.viewer)
         self.marks.shows_approvals = False
         self._pointer = Pointer(workspace.viewer, self._clicked, self._key_on_canvas)
-        self._is_docked = True
-        self._refresher, self._ticker = QTimer(self), QTimer(self)
-        self._refresher.setSingleShot(True)
+        self._ticker = QTimer(self)
         self._lay_out()
         self._connect()
         self._show()
-        self._refresh_soon()
 
     def _lay_out(self) -> None:
         top, exchange = form(), Fold("Export and import outlines")
@@ -61,24 +59,18 @@ class MeasureWidget(Panel):
         exchange.form.addRow(self.export)
         self.column.addLayout(top)
         for widget in (
-            *(self.summary, self.table, self.colouring, self.classes, self.message),
+            *(self.summary, self.caveat, self.table, self.colouring, self.classes, self.message),
             *(self.save_button, self.bar, exchange, self.regions, self.scores, self.cohort),
         ):
             self.column.addWidget(widget)
 
     def _connect(self) -> None:
-        viewer = self.workspace.viewer
-        self._refresher.timeout.connect(self._refresh)
+        self.picker.refreshed.connect(self._refresh)
         self._ticker.timeout.connect(self._show_progress)
         self._ticker.start(_PROGRESS_MS)
-        events = viewer.layers.events
-        for emitter in (events.inserted, events.removed, viewer.layers.selection.events.active):
-            emitter.connect(self._refresh_soon)
-        viewer.dims.events.point.connect(self._refresh_soon)
-        self.workspace.outputs_changed.connect(self._refresh_soon)
         self.live.changed.connect(self._show)
         self.live.sessions.refused.connect(self._refused)
-        self.picker.activated.connect(self._layer_picked)
+        self.on_show_changed.connect(self._mark_current)
         self.table.picked.connect(self.go_to)
         self.destroyed.connect(self.marks.deleteLater)
         self.destroyed.connect(partial(_stop_listening, self._pointer))
@@ -113,43 +105,14 @@ class MeasureWidget(Panel):
 
         self.live.when_current(start)
 
-    def event(self, event: QEvent | None) -> bool:
-        """A dock that is closed hands its widget back without a parent, and sends no close."""
-        if event and event.type() == QEvent.Type.ParentChange and hasattr(self, "_refresher"):
-            self._is_docked = self.parent() is not None
-            if self._is_docked:
-                self._refresh_soon()
-            else:
-                self.colouring.choice.setCurrentIndex(0)
-                self.marks.follow(None)
-                self._refresh()
-        return super().event(event)
-
-    def _offered(self) -> list[Labels]:
-        layers = self.workspace.viewer.layers if self._is_docked else ()
-        return [
-            layer
-            for layer in layers
-            if isinstance(layer, Labels) and layer.metadata.get(OUTPUT, LABELS) == LABELS
-        ]
-
-    def _refresh_soon(self, *_: object) -> None:
-        self._refresher.start(0)
-
     def _refresh(self) -> None:
-        offered, active = self._offered(), self.workspace.viewer.layers.selection.active
-        session = self.live.sessions.find(active)
-        wanted = (session.layer if session else active, self.live.layer, *offered[-1:])
-        layer = next((layer for layer in wanted if layer in offered), None)
-        self.picker.offer([one.name for one in offered], offered.index(layer) if layer else -1)
-        for one in offered:
-            one.events.name.connect(self._refresh_soon)
-        self.scores.offer([one for one in offered if one is not layer])
+        layer = self.picker.layer
+        if not self.is_docked:
+            self.colouring.choice.setCurrentIndex(0)
+            self.marks.follow(None)
+        self.scores.offer([one for one in self.picker.offered if one is not layer])
         self._pointer.listen(layer is not None)
         self.live.follow(layer)
-
-    def _layer_picked(self, index: int) -> None:
-        self.workspace.viewer.layers.selection.active = self._offered()[index]
 
     def _show(self) -> None:
         live, shown = self.live, self.live.shown
@@ -161,15 +124,18 @@ class MeasureWidget(Panel):
             control.setEnabled(shown is not None)
         text = _in_words(shown) if shown else "Segment an image, or open or import labels."
         self.summary.say(live.problem or text, bool(live.problem))
-        if shown and (obstacle := live.sessions.obstacles.get(shown.frame)):
-            self.message.say(f"{describe(obstacle)} The table is of the layer as it is.")
+        obstacle = live.sessions.obstacles.get(shown.frame) if shown else None
+        self.caveat.say(_caveat(obstacle), isinstance(obstacle, EarlierCorrections))
         if self.marks.session is not (live.session if shown else None):
             self.marks.follow(live.session if shown else None)
-        self._mark(self.table.current)
+        self._mark_current()
 
     def _show_progress(self) -> None:
         if (task := self.live.task) and (self.live.shown is None or 0 < task.share < 0.5):
             self.summary.say(f"Measuring… {task.share:.0%}")
+
+    def _mark_current(self, *_: object) -> None:
+        self._mark(self.table.current if self.is_on_show else None)
 
     def _mark(self, label: int | None) -> Shown | None:
         shown = self.live.shown if label else None
@@ -180,7 +146,7 @@ class MeasureWidget(Panel):
     def _clicked(self) -> None:
         if self.live.shown and (label := self._pointer.label_in(self.live.shown)):
             self.table.select([label], label)
-            self._mark(self.table.current)
+            self._mark_current()
 
     def _class_selected(self, name: str) -> None:
         self.classify(self.table.selected, name)
@@ -221,6 +187,12 @@ class MeasureWidget(Panel):
 
 def _stop_listening(pointer: Pointer, *_: object) -> None:
     pointer.listen(False)
+
+
+def _caveat(obstacle: Exception | None) -> str:
+    if isinstance(obstacle, EarlierCorrections):
+        return f"{obstacle} These labels lack them until you bring them in, in Correct."
+    return f"{describe(obstacle)} The table is of the layer as it is." if obstacle else ""
 
 
 def _columns(shown: Shown) -> Columns:
