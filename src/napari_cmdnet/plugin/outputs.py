@@ -8,7 +8,7 @@ from napari.layers import Layer
 
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
-from napari_cmdnet.plugin.inputs import Input
+from napari_cmdnet.plugin.inputs import OUTPUT, Input
 from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, Frame
 from napari_cmdnet.plugin.result_layers import LABELS, Content, checksum, dress
 
@@ -89,7 +89,10 @@ class Output:
             layer.events.data.connect(self._touched)
         else:
             selected = viewer.layers.selection.active
-            below = viewer.layers.index(self.labels) if self.labels else len(viewer.layers)
+            # Under all outlines of the image, also those of earlier runs.
+            first = viewer.layers.index(self.input.layer)
+            roles = [other.metadata.get(OUTPUT) for other in viewer.layers]
+            below = [*roles, LABELS].index(LABELS, first)
             viewer.layers.insert(below, layer)
             viewer.layers.selection.active = selected
 

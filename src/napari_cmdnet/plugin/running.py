@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from napari.layers import Labels
-from qtpy.QtCore import QObject, QTimer
+from qtpy.QtCore import QObject, QTimer, Signal
 
 from napari_cmdnet.errors import Cancelled
 from napari_cmdnet.inference.job import Job
@@ -29,6 +29,9 @@ _REFRESH_MS = 500
 
 class Runner(QObject):
     """A run takes the unedited layers of an earlier one of the same image, plane and model."""
+
+    idle_changed = Signal()
+    """Layers have begun to be shown, or all are. The bar tells when it is busy."""
 
     def __init__(self, workspace: Workspace, bar: JobBar) -> None:
         super().__init__(bar)
@@ -142,7 +145,11 @@ class Runner(QObject):
                 output = self._output = output.successor()
             output.job, output.result = job, result
             for role, content in prepared.items():
-                yield from output.showing(workspace.viewer, role, content)
+                for _ in output.showing(workspace.viewer, role, content):
+                    # Before any other widget sees a layer, or it would take it for a stranger's.
+                    if role in output.layers and output not in workspace.outputs:
+                        workspace.add_output(output)
+                    yield
                 if role == LABELS:
                     workspace.add_output(output)
                 yield
@@ -157,7 +164,9 @@ class Runner(QObject):
     def _later(self, step: Callable[[], object]) -> None:
         """One step for each turn of the event loop, so that the window never stalls."""
         self._steps.append(step)
-        self._stepper.start(10)
+        if not self._stepper.isActive():
+            self._stepper.start(10)
+            self.idle_changed.emit()
 
     def _step(self) -> None:
         try:
@@ -165,6 +174,7 @@ class Runner(QObject):
         finally:
             if not self._steps:
                 self._stepper.stop()
+                self.idle_changed.emit()
 
     def _watch(self) -> None:
         """Steer the run to where the user looks, and show what has been added to a slide."""

@@ -95,7 +95,9 @@ class SegmentWidget(Panel):
         self.model.refused.connect(self._refuse)
         self.area.currentTextChanged.connect(self._area_chosen)
         self.planes.currentTextChanged.connect(self._planes_chosen)
-        self.bar.busy_changed.connect(self._show_input)
+        self.bar.busy_changed.connect(self._enable)
+        self.runner.idle_changed.connect(self._enable)
+        self.docked_changed.connect(self._docked_changed)
         self.thresholds.changed.connect(self._thresholds_changed)
         self.tta.toggled.connect(self.preview.refresh)
         self._relabel_timer.timeout.connect(self._relabel)
@@ -197,6 +199,14 @@ class SegmentWidget(Panel):
     def _refuse(self, message: str) -> None:
         self.bar.message.say(message, is_error=True)
 
+    def _docked_changed(self, is_docked: bool) -> None:
+        """What goes on behind a closed dock could be neither watched nor stopped."""
+        if not is_docked:
+            self._relabel_timer.stop()
+            self.preview.setChecked(False)
+            self.bar.cancel()
+            self.folder.bar.cancel()
+
     def _show_model(self) -> None:
         card = self.workspace.model.card
         self.summary.say(f"{card.summary}. {card.terms}")
@@ -213,7 +223,11 @@ class SegmentWidget(Panel):
         )
         self.planes.offer(entries, entries.index(wanted) if wanted in entries else 0)
         self._form.setRowVisible(self.planes, bool(entries))
-        self.segment_button.setEnabled(chosen is not None and not self.bar.is_busy)
+        self._enable()
+
+    def _enable(self) -> None:
+        """A run is not over until its layers are on show."""
+        self.segment_button.setEnabled(self.workspace.input is not None and self.runner.is_idle)
         self.open_button.setEnabled(not self.bar.is_busy)
 
 
