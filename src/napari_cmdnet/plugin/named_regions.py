@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from napari.layers import Shapes
@@ -16,11 +16,13 @@ from napari.utils.notifications import show_error, show_info
 from qtpy.QtCore import QObject, QTimer, Signal
 
 from napari_cmdnet.errors import CmdnetError
+from napari_cmdnet.images.image import Image
 from napari_cmdnet.inference.job import Job, Polygon
 from napari_cmdnet.plugin.inputs import OUTPUT, Input
 from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, data_at
 from napari_cmdnet.plugin.regions import outline_layer, polygons_of
 from napari_cmdnet.plugin.tasks import Task, describe
+from napari_cmdnet.plugin.unsaved import UnsavedWarning
 from napari_cmdnet.plugin.workspace import Workspace
 from napari_cmdnet.storage import region_files
 from napari_cmdnet.storage.notes import NamedRegion, Notes
@@ -29,6 +31,13 @@ from napari_cmdnet.storage.region_files import Regions
 ROLE = "named regions"
 _COLOURS = {False: "#00c853", True: "red"}
 _SOURCES = {"as you entered it": "given", "from the file": "file", "an estimate": "estimate"}
+_RETRY_MS = 1000
+
+
+class _Drawn(NamedTuple):
+    image: Image
+    regions: Regions
+    replaces: bool = True
 
 
 def pixel_size_source(chosen: Input) -> str:
@@ -48,9 +57,15 @@ class NamedRegions(QObject):
         self._workspace = workspace
         self._regions: dict[Input, Regions] = {}
         self._layers: dict[Input, Shapes] = {}
-        self._unsaved: set[Input] = set()
+        self._drawn: dict[Input, _Drawn] = {}
+        self._unsaved: dict[Input, _Drawn] = {}
+        self._retry = QTimer(self)
+        self._retry.setSingleShot(True)
+        self._retry.timeout.connect(self._save)
+        self._warning = UnsavedWarning(workspace, "regions")
         self._is_saving = self._is_filling = self._is_edited = False
         workspace.inputs_changed.connect(self._look)
+        workspace.project_changed.connect(self._project_changed)
         self._look()
 
     def on(self, chosen: Input | None) -> Regions:
@@ -105,7 +120,7 @@ class NamedRegions(QObject):
 
     def _keep(self, chosen: Input, regions: Regions) -> None:
         self._regions[chosen] = regions
-        self._unsaved.add(chosen)
+        self._drawn[chosen] = self._unsaved[chosen] = _Drawn(chosen.image(), regions)
         self._save()
         self.changed.emit()
 
@@ -185,6 +200,7 @@ class NamedRegions(QObject):
         for gone in self._regions.keys() - set(inputs):
             del self._regions[gone]
             self._layers.pop(gone, None)
+            self._drawn.pop(gone, None)
         for chosen in [entry for entry in inputs if entry not in self._regions]:
             self._regions[chosen] = ()
             with suppress(CmdnetError):  # an image that cannot be segmented has no regions
@@ -200,29 +216,37 @@ class NamedRegions(QObject):
             show_info(f"The regions of {chosen.name} were read from {file}.")
             self.changed.emit()
 
+    def _project_changed(self) -> None:
+        """What was drawn goes along, unless the other project has its own version."""
+        along = {chosen: drawn._replace(replaces=False) for chosen, drawn in self._drawn.items()}
+        self._unsaved = along | self._unsaved
+        self._save()
+
     def _save(self) -> None:
-        """One at a time, so that the last is what stays."""
-        self._unsaved &= self._regions.keys()
+        """One at a time, so that the last is what stays. A failure is tried again."""
         if self._is_saving or not self._unsaved:
             return
-        chosen, project = self._unsaved.pop(), self._workspace.project
-        image, regions, self._is_saving = chosen.image(), self.on(chosen), True
+        (chosen, drawn), project = next(iter(self._unsaved.items())), self._workspace.project
+        self._is_saving = True
 
         def work(task: Task) -> None:
-            region_files.write_regions(
-                region_files.path_in_project(project, image.identity), regions
-            )
+            path = region_files.path_in_project(project, drawn.image.identity)
+            if drawn.replaces or not path.exists():
+                region_files.write_regions(path, drawn.regions)
 
         def end(error: Exception | None) -> None:
             self._is_saving = False
-            if error:
-                show_error(f"The regions are not saved. {describe(error)}")
-            self._save()
+            self._warning.show(describe(error) if error else None)
+            if not error and self._unsaved[chosen] is drawn and self._workspace.project == project:
+                del self._unsaved[chosen]
+            self._retry.start(_RETRY_MS) if error else self._save()
 
         Task(self, work, end, end)
 
 
-def _find(image: Any, path: Path | None, project: Path, task: Task) -> tuple[Regions, Path | None]:
+def _find(
+    image: Image, path: Path | None, project: Path, task: Task
+) -> tuple[Regions, Path | None]:
     drawn = region_files.path_in_project(project, image.identity)
     return region_files.regions_of(path, image.shape, drawn)
 

@@ -27,6 +27,7 @@ from napari_cmdnet.plugin.correct.session import Session
 from napari_cmdnet.plugin.inputs import OUTPUT
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.tasks import describe
+from napari_cmdnet.plugin.unsaved import UnsavedWarning
 from napari_cmdnet.plugin.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class Sessions(QObject):
         """What waits for the mouse button to be released, while it is down."""
         self._closing: list[Corrections] = []
         self._watched: dict[Layer, object] = {}
-        self._error_shown: str | None = None
+        self._warning = UnsavedWarning(workspace, "corrections")
         self.offers = Offers(self)
         self._soon.connect(self._call, Qt.ConnectionType.QueuedConnection)
         workspace.outputs_changed.connect(self._outputs_changed)
@@ -192,9 +193,7 @@ class Sessions(QObject):
             self._closing.remove(corrections)
             corrections.close()
             self._soon.emit(self.offers.search_again)
-        if (error := self.save_error) and not self._error_shown:
-            show_error(f"Your corrections are not saved. {error}")
-        self._error_shown = error
+        self._warning.show(self.save_error)
         self.saving_changed.emit()
 
     def _outputs_changed(self) -> None:
