@@ -54,7 +54,10 @@ def approve_doubt(corrections: Corrections, doubt: Doubt) -> None:
 
 
 def is_settled(state: State, doubt: Doubt) -> bool:
-    """Whether the user has already approved or corrected it."""
+    """Whether the user has already approved, corrected or deleted it."""
     if doubt.label and state.gland(doubt.label).is_trusted:
+        return True
+    row, column = doubt.place
+    if not doubt.label and state.erased(Box(row, column, row + 1, column + 1)).any():
         return True
     return bool(state.regions) and bool(state.in_approved_region(doubt.place)[0])

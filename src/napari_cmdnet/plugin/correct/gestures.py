@@ -79,6 +79,8 @@ class Gestures:
             return prediction_of(segmenting.segment_to_disk(job, path, task.monitor))
 
         def done(prediction: Any) -> None:
+            if corrections.read_only:  # their layer was removed meanwhile
+                return
             session.collect()
             adopt_later(self._bar, corrections, prediction, lambda: None, session.refused.emit)
 

@@ -38,7 +38,8 @@ class Prompt(QWidget):
         sessions, workspace = self._sessions, self._sessions.workspace
         frame = None if layer is None else planes.plane_on_show(workspace, layer)
         obstacle = sessions.obstacles.get(frame) if frame else None
-        offers = sessions.offers.of(workspace.input)
+        selected = [e for e in workspace.inputs if e.layer in workspace.viewer.layers.selection]
+        offers = [o for entry in (*selected, workspace.input) for o in sessions.offers.of(entry)]
         if layer is not None and isinstance(obstacle, EarlierCorrections):
             text = f"{obstacle} Editing these labels brings them in too."
             self._ask(text, "Bring in my corrections", lambda: sessions.open(layer))

@@ -13,7 +13,7 @@ from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.session import shown_levels
-from napari_cmdnet.plugin.inputs import OUTPUT, Input
+from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE, OUTPUT, Input
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.result_layers import LABEL_OPACITY, LABELS, dress
 from napari_cmdnet.plugin.tasks import Task, describe
@@ -81,6 +81,9 @@ class Offers(QObject):
 
     def _add_layer(self, offer: Offer, corrections: "Corrections", labels: Any) -> None:
         image = offer.input
+        if image.pixel_size()[0] is None and offer.subject.pixel_size:  # entered last time
+            image.layer.metadata[GIVEN_PIXEL_SIZE] = offer.subject.pixel_size
+            self._workspace.inputs_changed.emit()
         frame = Frame(image.layer, image.axes, offer.subject.plane)
         levels = [
             frame.shaped(a) for a in (shown_levels(corrections) if labels is None else [labels])
