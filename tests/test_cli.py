@@ -56,6 +56,11 @@ def test_outlines_for_other_tools_do_not_tell_where_the_image_is(run, images, tm
     assert (len(names(tmp_path / "out")), telling) == (3, ["a_cmdnet.tif"])
 
 
+def test_a_pixel_size_that_overrides_the_files_own_is_pointed_out(run, images):
+    write_slide(images / "b.ome.tif", tissue(1, 1), pixel_size=0.5)
+    assert run()[1].count("at 1.24 µm per pixel, although the file states 0.5") == 1
+
+
 def test_a_bad_file_fails_alone(run, images, tmp_path):
     (images / "0 broken.tif").write_bytes(b"II*\0 not really")
     status, out, errors = run()

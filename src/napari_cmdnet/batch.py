@@ -186,6 +186,12 @@ def _process(item: Item, request: Request, monitor: Monitor) -> Outcome:
             notes = job.notes.changed(columns=columns.get(name, {}))
             write(outputs[name], result, provenance.changed(notes=notes))
     message = f"{result.count} {provenance.objects}{_scope(job.notes)}"
+    if (
+        (stated := sizes["file"])
+        and (used := image.pixel_size)
+        and abs(used[1] / stated[1] - 1) > 0.01
+    ):
+        message += f" at {used[1]:g} µm per pixel, although the file states {stated[1]:g}"
     return Outcome(item.path, "done", message, tuple(outputs.values()))
 
 

@@ -71,9 +71,14 @@ def write_report(
                 add(tables.objects)
                 parts.append(replace(tables, objects=tables.objects[:0].copy()))
                 verdicts += [verdict] if verdict else []
-            count = sum(tables.images["count"].sum() for tables, _ in planes)
+            count, visible = (
+                sum(tables.images[column].sum() for tables, _ in planes)
+                for column in ("count", "visible_count")
+            )
             review = planes[0][0].images["review"][0]
-            tell(f"{member.image.name}: {count:,} {member.objects} counted, {review}")
+            tell(
+                f"{member.image.name}: {count:,} counted of {visible:,} {member.objects}, {review}"
+            )
         if not parts:
             raise InputError(f"Nothing could be measured. {failures[0]}")
     tables = Tables.joined(parts)
