@@ -16,6 +16,7 @@ from napari_cmdnet.plugin.finetune.from_scratch import FromScratch
 from napari_cmdnet.plugin.finetune.material import Material
 from napari_cmdnet.plugin.finetune.options import NEEDS_PIXEL_SIZE, Options
 from napari_cmdnet.plugin.finetune.where_next import WhereNext
+from napari_cmdnet.plugin.named_regions import NamedRegions
 from napari_cmdnet.plugin.outputs import Output
 from napari_cmdnet.plugin.pickers import ImagePicker, ModelPicker
 from napari_cmdnet.plugin.running import Runner
@@ -60,6 +61,7 @@ class FineTuneWidget(Panel):
         self._lay_out()
         for signal in (self.bar.busy_changed, workspace.inputs_changed, workspace.model_changed):
             signal.connect(self._enable)
+        self.runner.idle_changed.connect(self._enable)
         self.model.refused.connect(self._refuse)
         self.options.name_of_objects.textChanged.connect(self._objects_named)
         self._enable()
@@ -153,6 +155,7 @@ class FineTuneWidget(Panel):
         try:
             source = chosen.image().plane(frame.index or ())
             job = Job(source, model, model.card.labelling, settings, regions)
+            job = NamedRegions.of(self.workspace).applied(job, chosen)
         except PixelSizeNeeded:
             self._refuse("This model needs the image's pixel size. Enter it in the Segment widget.")
         except CmdnetError as error:
@@ -202,7 +205,7 @@ class FineTuneWidget(Panel):
         self.material.outdate()
 
     def _enable(self) -> None:
-        is_idle, stop, tuned = not self.bar.is_busy, self._stop, self.tuned
+        is_idle, stop, tuned = self.runner.is_idle, self._stop, self.tuned
         self.train_button.setEnabled(is_idle)
         self.train_button.setVisible(stop is None)
         self.stop_button.setVisible(stop is not None)
