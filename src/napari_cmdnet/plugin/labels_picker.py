@@ -38,9 +38,11 @@ class LabelsPicker(Choice):
         self.refresh_soon()
 
     def refresh_soon(self, *_: object) -> None:
-        self._timer.start(0)
+        if self._panel.is_docked:  # a closed panel may outlive the window
+            self._timer.start(0)
 
     def refresh(self) -> None:
+        self._timer.stop()
         layers = self._workspace.viewer.layers
         offered = self.offered = [
             layer
