@@ -10,6 +10,7 @@ from napari_cmdnet.editing.corrections import Corrections, saved_corrections
 from napari_cmdnet.plugin.correct import catalogue
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.correct.widget import CorrectWidget
+from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE
 from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.plugin.workspace import Workspace
 from napari_cmdnet.storage import journal
@@ -154,6 +155,7 @@ def test_review_and_approve(qtbot, viewer, dock, image):
 
 
 def test_paint_is_saved_without_the_widget_and_offered_back(qtbot, viewer, dock, image):
+    image.metadata[GIVEN_PIXEL_SIZE] = 0.5
     sessions = Sessions.of(viewer)
     layer = show_result(viewer, discs(SHAPE)).labels
     paint(qtbot, viewer, layer, "paint", 40, (128, 20), (128, 60))

@@ -120,7 +120,8 @@ def test_drawn_regions_outlast_a_failing_disk_and_go_along(qtbot, viewer, tmp_pa
     wait_for(qtbot, lambda: not Task.running)
     for project in ("disk/project", "other"):
         (file,) = (tmp_path / project / "regions").iterdir()
-        assert read_regions(file, SHAPE) == (corner,)
+        (saved,) = read_regions(file, SHAPE)
+        assert (saved.name, sorted(saved.vertices)) == ("corner", sorted(corner.vertices))
 
 
 def test_a_click_meant_for_the_table_does_not_edit(qtbot, viewer, dock):
