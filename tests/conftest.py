@@ -6,6 +6,10 @@ import pytest
 from napari_cmdnet.images.sample import sample_image
 from napari_cmdnet.storage.locations import PROJECT_VARIABLE
 
+# Each worker has one core, and torch's threads would only wait for each other.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(autouse=True)
 def project_folder(tmp_path, monkeypatch):
