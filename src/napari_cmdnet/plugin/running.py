@@ -1,5 +1,6 @@
 """Run a segmentation in the background and put its layers on screen."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from napari_cmdnet.plugin.workspace import Workspace
 from napari_cmdnet.storage.locations import result_path
 
 _REFRESH_MS = 500
+_LAYERS_SECONDS = 0.8
 
 
 class Runner(QObject):
@@ -73,6 +75,9 @@ class Runner(QObject):
 
             def started(arrays: Any) -> None:
                 task.post(self._show, job, None, lazy_contents(job.grid, arrays, objects))
+                # Adding layers while the network has every core would stall the window.
+                task.post(self._later, (shown := threading.Event()).set)
+                shown.wait(_LAYERS_SECONDS)
 
             if frame.index is None:
                 return segmenting.segment_image(image, job, task.monitor)
