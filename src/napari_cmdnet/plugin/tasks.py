@@ -45,10 +45,6 @@ class Task(QObject):
         self._thread = threading.Thread(target=self._run, args=(work, done, failed), name="cmdnet")
         self._thread.start()
 
-    @property
-    def is_running(self) -> bool:
-        return self in Task.running
-
     def cancel(self) -> None:
         self.monitor.cancel.set()
 

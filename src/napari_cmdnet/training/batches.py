@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from napari_cmdnet.errors import InputError
-from napari_cmdnet.training.crops import Batch
+from napari_cmdnet.training.crops import Batch, crop_centres, shares_of
 from napari_cmdnet.training.loss import targets_of
 from napari_cmdnet.training.recipes import Augmentation
 from napari_cmdnet.training.samples import Sample
@@ -45,8 +45,7 @@ class Atlas:
             planes.append(torch.from_numpy(np.dstack((sample.pixels, *targets))).half())
             shape = np.array(sample.shape)
             margin = 0.45 * shape if whole else np.minimum(shape / 2, side / 3)
-            places = np.unravel_index(random.choice(known, _CENTRES_PER_SAMPLE), sample.shape)
-            centres.append(np.stack(places, 1).clip(margin, shape - margin))
+            centres.append(crop_centres(known, sample.shape, margin, _CENTRES_PER_SAMPLE, random))
             shapes.append(shape)
             areas.append(len(known))
         if not planes:
@@ -54,9 +53,7 @@ class Atlas:
         self._planes = torch.cat([plane.flatten(0, 1) for plane in planes]).to(device)
         self._centres, sizes = np.stack(centres), np.prod(shapes, 1)
         self._places = np.column_stack((np.cumsum(sizes) - sizes, shapes))
-        # Between equal shares and equal density, so that one large image cannot drown the rest.
-        shares = np.array(areas, float) ** 0.75
-        self._shares = shares / shares.sum()
+        self._shares = shares_of(areas)
 
     def draw(self, count: int, changes: Augmentation, random: np.random.Generator) -> Batch:
         chosen = random.choice(len(self._shares), count, p=self._shares)

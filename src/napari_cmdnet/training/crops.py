@@ -30,6 +30,24 @@ class Batch(NamedTuple):
     """(batch, 1, side, side), 0 where nothing is known."""
 
 
+def crop_centres(
+    known: np.ndarray,
+    shape: tuple[int, int],
+    margin: np.ndarray,
+    count: int,
+    random: np.random.Generator,
+) -> np.ndarray:
+    """Rows and columns drawn from the flat indices `known`, kept `margin` from the edge."""
+    places = np.unravel_index(random.choice(known, count), shape)
+    return np.stack(places, 1).clip(margin, shape - margin)
+
+
+def shares_of(areas: list[int]) -> np.ndarray:
+    """Between equal shares and equal density, so that one large sample cannot drown the rest."""
+    shares = np.array(areas, float) ** 0.75
+    return shares / shares.sum()
+
+
 class Crops:
     """Crops lie around known pixels, and are mirrored past a sample's edge."""
 
@@ -52,17 +70,16 @@ class Crops:
             targets = targets_of(sample.labels, trust, contour_radius)
             planes = torch.from_numpy(np.dstack((sample.pixels, *targets)))
             self._planes.append(planes.to(device, torch.float16))
-            centres = np.unravel_index(random.choice(known, _CENTRES_PER_SAMPLE), sample.shape)
             margin = np.minimum(np.array(sample.shape) / 2, side / 3)
-            self._centres.append(np.stack(centres, 1).clip(margin, sample.shape - margin))
+            self._centres.append(
+                crop_centres(known, sample.shape, margin, _CENTRES_PER_SAMPLE, random)
+            )
             areas.append(len(known))
         if not areas:
             raise InputError(
                 "What is annotated is smaller than one pixel of the model. Check the pixel size."
             )
-        # Between equal shares and equal density, so that one large region cannot drown the rest.
-        shares = np.array(areas, float) ** 0.75
-        self._shares = shares / shares.sum()
+        self._shares = shares_of(areas)
         self._position = random.random()
 
     def draw(self, count: int, zoom: float) -> Batch:

@@ -4,11 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from napari_cmdnet import geometry
+
 CHANNEL_STEP = 8  # the narrowest vector: 32 bytes of float32 on a CPU, 16 of float16 on a GPU
 
 
 def round_up(count: int, step: int = CHANNEL_STEP) -> int:
-    return -(-count // step) * step
+    return geometry.round_up(count, step)
 
 
 def pack_image(image: Tensor, dtype: torch.dtype) -> Tensor:

@@ -74,10 +74,6 @@ class Material(QWidget):
             partial(workspace.viewer.layers.events.removed.disconnect, self._layer_removed)
         )
 
-    @property
-    def is_listing(self) -> bool:
-        return self._listing is not None or self._timer.isActive()
-
     def loader(self) -> Loader:
         """What is ticked, as it is now, even if the list has yet to show the latest approvals."""
         for session in self._sessions.all:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from napari.utils.theme import get_theme
 from qtpy.QtCore import QTimer
-from qtpy.QtWidgets import QCheckBox, QDockWidget, QMenu, QPushButton, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QCheckBox, QMenu, QPushButton, QVBoxLayout, QWidget
 
 from napari_cmdnet.analysis import rates
 from napari_cmdnet.analysis.rates import PIXELS, RateStatistics, Unit
@@ -59,7 +59,7 @@ class RateFieldWidget(Panel):
         self._counted: tuple[Any, ...] = ()
         self._looks: tuple[Any, ...] = ()
         self._is_on_show = True
-        self._dock: QDockWidget | None = None
+        self.on_show_changed.connect(self._shown_or_hidden)
         self._timer = QTimer(self)
         self._timer.setSingleShot(True)
         self._lay_out()
@@ -118,12 +118,6 @@ class RateFieldWidget(Panel):
 
     def showEvent(self, event: Any) -> None:
         super().showEvent(event)
-        dock: Any = self.parent()
-        while dock is not None and not isinstance(dock, QDockWidget):
-            dock = dock.parent()
-        if dock is not None and dock is not self._dock:  # a tab at the back gets no hide event
-            self._dock = dock
-            dock.visibilityChanged.connect(self._shown_or_hidden)
         self._shown_or_hidden(True)
 
     def hideEvent(self, event: Any) -> None:
