@@ -17,10 +17,11 @@ from napari_cmdnet.errors import Cancelled, InputError, PixelSizeNeeded, Storage
 from napari_cmdnet.images.image import as_image
 from napari_cmdnet.training import adapting, holdout, tuning_run
 from napari_cmdnet.training.annotations import Annotation
-from napari_cmdnet.training.crops import Crops
+from napari_cmdnet.training.crops import Atlas
 from napari_cmdnet.training.finetuning import fine_tune
 from napari_cmdnet.training.items import Reading, items_of
 from napari_cmdnet.training.progress import TrainingMonitor
+from napari_cmdnet.training.recipes import Augmentation
 from napari_cmdnet.training.samples import anchored_sample_of
 
 
@@ -96,7 +97,8 @@ def test_the_rest_is_held_to_the_parent_but_not_what_is_held_out():
     assert not sample.presumed[known].any()
     assert np.unique(labels[sample.presumed]).tolist() == [0, 4, 5, 9, 10, 14, 15]
     assert ((sample.labels > 0) == (labels > 0))[sample.presumed].mean() > 0.99
-    weight = Crops([sample], 96, 1, torch.device("cpu"), np.random.default_rng(0)).draw(8, 0).weight
+    atlas = Atlas([sample], 96, 1, torch.device("cpu"))
+    weight = atlas.draw(8, Augmentation(zoom=0), np.random.default_rng(0)).weight
     assert ((weight - 0.1).abs() < 1e-3).sum() > 100
 
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -18,9 +19,8 @@ from napari_cmdnet.models.card import CMDNetLayout, DeepLabLayout, Standardised
 from napari_cmdnet.models.model import build_network, bundled_names
 from napari_cmdnet.storage.splits import scoring_pairs
 from napari_cmdnet.training import lessons
-from napari_cmdnet.training.batches import Atlas
 from napari_cmdnet.training.blemishes import blemished
-from napari_cmdnet.training.crops import Batch
+from napari_cmdnet.training.crops import Atlas, Batch
 from napari_cmdnet.training.items import Item
 from napari_cmdnet.training.pretrained import load_encoder
 from napari_cmdnet.training.progress import TrainingMonitor
@@ -128,6 +128,46 @@ def test_ctrl_c_pauses_the_command(recipe, monkeypatch, capsys):
     assert "going on from step 2" in cmdnet(capsys, "train", recipe)[2]
 
 
+def test_a_checkpoint_from_the_first_release_goes_on(recipe):
+    shutil.copytree(Path(__file__).with_name("stored_v1"), Path(), dirs_exist_ok=True)
+    assert "checkpoint at step 3" in train(recipe).summary()
+
+
+FURTHER = """
+[architecture]
+kind = "ascnet"
+depth = 7
+width = 8
+[sizing]
+kind = "native"
+[normalisation]
+kind = "standardised"
+[[data]]
+folder = "fields"
+batch = 2
+validation = 0
+[training]
+steps = 4
+crop = 64
+parent = "pap-smear-small"
+"""
+
+
+def test_training_goes_on_from_a_parent_and_its_anchor_holds_it_back(recipe):
+    parent, moves = load_model("pap-smear-small"), {}
+    for anchor in (0, 0.75):
+        recipe.write_text(f"{FURTHER}anchor = {anchor}")
+        model = train(recipe, overwrite=True).model
+        before, after = parent.network().state_dict(), model.network().state_dict()
+        moves[anchor] = sum((after[name] - before[name]).abs().sum() for name in before)
+        assert all(after[name].allclose(before[name]) for name in before if "running" in name)
+        assert (model.card.parent, model.card.parent_sha256) == (parent.card.name, parent.sha256)
+    assert moves[0.75] / moves[0] == pytest.approx(0.25, abs=0.03)
+    recipe.write_text(FURTHER.replace("depth = 7", "depth = 3"))
+    with pytest.raises(InputError, match="depth = 7"):
+        train(recipe, overwrite=True)
+
+
 def test_a_checkpoint_of_other_data_is_left_alone(recipe, monkeypatch):
     checkpoint = pause(recipe, monkeypatch)
     (recipe.parent / "fields/field 0.tif").unlink()
@@ -161,6 +201,8 @@ def test_a_damaged_or_newer_checkpoint_is_named(recipe, monkeypatch):
         ("[[data]]", "[data]", "double brackets"),
         ('[[data]]\nfolder = "fields"\nbatch = 2', "", "names no data"),
         ("crop = 64", "pretrained = 'timm/resnet18'", "needs a ResNet"),
+        ("crop = 64", "parent = 'nuclei'", r"needs \[sizing\]"),
+        ("crop = 64", "anchor = 0.5", "needs training.parent"),
         ('objects = "cells"', "format_version = 2", "newer"),
         ('"fields"', '"nowhere"', "nowhere"),
         ('"fields"', r'"C:\Users\me"', "single quotes"),
@@ -278,6 +320,16 @@ def test_only_glass_hides_objects(blemish):
     assert (after.target[:, 0] == 0).equal(changed & (blemish == "glass"))
 
 
+def test_tears_whiten_only_what_lies_between_objects():
+    target = torch.zeros(8, 2, 64, 64)
+    target[:, 0, :32] = 1
+    batch = Batch(torch.zeros(8, 3, 64, 64), target, torch.ones(8, 1, 64, 64))
+    after = blemished(batch, IMAGENET_COLOURS, Augmentation(tears=1), np.random.default_rng(0))
+    assert not after.pixels[:, :, :32].any()
+    assert 0.2 < (after.pixels[:, :, 32:] > 1).float().mean() < 0.9
+    assert after.target.equal(target)
+
+
 def resnet_weights(width, blocks):
     """Random, with the names and shapes of timm's."""
     shapes = {"fc.weight": (10, 8 * width)}
@@ -308,8 +360,8 @@ def test_an_encoder_is_fetched_from_the_hub(tmp_path, monkeypatch, layout):
         return str(path)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    save_file(weights := resnet_weights(4, 2), tmp_path / "fitting")
-    save_file(resnet_weights(4, 3), tmp_path / "deeper")
+    save_file(weights := resnet_weights(4, 3), tmp_path / "fitting")
+    save_file(resnet_weights(4, 1), tmp_path / "shallower")
     network = build_network(TrainingRecipe(name="tiny", architecture=layout).card())
     load_encoder(network, "fitting")
     stages = network.encoder.stages
@@ -317,6 +369,6 @@ def test_an_encoder_is_fetched_from_the_hub(tmp_path, monkeypatch, layout):
     assert stages[4][0].shortcut.norm.running_var.equal(
         weights["layer4.0.downsample.1.running_var"]
     )
-    for name, cause in (("deeper", "does not fit"), ("absent", "Cannot get absent")):
+    for name, cause in (("shallower", "does not fit"), ("absent", "Cannot get absent")):
         with pytest.raises(ModelError, match=cause):
             load_encoder(network, name)

@@ -13,10 +13,11 @@ from napari_cmdnet.networks.ascnet import ASCNet
 from napari_cmdnet.training import holdout
 from napari_cmdnet.training.annotations import Annotation, with_rim
 from napari_cmdnet.training.colours import recoloured
-from napari_cmdnet.training.crops import Crops
+from napari_cmdnet.training.crops import Atlas
 from napari_cmdnet.training.folding import folded, unfold
 from napari_cmdnet.training.loop import Budget, Group, fit
 from napari_cmdnet.training.loss import segmentation_loss, targets_of
+from napari_cmdnet.training.recipes import Augmentation
 from napari_cmdnet.training.samples import Sample, sample_of
 
 CPU = torch.device("cpu")
@@ -67,7 +68,7 @@ def test_crops_keep_pixels_and_targets_together_and_find_the_known_part():
     labels = discs((512, 640)).astype(np.int32)
     pixels = np.repeat((labels > 0)[..., None], 3, 2).astype(np.float32)
     sample = Sample(pixels, labels, with_rim(labels == 1, 3))
-    batch = Crops([sample], 96, 2, CPU, np.random.default_rng(0)).draw(12, 0.5)
+    batch = Atlas([sample], 96, 2, CPU).draw(12, Augmentation(), np.random.default_rng(0))
     torch.testing.assert_close(batch.pixels[:, 0], batch.target[:, 0])
     assert (batch.weight.mean((1, 2, 3)) > 0.1).all()
     assert not batch.pixels[0].equal(batch.pixels[1])
@@ -80,6 +81,18 @@ def test_recolouring_follows_its_strength(name):
     changed = recoloured(pixels, colours, np.array([0.0, 2.0]), np.random.default_rng(0))
     torch.testing.assert_close(changed[0], pixels[0], atol=1e-4, rtol=0)
     assert 0.05 < (changed[1] - pixels[1]).abs().mean() < 5
+
+
+def test_odd_colours_turn_some_crops_grey_and_leave_others():
+    card = load_model("glands").card.normalisation
+    mean, deviation = torch.tensor([card.mean, card.deviation])[:, :, None, None]
+    pink = torch.tensor([0.7, 0.4, 0.6])[:, None, None].expand(60, 3, 4, 4)
+    changed = recoloured(
+        (pink - mean) / deviation, card, np.zeros(60), np.random.default_rng(0), 0.5
+    )
+    colours = (changed * deviation + mean)[:, :, 0, 0]
+    assert 3 < (colours.std(1) < 1e-4).sum() < 20
+    assert 20 < ((colours - pink[:, :, 0, 0]).abs().amax(1) < 1e-4).sum() < 40
 
 
 def test_a_sample_is_on_the_models_grid():

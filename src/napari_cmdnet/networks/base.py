@@ -38,6 +38,12 @@ class Network(nn.Module):
             logits = torch.cat((logits, torch.full_like(logits, _NO_CONTOUR)), 1)
         return Output(logits, rate)
 
+    def round_to_half(self) -> None:
+        """Round the kernels to what half precision holds, which halves the model's file."""
+        for parameter in self.parameters():
+            if parameter.ndim > 1 and (halved := parameter.data.half()).isfinite().all():
+                parameter.data.copy_(halved)
+
     def describing_layer(self) -> nn.Module:
         """The layer whose mean output best describes a picture as a whole."""
         raise NotImplementedError

@@ -15,11 +15,12 @@ from napari_cmdnet.inference.devices import fastest_dtype
 from napari_cmdnet.models.card import Card, FixedShape
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.training.colours import recoloured
-from napari_cmdnet.training.crops import Batch, Crops
+from napari_cmdnet.training.crops import Atlas, Batch
 from napari_cmdnet.training.folding import folded, unfold
 from napari_cmdnet.training.loop import Budget, Fitted, Group, fit
 from napari_cmdnet.training.loss import segmentation_loss
 from napari_cmdnet.training.progress import TrainingMonitor
+from napari_cmdnet.training.recipes import Augmentation
 from napari_cmdnet.training.samples import Sample
 
 _SMALLEST_WEIGHT = 0.004
@@ -42,7 +43,7 @@ class Recipe:
     """The share of the parent's weights that is blended back, against forgetting."""
     encoder_anchor: float
     """The same in the encoder, where a change costs more of the old skill than it adds new."""
-    zoom: float
+    changes: Augmentation
     miss_weight: float
     """What a missed pixel of an object costs, where the background is annotated too."""
     inner_contour: float
@@ -54,7 +55,7 @@ SAME_KIND = Recipe(
     bias_rate=1e-3,
     anchor=0.4,
     encoder_anchor=0.75,
-    zoom=0.55,
+    changes=Augmentation(zoom=0.55, warp=4),
     miss_weight=3.0,
     inner_contour=0.3,
 )
@@ -63,7 +64,7 @@ NEW_KIND = Recipe(
     bias_rate=3e-3,
     anchor=0.0,
     encoder_anchor=0.0,
-    zoom=0.5,
+    changes=Augmentation(zoom=0.5, warp=4),
     miss_weight=1.0,
     inner_contour=1.0,
 )
@@ -86,7 +87,7 @@ class Adapter:
             side = round_up(min(card.sizing.side, _LARGEST_CROP), network.alignment)
             self._count = max(self._count * network.training_crop**2 // side**2, 1)
         self._count *= 1 if device.type == "cpu" else _GPU_BATCH_FACTOR
-        self._crops = Crops(samples, side, network.contour_radius, device, self._random)
+        self._atlas = Atlas(samples, side, network.contour_radius, device)
         self._live = folded(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         for parameter in self._live.settled_parameters():
             parameter.requires_grad_(False)
@@ -111,9 +112,7 @@ class Adapter:
             check=monitor.check,
         )
         unfold(fitted.network, self._network)
-        for parameter in self._network.parameters():
-            if parameter.ndim > 1 and (halved := parameter.data.half()).isfinite().all():
-                parameter.data.copy_(halved)
+        self._network.round_to_half()
         return Fitted(self._network, fitted.steps, fitted.is_earlier_state)
 
     def _groups(self) -> list[Group]:
@@ -130,7 +129,7 @@ class Adapter:
 
     def _batch_loss(self) -> Tensor:
         recipe, random, count = self._recipe, self._random, self._count
-        pixels, target, weight = self._crops.draw(count, recipe.zoom)
+        pixels, target, weight = self._atlas.draw(count, recipe.changes, random)
         strengths = _COLOUR_STRENGTH * random.random(count)
         pixels = recoloured(pixels, self._card.normalisation, strengths, random)
         inner = target[:, :1] * (1 - target[:, 1:])

@@ -1,18 +1,28 @@
-"""Bare glass, pen ink and blur, drawn on normalised crops."""
+"""Bare glass, tears, pen ink and blur, drawn on normalised crops."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from napari_cmdnet.models.card import FixedColours, Standardised
-from napari_cmdnet.training.batches import LATTICE, on_device, smooth_field
-from napari_cmdnet.training.crops import Batch
+from napari_cmdnet.training.crops import LATTICE, Batch, on_device, smooth_field
 from napari_cmdnet.training.recipes import Augmentation
 
 _BLURRED_SHARE = 0.3
+_BLACK_SHARE = 0.15
+"""Of bare areas: scanners leave what they skipped black."""
+_STROKES = 2
+_STROKE_WIDTHS = (5, 160)
+_THIN = 24
+
+Shade = Callable[[NDArray[np.float64]], Tensor]
+"""From tones between 0 and 1, for each crop, to normalised values."""
 
 
 def blemished(
@@ -21,41 +31,88 @@ def blemished(
     changes: Augmentation,
     random: np.random.Generator,
 ) -> Batch:
-    """Glass hides the objects; ink and blur do not. Without a set white there is only blur."""
+    """Only glass hides objects. Without a set white there is only blur."""
+    if isinstance(colours, FixedColours):
+        shade = partial(_normalised, colours, batch.pixels.device)
+        if changes.tears:
+            batch = _torn(batch, shade, changes.tears, random)
+        if changes.glass:
+            batch = _bared(batch, shade, changes.glass, random)
+        if changes.ink:
+            batch = batch._replace(pixels=_inked(batch.pixels, shade, changes.ink, random))
+    if changes.blur:
+        batch = batch._replace(pixels=_blurred(batch.pixels, changes.blur, random))
+    return batch
+
+
+def _normalised(colours: FixedColours, device: torch.device, tones: NDArray[np.float64]) -> Tensor:
+    mean, deviation = np.reshape((colours.mean, colours.deviation), (2, 1, 3, 1, 1))
+    return on_device((tones - mean) / deviation, device)
+
+
+def _chosen(count: int, share: float, random: np.random.Generator) -> NDArray[np.bool_]:
+    return random.random((count, 1, 1, 1)) < share
+
+
+def _torn(batch: Batch, shade: Shade, share: float, random: np.random.Generator) -> Batch:
+    """Whiten patches of what lies between the objects, which must not pass for a lumen."""
+    pixels, target, _ = batch
+    count, device = len(pixels), pixels.device
+    lattice = random.normal(random.uniform(-0.5, 1, (count, 1, 1, 1)), 1, (count, 1, 8, 8))
+    lattice[~_chosen(count, share, random).ravel()] = -1
+    patches = smooth_field(lattice, pixels.shape[-1], device).mul_(6).clamp_(0, 1)
+    between = 1 - target.amax(1, keepdim=True)
+    white = shade(random.uniform(0.85, 1, (count, 1, 1, 1)))
+    return batch._replace(pixels=torch.lerp(pixels, white, patches * between))
+
+
+def _bared(batch: Batch, shade: Shade, share: float, random: np.random.Generator) -> Batch:
     pixels, target, weight = batch
     count, device = len(pixels), pixels.device
-    if isinstance(colours, FixedColours):
-        mean, deviation = np.reshape((colours.mean, colours.deviation), (2, 1, 3, 1, 1))
-        if changes.glass:
-            is_glass = _distances(pixels, changes.glass, random) < 0
-            tone = random.uniform(0.85, 1, (count, 1, 1, 1))
-            pixels = torch.where(is_glass, on_device((tone - mean) / deviation, device), pixels)
-            target, weight = target * ~is_glass, weight.masked_fill(is_glass, 1)
-        if changes.ink:
-            reach = on_device(random.uniform(0.02, 0.15, (count, 1, 1, 1)), device)
-            is_inked = _distances(pixels, changes.ink, random).abs() < reach
-            absorbed = on_device(random.uniform(0.1, 0.9, (count, 3, 1, 1)), device) * is_inked
-            pixels = torch.lerp(pixels, on_device(-mean / deviation, device), absorbed)
-    if changes.blur:
-        pixels = _blurred(pixels, changes.blur, random)
-    return Batch(pixels, target, weight)
+    is_bare = _distances(pixels, random) < 0
+    is_bare &= on_device(_chosen(count, share, random), device) > 0
+    tone = random.uniform(0.85, 1, (count, 1, 1, 1)) * ~_chosen(count, _BLACK_SHARE, random)
+    pixels = torch.where(is_bare, shade(tone), pixels)
+    return Batch(pixels, target * ~is_bare, weight.masked_fill(is_bare, 1))
 
 
-def _distances(like: Tensor, share: float, random: np.random.Generator) -> Tensor:
-    """From a wavy line, in sides of a crop. It crosses `share` of them, and is far from others."""
-    count = len(like)
+def _inked(pixels: Tensor, shade: Shade, share: float, random: np.random.Generator) -> Tensor:
+    """Strokes of any colour. Dyes absorb light, pigments cover the tissue, and some do both."""
+    count, device, each = len(pixels), pixels.device, (len(pixels), 1, 1, 1)
+    cover, is_inked = torch.zeros_like(pixels[:, :1]), _chosen(count, share, random)
+    for stroke in range(_STROKES):
+        width = np.exp(random.uniform(*np.log(_STROKE_WIDTHS), each))
+        edge = np.exp(random.uniform(0, 2, each))
+        inward = on_device(width / 2, device) - _distances(pixels, random).abs_()
+        drawn = (inward / on_device(edge, device) + 0.5).clamp_(0, 1)
+        # Nothing can be known of what lies under a wide stroke that is opaque.
+        opacity = random.uniform(0.45, 1.1, each).clip(max=np.where(width < _THIN, 1, 0.93))
+        opacity *= is_inked & _chosen(count, 0.5**stroke, random)
+        cover = torch.maximum(cover, drawn * on_device(opacity, device))
+    streaks = random.uniform(-0.2, 0.3, each).clip(min=0) * random.random((count, 1, 12, 12))
+    cover *= smooth_field(1 - streaks, pixels.shape[-1], device)
+    ink = random.random((count, 3, 1, 1)) ** 2 * random.uniform(0.1, 1.4, each).clip(max=1)
+    black, pigment = shade(np.zeros(each)), random.uniform(-0.5, 1.5, each).clip(0, 1)
+    dyed = torch.lerp(black, pixels, on_device(ink, device))
+    return torch.lerp(pixels, torch.lerp(dyed, shade(ink), on_device(pigment, device)), cover)
+
+
+def _distances(like: Tensor, random: np.random.Generator) -> Tensor:
+    """Signed, in pixels, from a wavy line across each crop."""
+    count, side = len(like), like.shape[-1]
     rows, columns = np.indices((LATTICE, LATTICE)) / (LATTICE - 1) - 0.5
     angle = random.uniform(0, 2 * math.pi, (count, 1, 1, 1))
-    shift = random.uniform(-0.2, 0.4, angle.shape) + 9 * (random.random(angle.shape) >= share)
+    shift = random.uniform(-0.3, 0.4, angle.shape)
     lattice = random.normal(rows * np.cos(angle) + columns * np.sin(angle) + shift, 0.04)
-    return smooth_field(lattice, like.shape[-1], like.device)
+    return smooth_field(lattice * side, side, like.device)
 
 
 def _blurred(pixels: Tensor, most: float, random: np.random.Generator) -> Tensor:
-    count, reach = len(pixels), math.ceil(3 * most)
-    sigma = random.uniform(0, most, (count, 1)) * (random.random((count, 1)) < _BLURRED_SHARE)
-    taps = np.exp(-0.5 * (np.arange(-reach, reach + 1) / np.maximum(sigma, 0.01)) ** 2)
-    kernels = on_device((taps / taps.sum(1, keepdims=True)).repeat(3, 0), pixels.device)
-    x = F.pad(pixels.flatten(0, 1)[None], [reach] * 4, "replicate")
-    x = F.conv2d(x, kernels[:, None, :, None], groups=3 * count)
-    return F.conv2d(x, kernels[:, None, None, :], groups=3 * count).reshape(pixels.shape)
+    """As two products with banded matrices, which is several times faster than convolving."""
+    count, side = len(pixels), pixels.shape[-1]
+    chosen = np.flatnonzero(_chosen(count, _BLURRED_SHARE, random))
+    sigma = on_device(random.uniform(0.25 * most, most, (len(chosen), 1, 1, 1)), pixels.device)
+    places = torch.arange(side, device=pixels.device)
+    bands = F.softmax(-0.5 * ((places - places[:, None]) / sigma).square_().clamp_(max=40), -1)
+    index = torch.from_numpy(chosen).to(pixels.device)
+    return pixels.index_copy(0, index, bands @ pixels[index] @ bands.mT)

@@ -1,23 +1,26 @@
-"""Random turned, zoomed and warped crops of samples, made on the training device."""
+"""Whole batches of turned, zoomed and warped crops, in a few kernels on the training device.
+
+A batch depends on nothing but its random generator, so a resumed run draws what it would have.
+"""
 
 import math
 from collections.abc import Iterable
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box
 from napari_cmdnet.training.loss import targets_of
+from napari_cmdnet.training.recipes import Augmentation
 from napari_cmdnet.training.samples import Sample
 
-_CENTRES_PER_SAMPLE = 2048
-_WARP_CELLS = 5
-_WARP_PIXELS = 4.0
-_STRETCH = 0.1
+LATTICE = 6
+_CENTRES_PER_SAMPLE = 1024
 _PRESUMED_WEIGHT = 0.1
 
 
@@ -30,26 +33,8 @@ class Batch(NamedTuple):
     """(batch, 1, side, side), 0 where nothing is known."""
 
 
-def crop_centres(
-    known: np.ndarray,
-    shape: tuple[int, int],
-    margin: np.ndarray,
-    count: int,
-    random: np.random.Generator,
-) -> np.ndarray:
-    """Rows and columns drawn from the flat indices `known`, kept `margin` from the edge."""
-    places = np.unravel_index(random.choice(known, count), shape)
-    return np.stack(places, 1).clip(margin, shape - margin)
-
-
-def shares_of(areas: list[int]) -> np.ndarray:
-    """Between equal shares and equal density, so that one large sample cannot drown the rest."""
-    shares = np.array(areas, float) ** 0.75
-    return shares / shares.sum()
-
-
-class Crops:
-    """Crops lie around known pixels, and are mirrored past a sample's edge."""
+class Atlas:
+    """All samples, end to end in one tensor on the device: 12 bytes for each of their pixels."""
 
     def __init__(
         self,
@@ -57,10 +42,12 @@ class Crops:
         side: int,
         contour_radius: int,
         device: torch.device,
-        random: np.random.Generator,
+        whole: bool = False,
     ) -> None:
-        self.side, self._device, self._random = side, device, random
-        self._planes, self._centres, areas = [], [], []
+        """Crops lie around known pixels or, if `whole`, around the middle of a sample."""
+        self._side, self._device = side, device
+        random = np.random.default_rng(0)
+        planes, shapes, centres, areas = [], [], [], []
         for sample in samples:
             if not len(known := np.flatnonzero(sample.known)):
                 continue
@@ -68,48 +55,61 @@ class Crops:
             if sample.presumed is not None:
                 trust[sample.presumed] = _PRESUMED_WEIGHT
             targets = targets_of(sample.labels, trust, contour_radius)
-            planes = torch.from_numpy(np.dstack((sample.pixels, *targets)))
-            self._planes.append(planes.to(device, torch.float16))
-            margin = np.minimum(np.array(sample.shape) / 2, side / 3)
-            self._centres.append(
-                crop_centres(known, sample.shape, margin, _CENTRES_PER_SAMPLE, random)
-            )
+            planes.append(torch.from_numpy(np.dstack((sample.pixels, *targets))).half())
+            shape = np.array(sample.shape)
+            margin = 0.45 * shape if whole else np.minimum(shape / 2, side / 3)
+            places = np.unravel_index(random.choice(known, _CENTRES_PER_SAMPLE), sample.shape)
+            centres.append(np.stack(places, 1).clip(margin, shape - margin))
+            shapes.append(shape)
             areas.append(len(known))
-        if not areas:
+        if not planes:
             raise InputError(
                 "What is annotated is smaller than one pixel of the model. Check the pixel size."
             )
-        self._shares = shares_of(areas)
-        self._position = random.random()
+        self._planes = torch.cat([plane.flatten(0, 1) for plane in planes]).to(device)
+        self._centres, sizes = np.stack(centres), np.prod(shapes, 1)
+        self._places = np.column_stack((np.cumsum(sizes) - sizes, shapes))
+        # Between equal shares and equal density, so that one large sample cannot drown the rest.
+        shares = np.cumsum(np.array(areas, float) ** 0.75)
+        self._limits = shares[:-1] / shares[-1]
 
-    def draw(self, count: int, zoom: float) -> Batch:
-        """`zoom` is the greatest change of size, as a natural logarithm."""
-        planes = torch.cat([self._crop(self._next_sample(), zoom) for _ in range(count)])
+    def draw(self, count: int, changes: Augmentation, random: np.random.Generator) -> Batch:
+        # One from each equal part of the samples, which is more even than chance.
+        chosen = np.searchsorted(self._limits, (np.arange(count) + random.random(count)) / count)
+        centres = self._centres[chosen, random.integers(_CENTRES_PER_SAMPLE, size=count)]
+        lattice = self._lattice(count, changes, random) + centres[:, :, None, None]
+        places = torch.from_numpy(self._places[chosen]).to(self._device)[:, :, None, None]
+        start, width, last = places[:, 0], places[:, 2], places[:, 1:] - 1
+        points = smooth_field(lattice, self._side, self._device)
+        points = last - (points.remainder((2 * last).clamp(min=1)) - last).abs()  # mirrored
+        below = points.clamp_(min=0).long()
+        corners, beyond = (below, torch.minimum(below + 1, last)), points - below
+        shares = 1 - beyond, beyond
+        planes = torch.zeros(count, self._side, self._side, 6, device=self._device)
+        for y, x in product((0, 1), repeat=2):
+            index = start + corners[y][:, 0] * width + corners[x][:, 1]
+            values = self._planes.index_select(0, index.flatten()).view_as(planes)
+            planes.addcmul_(values, (shares[y][:, 0] * shares[x][:, 1])[..., None])
+        planes = planes.permute(0, 3, 1, 2)
         return Batch(planes[:, :3], planes[:, 3:5], planes[:, 5:])
 
-    def _next_sample(self) -> int:
-        """Golden-ratio steps visit the samples more evenly than chance would."""
-        self._position = (self._position + (5**0.5 - 1) / 2) % 1
-        return int(np.searchsorted(self._shares.cumsum()[:-1], self._position))
+    def _lattice(
+        self, count: int, changes: Augmentation, random: np.random.Generator
+    ) -> NDArray[np.float64]:
+        """(crop, row or column, LATTICE, LATTICE), around zero."""
+        angle = random.uniform(0, 2 * math.pi, count)
+        turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+        sizes = np.exp(random.uniform(-changes.zoom, changes.zoom, count)) * np.ones((2, 1))
+        sizes[0] *= np.exp(random.uniform(-changes.stretch, changes.stretch, count))
+        sizes[0] *= random.choice((-1, 1), count)
+        square = (np.indices((LATTICE, LATTICE)) / (LATTICE - 1) - 0.5) * (self._side - 1)
+        lattice = np.einsum("ijb,jb,jyx->biyx", turn, sizes, square)
+        return random.normal(lattice, random.uniform(0, changes.warp, (count, 1, 1, 1)))
 
-    def _crop(self, index: int, zoom: float) -> Tensor:
-        random, planes = self._random, self._planes[index]
-        row, column = self._centres[index][random.integers(_CENTRES_PER_SAMPLE)]
-        angle = random.uniform(0, 2 * math.pi)
-        turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-        sizes = np.exp(random.uniform(-zoom, zoom) + random.uniform(-_STRETCH, _STRETCH, 2))
-        sizes[0] *= random.choice((-1, 1))
-        axis = np.linspace(-0.5, 0.5, _WARP_CELLS) * (self.side - 1)
-        lattice = np.stack(np.meshgrid(axis, axis), -1) * sizes @ turn
-        lattice += random.normal(0, random.uniform(0, _WARP_PIXELS), lattice.shape)
-        reach = math.ceil(np.abs(lattice).max()) + 2
-        box = Box(int(row), int(column), int(row), int(column)).grown(reach) & Box.of(planes.shape)
-        lattice = (lattice + np.array([column - box.left, row - box.top])) / box.shape[::-1]
-        coarse = torch.from_numpy((2 * lattice - 1).astype(np.float32)).to(self._device)
-        grid = F.interpolate(
-            coarse.permute(2, 0, 1)[None], self.side, mode="bilinear", align_corners=True
-        )
-        window = planes[box.slices].float().permute(2, 0, 1)[None]
-        return F.grid_sample(
-            window, grid.permute(0, 2, 3, 1), padding_mode="reflection", align_corners=False
-        )
+
+def on_device(values: NDArray[np.generic], device: torch.device) -> Tensor:
+    return torch.from_numpy(values.astype(np.float32)).to(device)
+
+
+def smooth_field(lattice: NDArray[np.float64], side: int, device: torch.device) -> Tensor:
+    return F.interpolate(on_device(lattice, device), side, mode="bilinear", align_corners=True)

@@ -16,10 +16,9 @@ from napari_cmdnet.models.card import Card
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.layers import RateNet
 from napari_cmdnet.training.adapting import mixed_precision
-from napari_cmdnet.training.batches import Atlas
 from napari_cmdnet.training.blemishes import blemished
 from napari_cmdnet.training.colours import recoloured
-from napari_cmdnet.training.crops import Batch
+from napari_cmdnet.training.crops import Atlas, Batch
 from napari_cmdnet.training.loop import Budget, Fitted, Group, State, fit
 from napari_cmdnet.training.loss import segmentation_loss
 from napari_cmdnet.training.progress import TrainingMonitor
@@ -41,6 +40,10 @@ class Lessons:
     ) -> None:
         self._card, self._recipe, self._feeds, self._device = card, recipe, feeds, device
         self._network = network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        if recipe.training.parent:  # its statistics are from larger batches, and are kept
+            for module in network.modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.eval()
         self._logits: Callable[..., Any] = _Logits(network)
 
     def run(
@@ -84,7 +87,7 @@ class Lessons:
         pixels, target, weight = map(torch.cat, zip(*parts, strict=True))
         if changes.colour:
             strengths = changes.colour * random.random(len(pixels))
-            pixels = recoloured(pixels, colours, strengths, random)
+            pixels = recoloured(pixels, colours, strengths, random, changes.odd_colours)
         return Batch(pixels, target, weight)
 
     def _loss(self, batch: Batch) -> Tensor:
@@ -106,7 +109,7 @@ class Lessons:
         taken = {id(parameter) for group in groups for parameter in group.parameters}
         rest = [parameter for parameter in network.parameters() if id(parameter) not in taken]
         groups.append(Group(rest, schedule.learning_rate, schedule.weight_decay))
-        return [group for group in groups if group.parameters]
+        return [group._replace(anchor=schedule.anchor) for group in groups if group.parameters]
 
 
 class _Logits(nn.Module):

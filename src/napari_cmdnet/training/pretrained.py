@@ -26,21 +26,21 @@ _RENAMES = (
 
 
 def load_encoder(network: Host, source: str) -> None:
-    """`source` is a repository of the Hugging Face hub, or a .safetensors file."""
+    """`source` is a repository of the Hugging Face hub, or a .safetensors file.
+
+    A stage with fewer blocks than the source's takes the first ones.
+    """
     path = Path(source) if source.endswith(SUFFIX) else _downloaded(source)
     try:
         given = load_file(path)
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot read the encoder's weights in {path}: {error}") from None
     own = {_their_name(n): t for n, t in network.encoder.stages.state_dict().items()}
-    theirs, ours = (
-        {n: t.shape for n, t in state.items() if t.ndim and not n.startswith("fc.")}
-        for state in (given, own)
-    )
-    if unlike := sorted(theirs.items() ^ ours.items()):
+    theirs, ours = ({n: t.shape for n, t in state.items() if t.ndim} for state in (given, own))
+    if unlike := sorted(ours.items() - theirs.items()):
         raise ModelError(
             f"{source} does not fit this encoder, at {unlike[0][0]}. With width = 64, ResNet-18 "
-            "has blocks = [2, 2, 2, 2] and ResNet-34 has [3, 4, 6, 3]."
+            "fills up to blocks = [2, 2, 2, 2], and ResNet-34 up to [3, 4, 6, 3]."
         )
     for name in ours:
         own[name].copy_(given[name])

@@ -77,6 +77,10 @@ class Schedule(Record):
     contour_radius: int | None = Field(default=None, ge=1, le=16)
     pretrained: Text | None = None
     """A ResNet on the Hugging Face hub, or its .safetensors file."""
+    parent: Text | None = None
+    """A model of the same architecture to go on from: a bundled one's name, or a file."""
+    anchor: Share = 0
+    """The share of the parent's weights that is blended back into the result."""
     checkpoint_seconds: float = Field(default=120, ge=0)
     cuda_graph: bool = False
 
@@ -94,8 +98,12 @@ class Augmentation(Record):
     warp: float = Field(default=6, ge=0, le=32)
     """In model pixels."""
     colour: float = Field(default=1, ge=0, le=4)
+    odd_colours: Share = 0
+    """The share of crops that get any hue, or none."""
     glass: Share = 0
     """The share of crops that are partly blanked, so that bare glass is not taken for a lumen."""
+    tears: Share = 0
+    """The share in which patches between the objects are blanked."""
     ink: Share = 0
     blur: float = Field(default=0, ge=0, le=8)
     """The greatest σ, in model pixels."""
@@ -128,6 +136,12 @@ class TrainingRecipe(Record):
             raise ValueError("[labelling] needs [sizing], which gives its areas their unit")
         if self.training.pretrained and not has_resnet(self.architecture):
             raise ValueError("training.pretrained needs a ResNet encoder: cmdnet or deeplabv3")
+        if self.training.parent and self.training.pretrained:
+            raise ValueError("training.parent brings its own encoder, so leave pretrained out")
+        if self.training.parent and not (self.sizing and self.normalisation):
+            raise ValueError("training.parent needs [sizing] and [normalisation]")
+        if self.training.anchor and not self.training.parent:
+            raise ValueError("training.anchor needs training.parent")
         return self
 
     def card(self) -> Card:

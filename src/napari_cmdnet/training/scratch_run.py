@@ -11,6 +11,7 @@ from statistics import fmean
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic_core import to_json
 
 from napari_cmdnet.analysis.scores import Scores
 from napari_cmdnet.errors import Cancelled, InputError, PixelSizeNeeded
@@ -18,10 +19,10 @@ from napari_cmdnet.geometry import round_up
 from napari_cmdnet.inference.devices import choose_device
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.models.card import Card, FixedShape, Score
-from napari_cmdnet.models.model import Model, build_network, save_model
+from napari_cmdnet.models.model import Model, build_network, load_model, save_model
 from napari_cmdnet.networks.host import Host
 from napari_cmdnet.training import checkpoints
-from napari_cmdnet.training.batches import Atlas
+from napari_cmdnet.training.crops import Atlas
 from napari_cmdnet.training.holdout import scores_on
 from napari_cmdnet.training.items import Item
 from napari_cmdnet.training.kinds import card_for_new_kind
@@ -34,6 +35,13 @@ from napari_cmdnet.training.samples import Sample, sample_of
 from napari_cmdnet.training.sources import Source
 
 _ITEMS_TO_SIZE_BY = 32
+# Left out of a checkpoint's name while they are off, so that checkpoints from 0.1 are found.
+_LATER_KEYS = (
+    ("training", "parent"),
+    ("training", "anchor"),
+    ("augmentation", "odd_colours"),
+    ("augmentation", "tears"),
+)
 
 
 class ScratchRun:
@@ -51,9 +59,10 @@ class ScratchRun:
         self._areas: list[NDArray[np.int64]] = []
         """Of the training objects, in model pixels."""
         self.notes: list[str] = []
+        self._parent = _parent_of(recipe)
         with torch.random.fork_rng([]):
             torch.manual_seed(recipe.training.seed)
-            self._network = build_network(recipe.card())
+            self._network = self._parent.network() if self._parent else build_network(recipe.card())
 
     @property
     def seconds(self) -> float:
@@ -78,10 +87,10 @@ class ScratchRun:
             held_out, replace(self._monitor, report=self._report), self._keeper(checkpoint), resumed
         )
         del feeds, held_out
-        for parameter in fitted.network.parameters():  # which halves the file
-            if parameter.ndim > 1 and (halved := parameter.data.half()).isfinite().all():
-                parameter.data.copy_(halved)
+        fitted.network.round_to_half()
         card = card.changed(training_data=self._training_data(fitted.steps))
+        if self._parent:
+            card = card.changed(parent=self._parent.card.name, parent_sha256=self._parent.sha256)
         model = save_model(fitted.network, card, target)  # before anything else can go wrong
         checkpoint.unlink(missing_ok=True)
         if fitted.is_earlier_state:
@@ -151,9 +160,14 @@ class ScratchRun:
         schedule = recipe.training.changed(
             checkpoint_seconds=0,
             cuda_graph=False,
+            parent=self._parent and self._parent.sha256,
             pretrained=recipe.training.pretrained and Path(recipe.training.pretrained).name,
         )
-        digest.update(recipe.changed(training=schedule).model_dump_json(include=steering).encode())
+        settings = recipe.changed(training=schedule).model_dump(mode="json", include=steering)
+        for table, key in _LATER_KEYS:
+            if not settings[table][key]:
+                del settings[table][key]
+        digest.update(to_json(settings))
         for source in self._sources:
             digest.update(source.feed.model_dump_json(include=set(Feed.model_fields)).encode())
         return digest.hexdigest()[:12]
@@ -224,3 +238,13 @@ class ScratchRun:
             dice=round(pooled.dice, 4),
             pixel_dice=round(fmean(scores.pixel_dice for scores in each), 4),
         )
+
+
+def _parent_of(recipe: TrainingRecipe) -> Model | None:
+    if recipe.training.parent is None:
+        return None
+    parent = load_model(recipe.training.parent)
+    if parent.card.architecture != recipe.architecture:
+        settings = ", ".join(f"{key} = {value}" for key, value in parent.card.architecture)
+        raise InputError(f"The recipe's architecture must be that of its parent: {settings}.")
+    return parent
