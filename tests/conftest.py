@@ -9,6 +9,8 @@ from napari_cmdnet.storage.locations import PROJECT_VARIABLE
 # Each worker has one core, and torch's threads would only wait for each other.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Runs are compared with each other exactly, and the MPS of hosted macOS runners cannot allocate.
+os.environ.setdefault("CMDNET_DEVICE", "cpu")
 
 
 @pytest.fixture(autouse=True)
