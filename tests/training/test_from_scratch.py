@@ -14,13 +14,21 @@ from support.nuclei import nuclei_field
 from support.tuning import fields, labelled_folder
 
 from napari_cmdnet import load_model, score, segment, train
-from napari_cmdnet.errors import Cancelled, InputError, ModelError, PixelSizeNeeded, StorageError
+from napari_cmdnet.errors import (
+    Cancelled,
+    InputError,
+    ModelError,
+    PixelSizeNeeded,
+    StorageError,
+    TrainingError,
+)
 from napari_cmdnet.models.card import CMDNetLayout, DeepLabLayout, Standardised
 from napari_cmdnet.models.model import build_network, bundled_names
 from napari_cmdnet.storage.splits import scoring_pairs
 from napari_cmdnet.training import lessons
 from napari_cmdnet.training.blemishes import blemished
 from napari_cmdnet.training.crops import Atlas, Batch
+from napari_cmdnet.training.destination import Destination
 from napari_cmdnet.training.items import Item
 from napari_cmdnet.training.pretrained import load_encoder
 from napari_cmdnet.training.progress import TrainingMonitor
@@ -214,6 +222,27 @@ def test_a_bad_recipe_is_explained(recipe, old, new, cause):
     with pytest.raises(InputError, match=cause):
         train(recipe)
     assert not list(Path().iterdir())
+
+
+def test_a_model_that_another_run_saved_meanwhile_is_kept(recipe, monkeypatch):
+    at_step(monkeypatch, 2, lambda: Path("tiny.safetensors").write_text("the other model"))
+    trained = train(recipe)
+    assert Path("tiny.safetensors").read_text() == "the other model"
+    assert load_model("tiny-1.safetensors") == trained.model
+    assert "tiny-1.safetensors" in trained.summary()
+
+
+def test_a_bundled_model_is_never_replaced(recipe):
+    with pytest.raises(InputError, match="bundled"):
+        Destination.checked(load_model("nuclei").path, overwrite=True)
+
+
+def test_a_batch_that_no_memory_holds_is_refused_before_any_step(recipe, monkeypatch):
+    huge = TINY.replace("crop = 64", "crop = 2048").replace("batch = 2", "batch = 1024")
+    recipe.write_text(huge.replace("width = 8", "width = 512"))
+    at_step(monkeypatch, 1, pytest.fail)
+    with pytest.raises(TrainingError, match="smaller batch"):
+        train(recipe)
 
 
 def test_a_missing_pixel_size_is_asked_for(recipe):

@@ -26,6 +26,8 @@ from napari_cmdnet.storage.result import CERTAIN, Maps
 _LARGEST_TILE = 2048
 # Batches only keep a GPU busy; on the CPU they gain nothing past small windows.
 _CPU_BATCH_PIXELS = 1 << 18
+# Touching fresh memory can take as long as the network does, so a preview or a batch keeps its own.
+_IDLE_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Predictor:
         self.model, self.device = model, device
         self._lock = threading.Lock()
         self._check: Callable[[], None] = lambda: None
+        self._arena, self._release = Arena(0), threading.Timer(0, self._drop_arena)
         self._prepare(full_precision)
 
     def _prepare(self, full_precision: bool) -> None:
@@ -60,11 +63,18 @@ class Predictor:
         self.rest()
 
     def rest(self) -> None:
-        """After a run: give back its memory, and forget that memory was short."""
-        self._arena = Arena(0)
+        """After a run: forget that memory was short, and give it back unless another follows."""
+        self._release.cancel()
+        if len(self._arena.memory):
+            self._release = threading.Timer(_IDLE_SECONDS, self._drop_arena)
+            self._release.daemon = True
+            self._release.start()
         self._bytes_per_pixel = self.network.floats_per_pixel * self.dtype.itemsize
         self.budget = devices.working_memory(self.device) // self._bytes_per_pixel
         """Pixels in one pass. It shrinks when memory runs out."""
+
+    def _drop_arena(self) -> None:
+        self._arena = Arena(0)
 
     @property
     def tile_size(self) -> int:
@@ -81,6 +91,7 @@ class Predictor:
         """Maps of each window's box, with rates in grid pixels. `check` may raise to stop."""
         while not self._lock.acquire(timeout=0.05):
             check()
+        self._release.cancel()
         try:
             self._check = check
             with torch.inference_mode():
@@ -110,6 +121,7 @@ class Predictor:
         ]
 
     def _shrink(self, failed: list[Window]) -> None:
+        self._drop_arena()
         largest = max(window.extent.area for window in failed)
         if self.budget < largest:
             self.rest()
@@ -118,7 +130,6 @@ class Predictor:
                 "Close other programs, or choose another device."
             ) from None
         self.budget = min(self.budget, sum(window.extent.area for window in failed)) // 2
-        self._arena = Arena(0)
         if self.device.type != "cpu":
             getattr(torch, self.device.type).empty_cache()
 
@@ -191,9 +202,11 @@ class Predictor:
 
     def _arena_for(self, x: Tensor) -> Arena:
         needed = x[:, 0].numel() * self._bytes_per_pixel if self.device.type == "cpu" else 0
-        if needed > len(self._arena.memory):
-            self._arena = Arena(needed * 5 // 4)  # an inner tile has more halo than the first
-        return self._arena
+        if needed > len((arena := self._arena).memory):
+            arena = self._arena = Arena(
+                needed * 5 // 4
+            )  # later tiles have more halo
+        return arena
 
     def _view(self, x: Tensor, turns: int, flip: bool) -> tuple[Tensor, Tensor | None]:
         """Probabilities and rates from a turned and flipped copy, turned back."""

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.training.loss import targets_of
+from napari_cmdnet.training.memory import require_memory
 from napari_cmdnet.training.recipes import Augmentation
 from napari_cmdnet.training.samples import Sample
 
@@ -46,7 +47,7 @@ class Atlas:
     ) -> None:
         """Crops lie around known pixels or, if `whole`, around the middle of a sample."""
         self._side, self._device = side, device
-        random = np.random.default_rng(0)
+        random, held = np.random.default_rng(0), 0
         planes, shapes, centres, areas = [], [], [], []
         for sample in samples:
             if not len(known := np.flatnonzero(sample.known)):
@@ -62,6 +63,7 @@ class Atlas:
             centres.append(np.stack(places, 1).clip(margin, shape - margin))
             shapes.append(shape)
             areas.append(len(known))
+            require_memory(2 * (held := held + planes[-1].nbytes))  # they are copied once
         if not planes:
             raise InputError(
                 "What is annotated is smaller than one pixel of the model. Check the pixel size."

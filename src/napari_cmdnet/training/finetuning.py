@@ -4,19 +4,20 @@ import math
 import os
 import time
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from napari_cmdnet.errors import InputError, StorageError, TrainingError
+from napari_cmdnet.errors import InputError
 from napari_cmdnet.files import writing
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.models.card import Record
-from napari_cmdnet.models.model import BUNDLED, DEFAULT_MODEL, SUFFIX, Model, load_model
+from napari_cmdnet.models.model import DEFAULT_MODEL, Model, load_model
 from napari_cmdnet.storage.locations import models_folder
 from napari_cmdnet.storage.project import is_project
+from napari_cmdnet.training.destination import Destination
+from napari_cmdnet.training.memory import explaining_shortage
 from napari_cmdnet.training.outcome import Tuned
 from napari_cmdnet.training.progress import DEFAULT_SECONDS, MAX_SECONDS, TrainingMonitor
 
@@ -84,57 +85,32 @@ def fine_tune(
         seed=seed,
     )
     parent, reading = load_model(model), Reading(pixel_size, channel, partial)
-    target = _checked_target(out, data, parent, overwrite)
+    target = _destination(out, data, parent, overwrite)
     offered = items_of(data, reading)
     items, kind = of_kind(offered, objects or parent.card.objects)
     if not items:
         raise InputError("There is nothing to learn from. Correct or approve some objects first.")
-    if not isinstance(monitor, TrainingMonitor):
-        monitor = (
-            TrainingMonitor(monitor.progress, monitor.cancel) if monitor else TrainingMonitor()
-        )
 
-    from napari_cmdnet.inference.devices import is_out_of_memory
     from napari_cmdnet.training.tuning_run import TuningRun
 
-    try:
-        run = TuningRun(parent, wishes.changed(objects=objects or kind), monitor, began)
+    wishes = wishes.changed(objects=objects or kind)
+    with explaining_shortage(
+        "Close other programs, use fewer or smaller annotations, or choose another device."
+    ):
+        run = TuningRun(parent, wishes, TrainingMonitor.around(monitor), began)
         if others := len(offered) - len(items):
             run.notes.append(f"Regions with other kinds of object were left out: {others}.")
-        return run.tune(items, lambda: _new_file(target, parent) if target.is_dir() else target)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-    raise TrainingError(
-        "Out of memory while fine-tuning, and nothing was saved. Close other programs, use fewer "
-        "or smaller annotations, or choose another device."
-    )
+        return run.tune(items, target)
 
 
-def _checked_target(
+def _destination(
     out: "str | os.PathLike[str] | None", data: Any, parent: Model, overwrite: bool
-) -> Path:
-    """A file or a folder that can be written, so that no training is spent in vain."""
+) -> Destination:
     is_in_project = isinstance(data, str | os.PathLike) and is_project(Path(data).expanduser())
     folder = models_folder(Path(data) if is_in_project else None)
-    target = Path(folder if out is None else out).expanduser().absolute()
-    with writing(target):
-        if target.is_file() and (target.samefile(parent.path) or target.parent.samefile(BUNDLED)):
-            raise InputError(f"{target} is the parent or a bundled model. Give a new file's name.")
-        if target.is_file() and target.stat().st_size and not overwrite:
-            raise InputError(
-                f"{target} exists. Give another name, or replace it (overwrite=True in Python, "
-                "--overwrite on the command line)."
-            )
-        folder = target if out is None or target.is_dir() else target.parent
-        folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        raise StorageError(f"Cannot write {target}: permission denied.")
-    return target
-
-
-def _new_file(folder: Path, parent: Model) -> Path:
+    path = Path(folder if out is None else out).expanduser()
+    with writing(path):
+        if out is not None and not path.is_dir():
+            return Destination.checked(path, overwrite, parent)
     family = parent.card.name.partition("-tuned-")[0][:80]
-    stem = "".join(c if c.isalnum() or c in " _-" else "_" for c in family)
-    paths = (folder / f"{stem}-tuned-{number}{SUFFIX}" for number in count(1))
-    return next(path for path in paths if not path.exists())
+    return Destination.numbered(path, f"{family}-tuned")

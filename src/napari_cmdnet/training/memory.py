@@ -1,12 +1,13 @@
-"""Keep glibc from handing each step's memory back to the system, only to fault it in again.
-
-That costs a quarter of a training step on the CPU.
-"""
+"""Memory during training: reuse it, and say so when it runs short."""
 
 import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import psutil
+
+from napari_cmdnet.errors import TrainingError
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 # The most that glibc raises the thresholds to by itself, and its usual padding.
@@ -14,7 +15,31 @@ _MMAP_BYTES, _TRIM_BYTES, _PAD_BYTES = 32 << 20, 64 << 20, 128 << 10
 
 
 @contextmanager
+def explaining_shortage(advice: str) -> Iterator[None]:
+    from napari_cmdnet.inference.devices import is_out_of_memory
+
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainingError(
+            f"Out of memory while training, and no model was saved. {advice}"
+        ) from None
+
+
+def require_memory(size: float) -> None:
+    """A system that runs out kills the process, where a GPU raises an error."""
+    if size > psutil.virtual_memory().total:
+        raise MemoryError
+
+
+@contextmanager
 def reusing_memory() -> Iterator[None]:
+    """Keep glibc from handing each step's memory back to the system, only to fault it in again.
+
+    That costs a quarter of a training step on the CPU.
+    """
     if platform.libc_ver()[0] != "glibc":
         yield
         return

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from napari_cmdnet.models.model import Model
+from napari_cmdnet.wording import counted
 
 if TYPE_CHECKING:
     from napari_cmdnet.training.holdout import Agreement
@@ -63,17 +64,16 @@ class Tuned:
     def _verdict(self) -> list[str]:
         if (comparison := self.comparison) is None:
             return []
-        objects, count, before = self.model.card.objects, comparison.images, comparison.before
-        place = f"{count} held-out image{'s' * (count > 1)}" if count else "a held-out part"
+        objects = counted(comparison.objects, self.model.card.objects)
+        count, before = comparison.images, comparison.before
+        place = counted(count, "held-out images") if count else "a held-out part"
         verdict = "Better" if comparison.is_better else "No better"
-        lines = [
-            f"{verdict} than {self.parent.card.name} on {comparison.objects} {objects} in {place}."
-        ]
+        lines = [f"{verdict} than {self.parent.card.name} on {objects} in {place}."]
         for title, name in (("Object Dice", "object_dice"), ("Pixel Dice", "pixel_dice")):
             old = f"{getattr(before, name):.3f} → " if before else ""
             lines.append(f"{title} {old}{getattr(comparison.after, name):.3f}")
         if before is None:
-            lines[0] = f"Scored on {comparison.objects} {objects} in {place}."
+            lines[0] = f"Scored on {objects} in {place}."
             lines.append(
                 f"The model '{self.parent.card.name}' cannot run on these without a pixel size."
             )

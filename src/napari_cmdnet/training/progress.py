@@ -29,3 +29,9 @@ class TrainingMonitor(Monitor):
     """Told the points of the loss and validation curves, from the training thread."""
     stop: threading.Event = field(default_factory=threading.Event)
     """Ends training early. The best model so far is still compared and saved."""
+
+    @classmethod
+    def around(cls, monitor: Monitor | None) -> "TrainingMonitor":
+        if isinstance(monitor, TrainingMonitor):
+            return monitor
+        return cls(monitor.progress, monitor.cancel) if monitor else cls()

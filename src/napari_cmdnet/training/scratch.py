@@ -3,15 +3,16 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from napari_cmdnet.errors import InputError, StorageError, TrainingError
+from napari_cmdnet.errors import InputError
 from napari_cmdnet.files import writing
 from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.models.model import SUFFIX, Model
+from napari_cmdnet.models.model import Model, load_model
+from napari_cmdnet.training.destination import Destination, file_in
 from napari_cmdnet.training.items import Item
+from napari_cmdnet.training.memory import explaining_shortage
 from napari_cmdnet.training.progress import TrainingMonitor
 from napari_cmdnet.training.recipe_files import read_recipe
 from napari_cmdnet.training.recipes import Feed, TrainingRecipe
@@ -87,11 +88,14 @@ def train(
     if not recipe.data:
         raise InputError('The recipe names no data. Add [[data]] with folder = "...".')
     sources = [source_of(part, recipe.objects) for part in recipe.data]
-    target = _checked_target(Path(out or "."), recipe.name, overwrite)
-    if not isinstance(monitor, TrainingMonitor):
-        monitor = monitor or Monitor()
-        monitor = TrainingMonitor(monitor.progress, monitor.cancel)
-    return _train_on(sources, recipe, target, str(device), monitor, tell, restart)
+    path = Path(out or ".").expanduser()
+    with writing(path):
+        if path.is_dir() or not (path.suffix or path.exists()):
+            path = file_in(path, recipe.name[:60])
+    parent = load_model(recipe.training.parent) if recipe.training.parent else None
+    target = Destination.checked(path, overwrite, parent)
+    following = TrainingMonitor.around(monitor)
+    return _train_on(sources, recipe, target, str(device), following, tell, restart)
 
 
 def train_into(
@@ -106,52 +110,23 @@ def train_into(
     """With `items` in place of the recipe's data, under the first name that is free."""
     if not items:
         raise InputError("There is nothing to learn from. Correct or approve some objects first.")
-    names = (f"{recipe.objects[:40]}-new-{number}" for number in count(1))
-    name = next(name for name in names if not (folder / _file_name(name)).exists())
-    target = _checked_target(folder / _file_name(name), name, overwrite=False)
+    target = Destination.numbered(folder, f"{recipe.objects[:40]}-new")
+    recipe = recipe.changed(name=target.path.stem)
     source = split_by_case("your annotations", items, Feed() if hold_out else Feed(validation=0))
-    return _train_on([source], recipe.changed(name=name), target, device, monitor, tell, False)
+    return _train_on([source], recipe, target, device, monitor, tell, False)
 
 
 def _train_on(
     sources: Sequence[Source],
     recipe: TrainingRecipe,
-    target: Path,
+    target: Destination,
     device: str,
     monitor: TrainingMonitor,
     tell: Callable[[str], object],
     restart: bool,
 ) -> Trained:
-    from napari_cmdnet.inference.devices import is_out_of_memory
     from napari_cmdnet.training.scratch_run import ScratchRun
 
-    try:
+    with explaining_shortage("Use a smaller batch, crop or network, or another device."):
         run = ScratchRun(sources, recipe, device, monitor, tell)
         return Trained(*run.train(target, restart), run.seconds, tuple(run.notes))
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-    raise TrainingError(
-        "Out of memory while training. Use a smaller batch, crop or network, or another device."
-    )
-
-
-def _file_name(name: str) -> str:
-    return "".join(c if c.isalnum() or c in " _-" else "_" for c in name[:60]) + SUFFIX
-
-
-def _checked_target(out: Path, name: str, overwrite: bool) -> Path:
-    """A file that can be written, so that no training is spent in vain."""
-    out = out.expanduser().absolute()
-    with writing(out):
-        is_folder = out.is_dir() or not (out.suffix or out.exists())
-        target = out / _file_name(name) if is_folder else out
-        if target.exists() and not overwrite:
-            raise InputError(
-                f"{target} exists. Give another name, or replace it (overwrite=True in Python, "
-                "--overwrite on the command line)."
-            )
-        target.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(target.parent, os.W_OK):
-        raise StorageError(f"Cannot write {target}: permission denied.")
-    return target

@@ -23,18 +23,23 @@ from napari_cmdnet.models.model import Model, build_network, load_model, save_mo
 from napari_cmdnet.networks.host import Host
 from napari_cmdnet.training import checkpoints
 from napari_cmdnet.training.crops import Atlas
+from napari_cmdnet.training.destination import Destination
 from napari_cmdnet.training.holdout import scores_on
 from napari_cmdnet.training.items import Item
 from napari_cmdnet.training.kinds import card_for_new_kind
 from napari_cmdnet.training.lessons import Lessons
 from napari_cmdnet.training.loop import State
+from napari_cmdnet.training.memory import require_memory
 from napari_cmdnet.training.pretrained import load_encoder
 from napari_cmdnet.training.progress import Progress, TrainingMonitor
 from napari_cmdnet.training.recipes import Feed, TrainingRecipe
 from napari_cmdnet.training.samples import Sample, sample_of
 from napari_cmdnet.training.sources import Source
+from napari_cmdnet.wording import counted
 
 _ITEMS_TO_SIZE_BY = 32
+# Of those that inference holds at once. Training keeps every layer's, for the gradients.
+_LEAST_BYTES_PER_FLOAT = 6
 # Left out of a checkpoint's name while they are off, so that checkpoints from 0.1 are found.
 _LATER_KEYS = (
     ("training", "parent"),
@@ -68,7 +73,7 @@ class ScratchRun:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def train(self, target: Path, restart: bool) -> tuple[Model, int]:
+    def train(self, target: Destination, restart: bool) -> tuple[Model, int]:
         """The model, and the steps that it took."""
         if source := self._recipe.training.pretrained:
             assert isinstance(self._network, Host)
@@ -81,8 +86,9 @@ class ScratchRun:
             (s.feed, self._atlas(s.validation, card, [])) for s in self._sources if s.validation
         ]
         card = self._with_smallest_area(card)
-        checkpoint = target.with_name(f"{target.stem}.{self._fingerprint()}{checkpoints.ENDING}")
-        resumed = self._resumed(checkpoint, target, restart)
+        path = target.path
+        checkpoint = path.with_name(f"{path.stem}.{self._fingerprint()}{checkpoints.ENDING}")
+        resumed = self._resumed(checkpoint, path, restart)
         fitted = Lessons(self._network, card, self._recipe, feeds, self._device).run(
             held_out, replace(self._monitor, report=self._report), self._keeper(checkpoint), resumed
         )
@@ -91,12 +97,15 @@ class ScratchRun:
         card = card.changed(training_data=self._training_data(fitted.steps))
         if self._parent:
             card = card.changed(parent=self._parent.card.name, parent_sha256=self._parent.sha256)
-        model = save_model(fitted.network, card, target)  # before anything else can go wrong
+        with target.claimed() as path:  # before anything else can go wrong
+            model = save_model(fitted.network, card, path)
+        if path != target.path:
+            self.notes.append(f"Another run took the name, so this model is {path.name}.")
         checkpoint.unlink(missing_ok=True)
         if fitted.is_earlier_state:
             self.notes.append("An earlier state did best on the held-out data, and was kept.")
         if scores := self._scores(model):
-            model = save_model(fitted.network, card.changed(scores=scores), target)
+            model = save_model(fitted.network, card.changed(scores=scores), path)
         self._monitor.progress(1.0)
         return model, fitted.steps
 
@@ -122,6 +131,9 @@ class ScratchRun:
         schedule, network = self._recipe.training, self._network
         whole = card.sizing.side if isinstance(card.sizing, FixedShape) else 0
         side = schedule.crop or (max(round_up(whole, 32), 64) if whole else network.training_crop)
+        if self._device.type == "cpu":
+            crops = sum(source.feed.batch for source in self._sources)
+            require_memory(crops * side**2 * network.floats_per_pixel * _LEAST_BYTES_PER_FLOAT)
         radius = schedule.contour_radius or network.contour_radius
         return Atlas(self._samples(items, card, areas), side, radius, self._device, side <= whole)
 
@@ -175,7 +187,7 @@ class ScratchRun:
     def _resumed(self, checkpoint: Path, target: Path, restart: bool) -> State | None:
         used = sum(len(source.training) for source in self._sources)
         held = sum(len(source.validation) for source in self._sources)
-        news = f"Training on {used} images ({held} held out), on {self._device}"
+        news = f"Training on {counted(used, 'images')} ({held} held out), on {self._device}"
         if checkpoint.exists() and not restart:
             state = checkpoints.load_checkpoint(checkpoint, self._device)
             self._tell(f"{news}, going on from step {state.steps}…")
@@ -211,7 +223,9 @@ class ScratchRun:
 
     def _training_data(self, steps: int) -> str:
         schedule = self._recipe.training
-        data = " and ".join(f"{len(s.training)} images of {s.name}" for s in self._sources)
+        data = " and ".join(
+            f"{counted(len(s.training), 'images')} of {s.name}" for s in self._sources
+        )
         origin = f", from {Path(schedule.pretrained).name}" if schedule.pretrained else ""
         return f"{data}{origin}; {steps} steps, seed {schedule.seed}"
 

@@ -11,6 +11,7 @@ from napari_cmdnet.errors import InputError
 from napari_cmdnet.storage.splits import patients_in
 from napari_cmdnet.training.items import Item, Reading, items_of, of_kind
 from napari_cmdnet.training.recipes import Data, Feed
+from napari_cmdnet.wording import counted
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ def split_by_case(name: str, items: list[Item], feed: Feed) -> Source:
         return Source(name, feed, items, [])
     first, last = (round((feed.fold + n) * feed.validation * len(cases)) for n in (0, 1))
     if first == last and feed.fold:
-        raise InputError(f"{name} has {len(cases)} cases, too few for fold {feed.fold}.")
+        raise InputError(
+            f"{name} has {counted(len(cases), 'cases')}, too few for fold {feed.fold}."
+        )
     order = np.random.default_rng(0).permutation(len(cases))
     held = {item.id for index in order[first : max(last, 1)] for item in cases[index]}
     training = [item for item in items if item.id not in held]

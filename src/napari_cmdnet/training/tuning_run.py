@@ -5,7 +5,7 @@ import os
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -21,6 +21,7 @@ from napari_cmdnet.networks.base import Network
 from napari_cmdnet.training import holdout, kinds
 from napari_cmdnet.training.adapting import NEW_KIND, SAME_KIND, Adapter
 from napari_cmdnet.training.annotations import Annotation
+from napari_cmdnet.training.destination import Destination
 from napari_cmdnet.training.holdout import Agreement, Split
 from napari_cmdnet.training.items import MAX_ITEM_PIXELS, UNNAMED_OBJECTS, Item
 from napari_cmdnet.training.loop import Budget
@@ -33,6 +34,7 @@ from napari_cmdnet.training.samples import (
     pieces_for,
     sample_of,
 )
+from napari_cmdnet.wording import counted
 
 if TYPE_CHECKING:
     from napari_cmdnet.training.finetuning import Wishes
@@ -63,7 +65,7 @@ class TuningRun:
         self.notes: list[str] = []
         self._used: list[Annotation] = []
 
-    def tune(self, items: list[Item], target: Callable[[], Path]) -> Tuned:
+    def tune(self, items: list[Item], target: Destination) -> Tuned:
         annotations, network = self._read(items), self._parent.network()
         card, is_new_kind = self._card_for(annotations, network)
         planned = replace(self._parent, card=card)
@@ -94,8 +96,10 @@ class TuningRun:
             comparison = Comparison(before, after, sum(a.count for a in held_out), images)
         self._explain(comparison, fitted.is_earlier_state)
         self._monitor.check()
-        path = target()
-        model = save_model(fitted.network, self._described(card, path, comparison), path)
+        with target.claimed() as path:
+            model = save_model(fitted.network, self._described(card, path, comparison), path)
+        if path != target.path:
+            self.notes.append(f"Another run took the name, so this model is {path.name}.")
         self._monitor.progress(1.0)
         seconds = time.monotonic() - self._began
         return Tuned(model, self._parent, comparison, fitted.steps, seconds, tuple(self.notes))
@@ -215,7 +219,7 @@ class TuningRun:
         if comparison:
             scores.append(
                 Score(
-                    test_set=f"{comparison.objects} held-out {card.objects}",
+                    test_set=f"{counted(comparison.objects, card.objects)} held out",
                     dice=round(comparison.after.object_dice, 3),
                     pixel_dice=round(comparison.after.pixel_dice, 3),
                 )
@@ -226,8 +230,8 @@ class TuningRun:
             parent=parent.name,
             parent_sha256=self._parent.sha256,
             training_data=(
-                f"{sum(annotation.count for annotation in used)} {card.objects} in {images} "
-                f"image{'s' * (images > 1)} ({listed}). Before that: {parent.training_data}"
+                f"{counted(sum(annotation.count for annotation in used), card.objects)} in "
+                f"{counted(images, 'images')} ({listed}). Before that: {parent.training_data}"
             ),
             scores=tuple(scores),
         )
