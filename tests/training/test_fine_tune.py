@@ -145,7 +145,7 @@ def test_a_project_teaches_what_was_approved_and_deleted(project_folder):
     assert tuned.path.stat().st_size < 30e6
     assert tuned.model.card.sizing == parent.card.sizing
     assert tuned.model.card.labelling == parent.card.labelling
-    assert tuned.model.card.training_data.startswith("1 glands in 1 image (discs)")
+    assert tuned.model.card.training_data.startswith("1 gland in 1 image (discs)")
 
 
 def test_a_new_kind_takes_scale_and_minimum_area_from_the_annotations(tmp_path):

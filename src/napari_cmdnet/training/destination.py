@@ -1,6 +1,7 @@
 """Where a new model goes. It is checked before training, so that none is spent in vain."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ class Destination:
                 with suppress(FileExistsError):
                     path.touch(exist_ok=False)
                     break
-                path = next(_free(self.path.with_stem(self.path.stem.rstrip("-0123456789"))))
+                path = next(_free(path.with_stem(re.sub(r"(?<=.)-\d+$", "", path.stem))))
         try:
             yield path
         except BaseException:

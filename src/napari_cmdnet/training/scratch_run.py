@@ -227,7 +227,8 @@ class ScratchRun:
             f"{counted(len(s.training), 'images')} of {s.name}" for s in self._sources
         )
         origin = f", from {Path(schedule.pretrained).name}" if schedule.pretrained else ""
-        return f"{data}{origin}; {steps} steps, seed {schedule.seed}"
+        before = f". Before that: {self._parent.card.training_data}" if self._parent else ""
+        return f"{data}{origin}; {steps} steps, seed {schedule.seed}{before}"
 
     def _scores(self, model: Model) -> tuple[Score, ...]:
         if not (sources := [source for source in self._sources if source.validation]):
