@@ -131,8 +131,11 @@ def _in_batch(writer: Writer, full: bool = False) -> Callable[[Path, Result, Pro
 
 
 def _zarr_provenance(path: Path) -> Provenance | None:
-    result = zarr_result.finished_result(path)
-    return result.provenance if result else None
+    """One that has lost files is still its image's, but equals no run, and so is made again."""
+    result = zarr_result.ZarrResult(path) if zarr_result.is_result(path) else None
+    if result is None or result.count is None:
+        return None
+    return result.provenance if result.is_whole else result.provenance.changed(model_sha256="")
 
 
 FORMATS = {

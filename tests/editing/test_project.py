@@ -161,5 +161,5 @@ def test_the_chosen_project_is_remembered(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("is_slide", [False, True])
 def test_a_killed_process_leaves_a_project_that_opens(project_folder, is_slide):
-    outcomes = [crash(project_folder, seed, 0.7, is_slide) for seed in range(2)]
+    outcomes = [crash(project_folder, seed, 0.1, is_slide, 15) for seed in range(2)]
     assert sum(outcome.made - outcome.lost for outcome in outcomes) > 0

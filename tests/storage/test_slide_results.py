@@ -12,6 +12,7 @@ from support.slides import GLASS, on_glass, tissue, write_slide
 
 from napari_cmdnet import Monitor, open_result, score, segment
 from napari_cmdnet.errors import Cancelled, InputError, StorageError
+from napari_cmdnet.files import link_tree
 from napari_cmdnet.images.formats import open_image
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
@@ -142,7 +143,7 @@ def test_the_result_covers_level_zero_exactly(tmp_path, sample):
 def test_a_finished_result_is_reused_and_relabelled_without_the_network(
     slide, result, tmp_path, predicted
 ):
-    zarr_result.link_tree(result.path, copy := tmp_path / "copy.ome.zarr")
+    link_tree(result.path, copy := tmp_path / "copy.ome.zarr")
     again = segment(slide, out=copy, **TILE)
     assert again.count == result.count
     assert 0 < again.relabel(min_area=25_000).count == open_result(copy).count < result.count
@@ -182,7 +183,7 @@ def test_a_killed_run_resumes(slide, result, tmp_path):
 def test_other_settings_neither_reuse_maps_nor_harm_the_finished_result(
     slide, result, tmp_path, predicted
 ):
-    zarr_result.link_tree(result.path, out := tmp_path / "out.ome.zarr")
+    link_tree(result.path, out := tmp_path / "out.ome.zarr")
     partial = stopped_early(slide, out, pixel_size=1.0)
     assert set(partial.done) <= set(predicted)
     assert dice(open_result(out), result) == pytest.approx(1)

@@ -37,6 +37,7 @@ def correct_forever(project, seed, is_slide, pipe):
         return result_of(source, discs(SHAPE, radius), path, model=name)
 
     state = Corrections.of_segmentation(run(f"{seed}", 40), project)
+    state.prepare()
     for step in itertools.count():
         pipe.send((len(state.entries), time.time(), fingerprint(state)))
         time.sleep(random.exponential(0.05))
@@ -56,15 +57,18 @@ def correct_forever(project, seed, is_slide, pipe):
             state.apply(painted(state, box, state.next_label * (kind < 0.8)))
 
 
-def crash(project, seed, seconds, is_slide):
-    """Raises unless the project opens as it was after some edit, with its training data."""
+def crash(project, seed, seconds, is_slide, edits=0):
+    """Kills it `seconds` after so many `edits`.
+
+    Raises unless the project opens as it was after some edit, with its training data.
+    """
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=correct_forever, args=(project, seed, is_slide, theirs))
     child.start()
     theirs.close()
     try:
-        reports = [ours.recv()]
+        reports = [ours.recv() for _ in range(edits + 1)]
         time.sleep(seconds)
         assert child.is_alive()
     finally:

@@ -70,8 +70,8 @@ class _Draft:
         step = Step(kind="new run", name="New segmentation", run=self.prediction.id, offset=offset)
         new.enter(Entry(step), self.prediction)
         displaced = _reaching_into(self.fresh, new.approved_outline, self.monitor)
-        for erasure in new.erasures:
-            box = outlines.rescaled(erasure.box, erasure.shape, new.grid.shape)
+        for box in new.erasures.boxes(new.grid.shape):
+            self.monitor.check()
             displaced |= _labels_under(self.fresh, box, new.erased(box))
         kept = {label: found for label in self.kept if (found := self._gland(old, label))}
         for box, mask in kept.values():

@@ -1,5 +1,7 @@
 """What the user approved, as training data that needs nothing but the project folder."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +16,10 @@ from napari_cmdnet.editing.state import State
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.storage.pixel_store import PixelStore
+from napari_cmdnet.storage.pixel_store import REMEDY, PixelStore
 from napari_cmdnet.storage.project import Project, Subject
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,12 +60,15 @@ class ApprovedRegion:
     @cached_property
     def labels(self) -> NDArray[np.uint32]:
         """All current labels. Where `known` is false they are only the model's opinion."""
-        return self.state.overlay.read(self.box)
+        labels = self.state.overlay.read(self.box)
+        self._release()
+        return labels
 
     @cached_property
     def known(self) -> NDArray[np.bool_]:
         known, own = np.zeros(self.box.shape, bool), self.box & self.cell
         known[own.within(self.box)] = knowledge.known_mask(self.state, own)
+        self._release()
         return known
 
     @property
@@ -69,20 +76,41 @@ class ApprovedRegion:
         """How many objects have known pixels."""
         return int(np.count_nonzero(np.unique(self.labels[self.known])))
 
+    def _release(self) -> None:
+        """A project may have thousands of images. One with other cells keeps its labels at hand."""
+        self.state.overlay.release(prediction_too=self.cell == self.state.overlay.box)
 
-def approved_regions(project: str | Path | Project | None = None) -> list[ApprovedRegion]:
+
+def approved_regions(
+    project: str | Path | Project | None = None,
+    left_out: Callable[[str], object] = _log.warning,
+) -> list[ApprovedRegion]:
     """Over all the project's images, as they stand after every undo. Call it in a worker.
 
-    Labels that were corrected without an image under them have no pixels, and are left out.
+    `left_out` gets a sentence for each image of which the project lacks pixels, as when labels
+    were corrected without their image.
     """
-    regions = (r for c in saved_corrections(project) for r in regions_of(c, c.folder))
+    regions = []
+    for corrections in saved_corrections(project):
+        own = _regions_of(corrections, corrections.folder)
+        kept = [region for region in own if region.store.has(region.box)]
+        if len(kept) < len(own):
+            part, name = "Part of what" if kept else "What", corrections.subject.name
+            left_out(f"{part} you checked in {name} is left out, for lack of its pixels. {REMEDY}")
+        regions += kept
+        corrections.overlay.release()
     return sorted(regions, key=lambda region: region.id)
 
 
-def regions_of(state: State, folder: Path) -> list[ApprovedRegion]:
-    store = PixelStore(folder, state.grid.shape)
-    regions = [
+def _regions_of(state: State, folder: Path) -> list[ApprovedRegion]:
+    store, boxes = PixelStore(folder, state.grid.shape), knowledge.known_boxes(state)
+    cells = knowledge.cells_with_context(state, boxes)
+    side = max(max(cell.shape) for cell in cells) if cells else 1
+    # A cell that wholly holds something known need not be read to tell.
+    certain = {spanned[:2] for box in boxes if (spanned := box.coarser(side)).area == 1}
+    return [
         ApprovedRegion(f"{folder.name}/{cell.top}-{cell.left}", box, cell, state, store)
-        for cell, box in knowledge.cells_with_context(state, knowledge.known_boxes(state)).items()
+        for cell, box in cells.items()
+        if cell.coarser(side)[:2] in certain
+        or knowledge.known_mask(state, cell & state.overlay.box).any()
     ]
-    return [region for region in regions if store.has(region.box) and region.known.any()]

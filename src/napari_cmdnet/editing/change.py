@@ -1,12 +1,14 @@
 """What a tool returns: the pixels that change, as runs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet import runs as rle
+from napari_cmdnet.editing import pixels
 from napari_cmdnet.editing.scene import runs_between
 from napari_cmdnet.errors import CmdnetError
 from napari_cmdnet.geometry import Box
@@ -45,18 +47,25 @@ class Change:
         order = np.lexsort((runs[:, START], runs[:, ROW]))
         return cls(runs[order], before[order], after[order])
 
-    @property
+    @cached_property
     def box(self) -> Box:
         return rle.bounds(self.runs)
 
-    @property
-    def area(self) -> int:
-        return int(rle.lengths(self.runs).sum(dtype=np.int64))
+    @cached_property
+    def boxes(self) -> list[Box]:
+        """Compact ones, which together hold it."""
+        if self.box.area <= pixels.COMPACT:
+            return [self.box]
+        return [rle.bounds(part) for part in pixels.clusters(self.runs)]
 
     @property
+    def area(self) -> int:
+        return pixels.area(self.runs)
+
+    @cached_property
     def touched(self) -> set[int]:
         """Every label that loses or gains a pixel."""
-        return {*np.unique(self.before).tolist(), *np.unique(self.after).tolist()} - {0}
+        return {*self.before.tolist(), *self.after.tolist()} - {0}
 
     def reversed(self) -> "Change":
         return Change(self.runs, self.after, self.before)

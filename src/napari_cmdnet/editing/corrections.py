@@ -10,7 +10,7 @@
 import secrets
 import zlib
 from collections.abc import Iterable, Iterator
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +18,29 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from psygnal import Signal
 
-from napari_cmdnet.editing import known, outlines
+from napari_cmdnet.editing import outlines
 from napari_cmdnet.editing.adoption import Adoption, plan_adoption, prediction_of
 from napari_cmdnet.editing.change import Change, NothingChanged
+from napari_cmdnet.editing.copier import Copier
 from napari_cmdnet.editing.entries import Entry, Region, Step
 from napari_cmdnet.editing.history import Changed, History
 from napari_cmdnet.editing.logbook import InUse, Logbook
-from napari_cmdnet.editing.overlay import paint
 from napari_cmdnet.editing.painting import storable
-from napari_cmdnet.editing.saver import Saver, wait_for_saves
+from napari_cmdnet.editing.saver import wait_for_saves
 from napari_cmdnet.editing.subjects import subject_of
 from napari_cmdnet.errors import InputError, StorageError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.segmentation import Segmentation
-from napari_cmdnet.storage.pixel_store import PixelStore
 from napari_cmdnet.storage.prediction import Prediction
-from napari_cmdnet.storage.project import JOURNAL, SUBJECT, Project, Subject, read_record
+from napari_cmdnet.storage.project import (
+    JOURNAL,
+    SUBJECT,
+    Project,
+    Subject,
+    last_saved,
+    read_record,
+)
 
 MAX_APPROVED_PIXELS = 1 << 26
 """In one region, all of which is copied into the project."""
@@ -56,7 +62,7 @@ class Corrections(History):
         self.read_only = read_only
         self.source: ImageSource | None = None
         self._logbook = Logbook(folder, self.saving_changed.emit)
-        self._copier = Saver(self.saving_changed.emit)
+        self._copier = Copier(folder, self.saving_changed.emit)
         self._first = first or Prediction.stored(self._logbook.prediction_folder(subject.first_run))
         super().__init__(subject, self._first)
         self._replay()
@@ -107,8 +113,9 @@ class Corrections(History):
         subject, kind = subject_of(first, source, name)
         folder = Project.at(project).folder_for(subject.identity, kind)
         wait_for_saves()
-        is_saved = (folder / JOURNAL).exists()
-        corrections = cls.open(folder) if is_saved else cls(folder, subject, first)
+        corrections = (
+            cls(folder, subject, first) if last_saved(folder) is None else cls.open(folder)
+        )
         if source:
             corrections.attach(source, path)
         return corrections
@@ -120,19 +127,16 @@ class Corrections(History):
     @property
     def save_error(self) -> str | None:
         """Why the latest edits are not on disk yet. They are kept, and tried again each second."""
-        return self._logbook.saver.error or self._copier.error
+        return self._logbook.saver.error or self._copier.saver.error
 
     @property
     def is_saved(self) -> bool:
-        return self._logbook.saver.is_idle and self._copier.is_idle
+        return self._logbook.saver.is_idle and self._copier.saver.is_idle
 
     @property
     def damage(self) -> str | None:
-        """A warning, if the journal could be read only in part."""
-        if not self._logbook.contents.damaged:
-            return None
-        count = len(self._logbook.contents.entries)
-        return f"{self.folder / JOURNAL} is damaged after step {count}; later steps cannot be read."
+        """A warning, if the journal could be read only in part, or has a rival."""
+        return self._logbook.warning()
 
     def attach(self, source: ImageSource, path: Path | None = None) -> None:
         """Give the image, from which the pixels of whatever is approved are copied."""
@@ -143,7 +147,7 @@ class Corrections(History):
             pixel_size=source.pixel_size or self.subject.pixel_size,
         )
         if self.entries and not self.read_only:
-            self._copy_pixels(None)
+            self._copier.copy_all(self, source)
 
     def apply(self, change: Change, name: str = "Edit") -> None:
         """One undoable step. Raises `InUse`, and changes nothing, if another napari is editing."""
@@ -195,10 +199,13 @@ class Corrections(History):
 
     def prepare(self) -> None:
         """Do in a worker what would slow the first gesture."""
-        self.predictions[0].chunk(0, (0, 0))
-        if not self.is_slide:
-            self.predictions[0].box_of(1)
-        paint(np.zeros((1, 1), np.uint32), Box(0, 0, 1, 1), np.zeros((1, 3), np.int32), np.ones(1))
+        base = self.predictions[0]
+        self.overlay.warm_up()
+        if not base.has_whole_objects:
+            base.box_of(base.record.highest_label)
+        with suppress(StorageError):  # without maps the labels are still of use
+            if maps := self.scene().maps:
+                maps.object(Box(0, 0, 1, 1)), maps.contour(Box(0, 0, 1, 1))
 
     def adopt(self, segmentation: Segmentation) -> None:
         """Take a new run as one undoable step, keeping all that is approved, corrected or deleted.
@@ -227,7 +234,7 @@ class Corrections(History):
 
     def flush(self) -> None:
         """Wait until every edit is on disk, or raise why it cannot be."""
-        if not (self._logbook.saver.flush() and self._copier.flush()):
+        if not (self._logbook.saver.flush() and self._copier.saver.flush()):
             raise StorageError(self.save_error or f"Saving to {self.folder} takes too long.")
 
     def move_to(self, project: Where) -> None:
@@ -238,49 +245,49 @@ class Corrections(History):
         logbook = Logbook(folder, self.saving_changed.emit)
         if logbook.contents.end:
             raise InUse(f"{folder.parent.parent} has its own corrections of {self.subject.name}.")
-        self._copier.abandon()
-        self._logbook.close()
-        self._logbook = logbook
+        self._stop_saving()
+        earlier, self._logbook = self.folder, logbook
+        self._copier = Copier(folder, self.saving_changed.emit)
         if self.entries:
-            logbook.add(self.subject, list(self.runs.values()), self.entries.copy())
-            self._copy_pixels(None)
+            runs = list(self.runs.values())
+            logbook.add(self.subject, runs, self.entries.copy(), self.superseded_runs)
+            self._copier.take_over(earlier)
+            if self.source:
+                self._copier.copy_all(self, self.source)
 
     def close(self, discard_unsaved: bool = False) -> None:
         """Let other processes edit. If saving fails it raises, and stays open to try again."""
         if not discard_unsaved:
             self.flush()
+            self._logbook.tidy(self.runs.keys(), self.superseded_runs)
         self.read_only = True
-        self._copier.abandon()
+        self._stop_saving()
+
+    def _stop_saving(self) -> None:
+        self._copier.saver.abandon()
         self._logbook.close()
 
     def _mark(self, labels: Iterable[int], name: str, **fields: Any) -> None:
-        marked = {int(n): self.gland(n).changed(**fields) for n in labels if self.bounds(int(n))}
-        if glands := {n: gland for n, gland in marked.items() if gland != self.gland(n)}:
+        present = {label: self.gland(label) for label in map(int, labels) if self.bounds(label)}
+        states = {id(gland): gland for gland in present.values()}  # most are one and the same
+        new = {key: after for key, old in states.items() if (after := old.changed(**fields)) != old}
+        if glands := {label: new[id(old)] for label, old in present.items() if id(old) in new}:
             self._commit(Entry(self.step_for(name, glands)))
 
     def _commit(self, entry: Entry) -> None:
         if self.read_only:
             raise StorageError(f"The corrections of {self.subject.name} are open only for reading.")
-        self._logbook.claim()
+        if self._logbook.claim():
+            self._logbook.tidy(self.runs.keys(), self.superseded_runs)
         changed = self.played(entry)
         needed = [self._first, *([self.runs[entry.step.run]] if entry.step.run else [])]
         self._logbook.add(self.subject, needed, [entry])
-        if changed.everything:
-            self._copy_pixels(None)
-        elif changed.box.area:
-            self._copy_pixels(
-                [changed.box, *filter(None, map(self.overlay.extent, changed.labels))]
-            )
+        if self.source:
+            self._copier.follow(self, self.source, changed)
         self.changed.emit(changed)
 
-    def _copy_pixels(self, boxes: list[Box] | None) -> None:
-        """Round these boxes, or round everything that is known."""
-        if self.source:
-            store = PixelStore(self.folder, self.grid.shape)
-            self._copier.add(partial(known.keep_pixels, self.snapshot(), self.source, store, boxes))
-
     def _replay(self) -> None:
-        if self.damage and self.read_only:
+        if self._logbook.contents.damaged and self.read_only:
             raise StorageError(f"{self.damage} Correct the image once more in napari to go on.")
         for number, data in enumerate(self._logbook.contents.entries, 1):
             try:

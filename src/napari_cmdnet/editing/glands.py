@@ -50,6 +50,8 @@ def labels_under(scene: Scene, runs: Runs) -> tuple[Runs, NDArray[Any], NDArray[
 
 def gland_of(scene: Scene, label: int) -> Runs:
     """Every pixel of a label."""
+    if scene.pixels:
+        return scene.pixels(label)
     box = scene.bounds(label)
     runs, names, _ = labels_under(scene, pixels.of_box(box) if box else pixels.NONE)
     return runs[names == label]

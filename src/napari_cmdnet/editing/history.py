@@ -1,11 +1,13 @@
 """A state with the entries that led to it, which can be undone and redone."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from functools import reduce
 from typing import NamedTuple
 
+import numpy as np
+
 from napari_cmdnet import runs as rle
-from napari_cmdnet.editing import outlines
+from napari_cmdnet.editing import outlines, pixels
 from napari_cmdnet.editing.change import Change
 from napari_cmdnet.editing.entries import UNREVIEWED, Entry, Gland, Step
 from napari_cmdnet.editing.state import State
@@ -51,6 +53,12 @@ class History(State):
         """The steps that are in force."""
         return len(self._done)
 
+    @property
+    def superseded_runs(self) -> set[str]:
+        """Those that were undone and then edited over, so that no redo brings them back."""
+        reachable = (*(entry for entry, _ in self._done), *self._undone)
+        return self.runs.keys() - {self.subject.first_run, *(entry.step.run for entry in reachable)}
+
     def play(self, entry: Entry) -> Entry:
         """Carry out any entry. Returns the one that was done, undone or redone."""
         self.entries.append(entry)
@@ -75,13 +83,14 @@ class History(State):
             return Changed(step.name, self.overlay.box, frozenset(), (), True)
         if entry.step.kind == "undo":
             changes = tuple(change.reversed() for change in reversed(changes))
-        boxes = [change.box for change in changes]
+        boxes: list[tuple[int, int, int, int]] = [change.box for change in changes]
         if moved := regions ^ set(self.regions):
             boxes += outlines.boxes_of(outlines.outline_of((r.vertices for r in moved), self.grid))
         if not changes:
-            boxes += filter(None, map(self.bounds, step.glands))
+            boxes += step.boxes.values()
         labels = frozenset(step.glands).union(*(change.touched for change in changes))
-        box = reduce(Box.__or__, boxes) if boxes else Box(0, 0, 0, 0)
+        top, left, bottom, right = zip(*boxes or [(0, 0, 0, 0)], strict=True)
+        box = Box(min(top), min(left), max(bottom), max(right))
         return Changed(step.name, box, labels, changes, False)
 
     def step_for(self, name: str, glands: dict[int, Gland]) -> Step:
@@ -90,20 +99,23 @@ class History(State):
 
     def glands_after(self, change: Change) -> dict[int, Gland]:
         """Each gland that a change touches is corrected, or deleted, or merged into another."""
-        glands, lengths = {}, rle.lengths(change.runs)
+        lost: Counter[int] = Counter()
+        givers: dict[int, set[int]] = defaultdict(set)
+        pairs, which = np.unique(
+            change.before.astype(np.uint64) << 32 | change.after.astype(np.uint64),
+            return_inverse=True,
+        )
+        areas = np.bincount(which, rle.lengths(change.runs))
+        for pair, area in zip(pairs.tolist(), areas.tolist(), strict=True):
+            lost[pair >> 32] += int(area)
+            givers[pair & 0xFFFFFFFF].add(pair >> 32)
+        merged = set().union(*(others for label, others in givers.items() if label))
+        glands = {}
         for label in change.touched:
-            if label in change.after or self._area(label) > lengths[change.before == label].sum():
-                gland = self.gland(label)
-                givers = set(change.before[change.after == label].tolist())
-                classes = [gland.category, *(self.gland(n).category for n in sorted(givers))]
-                category = next(filter(None, classes), "")
-                glands[label] = Gland(approved=gland.approved, corrected=True, category=category)
-            elif change.after[change.before == label].any():
-                glands[label] = UNREVIEWED
+            if label in givers or pixels.area(self.overlay.pixels_of(label)) > lost[label]:
+                classes = (self.gland(n).category for n in (label, *sorted(givers.get(label, ()))))
+                category, approved = next(filter(None, classes), ""), self.gland(label).approved
+                glands[label] = Gland(approved=approved, corrected=True, category=category)
             else:
-                glands[label] = Gland(deleted=True)
+                glands[label] = UNREVIEWED if label in merged else Gland(deleted=True)
         return glands
-
-    def _area(self, label: int) -> int:
-        box = self.overlay.extent(label)
-        return int((self.overlay.read(box) == label).sum()) if box else 0

@@ -2,13 +2,11 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage
 
-from napari_cmdnet.editing import outlines
+from napari_cmdnet.editing import outlines, pixels
 from napari_cmdnet.editing.state import State
 from napari_cmdnet.geometry import Box
-from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.storage.pixel_store import PixelStore
+from napari_cmdnet.storage.label_index import label_runs
 
 RIM = 3
 """Pixels of the model round a trusted gland that count as background, if they are unlabelled."""
@@ -38,9 +36,9 @@ def cells_with_context(state: State, boxes: list[Box]) -> dict[Box, Box]:
 
 def known_boxes(state: State) -> list[Box]:
     """Boxes that hold every trusted gland, erasure and approved region."""
-    glands = (state.bounds(label) for label, gland in state.glands.items() if gland.is_trusted)
-    erased = (outlines.rescaled(e.box, e.shape, state.grid.shape) for e in state.erasures)
-    return [*filter(None, glands), *erased, *outlines.boxes_of(state.approved_outline)]
+    glands = (box for label in state.trusted for box in state.overlay.surroundings(label))
+    erased = state.erasures.boxes(state.grid.shape)
+    return [*glands, *erased, *outlines.boxes_of(state.approved_outline)]
 
 
 def known_mask(state: State, box: Box) -> NDArray[np.bool_]:
@@ -48,15 +46,8 @@ def known_mask(state: State, box: Box) -> NDArray[np.bool_]:
     rim = round(RIM * model_pixel(state))
     wider = box.grown(rim)
     labels = state.overlay.read(wider)
-    trusted = np.isin(labels, [label for label, gland in state.glands.items() if gland.is_trusted])
-    near = ndimage.distance_transform_edt(~trusted) <= rim if trusted.any() else trusted
-    known = trusted | ((labels == 0) & (near | state.erased(wider)))
-    return known[box.within(wider)] | outlines.mask_of(state.approved_outline, box)
-
-
-def keep_pixels(
-    state: State, source: ImageSource, store: PixelStore, boxes: list[Box] | None
-) -> None:
-    """Copy what training will read round these boxes, or round all that is known."""
-    for box in cells_with_context(state, known_boxes(state) if boxes is None else boxes).values():
-        store.keep(source, box)
+    runs, names = label_runs(labels, wider)
+    runs = runs[np.isin(names, list(state.trusted.intersection(np.unique(names).tolist())))]
+    trusted, near = (pixels.mask_of(r, box) for r in (runs, pixels.grown_round(runs, rim)))
+    known = trusted | ((labels[box.within(wider)] == 0) & (near | state.erased(box)))
+    return known | outlines.mask_of(state.approved_outline, box) if state.regions else known

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from napari_cmdnet.geometry import Box
-from napari_cmdnet.storage.chunked import CHUNK, ChunkedArray
+from napari_cmdnet.storage.chunked import CHUNK, ChunkedArray, cell_of
 from napari_cmdnet.storage.result import ResultArrays
 
 
@@ -36,7 +36,7 @@ class _Layers:
         self._later = [(plane, box.coarser(stride)) for plane, done in layers[1:] for box in done]
 
     def get(self, key: tuple[int, int], /) -> NDArray[Any]:
-        cell = Box(*key, key[0] + 1, key[1] + 1).finer(CHUNK[0])
+        cell = cell_of(key)
         chunk = self._base.read(cell)
         for plane, box in self._later:
             if (part := box & cell).area:

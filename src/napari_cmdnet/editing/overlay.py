@@ -2,30 +2,48 @@
 
 import threading
 from collections import OrderedDict
+from itertools import product
 from typing import Any
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
 from napari_cmdnet import runs as rle
+from napari_cmdnet.editing import pixels
 from napari_cmdnet.editing.change import Change
 from napari_cmdnet.geometry import Box
-from napari_cmdnet.runs import ROW, START, Runs
-from napari_cmdnet.storage.chunked import CHUNK, ChunkedArray
-from napari_cmdnet.storage.prediction import Prediction, note_boxes
-from napari_cmdnet.storage.pyramid import Pyramid, level_shapes, runs_at
+from napari_cmdnet.runs import ROW, START, STOP, Runs
+from napari_cmdnet.storage.chunked import CHUNK, ChunkedArray, cell_of
+from napari_cmdnet.storage.label_index import note_boxes
+from napari_cmdnet.storage.prediction import Prediction
+from napari_cmdnet.storage.pyramid import Pyramid, level_shapes
 
 _CACHED_CHUNKS = 128
 Key = tuple[int, int]
 
 
-def paint(values: NDArray[Any], box: Box, runs: Runs, labels: NDArray[Any]) -> None:
-    """Write the part of each run that lies in `box` into `values`, a contiguous array of it."""
-    runs = runs.copy()
-    runs[:, START:] = runs[:, START:].clip(box.left, box.right)
-    inside = (runs[:, ROW] >= box.top) & (runs[:, ROW] < box.bottom)
-    runs, labels = runs[inside], labels[inside].astype(values.dtype)
-    rle.fill(values.ravel(), rle.positions(runs, box), rle.lengths(runs), labels)
+@njit(nogil=True, cache=True)
+def _fill(
+    values: NDArray[Any], top: int, left: int, runs: Runs, labels: NDArray[Any], level: int
+) -> None:
+    """Paint what `pyramid.runs_at` would give, without an array for each step."""
+    factor, (height, width) = 1 << level, values.shape
+    ahead = factor - 1 - factor // 2
+    for run in range(len(runs)):
+        row = (runs[run, ROW] >> level) - top
+        if 0 <= row < height and runs[run, ROW] % factor == factor // 2:
+            start = min(max((runs[run, START] + ahead >> level) - left, 0), width)
+            stop = min(max((runs[run, STOP] + ahead >> level) - left, 0), width)
+            values[row, start:stop] = labels[run]
+
+
+def paint(
+    values: NDArray[np.uint32], box: Box, runs: Runs, labels: NDArray[Any], level: int = 0
+) -> None:
+    """Write the part of each run that lies in `box`, of a pyramid's `level`, into `values`."""
+    runs, labels = np.require(runs, np.int32, "CW"), np.require(labels, np.uint32, "CW")
+    _fill(values, box.top, box.left, runs, labels, level)
 
 
 class Overlay:
@@ -41,7 +59,10 @@ class Overlay:
             for level, shape in enumerate(shapes)
         ]
         self.box = Box.of(record.shape)
-        self._changes: dict[tuple[int, Key], list[Change]] = {}
+        self._changes: dict[Key, list[tuple[int, Change]]] = {}
+        """By chunk of level 0, each with its place in the order of all."""
+        self._count = 0
+        self._touched: set[int] = set()
         self._gained: dict[int, Box] = {}
         self._located: set[int] = set()
         self._cache: OrderedDict[tuple[int, Key], NDArray[np.uint32]] = OrderedDict()
@@ -53,52 +74,75 @@ class Overlay:
     def push(self, change: Change) -> None:
         with self._lock:
             note_boxes(self._gained, change.runs, change.after)
-            for place in self._places(change):
-                self._changes.setdefault(place, []).append(change)
-                if place in self._cache:
-                    _paint_chunk(self._cache[place], *place, change)
+            self._touched |= change.touched
+            self._count += 1
+            for key in _keys(change):
+                self._changes.setdefault(key, []).append((self._count, change))
+            self._paint_cached(change, change.after)
 
     def pop(self, change: Change) -> None:
         """Take back the last change that was pushed."""
         with self._lock:
-            for place in self._places(change):
-                self._changes[place].pop()
-                if place in self._cache:
-                    _paint_chunk(self._cache[place], *place, change.reversed())
+            for key in _keys(change):
+                self._changes[key].pop()
+            self._paint_cached(change, change.before)
 
     def locate(self, label: int, box: Box) -> None:
         """Note a box that holds all of a label."""
         with self._lock:
-            self._gained[label] = self._gained.get(label, box) | box
+            self._gained[label] = self._gained[label] | box if label in self._gained else box
             self._located.add(label)
 
     def extent(self, label: int) -> Box | None:
         """A box that holds all the pixels that a label has ever had."""
-        gained = self._gained.get(label)
-        predicted = None if label in self._located else self.prediction.box_of(label - self.offset)
+        gained, prediction = self._gained.get(label), self.prediction
+        find = prediction.index.boxes.get if label in self._located else prediction.box_of
+        predicted = find(label - self.offset)
         return predicted | gained if predicted and gained else predicted or gained
+
+    def pixels_of(self, label: int) -> Runs:
+        """Every pixel of a label. Only the chunks that may hold it are read."""
+        parts, box = [pixels.NONE], self.extent(label) or Box(0, 0, 0, 0)
+        for cell in self.levels[0].cells(box):
+            key, part = self.levels[0].key(cell), cell & box
+            if box.area <= pixels.COMPACT or self._may_hold(key, label):
+                parts.append(rle.of_mask(self.chunk(0, key)[part.within(cell)] == label, *part[:2]))
+        return pixels.union(*parts)
 
     def bounds(self, label: int) -> Box | None:
         """The smallest box that holds a label, or None if it has no pixel."""
-        if (box := self.extent(label)) is None:
-            return None
-        own = self.read(box) == label
-        rows, columns = (np.flatnonzero(own.any(axis)).tolist() for axis in (1, 0))
-        if not rows:
-            return None
-        return Box(rows[0], columns[0], rows[-1] + 1, columns[-1] + 1).moved(box.top, box.left)
+        if label not in self._touched:
+            return self.extent(label)
+        runs = self.pixels_of(label)
+        return rle.bounds(runs) if len(runs) else None
+
+    def surroundings(self, label: int) -> list[Box]:
+        """Compact boxes that hold a label, if it has pixels, and little else."""
+        box = self.extent(label)
+        if box is None or box.area <= pixels.COMPACT:
+            return [box] if box else []
+        return [rle.bounds(part) for part in pixels.clusters(self.pixels_of(label))]
+
+    def warm_up(self) -> None:
+        """Load the kernels, and the prediction."""
+        paint(
+            self.read(spot := Box(0, 0, 1, 1)), spot, rle.of_mask(np.ones((1, 1), bool)), np.ones(1)
+        )
 
     def copy(self) -> "Overlay":
         twin = Overlay(self.prediction, self.offset)
         with self._lock:
-            twin._changes = {place: changes.copy() for place, changes in self._changes.items()}
+            twin._changes = {key: changes.copy() for key, changes in self._changes.items()}
+            twin._count, twin._touched = self._count, self._touched.copy()
             twin._gained, twin._located = self._gained.copy(), self._located.copy()
         return twin
 
-    def release(self) -> None:
+    def release(self, prediction_too: bool = True) -> None:
+        """Free the memory of what can be read again."""
         with self._lock:
             self._cache.clear()
-        self.prediction.release()
+        if prediction_too:
+            self.prediction.release()
 
     def chunk(self, level: int, key: Key) -> NDArray[np.uint32]:
         with self._lock:
@@ -109,25 +153,39 @@ class Overlay:
         if self.offset:
             np.add(chunk, np.uint32(self.offset), out=chunk, where=chunk > 0)
         with self._lock:
-            for change in self._changes.get((level, key), ()):
-                _paint_chunk(chunk, level, key, change)
+            for change in self._changes_in(level, key):
+                paint(chunk, cell_of(key), change.runs, change.after, level)
             self._cache[level, key] = chunk
             if len(self._cache) > _CACHED_CHUNKS:
                 self._cache.popitem(last=False)
         return chunk
 
-    def _places(self, change: Change) -> list[tuple[int, Key]]:
-        box = change.box
-        return [
-            (level, array.key(cell))
-            for level, array in enumerate(self.levels)
-            for cell in array.cells(box.coarser(1 << level))
-        ]
+    def _changes_in(self, level: int, key: Key) -> list[Change]:
+        """In the order in which they were pushed."""
+        keys = [k for k in self._changes if _above(k, level) == key] if level else [key]
+        found = dict(entry for own in keys for entry in self._changes.get(own, ()))
+        return [found[place] for place in sorted(found)]
+
+    def _may_hold(self, key: Key, label: int) -> bool:
+        with self._lock:
+            changes = self._changes_in(0, key)
+        is_predicted = self.prediction.index.may_hold(key, label - self.offset)
+        return is_predicted or any(label in change.touched for change in changes)
+
+    def _paint_cached(self, change: Change, labels: NDArray[Any]) -> None:
+        for level in range(len(self.levels) * bool(self._cache)):
+            for key in {_above(key, level) for key in _keys(change)}:
+                if (chunk := self._cache.get((level, key))) is not None:
+                    paint(chunk, cell_of(key), change.runs, labels, level)
 
 
-def _paint_chunk(chunk: NDArray[np.uint32], level: int, key: Key, change: Change) -> None:
-    runs, kept = runs_at(change.runs, level)
-    paint(chunk, Box(*key, key[0] + 1, key[1] + 1).finer(CHUNK[0]), runs, change.after[kept])
+def _keys(change: Change) -> set[Key]:
+    cells = (box.coarser(CHUNK[0]) for box in change.boxes)
+    return {key for c in cells for key in product(range(c.top, c.bottom), range(c.left, c.right))}
+
+
+def _above(key: Key, level: int) -> Key:
+    return key[0] >> level, key[1] >> level
 
 
 class _Level:

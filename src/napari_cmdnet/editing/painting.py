@@ -48,8 +48,10 @@ def in_window(state: State, change: Change, window: Box, is_fill: bool) -> Chang
     filled = int(change.before[0])
     box = state.bounds(filled) if is_fill and filled else None
     if box and (box & window) != box:
-        before = state.overlay.read(box)
-        return Change.between(before, np.where(before == filled, after[0], before), box)
+        runs = state.overlay.pixels_of(filled)
+        return Change(
+            runs, *(np.full(len(runs), label, after.dtype) for label in (filled, after[0]))
+        )
     return Change(change.runs, change.before, after)
 
 

@@ -1,5 +1,7 @@
 """Set operations on runs in raster order, which cost as much as a gland's outline, not its area."""
 
+from math import isqrt
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +12,9 @@ from napari_cmdnet.runs import ROW, START, STOP, Runs
 Keys = NDArray[np.int64]
 NONE: Runs = np.empty((0, 3), np.int32)
 _FAR = 2**62
+COMPACT = 1 << 22
+"""Pixels of a box that is cheap to read whole."""
+_CLUSTER = 1024
 
 
 def area(runs: Runs) -> int:
@@ -29,6 +34,21 @@ def of_box(box: Box) -> Runs:
 def of_points(points: NDArray[np.floating]) -> Runs:
     rows, columns = np.rint(points).astype(np.int32).T
     return union(np.stack((rows, columns, columns + 1), 1))
+
+
+def clusters(runs: Runs) -> list[Runs]:
+    """A set in parts whose boxes are compact, for an object's pieces may lie a slide apart."""
+    if not len(runs) or rle.bounds(runs).area <= COMPACT:
+        return [runs] if len(runs) else []
+    first = runs[:, START] // _CLUSTER
+    counts = (runs[:, STOP] - 1) // _CLUSTER - first + 1
+    pieces = runs.repeat(counts, 0)
+    columns = np.arange(len(pieces)) + (first - np.cumsum(counts) + counts).repeat(counts)
+    left = (columns * _CLUSTER)[:, None]
+    pieces[:, START:] = pieces[:, START:].clip(left, left + _CLUSTER)
+    cells = (pieces[:, ROW].astype(np.int64) // _CLUSTER << 32) + columns
+    order = np.argsort(cells, kind="stable")
+    return np.split(pieces[order], np.flatnonzero(np.diff(cells[order])) + 1)
 
 
 def _keys(runs: Runs) -> tuple[Keys, Keys]:
@@ -88,6 +108,12 @@ def grown(runs: Runs, margin: int = 1) -> Runs:
     """Dilated by a square."""
     wide = runs + np.array([0, -margin, margin], np.int32)
     return union(*(rle.moved(wide, rows, 0) for rows in range(-margin, margin + 1)))
+
+
+def grown_round(runs: Runs, radius: int) -> Runs:
+    """Dilated by a disk."""
+    reaches = ((rows, isqrt(radius**2 - rows**2)) for rows in range(-radius, radius + 1))
+    return union(*(runs + np.array([rows, -far, far], np.int32) for rows, far in reaches))
 
 
 def beside(runs: Runs) -> Runs:

@@ -17,7 +17,8 @@ from napari_cmdnet.editing.scene import Scene, runs_of
 from napari_cmdnet.editing.signs import RIM, Patch
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.runs import ROW, START, STOP
+from napari_cmdnet.runs import ROW, START
+from napari_cmdnet.storage.label_index import note_boxes
 
 __all__ = ["Doubt", "ReviewQueue"]
 
@@ -108,13 +109,7 @@ def _boxes(scene: Scene, monitor: Monitor) -> Iterable[tuple[int, Box]]:
     tiles = list(scene.box.tiles(_TILE, _TILE))
     for index, tile in enumerate(tiles):
         monitor.check()
-        runs, names = runs_of(scene.labels(tile & scene.box), tile & scene.box)
-        order = np.argsort(names, kind="stable")
-        labels, firsts = np.unique(names[order], return_index=True)
-        low, high = (end.reduceat(runs[order], firsts) for end in (np.minimum, np.maximum))
-        edges = np.stack((low[:, ROW], low[:, START], high[:, ROW] + 1, high[:, STOP]), 1)
-        for label, box in zip(labels.tolist(), map(Box._make, edges.tolist()), strict=True):
-            boxes[label] = boxes.get(label, box) | box
+        note_boxes(boxes, *runs_of(scene.labels(tile & scene.box), tile & scene.box))
         monitor.progress((index + 1) / len(tiles))
     return boxes.items()
 

@@ -64,12 +64,14 @@ class Scene:
     labels: Callable[[Box], NDArray[Any]]
     """The current labels, of any integer type; 0 is background."""
     bounds: Callable[[int], Box | None]
-    """A box that holds every pixel of a label. It may be too large. None if there is no pixel."""
+    """A box that holds every pixel of a label, and perhaps more. With None, it has no pixel."""
     next_label: Callable[[], int]
     """This label and all above it have never been used. Asking does not use it up."""
     maps: ModelMaps | None = None
     pixel_size: float | None = None
     """The side of a label pixel in µm."""
+    pixels: Callable[[int], Runs] | None = None
+    """Every pixel of a label, if there is a quicker way than reading all of its `bounds`."""
 
     @property
     def box(self) -> Box:

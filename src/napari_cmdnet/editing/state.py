@@ -1,35 +1,24 @@
 """The labels, and what the user has said of them, at one point of the journal."""
 
-import copy
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import shapely
 from numpy.typing import ArrayLike, NDArray
 
-from napari_cmdnet import runs as rle
 from napari_cmdnet.editing import outlines
 from napari_cmdnet.editing.entries import UNREVIEWED, Entry, Gland, Region
+from napari_cmdnet.editing.erasures import Erasures
 from napari_cmdnet.editing.layered_maps import layered
-from napari_cmdnet.editing.overlay import Overlay, paint
+from napari_cmdnet.editing.overlay import Overlay
 from napari_cmdnet.editing.scene import ModelMaps, Scene
-from napari_cmdnet.geometry import Box, Grid, Shape
-from napari_cmdnet.runs import Runs
+from napari_cmdnet.geometry import Box, Grid
 from napari_cmdnet.storage.prediction import Prediction
 from napari_cmdnet.storage.project import Subject
 from napari_cmdnet.storage.provenance import Provenance
 from napari_cmdnet.storage.pyramid import Pyramid
 from napari_cmdnet.storage.result import ResultArrays
-
-
-class Erasure(NamedTuple):
-    """Pixels that the user made background, in labels of `shape`."""
-
-    shape: Shape
-    box: Box
-    runs: Runs
 
 
 class State:
@@ -45,11 +34,14 @@ class State:
         """The base, then the runs that replaced regions of it."""
         self.glands: dict[int, Gland] = {}
         """Only those that were approved, corrected, deleted or given a class."""
+        self.trusted: set[int] = set()
+        """The labels whose outline is the user's word."""
         self.regions: tuple[Region, ...] = ()
-        self.erasures: list[Erasure] = []
+        self.erasures = Erasures()
         self.next_label = prediction.record.highest_label + 1
         """Undo does not lower it, so no label is used twice."""
         self.revision = 0
+        self._deleted: set[int] = set()
         self._outline: tuple[Any, Any] = None, None
 
     @property
@@ -96,10 +88,11 @@ class State:
         return Scene(
             self.grid.shape,
             self.overlay.read,
-            self.overlay.bounds,
+            self.overlay.extent,
             lambda: self.next_label,
             ModelMaps.of_result(arrays, Grid(self.grid.shape, arrays.shape)) if arrays else None,
             sum(size) / 2 if size else None,
+            self.overlay.pixels_of,
         )
 
     @property
@@ -117,20 +110,14 @@ class State:
 
     def erased(self, box: Box) -> NDArray[np.bool_]:
         """The pixels that the user has made background, whatever they are now."""
-        mask = np.zeros(box.shape, bool)
-        for shape, extent, runs in self.erasures:
-            part = outlines.rescaled(extent, shape, self.grid.shape) & box
-            if part.area:
-                values = outlines.resampled(partial(_ones, runs), shape, self.grid.shape, part)
-                mask[part.within(box)] |= values > 0
-        return mask
+        return self.erasures.mask(self.grid.shape, box)
 
     def summary(self) -> str:
-        glands = self.glands.values()
+        glands = [self.glands[label] for label in self.trusted]
         counts = {
             "approved": sum(gland.approved for gland in glands),
             "corrected": sum(gland.corrected for gland in glands),
-            "deleted": sum(gland.deleted for gland in glands),
+            "deleted": len(self._deleted),
             "approved region" + "s" * (len(self.regions) > 1): len(self.regions),
         }
         return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
@@ -139,7 +126,8 @@ class State:
         """A cheap copy that later edits do not reach."""
         twin = State(self.subject, self.predictions[0])
         twin.overlay, twin.predictions = self.overlay.copy(), self.predictions
-        twin.glands, twin.erasures = copy.copy(self.glands), copy.copy(self.erasures)
+        twin.glands, twin.erasures = self.glands.copy(), self.erasures.copy()
+        twin.trusted, twin._deleted = self.trusted.copy(), self._deleted.copy()
         twin.regions, twin.next_label, twin.revision = self.regions, self.next_label, self.revision
         return twin
 
@@ -160,8 +148,8 @@ class State:
         for change in entry.changes:
             self.overlay.push(change)
             self.next_label = max(self.next_label, int(change.after.max()) + 1)
-            if step.kind == "edit" and len(runs := change.runs[change.after == 0]):
-                self.erasures.append(Erasure(self.grid.shape, rle.bounds(runs), runs))
+            if step.kind == "edit" and not change.after.all():
+                self.erasures.add(self.grid.shape, change.runs[change.after == 0])
         self._set(step.glands)
         if step.added_regions or step.removed_regions:
             kept = (region for region in self.regions if region.id not in step.removed_regions)
@@ -173,7 +161,7 @@ class State:
             if self.overlay is not earlier[0]:
                 self.overlay.release()
             self.overlay, self.predictions, self.regions = earlier
-            del self.erasures[erasures:]
+            self.erasures.keep_first(erasures)
             self._set(glands)
 
         return take_back
@@ -181,13 +169,9 @@ class State:
     def _set(self, glands: dict[int, Gland]) -> None:
         self.revision += 1
         for label, gland in glands.items():
-            if gland == UNREVIEWED:
-                self.glands.pop(label, None)
-            else:
+            (self.trusted.add if gland.is_trusted else self.trusted.discard)(label)
+            (self._deleted.add if gland.deleted else self._deleted.discard)(label)
+            if gland.category or gland != UNREVIEWED:
                 self.glands[label] = gland
-
-
-def _ones(runs: Runs, box: Box) -> NDArray[np.uint32]:
-    values = np.zeros(box.shape, np.uint32)
-    paint(values, box, runs, np.ones(len(runs), np.uint32))
-    return values
+            else:
+                self.glands.pop(label, None)

@@ -15,6 +15,11 @@ CHUNK: Shape = (512, 512)
 _LOCKS = 61
 
 
+def cell_of(key: tuple[int, int]) -> Box:
+    """The pixels of a chunk of the usual size."""
+    return Box(*key, key[0] + 1, key[1] + 1).finer(CHUNK[0])
+
+
 class Chunks(Protocol):
     """Chunks by row and column. One that was never set is all zero."""
 

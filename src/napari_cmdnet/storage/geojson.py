@@ -32,7 +32,7 @@ _WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
 
 def write_geojson(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
     """One line of header, then one line for each object."""
-    header = json.dumps({"type": "FeatureCollection", **labels.record()}).encode()
+    header = json.dumps({"type": "FeatureCollection", **labels.record(path)}).encode()
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(header[:-1] + _FEATURES)
         for number, feature in enumerate(_features(labels, progress)):

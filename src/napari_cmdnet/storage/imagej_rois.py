@@ -34,7 +34,7 @@ _POINTS_PER_CURVE = 32
 
 
 def write_rois(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
-    record = labels.record()
+    record = labels.record(path)
     # A ZIP's comment may have no room for polygons. No run has an empty list of regions, so no
     # batch takes the shortened record for its own.
     cuts: list[dict[str, Any]] = [{"notes": {}}, {"regions": [], "ignored": []}]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from napari_cmdnet.files import is_stray
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.lazy import Computed
@@ -13,6 +14,7 @@ from napari_cmdnet.models.card import Labelling
 from napari_cmdnet.storage import pyramid, zarr_result
 from napari_cmdnet.storage.label_set import Progress
 from napari_cmdnet.storage.label_zarr import copy_labels
+from napari_cmdnet.storage.prediction import IMPORTED
 from napari_cmdnet.storage.provenance import Provenance
 from napari_cmdnet.storage.result import CERTAIN
 from napari_cmdnet.storage.zarr_result import ZarrResult
@@ -31,7 +33,7 @@ def store_imported(
         image_shape=source.shape,
         pixel_size=source.pixel_size,
         grid_shape=labels.shape,
-        model="imported",
+        model=IMPORTED,
         model_sha256=digest,
         objects=f"imported objects {digest[:6]}",  # each import is corrected apart
         tta=False,
@@ -55,7 +57,8 @@ def store_imported(
 
 def _digest(path: Path) -> str:
     digest = hashlib.sha256()
-    for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+    inside = (file for file in path.rglob("*") if file.is_file() and not is_stray(file.name))
+    for file in sorted(inside) if path.is_dir() else [path]:
         with file.open("rb") as opened:
             digest.update(hashlib.file_digest(opened, "sha256").digest())
     return digest.hexdigest()

@@ -1,13 +1,17 @@
-"""An append-only file of checksummed entries. A crash can only cut the last one short."""
+"""An append-only file of checksummed entries. A crash can only cut the last one short.
+
+A mark beside it says how far it had been saved, which tells a crash from an incomplete copy.
+"""
 
 import os
 import struct
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from napari_cmdnet.errors import StorageError
-from napari_cmdnet.files import replacing, writing
+from napari_cmdnet.files import refuse_newer, replacing, writing
 
 FORMAT_VERSION = 1
 _MAGIC = b"cmdnet journal\n"
@@ -25,17 +29,30 @@ class Contents(NamedTuple):
     """Whether what follows `end` is anything but an entry that a crash cut short."""
 
 
+def end_mark(path: Path) -> Path:
+    return path.with_suffix(".end")
+
+
+def mark_end(path: Path, end: int) -> None:
+    with replacing(end_mark(path), durable=False) as temporary:
+        temporary.write_text(f"{end}\n")
+
+
 def read_journal(path: Path) -> Contents:
+    marked, remedy = 0, f"Restore it from a backup, or delete {path.parent} to start afresh."
+    with suppress(OSError, ValueError):  # first, since another process may be appending
+        marked = int(end_mark(path).read_bytes())
     try:
         data = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
+        if marked:
+            raise StorageError(f"{path} is missing. {remedy}") from None
         return Contents([], 0, 0, False)
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) < len(_START) or not data.startswith(_MAGIC):
-        raise StorageError(f"{path} is damaged: it does not begin as a journal does.")
-    if data[len(_MAGIC)] > FORMAT_VERSION:
-        raise StorageError(f"{path} was written by a newer napari-cmdnet. Upgrade to open it.")
+        raise StorageError(f"{path} is damaged: it does not begin as a journal does. {remedy}")
+    refuse_newer(data[len(_MAGIC)], FORMAT_VERSION, path)
     entries, end, following = [], len(_START), b""
     while end + _FRAME <= len(data):
         length, checksum = _HEAD.unpack_from(data, end)
@@ -50,7 +67,17 @@ def read_journal(path: Path) -> Contents:
         entries.append(entry)
         end = stop
     # After a power cut, some file systems fill the part that was never written with zeros.
-    return Contents(entries, end, len(data), bool(following.strip(b"\0")))
+    return Contents(entries, end, len(data), end < marked or bool(following.strip(b"\0")))
+
+
+def rivals(path: Path) -> list[Path]:
+    """Copies with other edits, as a sync tool leaves when two computers have changed a file."""
+    found = []
+    with suppress(OSError):
+        for copy in sorted(path.parent.glob(f"{path.stem}?*{path.suffix}")):
+            if not path.read_bytes().startswith(copy.read_bytes()):
+                found.append(copy)
+    return found
 
 
 def append(path: Path, end: int, entries: list[bytes]) -> int:

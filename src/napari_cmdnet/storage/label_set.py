@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt, ValidationError
 
 from napari_cmdnet.errors import StorageError
+from napari_cmdnet.files import refuse_newer
 from napari_cmdnet.geometry import Grid, Shape
 from napari_cmdnet.models.card import Record, first_fault
 from napari_cmdnet.storage.provenance import KEY, Provenance, parse_provenance
@@ -65,17 +66,18 @@ class LabelSet:
             plane = self.labels[index] if index else self.labels
             yield z_and_t(index, self.stack_shape), plane, part
 
-    def record(self) -> dict[str, Any]:
+    def record(self, path: Path) -> dict[str, Any]:
+        """For a file at `path`."""
         export = _Export(
             format_version=FORMAT_VERSION,
             corrected=self.corrected,
             image_shape=self.image_shape,
             pixel_size=self.pixel_size,
         ).model_dump(mode="json")
-        made_by = {KEY: self.provenance.model_dump(mode="json")} if self.provenance else {}
-        if made_by and not self.tells_image_path:
-            made_by[KEY]["notes"]["image_path"] = None
-        return {EXPORT_KEY: export, **made_by}
+        if self.provenance is None:
+            return {EXPORT_KEY: export}
+        made_by = self.provenance.seen_from(path if self.tells_image_path else None)
+        return {EXPORT_KEY: export, KEY: made_by.model_dump(mode="json")}
 
 
 def z_and_t(index: tuple[int, ...], stack_shape: tuple[int, ...]) -> tuple[int, int]:
@@ -91,8 +93,7 @@ def export_record(record: Any, path: Path) -> dict[str, Any]:
     export = record.get(EXPORT_KEY) if isinstance(record, dict) else None
     if not isinstance(export, dict):
         return {}
-    if isinstance(version := export.get("format_version"), int) and version > FORMAT_VERSION:
-        raise StorageError(f"{path} was written by a newer napari-cmdnet. Upgrade to open it.")
+    refuse_newer(export.get("format_version"), FORMAT_VERSION, path)
     try:
         return dict(_Export.model_validate(export))
     except ValidationError as error:

@@ -29,7 +29,7 @@ def write_label_tiff(path: Path, labels: LabelSet, progress: Progress = unwatche
                 temporary,
                 labels.labels,
                 compressionargs={"level": _ZLIB_LEVEL},
-                metadata=labels.record(),
+                metadata=labels.record(path),
                 **_options(labels, 0),
             )
         else:
@@ -55,7 +55,7 @@ def _options(labels: LabelSet, level: int) -> dict[str, Any]:
 
 def _write_pyramid(path: Path, labels: LabelSet, progress: Progress) -> None:
     shapes = pyramid.level_shapes(labels.grid.shape)
-    metadata: dict[str, Any] = {"axes": "YX", "Description": json.dumps(labels.record())}
+    metadata: dict[str, Any] = {"axes": "YX", "Description": json.dumps(labels.record(path))}
     if size := _pixel_size(labels, 0):
         metadata |= {"PhysicalSizeY": size[0], "PhysicalSizeX": size[1]}  # OME's default is µm
     tiles = _Tiles(labels.labels)

@@ -1,7 +1,6 @@
 """Labels alone, as an OME-Zarr label image. `zarr_result` holds a run's labels with its maps."""
 
 import json
-import secrets
 import shutil
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from napari_cmdnet.errors import InputError, StorageError
-from napari_cmdnet.files import writing
+from napari_cmdnet.files import temporary_beside, writing
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.storage import pyramid
 from napari_cmdnet.storage.chunked import CHUNK, ChunkedArray
@@ -29,12 +28,12 @@ def write_label_zarr(path: Path, labels: LabelSet, progress: Progress = unwatche
         raise InputError("An OME-Zarr export holds one plane. Export a stack as TIFF.")
     if path.exists() and zarr_record(path) is None:
         raise StorageError(f"{path} exists and is not an export of labels. Choose another name.")
-    temporary, outdated = (path.with_name(f".{secrets.token_hex(8)}.tmp") for _ in range(2))
+    temporary, outdated = temporary_beside(path), temporary_beside(path)
     try:
         with writing(path):
             grid, size = labels.grid, labels.pixel_size
             create_image(temporary, "labels", grid, size, 1, "uint32", {"image-label": {}})
-            zarr.open_group(temporary).attrs[EXPORT_KEY] = labels.record()
+            zarr.open_group(temporary).attrs[EXPORT_KEY] = labels.record(path)
             shapes = enumerate(pyramid.level_shapes(grid.shape))
             copy_labels(labels.labels, [_level(temporary, *level) for level in shapes], progress)
             if path.exists():

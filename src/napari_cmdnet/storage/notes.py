@@ -39,12 +39,12 @@ class PackedMask(Record):
             bits = np.frombuffer(zlib.decompress(base64.b64decode(self.bits)), np.uint8)
             return np.unpackbits(bits)[: np.prod(self.shape)].reshape(self.shape).astype(bool)
         except (ValueError, zlib.error):
-            raise StorageError("The result's record of where its tissue is, is damaged.") from None
+            raise StorageError("A mask in the result's record is damaged.") from None
 
 
 class Notes(Record):
     image_path: str | None = None
-    """Where the image was when it was segmented."""
+    """Where the image was when it was segmented. Files store it as `portable_paths` says."""
     channel: int | None = None
     pixel_size_source: str = ""
     regions: tuple[NamedRegion, ...] = ()

@@ -14,7 +14,9 @@ from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.storage.planes import read_plane, write_plane
 from napari_cmdnet.storage.project import Versioned, read_record, write_record
 
-_TILE = 256
+_TILE, _STATISTICS = 256, "statistics.json"
+FOLDER = "pixels"
+REMEDY = "Open the image and restore its corrections, which copies its pixels again."
 
 
 class _Statistics(Versioned):
@@ -26,19 +28,20 @@ class PixelStore:
 
     def __init__(self, corrections_folder: Path, shape: Shape) -> None:
         self.shape = shape
-        self.folder = corrections_folder / "pixels" / f"{shape[0]}x{shape[1]}"
+        self.folder = corrections_folder / FOLDER / f"{shape[0]}x{shape[1]}"
 
     @cached_property
     def intensity(self) -> Intensity:
         """Of the whole image."""
-        return read_record(_Statistics, self.folder / "statistics.json").intensity
+        return read_record(_Statistics, self.folder / _STATISTICS).intensity
 
     def has(self, box: Box) -> bool:
-        return all(path.exists() for path, _ in self._tiles(box))
+        paths = (self.folder / _STATISTICS, *(path for path, _ in self._tiles(box)))
+        return all(map(Path.exists, paths))
 
     def keep(self, source: ImageSource, box: Box) -> None:
-        if not (self.folder / "statistics.json").exists():
-            write_record(_Statistics(intensity=source.intensity), self.folder / "statistics.json")
+        if not (self.folder / _STATISTICS).exists():
+            write_record(_Statistics(intensity=source.intensity), self.folder / _STATISTICS)
         for path, tile in self._tiles(box):
             if not path.exists():
                 write_plane(path, _read_at(source, self.shape, tile))
@@ -47,7 +50,7 @@ class PixelStore:
         """Rows, columns and channels."""
         pixels = None
         for path, tile in self._tiles(box):
-            values = read_plane(path).reshape(*tile.shape, -1)
+            values = read_plane(path, tile.shape, f"Delete it. {REMEDY}").reshape(*tile.shape, -1)
             if pixels is None:
                 pixels = np.empty((*box.shape, values.shape[2]), values.dtype)
             pixels[(tile & box).within(box)] = values[(tile & box).within(tile)]

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.errors import StorageError
 from napari_cmdnet.files import replacing
+from napari_cmdnet.geometry import Shape
 from napari_cmdnet.storage.zarr_chunks import ZSTD_LEVEL
 
 
@@ -25,10 +26,16 @@ def write_plane(path: Path, values: NDArray[Any]) -> None:
         )
 
 
-def read_plane(path: Path) -> NDArray[Any]:
+def read_plane(path: Path, shape: Shape, remedy: str = "Restore it from a backup.") -> NDArray[Any]:
     import tifffile
 
     try:
-        return tifffile.imread(path)
+        values = tifffile.imread(path)
+        if values.shape[:2] != shape:
+            raise ValueError("it has the wrong size")
+    except MemoryError:
+        raise
     except Exception as error:  # the codec and the parser each have their own errors
-        raise StorageError(f"{path} is missing or damaged: {error}.") from error
+        reason = getattr(error, "strerror", None) or error
+        raise StorageError(f"{path} is missing or damaged: {reason}. {remedy}") from error
+    return values

@@ -1,26 +1,30 @@
 """The labels that corrections start from, with the model's maps. A prediction never changes."""
 
 import secrets
+import shutil
 import threading
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet import runs as rle
 from napari_cmdnet.errors import StorageError
-from napari_cmdnet.files import writing
+from napari_cmdnet.files import link_tree, writing
 from napari_cmdnet.geometry import Box, Grid
-from napari_cmdnet.storage.chunked import CHUNK, ChunkedArray
+from napari_cmdnet.storage.chunked import CHUNK, ChunkedArray, cell_of
+from napari_cmdnet.storage.label_index import LabelIndex
 from napari_cmdnet.storage.planes import read_plane, write_plane
 from napari_cmdnet.storage.project import Versioned, read_record, write_record
 from napari_cmdnet.storage.provenance import Provenance
 from napari_cmdnet.storage.pyramid import Pyramid
 from napari_cmdnet.storage.result import ResultArrays
-from napari_cmdnet.storage.zarr_result import ZarrResult, link_tree
+from napari_cmdnet.storage.zarr_result import ZarrResult
 
-_RECORD, _ZARR = "run.json", "result.ome.zarr"
+RECORD, ZARR = "run.json", "result.ome.zarr"
+IMPORTED = "imported"
+"""In place of a model's name, for a slide's labels from another program."""
 
 
 class PredictionRecord(Versioned):
@@ -43,12 +47,13 @@ class Prediction:
         labels: Pyramid | None = None,
         arrays: ResultArrays | None = None,
         folder: Path | None = None,
+        id: str | None = None,
     ) -> None:
         self.record, self.folder = record, folder
-        self.id = folder.name if folder else secrets.token_hex(8)
+        self.id = id or new_id()
+        self.index = LabelIndex()
         self._planes = (labels, arrays) if labels else None
-        self._boxes: dict[int, Box] = {}
-        self._indexed: set[tuple[int, int]] = set()
+        self._is_indexed = False
         self._lock = threading.RLock()
 
     @classmethod
@@ -70,7 +75,7 @@ class Prediction:
         return cls(record, [_whole(labels)], arrays)
 
     @classmethod
-    def of_slide(cls, result: ZarrResult) -> "Prediction":
+    def of_slide(cls, result: ZarrResult, id: str | None = None) -> "Prediction":
         record = PredictionRecord(
             image_shape=result.provenance.image_shape,
             shape=result.provenance.grid_shape,
@@ -79,11 +84,11 @@ class Prediction:
             provenance=result.provenance,
             rate_stride=result.rate_stride,
         )
-        return cls(record, result.labels, result)
+        return cls(record, result.labels, result, id=id)
 
     @classmethod
     def stored(cls, folder: Path) -> "Prediction":
-        return cls(read_record(PredictionRecord, folder / _RECORD), folder=folder)
+        return cls(read_record(PredictionRecord, folder / RECORD), folder=folder, id=folder.name)
 
     @property
     def grid(self) -> Grid:
@@ -98,51 +103,66 @@ class Prediction:
         """The maps, on the model's grid."""
         return self._loaded()[1]
 
+    @property
+    def has_whole_objects(self) -> bool:
+        """Whether each label is in one piece, as the engine makes them on a slide."""
+        provenance = self.record.provenance
+        return self.record.is_slide and provenance is not None and provenance.model != IMPORTED
+
     def chunk(self, level: int, key: tuple[int, int]) -> NDArray[np.uint32]:
-        """A copy of one chunk of labels. Reading it also notes where its labels lie."""
-        cell = Box(*key, key[0] + 1, key[1] + 1).finer(CHUNK[0])
-        labels = self.labels[level].read(cell)
-        with self._lock:
-            if level == 0 and key not in self._indexed:
-                runs, begins = rle.split(rle.of_mask(labels > 0), values := labels[labels > 0])
-                note_boxes(self._boxes, rle.moved(runs, cell.top, cell.left), values[begins])
-                self._indexed.add(key)
+        """A copy of one chunk of labels."""
+        labels = self.labels[level].read(cell_of(key))
+        if level == 0 and self.has_whole_objects:
+            with self._lock:
+                self.index.note(key, labels, cell_of(key))
         return labels
 
     def box_of(self, label: int) -> Box | None:
-        """Quick for a label that has been read. On a slide, each label is in one piece."""
-        whole = Box.of(self.record.shape)
-        while 0 < label <= self.record.highest_label:
-            known = self._boxes.get(label) if self.record.is_slide else None
-            cells = (known.grown(1) & whole if known else whole).tiles(*CHUNK)
+        """A whole object is followed from where it was seen; others need one pass over all."""
+        whole, boxes = Box.of(self.record.shape), self.index.boxes
+        while not self._is_indexed and 0 < label <= self.record.highest_label:
+            seen = boxes.get(label) if self.has_whole_objects else None
+            cells = (seen.grown(1) & whole if seen else whole).tiles(*CHUNK)
             keys = ((cell.top // CHUNK[0], cell.left // CHUNK[1]) for cell in cells)
-            unread = [key for key in keys if key not in self._indexed]
-            if not unread:
+            if not (unread := [key for key in keys if key not in self.index]):
+                self._is_indexed = seen is None
                 break
             for key in unread:
-                self.chunk(0, key)
-                if self.record.is_slide and label in self._boxes:
+                with self._lock:
+                    self.index.note(key, self.labels[0].read(cell_of(key)), cell_of(key))
+                if self.has_whole_objects and label in boxes:
                     break
-        return self._boxes.get(label)
+        return boxes.get(label)
 
-    def save(self, folder: Path) -> None:
-        """The record is written last, so a prediction that has one is whole."""
+    def save(self, folder: Path, is_needed: bool = True) -> None:
+        """The record is written last, so a prediction that has one is whole.
+
+        Of one that no undo or redo can reach, the journal needs only the record.
+        """
         if folder == self.folder:
             return
-        labels, arrays = self._loaded()
-        if isinstance(arrays, ZarrResult) and self.record.is_slide:
-            with writing(folder):
-                link_tree(arrays.path, folder / _ZARR)
-            if ZarrResult(arrays.path).provenance.digest != arrays.provenance.digest:
-                raise StorageError(f"{arrays.path} was replaced while it was being corrected.")
-        else:
-            write_plane(folder / "labels.tif", labels[0][...])
-            for name, plane in _maps(arrays).items():
-                write_plane(folder / f"{name}.tif", plane[...])
-        write_record(self.record, folder / _RECORD)
+        if is_needed:
+            self._save_planes(folder)
+        write_record(self.record, folder / RECORD)
         self.folder = folder
         if self.record.is_slide:
             self.release()
+
+    def _save_planes(self, folder: Path) -> None:
+        labels, arrays = self._loaded()
+        if not (isinstance(arrays, ZarrResult) and self.record.is_slide):
+            write_plane(folder / "labels.tif", labels[0][...])
+            for name, plane in _maps(arrays).items():
+                write_plane(folder / f"{name}.tif", plane[...])
+        elif arrays.path != folder / ZARR:
+            with writing(folder):
+                link_tree(arrays.path, folder / ZARR)
+            if ZarrResult(folder / ZARR).provenance.digest != arrays.provenance.digest:
+                shutil.rmtree(folder / ZARR, ignore_errors=True)
+                raise StorageError(
+                    f"{arrays.path} was replaced while it was being corrected. "
+                    "Segment the slide as before, and saving will go on."
+                )
 
     def release(self) -> None:
         """Free the memory of planes that can be read again."""
@@ -160,28 +180,36 @@ class Prediction:
     def _read(self, folder: Path) -> tuple[Pyramid, ResultArrays | None]:
         record = self.record
         if record.is_slide:
-            result = ZarrResult(folder / _ZARR)
+            result = ZarrResult(folder / ZARR)
             return result.labels, result
         arrays = None
         if record.provenance:
             arrays = ResultArrays(record.provenance.grid_shape, record.rate_stride)
             arrays.done = [Box(*box) for box in record.done]
             for name, plane in _maps(arrays).items():
-                plane.chunks[0, 0] = read_plane(folder / f"{name}.tif")
-        return [_whole(read_plane(folder / "labels.tif"))], arrays
+                plane.chunks = _OnDemand(folder / f"{name}.tif", plane.box)
+        return [_whole(read_plane(folder / "labels.tif", record.shape))], arrays
 
 
-def note_boxes(boxes: dict[int, Box], runs: rle.Runs, labels: NDArray[Any]) -> None:
-    """Widen each label's box to hold its runs."""
-    order = np.argsort(labels, kind="stable")
-    names, firsts = np.unique(labels[order], return_index=True)
-    if len(names):
-        lows = np.minimum.reduceat(runs[order], firsts).tolist()
-        highs = np.maximum.reduceat(runs[order], firsts).tolist()
-        for name, low, high in zip(names.tolist(), lows, highs, strict=True):
-            if name:
-                box = Box(low[rle.ROW], low[rle.START], high[rle.ROW] + 1, high[rle.STOP])
-                boxes[name] = boxes.get(name, box) | box
+class _OnDemand:
+    """The one chunk of a map, which most readers of a project never ask for."""
+
+    def __init__(self, path: Path, box: Box) -> None:
+        self._path, self._box = path, box
+
+    @cached_property
+    def _values(self) -> NDArray[Any]:
+        return read_plane(self._path, self._box.shape)
+
+    def get(self, key: tuple[int, int], /) -> NDArray[Any]:
+        return self._values
+
+    def __setitem__(self, key: tuple[int, int], chunk: NDArray[Any], /) -> None:
+        raise TypeError("A prediction's maps never change.")
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
 
 
 def _whole(values: NDArray[Any]) -> ChunkedArray:

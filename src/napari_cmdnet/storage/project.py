@@ -1,6 +1,9 @@
 """The project folder: corrections, what they were made on, and fine-tuned models."""
 
 import json
+import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -8,12 +11,15 @@ from typing import TypeVar
 from pydantic import Field, ValidationError
 
 from napari_cmdnet.errors import StorageError
-from napari_cmdnet.files import replacing
+from napari_cmdnet.files import refuse_newer, replacing
 from napari_cmdnet.models.card import Record, first_fault
+from napari_cmdnet.storage.journal import end_mark
 from napari_cmdnet.storage.locations import default_project, models_folder
 
 FORMAT_VERSION = 1
 MARKER, SUBJECT, JOURNAL = "project.json", "image.json", "journal.bin"
+_OWN_NAME = re.compile(r"[0-9a-z]+-[0-9a-z]+(-slide)?")
+"""Not "NAME (conflicted copy)", "NAME 2" or "NAME-LAPTOP", which would count an image twice."""
 
 
 class Versioned(Record):
@@ -39,20 +45,20 @@ class Subject(Versioned):
     first_run: str = Field(pattern=r"^[0-9a-f]+$")
 
 
-def read_record(kind: type[Stored], path: Path) -> Stored:
+def read_record(
+    kind: type[Stored], path: Path, remedy: str = "Restore it from a backup."
+) -> Stored:
     try:
         fields = json.loads(path.read_bytes())
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
-        raise StorageError(f"{path} is damaged: {error}.") from None
-    version = fields.get("format_version") if isinstance(fields, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise StorageError(f"{path} was written by a newer napari-cmdnet. Upgrade to open it.")
+        raise StorageError(f"{path} is damaged: {error}. {remedy}") from None
+    refuse_newer(isinstance(fields, dict) and fields.get("format_version"), FORMAT_VERSION, path)
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        raise StorageError(f"{path} is damaged: {first_fault(error)}.") from None
+        raise StorageError(f"{path} is damaged: {first_fault(error)}. {remedy}") from None
 
 
 def write_record(record: Versioned, path: Path) -> None:
@@ -61,7 +67,15 @@ def write_record(record: Versioned, path: Path) -> None:
 
 
 def is_project(path: Path) -> bool:
-    return (path / MARKER).is_file()
+    return (path / MARKER).is_file() or bool(Project(path).corrected())
+
+
+def last_saved(folder: Path) -> float | None:
+    """When a set of corrections was last written to, or None if it never was."""
+    for path in (folder / JOURNAL, end_mark(folder / JOURNAL)):
+        with suppress(OSError):
+            return path.stat().st_mtime
+    return None
 
 
 @dataclass(frozen=True)
@@ -78,8 +92,8 @@ class Project:
         folder = (default_project() if path is None else Path(path)).expanduser().absolute()
         if folder.is_file():
             raise StorageError(f"{folder} is a file, and a project is a folder.")
-        if is_project(folder):
-            read_record(Versioned, folder / MARKER)
+        if (folder / MARKER).is_file():
+            read_record(Versioned, folder / MARKER, "Delete it: it holds only a version number.")
         return cls(folder)
 
     @property
@@ -87,14 +101,23 @@ class Project:
         return models_folder(self.path)
 
     def create(self) -> None:
-        if not is_project(self.path):
+        if not (self.path / MARKER).is_file():
             write_record(Versioned(), self.path / MARKER)
 
     def folder_for(self, identity: str, kind: str) -> Path:
         """Where the corrections of one kind of object in one image go."""
         return self.path / "corrections" / f"{identity}-{kind}"
 
-    def corrected(self, identity: str = "*") -> list[Path]:
+    def corrected(self, identity: str = "") -> list[Path]:
         """The folder of each set of corrections, or of those of one image; the latest first."""
-        journals = (self.path / "corrections").glob(f"{identity}-*/{JOURNAL}")
-        return [path.parent for path in sorted(journals, key=lambda p: (-p.stat().st_mtime, p))]
+        parent = self.path / "corrections"
+        try:
+            names = os.listdir(parent)  # noqa: PTH208
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise StorageError(f"Cannot read {parent}: {error.strerror}.") from None
+        start = f"{identity}-" if identity else ""
+        own = (parent / n for n in names if n.startswith(start) and _OWN_NAME.fullmatch(n))
+        saved = [(-time, folder) for folder in own if (time := last_saved(folder)) is not None]
+        return [folder for _, folder in sorted(saved)]

@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ValidationError
 
 from napari_cmdnet.errors import StorageError
+from napari_cmdnet.files import refuse_newer
 from napari_cmdnet.geometry import Grid
 from napari_cmdnet.models.card import Labelling, Record, first_fault
 from napari_cmdnet.storage.notes import Notes, Vertices
+from napari_cmdnet.storage.portable_paths import located, portable
 
 FORMAT_VERSION = 1
 KEY = "cmdnet"
@@ -53,11 +56,25 @@ class Provenance(Record):
         fields = self.model_dump(mode="json", exclude={"image", "notes", *ignored})
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
+    def seen_from(self, result: Path | None) -> Self:
+        """As a file at `result` stores it; with None, without any path."""
+        return self._with_path(lambda image: portable(image, result) if result else None)
+
+    def _with_path(self, convert: Callable[[str], str | None]) -> Self:
+        if not (image := self.notes.image_path):
+            return self
+        path = convert(image)
+        # JSON cannot hold a name whose bytes are not UTF-8.
+        notes = self.notes.model_copy(
+            update={"image_path": path if str(path).isprintable() else None}
+        )
+        return self.model_copy(update={"notes": notes})
+
 
 def parse_provenance(fields: Any, path: Path) -> Provenance:
-    if isinstance(fields, dict) and fields.get("format_version", 0) > FORMAT_VERSION:
-        raise StorageError(f"{path} was written by a newer napari-cmdnet. Upgrade to open it.")
+    """The record of the file at `path`."""
+    refuse_newer(isinstance(fields, dict) and fields.get("format_version"), FORMAT_VERSION, path)
     try:
-        return Provenance.model_validate(fields)
+        return Provenance.model_validate(fields)._with_path(lambda image: located(image, path))
     except ValidationError as error:
         raise StorageError(f"The record in {path} is damaged: {first_fault(error)}.") from None

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from napari_cmdnet.errors import InputError, StorageError
-from napari_cmdnet.files import replacing
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.files import refuse_newer, replacing
 from napari_cmdnet.geometry import Shape
 from napari_cmdnet.images.formats import stem_of
 from napari_cmdnet.storage.drawings import Drawing
@@ -117,8 +117,7 @@ def _is_export(path: Path) -> bool:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     version = head.partition(f'"{_KEY}": '.encode())[2].partition(b",")[0]
-    if version.isdigit() and int(version) > FORMAT_VERSION:
-        raise StorageError(f"{path} was written by a newer napari-cmdnet. Upgrade to open it.")
+    refuse_newer(version.isdigit() and int(version), FORMAT_VERSION, path)
     return b'"cmdnet_export"' in head
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from napari_cmdnet import runs as rle
 from napari_cmdnet.geometry import Box, Grid
 from napari_cmdnet.runs import ROW, START, STOP, Runs, components
+from napari_cmdnet.storage.label_index import label_runs
 from napari_cmdnet.storage.label_set import Progress, unwatched
 
 Polygon = list[NDArray[Any]]
@@ -57,13 +58,8 @@ class Outlines:
             runs, labels = runs[~is_complete], labels[~is_complete]
 
     def _runs(self, band: Box) -> tuple[Runs, NDArray[np.uint32]]:
-        found = []
-        for tile in (cell & band for cell in band.tiles(_BAND, _TILE_WIDTH)):
-            values = np.require(self._labels[tile.slices], np.uint32, ["C", "W"]).ravel()
-            rows = np.full((tile.shape[0], 3), (0, tile.left, tile.right), np.int32)
-            rows[:, ROW] = np.arange(tile.top, tile.bottom)
-            runs, begins = rle.split(rows if values.any() else rows[:0], values)
-            found.append((runs, values[begins]))
+        tiles = (cell & band for cell in band.tiles(_BAND, _TILE_WIDTH))
+        found = [label_runs(self._labels[tile.slices], tile) for tile in tiles]
         return np.concatenate([runs for runs, _ in found]), np.concatenate([n for _, n in found])
 
     def _traced(self, runs: Runs, labels: NDArray[Any]) -> Iterator[tuple[int, list[Polygon]]]:

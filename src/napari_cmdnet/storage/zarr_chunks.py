@@ -3,6 +3,7 @@
 Zarr's own calls share one event loop, which sixteen threads would queue for.
 """
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,38 +14,45 @@ from numpy.typing import DTypeLike, NDArray
 
 from napari_cmdnet.errors import StorageError
 from napari_cmdnet.files import replacing
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.storage.chunked import CHUNK
+from napari_cmdnet.storage.chunked import CHUNK, cell_of
 
 ZSTD_LEVEL = 1
+Key = tuple[int, int]
 
 
 class ZarrChunks:
     """`folder` is asked anew each time, because a result is renamed when it is finished."""
 
-    def __init__(self, folder: Callable[[], Path], dtype: DTypeLike) -> None:
-        self._folder = folder
+    def __init__(
+        self,
+        folder: Callable[[], Path],
+        dtype: DTypeLike,
+        was_written: Callable[[Key], bool] = lambda key: False,
+    ) -> None:
+        """To Zarr a chunk without a file is empty, so only `was_written` tells that one is lost."""
+        self._folder, self._was_written = folder, was_written
         self._dtype = np.dtype(dtype).newbyteorder("<")
 
-    def _path(self, key: tuple[int, int]) -> Path:
+    def _path(self, key: Key) -> Path:
         return self._folder() / f"{key[0]}/{key[1]}"
 
-    def get(self, key: tuple[int, int], /) -> NDArray[Any] | None:
+    def get(self, key: Key, /) -> NDArray[Any] | None:
         path, chunk = self._path(key), np.empty(CHUNK, self._dtype)
         try:
             decoded = imagecodecs.zstd_decode(path.read_bytes(), out=chunk.data.cast("B"))
             if len(decoded) != chunk.nbytes:
                 raise OSError("it ends early")
-        except FileNotFoundError:
-            return None
         except (OSError, imagecodecs.ZstdError) as error:
+            if isinstance(error, FileNotFoundError) and not self._was_written(key):
+                return None
+            reason = getattr(error, "strerror", None) or error
             raise StorageError(
-                f"Cannot read {path}, which holds {_place(key)}: {error}. "
-                "Delete this result and segment again."
+                f"Cannot read {path}, which holds {cell_of(key)}: {reason}. "
+                "Restore it from a backup, or delete this result and segment again."
             ) from error
         return chunk
 
-    def __setitem__(self, key: tuple[int, int], chunk: NDArray[Any], /) -> None:
+    def __setitem__(self, key: Key, chunk: NDArray[Any], /) -> None:
         values: Any = chunk.astype(self._dtype, copy=False)
         data = imagecodecs.zstd_encode(values, level=ZSTD_LEVEL)
         try:
@@ -52,10 +60,14 @@ class ZarrChunks:
                 temporary.write_bytes(data)
         except StorageError as error:
             raise StorageError(
-                f"{error} That is {_place(key)} of the result. "
+                f"{error} That is {cell_of(key)} of the result. "
                 "Finished tiles are kept: run again to go on from there."
             ) from error
 
 
-def _place(key: tuple[int, int]) -> Box:
-    return Box(*key, key[0] + 1, key[1] + 1).finer(CHUNK[0])
+def stored_keys(folder: Path) -> list[Key]:
+    def numbered(parent: Path) -> list[int]:
+        names = os.listdir(parent) if parent.is_dir() else ()  # noqa: PTH208
+        return [int(name) for name in names if name.isdecimal()]
+
+    return [(row, column) for row in numbered(folder) for column in numbered(folder / str(row))]

@@ -5,7 +5,6 @@ always whole. Only the network's maps are checkpointed: labelling them again is 
 """
 
 import json
-import os
 import shutil
 import threading
 from collections.abc import Iterator
@@ -13,21 +12,27 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
+from pydantic import NonNegativeInt, PositiveInt, ValidationError
 
 from napari_cmdnet.errors import StorageError
-from napari_cmdnet.files import replacing, writing
+from napari_cmdnet.files import link_tree, replacing, writing
 from napari_cmdnet.geometry import Box, Shape
+from napari_cmdnet.models.card import Record, first_fault
 from napari_cmdnet.storage.chunked import CHUNK, ChunkedArray
+from napari_cmdnet.storage.notes import PackedMask
 from napari_cmdnet.storage.provenance import KEY, Provenance, parse_provenance
 from napari_cmdnet.storage.pyramid import Pyramid, level_shapes
 from napari_cmdnet.storage.result import Maps, ResultArrays
-from napari_cmdnet.storage.zarr_chunks import ZarrChunks
+from napari_cmdnet.storage.zarr_chunks import Key, ZarrChunks, stored_keys
 
 SUFFIX = ".ome.zarr"
 PARTIAL = ".partial"
-_METADATA, _LOG, _LOCK = "zarr.json", "tiles.log", "run.lock"
+_METADATA, _LOG = "zarr.json", "tiles.log"
+_CLAIM = "run.lock"
+"""Marks an unfinished result as ours before it has a record."""
 # Long enough for the system to release the lock of a worker that has just been killed.
 _LOCK_SECONDS = 2
 _CHUNK_FOLDERS = {
@@ -38,40 +43,86 @@ _CHUNK_FOLDERS = {
 }
 
 
+class _Contents(Record):
+    """The record, but for its provenance."""
+
+    rate_stride: PositiveInt | None = None
+    count: NonNegativeInt | None = None
+    tiles: tuple[tuple[int, int, int, int], ...] = ()
+    chunks: dict[str, PackedMask] = {}  # noqa: RUF012
+    """Which chunks of each folder have a file, once the run has finished."""
+
+
 class ZarrResult(ResultArrays):
     def __init__(self, path: Path) -> None:
         """Open a result, finished or not."""
-        record = _record(path)
-        if record is None:
+        if (record := _record(path)) is None:
+            if not path.exists():
+                raise StorageError(f"There is no result {path}.")
             raise StorageError(f"{path} is not a napari-cmdnet result, or its record is damaged.")
         self.path = path
-        self.provenance = parse_provenance(record.get("provenance"), path)
-        self.count: int | None = record.get("count")
+        self.provenance = parse_provenance(record.pop("provenance", None), path)
+        try:
+            contents = _Contents.model_validate(record)
+        except ValidationError as error:
+            raise StorageError(f"The record in {path} is damaged: {first_fault(error)}.") from None
+        self.count = contents.count
         """The number of objects; None until the run has finished."""
+        self._written = {folder: mask.unpacked() for folder, mask in contents.chunks.items()}
+        self._chunk_grids: dict[str, Shape] = {}
         self._logging = threading.Lock()
-        super().__init__(self.provenance.grid_shape, record.get("rate_stride"))
-        self.done = [Box(*box) for box in record.get("tiles", ())]
+        super().__init__(self.provenance.grid_shape, contents.rate_stride)
+        self.done = [Box(*box) for box in contents.tiles]
         with suppress(FileNotFoundError):
-            for line in (path / _LOG).read_text().split("\n")[:-1]:  # the last may be torn
+            for line in (path / _LOG).read_bytes().split(b"\n")[:-1]:  # the last may be torn
                 with suppress(ValueError, TypeError):
                     self.done.append(Box(*map(int, line.split())))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether no chunk has gone missing, as in a copy that was interrupted."""
+        return all((self._present(folder) >= mask).all() for folder, mask in self._written.items())
 
     def _pyramid(self, name: str, shape: Shape, dtype: DTypeLike) -> Pyramid:
         def array(level: int, shape: Shape) -> ChunkedArray:
             folder = _CHUNK_FOLDERS[name].format(level)
-            return ChunkedArray(shape, dtype, CHUNK, ZarrChunks(lambda: self.path / folder, dtype))
+            self._chunk_grids[folder] = Box.of(shape).coarser(CHUNK[0]).shape
+            chunks = ZarrChunks(
+                lambda: self.path / folder, dtype, lambda key: self._is_lost(folder, key)
+            )
+            return ChunkedArray(shape, dtype, CHUNK, chunks)
 
         return [array(*level) for level in enumerate(level_shapes(shape))]
+
+    def _is_lost(self, folder: str, key: Key) -> bool:
+        """Not if another run has taken this one's place, which a layer may still show."""
+        if folder not in self._written or not self._written[folder][key]:
+            return False
+        return ZarrResult(self.path).provenance.digest == self.provenance.digest
+
+    def _present(self, folder: str) -> NDArray[np.bool_]:
+        mask = np.zeros(self._chunk_grids[folder], bool)
+        for row, column in stored_keys(self.path / folder):
+            mask[row : row + 1, column : column + 1] = True
+        return mask
 
     def write_maps(self, box: Box, maps: Maps) -> None:
         super().write_maps(box, maps)
         with self._logging, writing(self.path / _LOG), (self.path / _LOG).open("a") as log:
             log.write(" ".join(map(str, box)) + "\n")
 
-    def write_record(self) -> None:
-        _write_record(self.path, self.provenance, self.rate_stride, self.done, self.count)
+    def finish(self) -> None:
         with writing(self.path):
-            (self.path / _LOG).unlink(missing_ok=True)
+            self._written = {folder: self._present(folder) for folder in self._chunk_grids}
+            contents = _Contents(
+                rate_stride=self.rate_stride,
+                count=self.count,
+                tiles=tuple(sorted(set(self.done))),
+                chunks={folder: PackedMask.of(mask) for folder, mask in self._written.items()},
+            )
+            _write_record(self.path, self.provenance, contents)
+            for name in (_LOG, _CLAIM):
+                (self.path / name).unlink(missing_ok=True)
 
 
 def partial_of(path: Path) -> Path:
@@ -84,7 +135,7 @@ def is_result(path: Path) -> bool:
 
 def finished_result(path: Path) -> ZarrResult | None:
     result = ZarrResult(path) if is_result(path) else None
-    return result if result and result.count is not None else None
+    return result if result and result.count is not None and result.is_whole else None
 
 
 @contextmanager
@@ -93,29 +144,45 @@ def producing(path: Path, provenance: Provenance, rate_stride: int | None) -> It
 
     The caller sets its `count`. It then replaces `path`, which is untouched until then.
     """
-    if path.exists() and not is_result(path):
-        raise StorageError(f"{path} exists and is not a napari-cmdnet result. Choose another name.")
-    partial = partial_of(path)
-    if any(partial.glob("*")) and not ((partial / _LOCK).exists() or is_result(partial)):
-        raise StorageError(f"{partial} is in the way, and is not a napari-cmdnet result.")
-    with writing(partial):
-        partial.mkdir(parents=True, exist_ok=True)
+    partial, outdated = partial_of(path), path.with_name(f".{path.name}.old")
+    with _locked(path):
+        if path.exists() and not is_result(path):
+            raise StorageError(
+                f"{path} exists and is not a napari-cmdnet result, or its record is damaged. "
+                "Remove it, or choose another name."
+            )
+        if any(partial.glob("[!.]*")) and not ((partial / _CLAIM).exists() or is_result(partial)):
+            raise StorageError(f"{partial} is in the way, and is not a napari-cmdnet result.")
+        with writing(partial):
+            partial.mkdir(exist_ok=True)
+            (partial / _CLAIM).touch()
+            result = _prepared(partial, path, provenance, rate_stride)
+        yield result
+        result.finish()
+        with writing(path):
+            if path.exists():
+                shutil.rmtree(outdated, ignore_errors=True)
+                path.rename(outdated)
+            result.path = partial.rename(path)
+            shutil.rmtree(outdated, ignore_errors=True)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The lock lies beside the result, so that it holds while the result is renamed."""
+    file = path.with_name(f".{path.name}.lock")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(partial / _LOCK).acquire(_LOCK_SECONDS)
+            lock = FileLock(file).acquire(_LOCK_SECONDS)
         except Timeout:
             raise StorageError(f"Another run is writing {path}. Wait for it to end.") from None
     with lock:
-        with writing(partial):
-            result = _prepared(partial, path, provenance, rate_stride)
-        yield result
-        result.write_record()
-    with writing(path):
-        (partial / _LOCK).unlink(missing_ok=True)
-        outdated = path.with_name(f".{path.name}.{os.getpid()}.old")
-        if path.exists():
-            path.rename(outdated)
-        result.path = partial.rename(path)
-        shutil.rmtree(outdated, ignore_errors=True)
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows, releasing the lock removes it
+                file.unlink()
 
 
 def _prepared(partial: Path, path: Path, provenance: Provenance, stride: int | None) -> ZarrResult:
@@ -123,14 +190,15 @@ def _prepared(partial: Path, path: Path, provenance: Provenance, stride: int | N
 
     def reusable(folder: Path) -> ZarrResult | None:
         earlier = ZarrResult(folder) if is_result(folder) else None
-        return (
-            earlier
-            if earlier and earlier.provenance.maps_digest == provenance.maps_digest
-            else None
-        )
+        is_alike = earlier and earlier.provenance.maps_digest == provenance.maps_digest
+        return earlier if earlier and is_alike and earlier.is_whole else None
+
+    def note(earlier: ZarrResult | None) -> None:
+        tiles = tuple(sorted(set(earlier.done))) if earlier else ()
+        _write_record(partial, provenance, _Contents(rate_stride=stride, tiles=tiles))
 
     if earlier := reusable(partial):
-        _write_record(partial, provenance, stride, earlier.done, None)
+        note(earlier)
         for folder in partial.glob(_CHUNK_FOLDERS["labels"].format("*")):
             shutil.rmtree(folder)
         for leftover in partial.rglob(".*.tmp"):
@@ -146,21 +214,9 @@ def _prepared(partial: Path, path: Path, provenance: Provenance, stride: int | N
             for name in ("object", "contour", "rate"):
                 for folder in path.glob(_CHUNK_FOLDERS[name].format("*")):
                     link_tree(folder, partial / folder.relative_to(path))
-        _write_record(partial, provenance, stride, earlier.done if earlier else [], None)
+        note(earlier)
     (partial / _LOG).unlink(missing_ok=True)
     return ZarrResult(partial)
-
-
-def link_tree(source: Path, target: Path) -> None:
-    """Copy chunks as hard links where the disk can. Chunks are replaced, never changed in place."""
-
-    def link(file: str, copy: str) -> None:
-        try:
-            os.link(file, copy)
-        except OSError:
-            shutil.copyfile(file, copy)
-
-    shutil.copytree(source, target, copy_function=link, dirs_exist_ok=True)
 
 
 def _record(path: Path) -> dict[str, Any] | None:
@@ -170,15 +226,11 @@ def _record(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def _write_record(
-    path: Path, provenance: Provenance, stride: int | None, done: list[Box], count: int | None
-) -> None:
+def _write_record(path: Path, provenance: Provenance, contents: _Contents) -> None:
     metadata = json.loads((path / _METADATA).read_bytes())
     metadata["attributes"][KEY] = {
-        "provenance": provenance.model_dump(mode="json"),
-        "rate_stride": stride,
-        "count": count,
-        "tiles": sorted(set(done)),
+        "provenance": provenance.seen_from(path).model_dump(mode="json"),
+        **contents.model_dump(mode="json"),
     }
     with replacing(path / _METADATA) as temporary:
         temporary.write_text(json.dumps(metadata), "utf-8")

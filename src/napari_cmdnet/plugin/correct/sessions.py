@@ -116,8 +116,8 @@ class Sessions(QObject):
         self._take_over_undo()
         if frame.layer.ndim > 2 and planes.is_in_memory(frame.layer):
             self._share_labels(session, int(frame.layer.data.max()) + 1)
-        if corrections.damage:
-            show_error(f"{corrections.damage} A copy of the file is kept beside it.")
+        if damage := corrections.damage:
+            show_error(damage)
         self.listed.emit()
         return session
 

@@ -1,0 +1,73 @@
+"""The pixels that the user has made background, which outlive a run on another grid."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_cmdnet import runs as rle
+from napari_cmdnet.editing import outlines, pixels
+from napari_cmdnet.editing.overlay import paint
+from napari_cmdnet.geometry import Box, Shape
+from napari_cmdnet.runs import Runs
+
+
+class Erasure(NamedTuple):
+    shape: Shape
+    """Of the labels in which it was made."""
+    box: Box
+    runs: Runs
+
+
+class Erasures:
+    """In the order in which they were made."""
+
+    def __init__(self) -> None:
+        self._all: list[Erasure] = []
+        self._boxes: dict[Shape, NDArray[np.int64]] = {}
+        """Of the first so many, in labels of each shape."""
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def add(self, shape: Shape, runs: Runs) -> None:
+        self._all += [Erasure(shape, rle.bounds(part), part) for part in pixels.clusters(runs)]
+
+    def keep_first(self, count: int) -> None:
+        del self._all[count:]
+        self._boxes = {shape: boxes[:count] for shape, boxes in self._boxes.items()}
+
+    def copy(self) -> "Erasures":
+        twin = Erasures()
+        twin._all, twin._boxes = self._all.copy(), self._boxes.copy()
+        return twin
+
+    def boxes(self, shape: Shape) -> list[Box]:
+        return list(map(Box._make, self._edges(shape).tolist()))
+
+    def mask(self, shape: Shape, box: Box) -> NDArray[np.bool_]:
+        """Of `box`, in labels of `shape`."""
+        edges, erased = self._edges(shape), np.zeros(box.shape, np.uint32)
+        (near,) = np.nonzero(((edges[:, :2] < box[2:]) & (edges[:, 2:] > box[:2])).all(1))
+        for number in near.tolist():
+            own, _, runs = self._all[number]
+            if own == shape:
+                paint(erased, box, runs, np.ones(len(runs), np.uint32))
+            elif (part := Box(*edges[number].tolist()) & box).area:
+                erased[part.within(box)] |= outlines.resampled(
+                    partial(_ones, runs), own, shape, part
+                )
+        return erased > 0
+
+    def _edges(self, shape: Shape) -> NDArray[np.int64]:
+        edges = self._boxes.get(shape, np.empty((0, 4), np.int64))
+        if new := [outlines.rescaled(e.box, e.shape, shape) for e in self._all[len(edges) :]]:
+            edges = self._boxes[shape] = np.concatenate((edges, new))
+        return edges
+
+
+def _ones(runs: Runs, box: Box) -> NDArray[np.uint32]:
+    values = np.zeros(box.shape, np.uint32)
+    paint(values, box, runs, np.ones(len(runs), np.uint32))
+    return values
