@@ -1,9 +1,9 @@
-"""Export and import: fidelity on real annotations, real files, and 100,000 objects."""
+"""Export and import: fidelity on real annotations, real files, and up to a million objects."""
 
-import json
 import resource
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -89,8 +89,8 @@ def real_files(data):
                 print(error)
 
 
-def blobs(pitch):
-    """100,000 lobed objects, a fifth of them with a hole."""
+def blobs(pitch, down=ROWS, across=COLUMNS):
+    """Lobed objects, a fifth of them with a hole."""
     y, x = np.indices((pitch, pitch)) - pitch / 2 + 0.3
     radius, angle = np.hypot(y, x) / pitch, np.arctan2(y, x)
     masks = np.stack([radius < 0.38 + 0.07 * np.sin((2 + n) * angle + n) for n in range(5)])
@@ -98,20 +98,45 @@ def blobs(pitch):
 
     def read(box):
         rows, columns = np.ogrid[box.slices]
-        numbers = (rows // pitch * COLUMNS + columns // pitch + 1).astype(np.uint32)
+        numbers = (rows // pitch * across + columns // pitch + 1).astype(np.uint32)
         return numbers * masks[numbers % 5, rows % pitch, columns % pitch]
 
-    return Computed((ROWS * pitch, COLUMNS * pitch), np.uint32, read)
+    return Computed((down * pitch, across * pitch), np.uint32, read)
 
 
 def timed(title, work, path):
-    start = time.perf_counter()
+    start, cpu = time.perf_counter(), time.process_time()
     outcome = work()
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+    size = sum(file.stat().st_size for file in (path.rglob("*") if path.is_dir() else [path]))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
     print(
-        f"{title}: {seconds:.1f} s, {path.stat().st_size / 1e6:.0f} MB, peak so far {peak >> 10} MB"
+        f"{title}: {seconds:.1f} s ({cpu:.1f} of processor), {size / 1e6:.0f} MB, "
+        f"peak so far {peak} MB",
+        flush=True,
     )
     return outcome
+
+
+def there_and_back(labels, folder, names=NAMES):
+    for path in (folder / name for name in names):
+        timed(f"  write {path.name[2:]}", partial(export_labels, labels, path), path)
+    for path in (folder / name for name in names):
+        found = timed(f"  read {path.name[2:]}", lambda p=path: import_labels(p).labels[...], path)
+        assert np.array_equal(found, labels)
+        del found
+
+
+def nuclei(folder, side):
+    print(f"{side**2:,} nuclei in memory")
+    there_and_back(np.asarray(blobs(12, side, side)), folder)
+
+
+def long_outline(folder):
+    print("One object with a million vertices")
+    rows, columns = np.ogrid[:4000, :4000]
+    comb = ((rows + columns) % 30 < 15) & (columns > 0) | (columns == 0) | (rows == 3999)
+    there_and_back(comb.astype(np.uint32), folder, NAMES[:2])
 
 
 def many_objects(folder):
@@ -125,24 +150,28 @@ def many_objects(folder):
     imported = timed("  read geojson", lambda: import_labels(path, Target(slide.grid)), path)
     assert imported.count == ROWS * COLUMNS
     assert (imported.labels[-3000:, -3000:] == lazy[-3000:, -3000:]).all()
-    nuclei = np.asarray(blobs(20))
-    timed("100,000 nuclei in memory, write geojson", lambda: export_labels(nuclei, path), path)
-    with path.open() as file:
-        assert json.loads(file.readline() + "]}")
-        assert sum(1 for _ in file) - 1 == ROWS * COLUMNS
 
 
 def main():
     parser = parser_for(__doc__)
-    parser.add_argument("--only", choices=("fidelity", "speed"))
+    parser.add_argument("--only", choices=("fidelity", "slide", "nuclei", "outline"))
+    parser.add_argument("--side", type=int, default=1000, help="nuclei along each side")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        if arguments.only != "speed":
-            round_trips(arguments.data, Path(name))
-            slide_outlines(arguments.data, Path(name))
+        folder, only = Path(name), arguments.only
+        for name in NAMES:  # loads the kernels
+            export_labels(np.eye(9, dtype=int), folder / name)
+            import_labels(folder / name)
+        if only in (None, "fidelity"):
+            round_trips(arguments.data, folder)
+            slide_outlines(arguments.data, folder)
             real_files(arguments.data)
-        if arguments.only != "fidelity":
-            many_objects(Path(name))
+        if only in (None, "slide"):
+            many_objects(folder)
+        if only in (None, "outline"):
+            long_outline(folder)
+        if only in (None, "nuclei"):
+            nuclei(folder, arguments.side)
 
 
 if __name__ == "__main__":

@@ -16,22 +16,17 @@ from napari_cmdnet.inference.enlarging import enlarge_labels
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.segmentation import open_result
 from napari_cmdnet.lazy import Computed
-from napari_cmdnet.storage.drawings import Drawings
-from napari_cmdnet.storage.drawn_labels import DrawnLabels
-from napari_cmdnet.storage.geojson import read_geojson
-from napari_cmdnet.storage.imagej_rois import read_rois
+from napari_cmdnet.storage.drawings import Drawing, Drawings
+from napari_cmdnet.storage.drawn_labels import DrawnLabels, pieces_of_mask
+from napari_cmdnet.storage.geojson_reading import read_geojson
+from napari_cmdnet.storage.imagej_rois import read_rois, zipped_kind
 from napari_cmdnet.storage.label_images import checked_labels, plane_of_labels, read_values
 from napari_cmdnet.storage.label_set import export_record, z_and_t
 from napari_cmdnet.storage.label_tiff import tiff_record
 from napari_cmdnet.storage.label_zarr import zarr_record
 from napari_cmdnet.storage.zarr_result import is_result
 
-OUTLINE_READERS = {
-    ".geojson": read_geojson,
-    ".json": read_geojson,
-    ".roi": read_rois,
-    ".zip": read_rois,
-}
+OUTLINES = (".geojson", ".json", ".gz", ".roi", ".zip")
 LABEL_IMAGES = (".tif", ".tiff", ".btf", ".png", ".bmp", ".gif", ZARR)
 
 
@@ -57,6 +52,8 @@ class Imported:
     """What was left out or changed, in sentences."""
     pixel_size: tuple[float, float] | None = None
     """Of the image, if we exported these outlines from it."""
+    are_nuclei: bool = False
+    """Whether nuclei were taken in place of their cells."""
 
     def __str__(self) -> str:
         what = "the labels" if self.count is None else _counted(self.count, "object")
@@ -67,13 +64,16 @@ def import_labels(
     path: str | os.PathLike[str],
     shape: Shape | Target | None = None,
     monitor: Monitor | None = None,
+    *,
+    nuclei: bool = False,
 ) -> Imported:
     """Read QuPath GeoJSON, ImageJ ROIs or a label image.
 
     Args:
-        path: A .geojson, .roi, .zip, .tif, .png or .zarr.
+        path: A .geojson, .geojson.gz, .roi, .zip, .tif, .png or .zarr.
         shape: The image's height and width. By default, what the file states or needs.
         monitor: For progress and cancelling.
+        nuclei: Of QuPath's cells, take the nucleus and not the whole cell.
     """
     path, monitor = Path(path).expanduser(), monitor or Monitor()
     if shape is not None and not isinstance(shape, Target):
@@ -81,29 +81,31 @@ def import_labels(
     suffix = path.suffix.lower()
     if not path.exists():
         raise InputError(f"There is no file {path}.")
-    if reader := OUTLINE_READERS.get(suffix):
-        drawings = reader(path, progress_of(monitor.part(0, 0.5)))
-        return _of_drawings(drawings, shape, monitor.part(0.5, 0.5))
+    if suffix in OUTLINES:
+        is_rois = suffix == ".roi" or (suffix == ".zip" and zipped_kind(path) != ".geojson")
+        progress = progress_of(monitor.part(0, 0.8))
+        drawings = read_rois(path, progress) if is_rois else read_geojson(path, progress, nuclei)
+        return _of_drawings(drawings, shape, nuclei, monitor.part(0.8, 0.2))
     if suffix not in (*LABEL_IMAGES, ".jpg", ".jpeg"):  # JPEG is refused with its own reason
-        kinds = ", ".join((*OUTLINE_READERS, *LABEL_IMAGES))
+        kinds = ", ".join((*OUTLINES, *LABEL_IMAGES))
         raise InputError(f"{path.name} is of no type that labels are read from: {kinds}.")
-    return _of_label_image(path, shape)
+    return _of_label_image(path, shape, monitor)
 
 
-def _of_drawings(drawings: Drawings, target: Target | None, monitor: Monitor) -> Imported:
+def _of_drawings(
+    drawings: Drawings, target: Target | None, nuclei: bool, monitor: Monitor
+) -> Imported:
     shapes, path = drawings.shapes, drawings.path
     stated = _stated_shape(drawings.export, path, target)
     if target is None:
-        rings = (ring for shape in shapes for polygon in shape.polygons for ring in polygon)
-        far = np.max([(1, 1), *(ring.max(0) for ring in rings)], 0)
-        extent = stated or (int(np.ceil(far[1])), int(np.ceil(far[0])))
+        extent = stated or _extent(shapes)
         target = Target(Grid(extent, extent))
     # QuPath names no plane for the first. Shapes drawn on a single image fit any plane.
     planes = {shape.plane or (0, 0) for shape in shapes}
     if len(planes) > 1 or (target.stack_shape and any(shape.plane for shape in shapes)):
         wanted = z_and_t(target.index, target.stack_shape)
         shapes = [shape for shape in shapes if (shape.plane or (0, 0)) == wanted]
-    drawn = DrawnLabels(shapes, target.grid, progress_of(monitor))
+    drawn = DrawnLabels(shapes, target.grid, drawings.even_odd, progress_of(monitor))
     left_out = {
         "without an area (points and lines)": drawings.without_area,
         "on other planes": len(drawings.shapes) - len(shapes),
@@ -113,18 +115,28 @@ def _of_drawings(drawings: Drawings, target: Target | None, monitor: Monitor) ->
     if notes and not drawn.shapes:
         raise InputError(" ".join((f"{path.name} has no object for this image.", *notes)))
     labels, count = _loaded(drawn), len(drawn.shapes)
-    if drawn.have_overlaps():
+    if drawings.with_nucleus:
+        taken = "nucleus" if nuclei else "whole cell"
+        notes.append(
+            f"Of {_counted(drawings.with_nucleus, 'cell')} with a nucleus, the {taken} was taken."
+        )
+    if len(drawn.shapes) > 1 and drawn.has_overlaps():
         notes.append("Where shapes overlap, the smaller is on top.")
         if isinstance(labels, np.ndarray) and (hidden := count - _count(labels)):
             notes.append(f"That hides {_counted(hidden, 'shape')} altogether.")
             count -= hidden
     classes = {label: shape.category for label, shape in drawn.shapes.items() if shape.category}
-    return Imported(
-        labels, target.grid, count, classes, tuple(notes), drawings.export.get("pixel_size")
-    )
+    size, are_nuclei = drawings.export.get("pixel_size"), nuclei and drawings.with_nucleus > 0
+    return Imported(labels, target.grid, count, classes, tuple(notes), size, are_nuclei)
 
 
-def _of_label_image(path: Path, target: Target | None) -> Imported:
+def _extent(shapes: list[Drawing]) -> Shape:
+    rings = [ring for shape in shapes for polygon in shape.polygons for ring in polygon]
+    right, bottom = np.ceil(np.concatenate([np.ones((1, 2)), *rings]).max(0)).astype(int).tolist()
+    return bottom, right
+
+
+def _of_label_image(path: Path, target: Target | None, monitor: Monitor) -> Imported:
     values, export = _label_plane(path, target)
     shape, stated, notes = tuple(values.shape), _stated_shape(export, path, target), []
     grid = target.grid if target else Grid(stated or shape, shape)
@@ -134,13 +146,11 @@ def _of_label_image(path: Path, target: Target | None) -> Imported:
         notes.append(
             f"The file is {grid.image_shape[1] / shape[1]:.3g} times coarser than the slide."
         )
-    if not export and isinstance(values, np.ndarray) and _count(values) == 1:
-        from scipy import ndimage
-
-        values, pieces = ndimage.label(values, output=np.uint32)
+    if not export and (mask := pieces_of_mask(values, progress_of(monitor))):
+        values, pieces = mask
         notes += ["The file is a mask, so each connected piece became an object."] * (pieces > 1)
     if shape != grid.shape:
-        resized = partial(enlarge_labels, values, Grid(grid.shape, shape))
+        resized = partial(enlarge_labels, _loaded(values), Grid(grid.shape, shape))
         values = Computed(grid.shape, np.uint32, resized)
     labels = _loaded(values)
     count = _count(labels) if isinstance(labels, np.ndarray) else None

@@ -1,3 +1,4 @@
+import gzip
 import json
 import zipfile
 
@@ -8,11 +9,13 @@ import shapely
 import tifffile
 from roifile import ROI_OPTIONS, ROI_TYPE, ImagejRoi
 
+from napari_cmdnet import imports
 from napari_cmdnet.errors import InputError, StorageError
 from napari_cmdnet.exports import export_labels
 from napari_cmdnet.imports import import_labels
-from napari_cmdnet.storage import drawings
-from napari_cmdnet.storage.geojson import read_geojson
+from napari_cmdnet.storage import drawings, geojson_reading
+from napari_cmdnet.storage.geojson_reading import read_geojson
+from napari_cmdnet.storage.region_files import read_regions, regions_of
 
 
 def ring(left, top, right, bottom):
@@ -54,6 +57,9 @@ BOX = polygon(ring(2, 1, 6, 4))
         polygon(ring(2, 1, 6, 4)[:-1]),
         polygon([[x, y, 0] for x, y in ring(2, 1, 6, 4)[::-1]]),
         polygon(ring(2, 1, 6, 4) * 2),
+        polygon([[2, 1, 0], [6, 1], [6, 4], [2, 4]]),
+        {"geometry": BOX},
+        [feature(None), {"type": "FeatureCollection", "features": None}, BOX],
         feature(None, childObjects=[feature(BOX)]),
     ],
 )
@@ -113,11 +119,62 @@ def test_damaged_geojson_is_named(tmp_path, text):
         import_labels(tmp_path / "a.json", (8, 9))
 
 
-@pytest.mark.parametrize("limit", ["MAX_VERTICES", "MAX_VERTICES_PER_SHAPE", "MAX_FILE_BYTES"])
-def test_limits(saved, monkeypatch, limit):
-    monkeypatch.setattr(drawings, limit, 4)
+@pytest.mark.parametrize(
+    "limit", ["MAX_VERTICES", "MAX_VERTICES_PER_SHAPE", "MAX_FILE_BYTES", "MAX_SHAPES"]
+)
+@pytest.mark.parametrize("name", ["a.geojson", "a.zip"])
+def test_limits(tmp_path, monkeypatch, limit, name):
+    export_labels(np.tri(200, dtype=int), tmp_path / name)
+    monkeypatch.setattr(drawings, limit, 0)
+    monkeypatch.setattr(geojson_reading, "_BLOCK", 256)
     with pytest.raises(InputError, match="limit"):
-        import_labels(saved(BOX))
+        import_labels(tmp_path / name)
+
+
+def test_outlines_that_would_fill_the_memory_are_refused(saved):
+    zigzag = [[x, 9e8 * (x % 2)] for x in range(100)]
+    with pytest.raises(InputError, match=r"cross rows of pixels .* limit"):
+        import_labels(saved(polygon(zigzag)))
+    with pytest.raises(InputError, match="limit of a billion"):
+        import_labels(saved(polygon(ring(0, 0, 1e12, 5))))
+
+
+def test_qupaths_compressed_exports(saved, tmp_path):
+    text = saved([feature(BOX, name=7)]).read_bytes().replace(b"\n", b"\r\n")
+    (tmp_path / "é 1.geojson.GZ").write_bytes(gzip.compress(text))
+    with zipfile.ZipFile(tmp_path / "é 1.ZIP", "w") as archive:
+        archive.writestr("objects.geojson", text)
+        archive.writestr("__MACOSX/._objects.geojson", b"resource fork")
+    for name in ("é 1.geojson.GZ", "é 1.ZIP"):
+        assert import_labels(tmp_path / name, (8, 9)).labels.sum() == 12
+    with zipfile.ZipFile(tmp_path / "é 1.ZIP", "a") as archive:
+        archive.writestr("another image.geojson", text)
+    with pytest.raises(InputError, match="holds 2 GeoJSON files"):
+        import_labels(tmp_path / "é 1.ZIP")
+    (tmp_path / "cut.gz").write_bytes(gzip.compress(text)[:-20])
+    with pytest.raises(InputError, match=r"Cannot read .*cut\.gz"):
+        import_labels(tmp_path / "cut.gz")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"id": "PathCellObject", "properties": {"measurements": []}},  # QuPath 0.2
+        {"properties": {"object_type": "cell"}},  # 0.3
+        {"id": "6f1d", "properties": {"objectType": "cell", "measurements": {"Area": "NaN"}}},
+    ],
+)
+def test_of_a_cell_either_outline_is_taken(saved, kind):
+    path = saved([{**feature(BOX), "nucleusGeometry": polygon(ring(3, 2, 5, 3)), **kind}])
+    cells, nuclei = (import_labels(path, (8, 9), nuclei=chosen) for chosen in (False, True))
+    assert (cells.labels.sum(), nuclei.labels.sum()) == (12, 2)
+    assert "the whole cell was taken" in str(cells)
+    assert read_regions(path, (8, 9)) == ()
+
+
+def test_regions_are_found_under_an_upper_case_ending(saved, tmp_path):
+    (region,), _ = regions_of(saved(feature(BOX, name=3)).with_name("a.png"), (8, 9))
+    assert region.name == "3"
 
 
 def test_an_export_of_another_image_or_a_newer_version_is_refused(tmp_path):
@@ -192,6 +249,16 @@ def test_a_palette_gives_its_indices(tmp_path):
 def test_the_pieces_of_a_mask_become_objects(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.array([[255, 0, 255]] * 2, np.uint8))
     assert import_labels(tmp_path / "a.tif").labels.tolist() == [[1, 0, 2]] * 2
+
+
+def test_the_pieces_of_a_slides_mask_become_objects(tmp_path, monkeypatch):
+    monkeypatch.setattr(imports, "SMALL_SLIDE_PIXELS", 1000)
+    mask = np.zeros((1200, 64), np.uint8)
+    mask[400:700, 2:9] = mask[1100:, 30:] = 255
+    tifffile.imwrite(tmp_path / "a.tif", mask, tile=(64, 64))
+    labels = import_labels(tmp_path / "a.tif").labels
+    assert not isinstance(labels, np.ndarray)
+    assert np.bincount(labels[...].ravel())[1:].tolist() == [300 * 7, 100 * 34]
 
 
 @pytest.mark.parametrize(

@@ -115,9 +115,9 @@ def get_reader(path: str | list[str]) -> Callable[[Any], list[LayerData]] | None
     if not isinstance(path, str):
         return None
     if Path(path).suffix.lower() == ".zip":
-        from napari_cmdnet.storage.imagej_rois import is_roi_set
+        from napari_cmdnet.storage.imagej_rois import zipped_kind
 
-        return read_labels if is_roi_set(Path(path)) else None
+        return read_labels if zipped_kind(Path(path)) else None
     return read_labels if Path(path).suffix.lower() in (".geojson", ".roi") else None
 
 

@@ -14,7 +14,8 @@ from roifile import ROI_OPTIONS, ROI_SUBTYPE, ROI_TYPE, ImagejRoi
 
 from napari_cmdnet.errors import CmdnetError, InputError
 from napari_cmdnet.files import replacing
-from napari_cmdnet.storage.drawings import Drawings, check_size, checked_ring
+from napari_cmdnet.storage.drawings import Drawing, Drawings, check_limits, with_area
+from napari_cmdnet.storage.geojson_reading import ENDINGS, entries_in
 from napari_cmdnet.storage.label_set import (
     LabelSet,
     Progress,
@@ -31,6 +32,7 @@ _MOVE, _LINE, _CLOSE = 0, 1, 4
 _MAX_SHORT = (1 << 15) - 1
 _MAX_COMMENT = (1 << 16) - 1
 _POINTS_PER_CURVE = 32
+_BYTES_PER_VERTEX = 12
 
 
 def write_rois(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
@@ -98,22 +100,24 @@ def _record(archive: zipfile.ZipFile) -> Any:
 
 
 def read_rois(path: Path, progress: Progress = unwatched) -> Drawings:
-    found = Drawings(path)
+    found, vertices = Drawings(path, even_odd=True), 0
     try:
         for data in _files(found, progress):
             roi = ImagejRoi.frombytes(data)
-            rings = [checked_ring(ring) for ring in _rings(roi)]
-            found.count(sum(map(len, rings)))
+            rings = [np.array(ring, np.float64, order="C").reshape(-1, 2) for ring in _rings(roi)]
+            check_limits(path, vertices=(vertices := vertices + sum(map(len, rings))))
             label = roi.props.partition(_OURS)[2].partition("\n")[0]
             z, t = roi.z_position or roi.position, roi.t_position
-            found.add(
-                [rings],
+            # Any ring of a composite may be a shell, so one without an area takes no other along.
+            rings = [ring for (ring,) in with_area([ring] for ring in rings)]
+            shape = Drawing(
+                [rings] if rings else [],
                 name=roi.name,
                 category=roi.name.partition(" ")[2] if label else "",
                 label=int(label) if label.isdecimal() and 0 < int(label) < 1 << 32 else None,
                 plane=(max(z - 1, 0), max(t - 1, 0)) if z or t else None,
-                even_odd=True,
             )
+            found.add(shape)
     except (CmdnetError, MemoryError):
         raise
     except Exception as error:  # zipfile, struct and NumPy each have their own for a damaged file
@@ -122,33 +126,31 @@ def read_rois(path: Path, progress: Progress = unwatched) -> Drawings:
     return found
 
 
-def is_roi_set(path: Path) -> bool:
+def zipped_kind(path: Path) -> str | None:
+    """The ending of the outlines that a ZIP holds, if it holds any."""
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return bool(_entries(archive) or export_record(_record(archive), path))
-    return False
-
-
-def _entries(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
-    return [
-        entry
-        for entry in archive.infolist()
-        if entry.filename.lower().endswith(".roi")
-        and not entry.filename.rpartition("/")[2].startswith("._")  # macOS adds these
-    ]
+        if entries_in(archive, (".roi",)) or export_record(_record(archive), path):
+            return ".roi"
+        if entries_in(archive, ENDINGS):
+            return ENDINGS[0]
+    return None
 
 
 def _files(found: Drawings, progress: Progress) -> Iterator[bytes]:
-    path = found.path
-    check_size(path, path.stat().st_size)
+    path, size = found.path, found.path.stat().st_size
     if path.suffix.lower() != ".zip":
+        check_limits(path, in_one_shape=size // _BYTES_PER_VERTEX)
         yield path.read_bytes()
         return
+    check_limits(path, size)
     with zipfile.ZipFile(path) as archive:
         found.export = export_record(_record(archive), path)
-        entries = _entries(archive)
+        entries = entries_in(archive, (".roi",))
         if not entries and not found.export:
-            raise ValueError("it holds no .roi file")
-        check_size(path, sum(entry.file_size for entry in entries))
+            raise ValueError("it holds no .roi or .geojson file")
+        sizes = [entry.file_size for entry in entries]
+        largest = max(sizes, default=0) // _BYTES_PER_VERTEX
+        check_limits(path, sum(sizes), len(sizes), in_one_shape=largest)
         for done, entry in enumerate(entries):
             progress(done / len(entries))
             yield archive.read(entry)

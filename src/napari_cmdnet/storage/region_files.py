@@ -12,11 +12,12 @@ from napari_cmdnet.files import refuse_newer, replacing
 from napari_cmdnet.geometry import Shape
 from napari_cmdnet.images.formats import stem_of
 from napari_cmdnet.storage.drawings import Drawing
-from napari_cmdnet.storage.geojson import read_geojson
+from napari_cmdnet.storage.geojson_reading import read_geojson
 from napari_cmdnet.storage.notes import NamedRegion
 
 FORMAT_VERSION = 1
-ENDING = "_regions.geojson"
+_OURS, _SPELLINGS = "_regions", (".geojson", ".GeoJSON", ".geoJSON", ".GEOJSON")
+ENDING = _OURS + _SPELLINGS[0]
 MAX_REGIONS = 1000
 _KEY, _IGNORED = "cmdnet_regions", "Ignore*"
 _OBJECT_CLASSES = {"gland", "glands", "nucleus", "nuclei", "cell", "cells"}
@@ -36,10 +37,8 @@ def _places(image: Path | None) -> list[Path]:
     if image is None:
         return []
     names = (stem_of(image), image.stem, image.name)
-    return [
-        path_beside(image),
-        *(image.with_name(f"{name}.geojson") for name in dict.fromkeys(names)),
-    ]
+    stems = (stem_of(image) + _OURS, *dict.fromkeys(names))
+    return [image.with_name(stem + ending) for stem in stems for ending in _SPELLINGS]
 
 
 def may_have_regions(image: Path | None, project: Path) -> bool:
@@ -54,7 +53,7 @@ def regions_of(
     beside = _places(image)
     found: list[tuple[Regions, Path]] = []
     for path in filter(Path.is_file, beside):
-        if (regions := read_regions(path, shape)) or path == beside[0]:
+        if (regions := read_regions(path, shape)) or path.stem == beside[0].stem:
             found.append((regions, path))
             break
     if in_project and in_project.is_file():
