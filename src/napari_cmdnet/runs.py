@@ -34,6 +34,11 @@ def bounds(runs: Runs) -> Box:
     return Box(top, left, bottom + 1, right)
 
 
+def touch_next(runs: Runs) -> NDArray[np.bool_]:
+    """For each run but the last, whether the next goes on where it stops."""
+    return (runs[:-1, ROW] == runs[1:, ROW]) & (runs[:-1, STOP] == runs[1:, START])
+
+
 def joined(runs: Runs, with_next: NDArray[np.bool_]) -> tuple[Runs, NDArray[np.bool_]]:
     """Extend each marked run to the end of the next. Also returns which runs begin a new one."""
     begins, ends = np.ones((2, len(runs)), bool)

@@ -1,4 +1,4 @@
-"""From whole components of foreground to finished objects: grow, smooth, sieve, fill."""
+"""From whole components of foreground to finished objects: grow, vet, smooth, sieve, fill."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from napari_cmdnet import runs as rle
 from napari_cmdnet.geometry import Box, Shape
+from napari_cmdnet.inference import vetting
 from napari_cmdnet.inference.foreground import Foreground
 from napari_cmdnet.inference.watershed import flood
 from napari_cmdnet.models.card import Labelling
@@ -44,25 +45,32 @@ def find_objects(
     foreground: Foreground, labelling: Labelling, unit: float, shape: Shape
 ) -> Objects:
     """`unit` is the side of a grid pixel in the labelling's units, and `shape` the grid's."""
-    objects = _grown(foreground, labelling.min_core_area / unit**2)
+    objects = _grown(foreground, labelling, unit)
     if labelling.smoothing >= unit and len(objects):
         objects = _smoothed(objects, labelling.smoothing / unit, shape)
     objects = objects.keep(objects.areas() >= labelling.min_area / unit**2)
     return _filled(objects) if labelling.fill_holes and len(objects) else objects
 
 
-def _grown(foreground: Foreground, min_core: float) -> Objects:
-    if len(foreground.core) >= 2**31:
+def _grown(foreground: Foreground, labelling: Labelling, unit: float) -> Objects:
+    if len(foreground.contour) >= 2**31:
         raise MemoryError("one connected piece of foreground has over 2**31 pixels")
-    cores, begins = rle.split(foreground.runs, foreground.core)
+    cores, begins = rle.split(foreground.runs, foreground.core(labelling))
     names, _ = rle.components(cores)
     counts = rle.lengths(cores)
-    large = np.bincount(names, counts) >= min_core
-    labels = np.zeros(len(foreground.core), np.int32)
+    large = np.bincount(names, counts) >= labelling.min_core_area / unit**2
+    labels = np.zeros(len(foreground.contour), np.int32)
     rle.fill(labels, begins, counts, (names + 1) * large[names])
     flood(foreground.runs, rle.offsets(foreground.runs), foreground.contour, labels)
     pieces, begins = rle.split(foreground.runs, labels)
-    return Objects.of(pieces, labels[begins])
+    names = labels[begins]
+    if labelling.vetting and len(names):
+        names = vetting.joined_names(pieces, begins, names, foreground.contour, labelling)
+        kept = vetting.is_sure(pieces, begins, names, foreground.object, labelling)
+        pieces, names = pieces[kept], names[kept]
+        pieces, is_first = rle.joined(pieces, rle.touch_next(pieces) & (names[1:] == names[:-1]))
+        names = names[is_first]
+    return Objects.of(pieces, names)
 
 
 def _smoothed(objects: Objects, radius: float, shape: Shape) -> Objects:

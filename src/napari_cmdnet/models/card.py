@@ -149,6 +149,18 @@ class Labelling(Record):
     fill_holes: bool = True
     smoothing: float = Field(default=0, ge=0, le=50)
     """Radius of the paper's disk filter."""
+    vetting: bool = False
+    """Whether cuts below `least_border` are undone, and objects below `least_mean` dropped."""
+
+    @property
+    def least_border(self) -> float:
+        """Of the mean contour probability where two objects touch."""
+        return 1.5 * self.contour_threshold
+
+    @property
+    def least_mean(self) -> float:
+        """Of the mean object probability within one."""
+        return 1 - 0.7 * (1 - self.core_threshold)
 
 
 class Score(Record):

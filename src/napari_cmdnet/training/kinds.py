@@ -81,6 +81,7 @@ def card_for_new_kind(annotations: list[Annotation], card: Card, network: Networ
         min_area=min_area,
         min_core_area=round(min_area / 4, 1),
         smoothing=0,
+        vetting=False,
     )
     normalisation = (
         Standardised() if _needs_standardising(annotations, card) else card.normalisation
