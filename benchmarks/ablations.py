@@ -3,7 +3,8 @@
     python benchmarks/ablations.py --steps 3000 --out DIR --device cuda [TABLE ...]
 
 Every variant starts from random weights. They are scored on a held-out part of GlaS train and on
-Herlev val, or with --test on the test sets. A second run reuses the models in DIR.
+Herlev val, or with --test on the test sets. A second run reuses the models in DIR. For a CPU,
+--half halves the resolution, and the widths of all networks but the ASCNets.
 """
 
 import hashlib
@@ -68,7 +69,34 @@ def recipe_for(table, arguments):
     data = data.changed(batch=arguments.batch or data.batch)
     if table != "herlev" and not arguments.test:
         data = data.changed(validation=1 / 3)
-    return recipe.changed(training=schedule, data=[data], halo=None)
+    # The thresholds of vetting suit a network that is trained to the end.
+    labelling = recipe.labelling.changed(vetting=False)
+    recipe = recipe.changed(training=schedule, data=[data], halo=None, labelling=labelling)
+    return at_half_resolution(recipe) if arguments.half else recipe
+
+
+def at_half_resolution(recipe):
+    sizing, labelling = recipe.sizing, recipe.labelling
+    if sizing.kind == "pixel size":
+        sizing = sizing.changed(microns=2 * sizing.microns)
+    else:
+        sizing = sizing.changed(side=sizing.side // 2)
+        labelling = labelling.changed(min_area=labelling.min_area / 4)
+    return recipe.changed(
+        sizing=sizing,
+        labelling=labelling,
+        training=recipe.training.changed(crop=recipe.training.crop // 2),
+        augmentation=recipe.augmentation.changed(warp=recipe.augmentation.warp / 2),
+    )
+
+
+def at_half_width(layout):
+    if layout.kind == "ascnet":
+        return layout
+    halves = {name: size // 2 for name, size in layout if name in ("width", "head_width")}
+    if layout.kind == "cmdnet":
+        halves["widths"] = [size // 2 for size in layout.widths]
+    return layout.changed(**halves)
 
 
 def model_for(recipe, layout, seed, arguments):
@@ -115,6 +143,7 @@ def print_table(table, arguments):
     sets = scoring_sets(table, recipe, arguments)
     print(f"\n{table}: {arguments.steps} steps of {recipe.data[0].batch} crops\n")
     for name, layout in TABLES[table].items():
+        layout = at_half_width(layout) if arguments.half else layout
         models = [model_for(recipe, layout, seed, arguments) for seed in range(arguments.seeds)]
         size = sum(parameter.numel() for parameter in models[0].network().parameters())
         for title, images in sets.items():
@@ -133,6 +162,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True, help="a folder for the models")
     parser.add_argument("--batch", type=int, help="in place of the recipe's")
     parser.add_argument("--seeds", type=int, default=1, help="runs of each variant")
+    parser.add_argument("--half", action="store_true", help="half the widths and the resolution")
     parser.add_argument("--test", action="store_true", help="score on the test sets")
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - set(TABLES):
