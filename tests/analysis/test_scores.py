@@ -1,15 +1,19 @@
+import dask.array
 import numpy as np
 import pytest
+from scipy import ndimage
 from scipy.spatial.distance import directed_hausdorff
+from skimage.measure import label
 
 from napari_cmdnet import score
+from napari_cmdnet.analysis import matching
 from napari_cmdnet.errors import InputError
 
 
 def boxes(*slices):
     labels = np.zeros((40, 60), np.uint32)
-    for label, box in enumerate(slices, 1):
-        labels[box] = 1000 * label
+    for number, box in enumerate(slices, 1):
+        labels[box] = 1000 * number
     return labels
 
 
@@ -56,6 +60,60 @@ def test_scores_pool_over_images():
     assert (score(many, many) + score(boxes(), one)).f1 == 6 / 7
 
 
-def test_shapes_must_agree():
-    with pytest.raises(InputError, match="same size"):
-        score(np.zeros((3, 4)), np.zeros((4, 3)))
+def blotches(rng):
+    """Objects with holes and bays, of which several far apart may share a label."""
+    field = ndimage.gaussian_filter(rng.normal(size=(50, 70)), rng.uniform(0.5, 4))
+    pieces = label(field > field.std() * rng.uniform(-0.5, 1.5), connectivity=1)
+    return np.where(pieces, pieces % rng.integers(2, 40) + 1, 0)
+
+
+def by_definition(own, other):
+    """The area-weighted Dice and Hausdorff distance of one side's objects."""
+    objects = {name: np.argwhere(other == name) for name in np.unique(other[other > 0])}
+    total = np.zeros(2)
+    for name in np.unique(own[own > 0]):
+        pixels, shared = np.argwhere(own == name), np.bincount(other[own == name], minlength=2)[1:]
+        partner = shared.argmax() + 1
+        candidates = [objects[partner]] if shared.any() else objects.values()
+        far = min(
+            max(directed_hausdorff(pixels, c)[0], directed_hausdorff(c, pixels)[0])
+            for c in candidates
+        )
+        dice = 2 * shared.max() / (len(pixels) + len(objects.get(partner, ())))
+        total += len(pixels) * np.array([dice, far])
+    return total / np.count_nonzero(own)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_shapes_score_as_the_definitions_say(seed):
+    rng = np.random.default_rng(seed)
+    predicted, truth = blotches(rng), blotches(rng)
+    expected = (by_definition(predicted, label(truth)) + by_definition(label(truth), predicted)) / 2
+    scores = score(predicted, truth)
+    assert (scores.dice, scores.hausdorff) == pytest.approx(expected, rel=1e-12)
+    assert scores.true == label(truth).max()
+
+
+def test_lazy_labels_are_read_in_bands_and_any_type_will_do(monkeypatch):
+    rng = np.random.default_rng(0)
+    predicted, truth = blotches(rng), blotches(rng)
+    expected = score(predicted, truth)
+    monkeypatch.setattr(matching, "_BAND_PIXELS", 500)
+    assert score(dask.array.from_array(predicted), truth.astype(np.float32)) == expected
+    assert score(predicted.tolist(), np.asfortranarray(truth.astype(">u2"))) == expected
+
+
+@pytest.mark.parametrize(
+    ("predicted", "truth", "cause"),
+    [
+        (np.zeros((3, 4)), np.zeros((4, 3)), "same size"),
+        (np.full((3, 4), 0.7), np.zeros((3, 4)), "The prediction holds .* fractional"),
+        (np.zeros((3, 4)), np.full((3, 4), np.nan), "The reference holds"),
+        (*[np.broadcast_to(0, (1 << 21, 1 << 21))] * 2, "past the limit"),
+        (np.arange(400).reshape(20, 20), np.zeros((20, 20)), "Is it a picture"),
+    ],
+)
+def test_what_is_not_labels_is_refused(predicted, truth, cause, monkeypatch):
+    monkeypatch.setattr(matching, "MAX_RUNS", 100)
+    with pytest.raises(InputError, match=cause):
+        score(predicted, truth)

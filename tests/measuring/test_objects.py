@@ -12,8 +12,8 @@ from skimage.measure import regionprops
 from support.corrections import discs, painted, picture, result_of, source_of
 
 from napari_cmdnet.analysis import tally as tallies
+from napari_cmdnet.analysis.matching import Matching
 from napari_cmdnet.analysis.mistakes import mistakes
-from napari_cmdnet.analysis.scores import Matching
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.evaluation import Errors

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.analysis.scores import Matching
+from napari_cmdnet.analysis.matching import Matching
 
 KINDS = ("false merge", "false split", "miss", "false find")
 
@@ -22,17 +22,17 @@ def mistakes(matching: Matching) -> Mistakes:
 
     Of the rest, a true object that nothing hits is a miss, and a find that hits nothing is false.
     """
-    found, truth, overlap = matching.predicted, matching.truth, matching.overlap.tocoo()
-    holds_true = 2 * overlap.data > truth.areas[overlap.col]
-    is_within = 2 * overlap.data > found.areas[overlap.row]
-    held = np.bincount(overlap.row[holds_true], minlength=len(found.areas))
-    split = np.bincount(overlap.col[is_within], minlength=len(truth.areas)) > 1
-    missed = ~split & (np.bincount(overlap.col[holds_true], minlength=len(truth.areas)) == 0)
+    found, truth, (of_found, of_true) = matching.predicted, matching.truth, matching.pairs
+    holds_true = 2 * matching.overlaps > truth.areas[of_true]
+    is_within = 2 * matching.overlaps > found.areas[of_found]
+    held = np.bincount(of_found[holds_true], minlength=len(found.areas))
+    split = np.bincount(of_true[is_within], minlength=len(truth.areas)) > 1
+    missed = ~split & (np.bincount(of_true[holds_true], minlength=len(truth.areas)) == 0)
     false = held == 0
-    false[overlap.row[is_within & split[overlap.col]]] = False
+    false[of_found[is_within & split[of_true]]] = False
     marked = ((found, held > 1), (truth, split), (truth, missed), (found, false))
-    picture = np.zeros(found.labels.shape, np.uint8)
+    picture = np.zeros(found.shape, np.uint8)
     for value, (side, which) in enumerate(marked, 1):
-        picture[np.append(False, which)[side.labels]] = value
+        side.paint(picture, which * np.uint8(value))
     counts = [int(which.sum()) for _, which in marked]
     return Mistakes(picture, dict(zip(KINDS, counts, strict=True)))

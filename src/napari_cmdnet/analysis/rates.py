@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.analysis.tally import TILE, Report, nearest, over_tiles, read_labels, tally
+from napari_cmdnet.analysis.tally import tally
+from napari_cmdnet.analysis.tiles import TILE, Report, nearest, over_tiles, read_labels
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box, Grid
 from napari_cmdnet.storage.result import ResultArrays

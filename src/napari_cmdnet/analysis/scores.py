@@ -5,16 +5,12 @@ it covers more than half of its partner's true area, and a true object can be hi
 """
 
 from dataclasses import astuple, dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import ndimage, sparse
-from scipy.spatial import KDTree
-from skimage.measure import label
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.analysis.hausdorff import Objects, distances
+from napari_cmdnet.analysis.matching import Matching
 
 
 @dataclass(frozen=True)
@@ -73,115 +69,31 @@ def _share(part: float, whole: float) -> float:
     return part / whole if whole else 1.0
 
 
-class Side:
-    """The objects of one label image, numbered from 1 without gaps."""
-
-    def __init__(self, labels: NDArray[Any]) -> None:
-        self.labels = labels
-        self.boxes = ndimage.find_objects(labels)
-        self.areas = np.bincount(labels.ravel())[1:]
-
-    def pixels(self, index: int) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
-        """An object's mask in its box, and the box's corner."""
-        box = self.boxes[index]
-        return self.labels[box] == index + 1, np.array([box[0].start, box[1].start])
-
-    def edges(self) -> NDArray[np.intp]:
-        edges = [(y.start, x.start, y.stop, x.stop) for y, x in self.boxes]
-        return np.array(edges, np.intp).reshape(-1, 4)
-
-
-class Matching:
-    """How the objects of a prediction and of the truth overlap.
-
-    Separate pieces of one true label are separate objects, since some annotations are binary.
-    """
-
-    def __init__(self, predicted: Any, truth: Any, inside: NDArray[np.bool_] | None = None) -> None:
-        """Only the pixels `inside` count. An object that this cuts in two is still one."""
-        predicted, truth = np.asarray(predicted), np.asarray(truth)
-        if predicted.shape != truth.shape or truth.ndim != 2:
-            raise InputError(
-                f"Labels of shape {predicted.shape} cannot be scored against a reference of shape "
-                f"{truth.shape}: both must be one plane of the same size."
-            )
-        truth = label(truth)
-        if inside is not None:
-            predicted, truth = predicted * inside, _without_gaps(truth * inside)
-        self.predicted, self.truth = Side(_without_gaps(predicted)), Side(truth)
-        both = (predicted != 0) & (truth != 0)
-        pairs = self.predicted.labels[both] - 1, self.truth.labels[both] - 1
-        shape = len(self.predicted.areas), len(self.truth.areas)
-        self.overlap = sparse.csr_array((np.ones(len(pairs[0]), np.int64), pairs), shape)
-
-    def partners(self, of_truth: bool) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
-        """Each object's partner and the pixels they share, which are 0 if it has none."""
-        overlap = self.overlap.T.tocsr() if of_truth else self.overlap
-        if 0 in overlap.shape:
-            return np.zeros(overlap.shape[0], np.intp), np.zeros(overlap.shape[0], np.int64)
-        return overlap.argmax(1), overlap.max(1).toarray()
-
-    def hits(self) -> NDArray[np.bool_]:
-        """Which predicted objects are hits."""
-        partner, shared = self.partners(of_truth=False)
-        return 2 * shared > self.truth.areas[partner] if len(self.truth.areas) else shared > 0
-
-
-def _without_gaps(labels: NDArray[Any]) -> NDArray[np.intp]:
-    flat = labels.ravel()
-    names = np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[:1]))
-    names = names[names != 0]
-    return np.where(labels != 0, np.searchsorted(names, labels) + 1, 0)
-
-
 def score(predicted: Any, truth: Any, hausdorff: bool = True) -> Scores:
-    """Score one label image against the truth. Hausdorff distances take most of the time."""
+    """Score one label image against the truth. Either may be lazy, as a slide's labels are."""
     return scores_of(Matching(predicted, truth), hausdorff)
 
 
 def scores_of(matching: Matching, hausdorff: bool = True) -> Scores:
     sides = matching.predicted, matching.truth
-
-    @cache
-    def distance(predicted: int, true: int) -> float:
-        return max(
-            _reach(sides[0], predicted, sides[1], true), _reach(sides[1], true, sides[0], predicted)
-        )
-
     dice, far = [0.0, 0.0], [0.0, 0.0]
-    for of_truth, (side, other) in enumerate((sides, sides[::-1])):
-        partner, shared = matching.partners(bool(of_truth))
-        if len(other.areas):
-            dice[of_truth] = float(side.areas @ (2 * shared / (side.areas + other.areas[partner])))
-        edges, other_edges = side.edges(), other.edges()
-        for index in range(len(side.areas) if hausdorff else 0):
-            nearest = np.inf if len(other.areas) else float(np.hypot(*side.labels.shape))
-            # Two objects are at least as far apart as the matching edges of their boxes.
-            at_least = np.abs(other_edges - edges[index]).max(1)
-            for candidate in [partner[index]] if shared[index] else np.argsort(at_least):
-                if at_least[candidate] >= nearest:
-                    break
-                pair = (int(candidate), index) if of_truth else (index, int(candidate))
-                nearest = min(nearest, distance(*pair))
-            far[of_truth] += float(side.areas[index] * nearest)
+    if all(len(side.areas) for side in sides):
+        objects = [Objects.of(side) for side in sides] if hausdorff else []
+        for own, other in ((0, 1), (1, 0)):
+            areas, (partner, shared) = sides[own].areas, matching.partners(of_truth=own == 1)
+            dice[own] = float(areas @ (2 * shared / (areas + sides[other].areas[partner])))
+            if hausdorff:
+                known = np.where(shared > 0, partner, -1)
+                far[own] = float(areas @ distances(objects[own], objects[other], known))
+    elif hausdorff:
+        far = [float(side.areas.sum() * np.hypot(*side.shape)) for side in sides]
     return Scores(
         int(matching.hits().sum()),
         len(sides[0].areas),
         len(sides[1].areas),
         int(sides[0].areas.sum()),
         int(sides[1].areas.sum()),
-        int(matching.overlap.sum()),
+        int(matching.overlaps.sum()),
         *dice,
         *far,
     )
-
-
-def _reach(side: Side, index: int, other: Side, other_index: int) -> float:
-    """How far the farthest pixel of one object is from the other object."""
-    mask, corner = side.pixels(index)
-    outside = np.argwhere(mask & (other.labels[side.boxes[index]] != other_index + 1)) + corner
-    if not len(outside):
-        return 0.0
-    mask, corner = other.pixels(other_index)
-    outline = np.argwhere(mask & ~ndimage.binary_erosion(mask)) + corner
-    return float(KDTree(outline, 32).query(outside)[0].max())

@@ -54,6 +54,9 @@ def _axes(found: Tally, spacing: Spacing) -> tuple[Values, Values]:
     down = (yy / n - y * y + 1 / 12) * spacing[0] ** 2
     across = (xx / n - x * x + 1 / 12) * spacing[1] ** 2
     spread = np.hypot(down - across, 2 * (xy / n - x * y) * spacing[0] * spacing[1])
+    spread[n * (found.boxes[:, 2:] - found.boxes[:, :2]).max(1) ** 2.0 >= 2.0**63] = (
+        np.nan
+    )  # the sums overflow
     return np.sqrt(8 * (down + across + spread)), np.sqrt(8 * (down + across - spread))
 
 

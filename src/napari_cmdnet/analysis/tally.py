@@ -5,29 +5,32 @@ found.labels, found.pixels, found.centres, found.mean_rate
 """
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from threading import Lock
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet import runs as rle
 from napari_cmdnet.analysis import tally_kernels as k
-from napari_cmdnet.geometry import Box, Shape
+from napari_cmdnet.analysis.tiles import (
+    TILE,
+    Report,
+    check_size,
+    label_runs,
+    nearest,
+    over_tiles,
+    read_labels,
+)
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.geometry import Box
 from napari_cmdnet.runs import ROW, START, STOP
 from napari_cmdnet.storage.chunked import ChunkedArray
-from napari_cmdnet.storage.label_images import checked_labels
 from napari_cmdnet.storage.result import CERTAIN, ResultArrays
-from napari_cmdnet.threads import core_count
 
-TILE = 2048
-_MOST_THREADS = 8
+MAX_OBJECTS = 10_000_000
 _NO_MAPS = -1
-
-T = TypeVar("T")
-Report = Callable[[float], object]
-"""Told the share of the work that is done. It stops the work by raising."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,60 +105,43 @@ def tally(
 
     `maps` cover the same image as the labels, at any resolution.
     """
+    check_size(labels.shape)
     box = Box.of(labels.shape) if box is None else box & Box.of(labels.shape)
     tiles = [tile & box for tile in box.tiles(TILE, TILE)]
-    parts = [p for p in over_tiles(lambda tile: _part(labels, maps, tile), tiles, report) if p]
+    total, lock = 0, Lock()
+
+    def count(objects: int) -> None:
+        nonlocal total
+        with lock:
+            total += objects
+        if total > MAX_OBJECTS:
+            raise InputError(
+                f"There are over {MAX_OBJECTS:,} objects, which is past the limit for one image. "
+                "Is it a picture, and not labels?"
+            )
+
+    parts = [p for p in over_tiles(lambda t: _part(labels, maps, t, count), tiles, report) if p]
     if len(parts) < 2:
         return Tally(parts[0].sums if parts else np.zeros((0, k.COLUMNS), np.int64))
     return Tally(_merged(_Part(*map(np.concatenate, zip(*parts, strict=True)))))
 
 
-def over_tiles(work: Callable[[Box], T], tiles: list[Box], report: Report) -> list[T]:
-    pool = ThreadPoolExecutor(min(core_count(), _MOST_THREADS), "cmdnet-measure")
-    results = []
-    try:
-        for result in (pool.map if len(tiles) > 1 else map)(work, tiles):
-            results.append(result)
-            report(len(results) / len(tiles))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return results
-
-
-def read_labels(labels: Any, box: Box) -> NDArray[np.uint32]:
-    """With zeros past the edge."""
-    if isinstance(labels, ChunkedArray):
-        return labels.read(box)
-    inside, window = box & Box.of(labels.shape), np.zeros(box.shape, np.uint32)
-    window[inside.within(box)] = checked_labels(np.asarray(labels[inside.slices]), "The array")
-    return window
-
-
-def nearest(box: Box, shape: Shape, other: Shape, stride: int = 1) -> tuple[k.Sums, k.Sums]:
-    """Under each row and column of a box of `shape`, those of `other` (in steps of `stride`)."""
-    rows, columns = (
-        ((2 * np.arange(span.start, span.stop) + 1) * length // (2 * side)).clip(0, length - 1)
-        for span, side, length in zip(box.slices, shape, other, strict=True)
-    )
-    return rows // stride, columns // stride
-
-
-def _part(labels: Any, maps: ResultArrays | None, tile: Box) -> _Part | None:
+def _part(
+    labels: Any, maps: ResultArrays | None, tile: Box, count: Callable[[int], None]
+) -> _Part | None:
     extent = tile.grown(k.HALO)
     window = read_labels(labels, extent)
     if not window.any():
         return None
-    lines = np.zeros((len(window), 3), np.int32)
-    lines[:, ROW], lines[:, STOP] = np.arange(len(window)), window.shape[1]
-    runs, begins = rle.split(lines, window.ravel())
+    runs, names = label_runs(window)
     runs[:, START:] = runs[:, START:].clip(k.HALO, window.shape[1] - k.HALO)
     rows = runs[:, ROW]
     own = (rows >= k.HALO) & (rows < len(window) - k.HALO) & (rle.lengths(runs) > 0)
-    names = window.ravel()[begins[own]]
-    if not len(names):
+    if not len(names := names[own]):
         return None
     order = np.argsort(names, kind="stable")
     runs, firsts = runs[own][order], _firsts(names[order])
+    count(len(firsts) - 1)
     sums = k.sum_shapes(window, extent.top, extent.left, runs, firsts)
     ends = rle.moved(runs, extent.top, extent.left)[:, [ROW, START, ROW, STOP]]
     ends[:, 3] -= 1

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from napari_cmdnet import runs as rle
+from napari_cmdnet.analysis.matching import Matching
 from napari_cmdnet.analysis.mistakes import Mistakes, mistakes
-from napari_cmdnet.analysis.scores import Matching, Scores, scores_of
-from napari_cmdnet.analysis.tally import read_labels
+from napari_cmdnet.analysis.scores import Scores, scores_of
+from napari_cmdnet.analysis.tiles import read_labels
 from napari_cmdnet.editing import outlines, pixels
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet.analysis.overview import Overview
-from napari_cmdnet.analysis.tally import TILE, Report, Tally, over_tiles, tally
+from napari_cmdnet.analysis.tally import Tally, tally
+from napari_cmdnet.analysis.tiles import TILE, Report, over_tiles
 from napari_cmdnet.editing import outlines, pixels
 from napari_cmdnet.exports import SMALL_SLIDE_PIXELS, progress_of
 from napari_cmdnet.geometry import Box

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.analysis import artefacts
 from napari_cmdnet.analysis.overview import Overview, colours_at, shape_at
-from napari_cmdnet.analysis.tally import nearest
+from napari_cmdnet.analysis.tiles import nearest
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.monitor import Monitor

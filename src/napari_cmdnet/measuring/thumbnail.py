@@ -9,7 +9,7 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from napari_cmdnet.analysis.overview import colours_at
-from napari_cmdnet.analysis.tally import TILE, nearest, read_labels
+from napari_cmdnet.analysis.tiles import TILE, nearest, read_labels
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box, Shape
 from napari_cmdnet.measuring.measurement import Measurement

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet import runs as rle
-from napari_cmdnet.analysis.tally import nearest, read_labels
+from napari_cmdnet.analysis.tiles import nearest, read_labels
 from napari_cmdnet.editing import pixels
 from napari_cmdnet.geometry import Box, Grid, Shape
 from napari_cmdnet.measuring.specimen import Specimen

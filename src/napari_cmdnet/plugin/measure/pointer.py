@@ -39,7 +39,7 @@ class Pointer:
 
     def label_in(self, shown: Shown) -> int:
         """Under the pointer; 0 if there is none."""
-        from napari_cmdnet.analysis.tally import read_labels
+        from napari_cmdnet.analysis.tiles import read_labels
 
         specimen = shown.measured.specimen
         place = shown.frame.to_image(self._viewer, np.array([self._viewer.cursor.position]))[0]
