@@ -18,7 +18,7 @@ from qtpy.QtWidgets import QApplication
 from window import pause, wait_until
 
 from napari_cmdnet.inference.job import Settings
-from napari_cmdnet.plugin.launch import add_layers
+from napari_cmdnet.plugin.layer_list import add_layers
 from napari_cmdnet.plugin.readers import read_layers
 from napari_cmdnet.storage.locations import PROJECT_VARIABLE
 

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 from support.window import wait_for
 
@@ -25,6 +27,22 @@ def dock(viewer):
         return widget
 
     return add
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Keeps a run inside the network until it is cancelled or this event is set."""
+    from napari_cmdnet.inference.predictor import Predictor
+
+    release, predict = threading.Event(), Predictor.predict
+
+    def hold(self, windows, tta, check):
+        while not release.wait(0.01):
+            check()
+        return predict(self, windows, tta, check)
+
+    monkeypatch.setattr(Predictor, "predict", hold)
+    return release
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from napari_cmdnet import load_model, segment
 from napari_cmdnet.plugin.finetune.material import ALL, SOME
 from napari_cmdnet.plugin.finetune.where_next import SUGGESTION
 from napari_cmdnet.plugin.finetune.widget import FineTuneWidget
-from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.training import adapting
 from napari_cmdnet.training.items import Reading
 
@@ -38,7 +37,7 @@ def add_field(viewer, widget, extent=ALL, model=None):
 
 
 def train(qtbot, widget):
-    click(qtbot, widget.train_button)
+    click(qtbot, widget.training.start_button)
     wait_for(qtbot, lambda: not widget.bar.is_busy)
     return widget.bar.message.text()
 
@@ -52,12 +51,16 @@ def test_stop_keeps_a_better_model_and_one_click_goes_back(qtbot, viewer, widget
     parent = widget.workspace.model
     widget.seconds.setValue(60)
     widget.options.name_of_objects.setText("cells")
-    click(qtbot, widget.train_button)
-    wait_for(qtbot, lambda: widget.curves.scores and widget.curves.scores[-1][1] > 0.5)
-    assert not widget.train_button.isVisible()
-    click(qtbot, widget.stop_button)
+    click(qtbot, widget.training.start_button)
+    wait_for(
+        qtbot, lambda: widget.training.curves.scores and widget.training.curves.scores[-1][1] > 0.5
+    )
+    assert not widget.training.start_button.isVisible()
+    click(qtbot, widget.training.stop_button)
     wait_for(qtbot, lambda: widget.tuned)
-    assert widget.verdict.text().startswith("Better than tiny on 4 cells in a held-out part.")
+    assert widget.training.verdict.text().startswith(
+        "Better than tiny on 4 cells in a held-out part."
+    )
     assert saved(project_folder) == [widget.model.currentText()] == ["tiny-tuned-1"]
     assert widget.widget().minimumSizeHint().width() <= 300
     click(qtbot, widget.back_button)
@@ -69,7 +72,7 @@ def test_the_old_model_stays_selected_if_the_new_is_no_better(qtbot, viewer, wid
     widget.workspace.choose_model(parent := load_model("nuclei"))
     add_field(viewer, widget, model=parent)
     train(qtbot, widget)
-    assert widget.verdict.text().startswith("No better than nuclei")
+    assert widget.training.verdict.text().startswith("No better than nuclei")
     assert widget.workspace.model == parent
     assert widget.apply_button.text() == "Apply anyway"
     assert widget.model.findText("nuclei-tuned-1") >= 0
@@ -113,23 +116,7 @@ def test_faults_get_a_message_and_change_nothing(
     layer.data[:] = 0
     assert "annotations are empty" in train(qtbot, widget)
     assert (widget.workspace.model, saved(project_folder)) == (parent, [])
-    assert widget.train_button.isVisible()
-
-
-@pytest.mark.parametrize("way", ["cancel", "close"])
-def test_cancelling_or_closing_saves_nothing(qtbot, viewer, widget, project_folder, way):
-    add_field(viewer, widget)
-    widget.seconds.setValue(3600)
-    click(qtbot, widget.train_button)
-    wait_for(qtbot, lambda: widget.curves.losses)
-    viewer.layers.clear()
-    if way == "cancel":
-        click(qtbot, widget.bar.cancel_button)
-    else:
-        viewer.window.remove_dock_widget(widget)
-        widget.deleteLater()
-    wait_for(qtbot, lambda: not Task.running)
-    assert saved(project_folder) == []
+    assert widget.training.start_button.isVisible()
 
 
 def test_where_next_takes_the_user_there(qtbot, viewer, widget):

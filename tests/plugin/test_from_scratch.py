@@ -17,9 +17,11 @@ def widget(dock, monkeypatch):
 
 
 def start(qtbot, scratch):
-    click(qtbot, scratch.train_button)
-    wait_for(qtbot, lambda: scratch.stop_button.isEnabled() or not scratch.bar.is_busy)
-    assert scratch.bar.is_busy, scratch.bar.message.text()
+    click(qtbot, scratch.training.start_button)
+    wait_for(
+        qtbot, lambda: scratch.training.stop_button.isEnabled() or not scratch.training.bar.is_busy
+    )
+    assert scratch.training.bar.is_busy, scratch.training.bar.message.text()
 
 
 def test_a_new_model_is_paused_resumed_and_used(qtbot, widget, tmp_path, project_folder):
@@ -29,15 +31,15 @@ def test_a_new_model_is_paused_resumed_and_used(qtbot, widget, tmp_path, project
     widget.options.name_of_objects.setText("<b>cells")
     assert not scratch.imagenet.isVisible()
     start(qtbot, scratch)
-    click(qtbot, scratch.bar.cancel_button)
-    wait_for(qtbot, lambda: not scratch.bar.is_busy)
-    assert scratch.bar.message.text().startswith("Paused at step")
+    click(qtbot, scratch.training.bar.cancel_button)
+    wait_for(qtbot, lambda: not scratch.training.bar.is_busy)
+    assert scratch.training.bar.message.text().startswith("Paused at step")
 
     start(qtbot, scratch)
-    click(qtbot, scratch.stop_button)
-    wait_for(qtbot, lambda: not scratch.bar.is_busy)
-    assert "from a checkpoint" in scratch.verdict.text()
-    assert "1 held out" in scratch.verdict.text()
+    click(qtbot, scratch.training.stop_button)
+    wait_for(qtbot, lambda: not scratch.training.bar.is_busy)
+    assert "from a checkpoint" in scratch.training.verdict.text()
+    assert "1 held out" in scratch.training.verdict.text()
     assert [path.name for path in project_folder.glob("models/*")] == ["_b_cells-new-1.safetensors"]
     assert widget.workspace.model == before
     assert widget.widget().width() <= widget.viewport().width()
@@ -46,6 +48,6 @@ def test_a_new_model_is_paused_resumed_and_used(qtbot, widget, tmp_path, project
 
 
 def test_without_annotations_it_says_so(qtbot, widget):
-    click(qtbot, widget.from_scratch.train_button)
-    wait_for(qtbot, lambda: not widget.from_scratch.bar.is_busy)
-    assert "nothing to learn from" in widget.from_scratch.bar.message.text()
+    click(qtbot, widget.from_scratch.training.start_button)
+    wait_for(qtbot, lambda: not widget.from_scratch.training.bar.is_busy)
+    assert "nothing to learn from" in widget.from_scratch.training.bar.message.text()

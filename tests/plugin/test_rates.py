@@ -18,7 +18,7 @@ from napari_cmdnet.inference.job import Settings
 from napari_cmdnet.models.model import save_model
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE
-from napari_cmdnet.plugin.launch import add_layers
+from napari_cmdnet.plugin.layer_list import add_layers
 from napari_cmdnet.plugin.rates import widget as module
 from napari_cmdnet.plugin.readers import read_layers
 from napari_cmdnet.plugin.result_layers import RATE

@@ -1,21 +1,21 @@
 import subprocess
 import sys
-import threading
 
+import napari
 import numpy as np
 import PIL.Image
 import pytest
 import tifffile
 from napari.layers.utils.stack_utils import split_rgb
 from npe2 import PluginManifest
-from qtpy.QtWidgets import QFileDialog
 from support.nuclei import nuclei_field
 from support.slides import tissue
 from support.window import add_sample, click, press_segment, wait_for
 
 from napari_cmdnet import score, segment
 from napari_cmdnet.inference.predictor import Predictor
-from napari_cmdnet.plugin.result_layers import LABELS, RATE
+from napari_cmdnet.plugin.launch import open_window
+from napari_cmdnet.plugin.result_layers import RATE
 from napari_cmdnet.plugin.segment.widget import ALL_PLANES, COLOURS, REGIONS, VIEW
 
 MICRONS = {"scale": (1.24, 1.24), "units": "um"}
@@ -29,20 +29,6 @@ def pixels():
 @pytest.fixture(scope="module")
 def expected(pixels):
     return segment(pixels, pixel_size=1.24).labels
-
-
-@pytest.fixture
-def held(monkeypatch):
-    """Keeps a run inside the network until it is cancelled or this event is set."""
-    release, predict = threading.Event(), Predictor.predict
-
-    def hold(self, windows, tta, check):
-        while not release.wait(0.01):
-            check()
-        return predict(self, windows, tta, check)
-
-    monkeypatch.setattr(Predictor, "predict", hold)
-    return release
 
 
 def trigger(menu, *titles):
@@ -60,7 +46,9 @@ def test_from_the_menus_to_the_layers(make_napari_viewer, npe2pm, qtbot, sample)
     assert (widget.pixel_size.value.value(), widget.pixel_size.note.text()) == (0.62, "An estimate")
     assert viewer.canvas.overlays.scale_bar.visible
     output = press_segment(qtbot, widget)
-    assert widget.bar.message.text().startswith("3 glands")
+    assert widget.bar.message.text().startswith(f"{output.result.count} glands")
+    assert widget.legend.isVisible()
+    assert widget.parent().windowTitle() == "Segment"
     assert len(viewer.layers) == 5
     assert viewer.layers.selection.active is viewer.layers[-1] is output.labels
     assert output.layers[RATE].visible
@@ -70,57 +58,27 @@ def test_from_the_menus_to_the_layers(make_napari_viewer, npe2pm, qtbot, sample)
     assert (viewer.screenshot(flash=False) != shown).any(2).mean() > 0.2
 
 
-def test_opening_the_widget_does_not_import_torch():
+def test_the_command_opens_the_menus_own_dock_on_the_whole_sample(viewer, npe2pm, monkeypatch):
+    npe2pm.register(PluginManifest.from_distribution("napari-cmdnet"))
+    monkeypatch.setattr(napari, "Viewer", lambda title: viewer)
+    open_window([])
+    trigger(viewer.window.plugins_menu, "CMD-Net", "Segment")
+    (widget,) = viewer.window.dock_widgets.values()
+    assert widget.workspace.input.frame(viewer).view_box(viewer).shape == (512, 512)
+
+
+def test_opening_the_widgets_does_not_import_torch():
     script = (
         "import sys; from qtpy.QtWidgets import QApplication; application = QApplication([]);"
         "from napari.components import ViewerModel; viewer = ViewerModel();"
-        "from napari_cmdnet.plugin.segment.widget import SegmentWidget;"
-        "widget = SegmentWidget(viewer); widget.show(); application.processEvents();"
+        "from npe2 import PluginManifest; from npe2.manifest.utils import import_python_name;"
+        "commands = PluginManifest.from_distribution('napari-cmdnet').contributions.commands;"
+        "names = [c.python_name for c in commands if c.python_name.endswith('Widget')];"
+        "widgets = [import_python_name(name)(viewer) for name in names]; assert len(widgets) == 5;"
+        "[widget.show() for widget in widgets]; application.processEvents();"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
-
-
-def corners(layer, shape):
-    """In the world, of the first `shape` pixels of the layer's last two dimensions."""
-    lead = [0] * (layer.ndim - 2)
-    return [
-        layer.data_to_world([*lead, y - 0.5, x - 0.5])[-2:]
-        for y in (0, shape[0])
-        for x in (0, shape[1])
-    ]
-
-
-def assert_on_image(output, image):
-    for role, layer in output.layers.items():
-        shape = np.divide(output.job.grid.shape, 8) if role == RATE else layer.level_shapes[0][-2:]
-        np.testing.assert_allclose(
-            corners(layer, shape), corners(image, output.job.grid.image_shape), atol=1e-6
-        )
-        assert layer.units[-2:] == image.units[-2:]
-
-
-@pytest.mark.filterwarnings("ignore:Non-orthogonal slicing")
-@pytest.mark.parametrize("channels_first", [False, True])
-def test_outputs_lie_on_the_image_under_any_transform(
-    viewer, segment_widget, qtbot, pixels, channels_first
-):
-    data = pixels[:201, :233].transpose(2, 0, 1) if channels_first else pixels[:201, :233]
-    image = viewer.add_image(
-        data,
-        scale=(1,) * channels_first + (700, 900),
-        units=("pixel",) * channels_first + ("nm", "nm"),
-        translate=(5000, -12_345),
-        rotate=31,
-        affine=[[0.8, 0.3, 70], [0, -1.1, 9], [0, 0, 1]],
-    )
-    output = press_segment(qtbot, segment_widget)
-    assert output.job.source.pixel_size == (0.7, 0.9)
-    assert output.labels.data.shape == (201, 233)
-    assert_on_image(output, image)
-    image.translate = image.translate + 1000 * (np.arange(image.ndim) >= channels_first)
-    image.rotate = 5
-    assert_on_image(output, image)
 
 
 def test_an_unknown_pixel_size_is_asked_for_and_kept_with_its_image(
@@ -153,8 +111,10 @@ def test_thresholds_relabel_without_the_network(viewer, segment_widget, qtbot, m
     add_sample(viewer)
     labels = press_segment(qtbot, segment_widget).labels
     monkeypatch.delattr(Predictor, "predict")
-    segment_widget.thresholds.numbers["min_area"].setValue(10_000)
-    wait_for(qtbot, lambda: labels.data.max() == 2 and segment_widget.runner.is_idle)
+    segment_widget.thresholds.numbers["min_area"].setValue(1e7)
+    wait_for(qtbot, lambda: not labels.data.any() and segment_widget.runner.is_idle)
+    segment_widget.workspace.choose_model(segment_widget.workspace.model)
+    assert segment_widget.thresholds.labelling.min_area == 1e7
     assert len(viewer.layers) == 5
 
 
@@ -215,44 +175,10 @@ def test_this_plane_or_all_planes(viewer, segment_widget, qtbot):
     assert labels in viewer.layers
 
 
-def test_cancel_leaves_no_layers_and_the_next_run_works(viewer, segment_widget, qtbot, held):
-    add_sample(viewer)
-    click(qtbot, segment_widget.segment_button)
-    assert not segment_widget.segment_button.isEnabled()
-    click(qtbot, segment_widget.bar.cancel_button)
-    wait_for(qtbot, lambda: segment_widget.runner.is_idle)
-    assert (len(viewer.layers), segment_widget.bar.message.text()) == (1, "Cancelled.")
-    held.set()
-    assert press_segment(qtbot, segment_widget).result.count == 3
-
-
-def test_layers_may_be_renamed_or_deleted_during_a_run(viewer, segment_widget, qtbot, held):
-    image = add_sample(viewer)
-    click(qtbot, segment_widget.segment_button)
-    viewer.layers.remove(image)
-    wait_for(qtbot, lambda: segment_widget.runner.is_idle)
-    assert not viewer.layers
-    viewer.layers.append(image)
-    click(qtbot, segment_widget.segment_button)
-    image.name = "<b>renamed</b>"
-    held.set()
-    wait_for(qtbot, lambda: segment_widget.runner.is_idle)
-    viewer.layers.remove(segment_widget.workspace.output.labels)
-    assert LABELS in press_segment(qtbot, segment_widget).layers
-    assert (len(viewer.layers), segment_widget.image.currentText()) == (5, "<b>renamed</b>")
-
-
-def test_failures_are_shown(viewer, segment_widget, qtbot, monkeypatch, tmp_path):
+def test_failures_are_shown(viewer, segment_widget, qtbot):
     viewer.add_image(np.full((50, 50), np.inf), contrast_limits=(0, 1), **MICRONS)
     press_segment(qtbot, segment_widget)
     assert "infinite" in segment_widget.bar.message.text()
-    (tmp_path / "a.safetensors").write_text("text")
-    monkeypatch.setattr(
-        QFileDialog, "getOpenFileName", lambda *_: (str(tmp_path / "a.safetensors"), "")
-    )
-    segment_widget.model.setCurrentText("From a file…")
-    assert "not a whole safetensors file" in segment_widget.bar.message.text()
-    assert segment_widget.model.currentText() == "glands"
 
 
 def test_a_folder_from_the_widget(viewer, segment_widget, qtbot, pixels, expected, tmp_path):

@@ -3,10 +3,17 @@
 import numpy as np
 from qtpy.QtCore import QPoint, Qt
 
-from napari_cmdnet.plugin.launch import add_layers
+from napari_cmdnet.plugin.correct.widget import CorrectWidget
+from napari_cmdnet.plugin.finetune.widget import FineTuneWidget
+from napari_cmdnet.plugin.layer_list import add_layers
+from napari_cmdnet.plugin.measure.widget import MeasureWidget
+from napari_cmdnet.plugin.rates.widget import RateFieldWidget
 from napari_cmdnet.plugin.readers import sample_layers
+from napari_cmdnet.plugin.segment.widget import SegmentWidget
+from napari_cmdnet.plugin.tasks import Task
 
 PATIENCE_MS = 120_000
+WIDGETS = SegmentWidget, CorrectWidget, FineTuneWidget, RateFieldWidget, MeasureWidget
 
 
 def add_sample(viewer):
@@ -35,6 +42,14 @@ def click(qtbot, button):
 
 def wait_for(qtbot, condition):
     qtbot.waitUntil(lambda: bool(condition()), timeout=PATIENCE_MS)
+
+
+def settle(qtbot):
+    """Until no job runs, nor starts from the timers that the last one set."""
+    qtbot.wait(50)
+    while Task.running:
+        wait_for(qtbot, lambda: not Task.running)
+        qtbot.wait(50)
 
 
 def press_segment(qtbot, widget):

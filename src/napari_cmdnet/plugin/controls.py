@@ -1,88 +1,27 @@
 """Controls that the widgets share."""
 
-import time
+import re
 from collections.abc import Callable
 from typing import Any
 
-from qtpy.QtCore import QEvent, QSize, Qt, QTimer, Signal
+from qtpy.QtCore import QObject, Qt, QTimer
 from qtpy.QtWidgets import (
     QComboBox,
-    QDockWidget,
+    QDoubleSpinBox,
     QFormLayout,
-    QFrame,
     QHBoxLayout,
     QLabel,
-    QLayout,
-    QProgressBar,
     QPushButton,
-    QScrollArea,
     QSizePolicy,
     QToolButton,
     QVBoxLayout,
     QWidget,
 )
 
-from napari_cmdnet.errors import Cancelled
-from napari_cmdnet.plugin.tasks import Task, describe
+from napari_cmdnet.images.pixel_size import LARGEST, SMALLEST
 
-_DOCK_WIDTH = 300
-
-
-class Panel(QScrollArea):
-    """A dock widget: add to `column`. It scrolls down on a small screen, never across."""
-
-    docked_changed = Signal(bool)
-    on_show_changed = Signal(bool)
-    """Its dock came to the front, or went behind another tab or out of sight."""
-    is_docked = is_on_show = True
-    _own_dock: QDockWidget | None = None
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.setWidgetResizable(True)
-        self.setFrameShape(QFrame.Shape.NoFrame)
-        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-        self.setMinimumWidth(_DOCK_WIDTH)
-        self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Expanding)
-        self.setWidget(content := QWidget())
-        outer = QVBoxLayout(content)
-        outer.setContentsMargins(6, 6, 6, 6)
-        self.column = QVBoxLayout()
-        outer.addLayout(self.column)
-        outer.addStretch()
-
-    def sizeHint(self) -> QSize:
-        return QSize(_DOCK_WIDTH + 10, 2000)
-
-    def changeEvent(self, event: QEvent | None) -> None:
-        """A dock that is closed hands its widget back without a parent, and sends no close."""
-        super().changeEvent(event)
-        is_moved = event is not None and event.type() == QEvent.Type.ParentChange
-        if is_moved and self.is_docked != (self.parent() is not None):
-            self.is_docked = not self.is_docked
-            self._own_dock = None
-            self.docked_changed.emit(self.is_docked)
-
-    def showEvent(self, event: Any) -> None:
-        """A tab at the back gets no hide event, but its dock tells."""
-        super().showEvent(event)
-        dock = self.parent()
-        while dock is not None and not isinstance(dock, QDockWidget):
-            dock = dock.parent()
-        if dock is not None and dock is not self._own_dock:
-            self._own_dock = dock
-            dock.visibilityChanged.connect(self._set_on_show)
-            self._set_on_show(True)
-
-    def come_forward(self) -> None:
-        if self._own_dock is not None and not self.is_on_show:
-            self._own_dock.show()
-            self._own_dock.raise_()
-
-    def _set_on_show(self, is_on_show: bool) -> None:
-        if is_on_show != self.is_on_show:
-            self.is_on_show = is_on_show
-            self.on_show_changed.emit(is_on_show)
+# No red ink is legible in both the dark and the light theme.
+_ERROR_STYLE = "background: rgba(229, 83, 75, 50); border-left: 3px solid #e5534b; padding: 3px;"
 
 
 class Text(QLabel):
@@ -99,7 +38,7 @@ class Text(QLabel):
             self.hide()
 
     def say(self, text: str, is_error: bool = False) -> None:
-        self.setStyleSheet("color: #e5534b;" if is_error else "")
+        self.setStyleSheet(_ERROR_STYLE if is_error else "")
         self.setText(text)
         self.setVisible(bool(text))
 
@@ -112,7 +51,11 @@ class Choice(QComboBox):
         self.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         self.setMinimumContentsLength(6)
         self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
+        self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
         self.addItems(entries)
+
+    def wheelEvent(self, event: Any) -> None:
+        event.ignore()  # scrolling the dock must not change what passes under the pointer
 
     def offer(self, entries: list[str], current: int) -> None:
         """Replace the entries without a signal."""
@@ -121,6 +64,49 @@ class Choice(QComboBox):
         self.addItems(entries)
         self.setCurrentIndex(current)
         self.blockSignals(False)
+
+
+class Number(QDoubleSpinBox):
+    """A number whose decimals follow a point or a comma. Qt would read 0,5 as 5."""
+
+    def __init__(
+        self, low: float, high: float, step: float = 1, decimals: int = 0, suffix: str = ""
+    ) -> None:
+        super().__init__()
+        self.setDecimals(decimals)
+        self.setRange(low, high)
+        self.setSingleStep(step)
+        self.setSuffix(suffix)
+        self.setKeyboardTracking(False)
+        self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
+
+    def validate(self, text: str | None, position: int) -> Any:
+        if text and self.decimals() and text != self.specialValueText():
+            text = re.sub("[.,]", self.locale().decimalPoint(), text)
+        return super().validate(text, position)
+
+    def wheelEvent(self, event: Any) -> None:
+        event.ignore()  # as in Choice
+
+
+class Microns(Number):
+    """A pixel size, or words that say what holds without one."""
+
+    def __init__(self, without: str) -> None:
+        super().__init__(0, LARGEST, 0.01, 4, " µm")
+        self.setSpecialValueText(without)
+
+    @property
+    def pixel_size(self) -> float | None:
+        return max(self.value(), SMALLEST) if self.value() else None
+
+    def textFromValue(self, value: float) -> str:
+        return f"{value:g}".replace(".", self.locale().decimalPoint())
+
+    def focusInEvent(self, event: Any) -> None:
+        """Typing replaces what is there, words included."""
+        super().focusInEvent(event)
+        QTimer.singleShot(0, self.selectAll)
 
 
 class Fold(QWidget):
@@ -155,7 +141,7 @@ def form(parent: QWidget | None = None) -> QFormLayout:
     return layout
 
 
-def row(*widgets: QWidget, parent: QWidget | None = None) -> QLayout:
+def row(*widgets: QWidget, parent: QWidget | None = None) -> QHBoxLayout:
     layout = QHBoxLayout(parent)
     layout.setContentsMargins(0, 0, 0, 0)
     layout.setSpacing(4)
@@ -171,76 +157,26 @@ def button(text: str, action: Callable[[], object], tip: str = "") -> QPushButto
     return result
 
 
-class JobBar(QWidget):
-    """Runs one job at a time, with progress, time left, Cancel, and the outcome in words."""
+def main_button(text: str, action: Callable[[], object]) -> QPushButton:
+    """It takes the focus, even on macOS, so that a number that is being typed counts."""
+    result = QPushButton(text)
+    result.setStyleSheet("font-weight: bold; padding: 7px;")
+    result.pressed.connect(result.setFocus)
+    result.clicked.connect(lambda: action())
+    return result
 
-    busy_changed = Signal(bool)
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.task: Task | None = None
-        self.message = Text()
-        self.progress = QProgressBar()
-        self.cancel_button = button("Cancel", self.cancel)
-        self._controls = QWidget()
-        row(self.progress, self.cancel_button, parent=self._controls)
-        self._controls.hide()
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.addWidget(self._controls)
-        layout.addWidget(self.message)
-        self._timer = QTimer(self)
-        self._timer.timeout.connect(self._show_progress)
-        self._first_progress: tuple[float, float] | None = None
+def single_shot(owner: QObject, action: Callable[[], object]) -> QTimer:
+    """Starting it again puts the action off."""
+    timer = QTimer(owner)
+    timer.setSingleShot(True)
+    timer.timeout.connect(action)
+    return timer
 
-    @property
-    def is_busy(self) -> bool:
-        return self.task is not None
 
-    def start(
-        self,
-        title: str,
-        work: Callable[[Task], Any],
-        done: Callable[[Any], object],
-        failed: Callable[[Exception], object] = lambda error: None,
-    ) -> None:
-        """Does nothing while another job runs. A failure is shown before `failed` is called."""
-        if self.is_busy:
-            return
+def __getattr__(name: str) -> Any:
+    if name not in ("Panel", "JobBar"):
+        raise AttributeError(name)
+    from napari_cmdnet.plugin import job_bar, panel
 
-        def succeed(result: Any) -> None:
-            self._end("")
-            done(result)
-
-        def fail(error: Exception) -> None:
-            self._end(describe(error), not isinstance(error, Cancelled))
-            failed(error)
-
-        self.message.say(title)
-        self._first_progress = None
-        self.progress.setRange(0, 0)
-        self._controls.show()
-        self._timer.start(100)
-        self.task = Task(self, work, succeed, fail)
-        self.busy_changed.emit(True)
-
-    def cancel(self) -> None:
-        if self.task:
-            self.task.cancel()
-
-    def _end(self, message: str, is_error: bool = False) -> None:
-        self.task = None
-        self._timer.stop()
-        self._controls.hide()
-        self.message.say(message, is_error)
-        self.busy_changed.emit(False)
-
-    def _show_progress(self) -> None:
-        if not self.task or not (share := self.task.share):
-            return
-        self._first_progress = began, first = self._first_progress or (time.monotonic(), share)
-        self.progress.setRange(0, 1000)
-        self.progress.setValue(int(1000 * share))
-        left = (time.monotonic() - began) * (1 - share) / (share - first) if share > first else 0
-        words = f"{left / 60:.0f} min" if left > 90 else f"{left:.0f} s"
-        self.progress.setFormat(f"%p%, {words} left" if left >= 1 else "%p%")
+    return getattr(panel if name == "Panel" else job_bar, name)

@@ -1,11 +1,12 @@
 """Choose the Labels layer that a widget works on."""
 
 from napari.layers import Labels
-from qtpy.QtCore import QTimer, Signal
+from qtpy.QtCore import Signal
 
-from napari_cmdnet.plugin.controls import Choice, Panel
+from napari_cmdnet.plugin.controls import Choice, single_shot
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.inputs import OUTPUT
+from napari_cmdnet.plugin.panel import Panel
 from napari_cmdnet.plugin.result_layers import LABELS
 
 
@@ -21,9 +22,7 @@ class LabelsPicker(Choice):
         self.layer: Labels | None = None
         self.offered: list[Labels] = []
         self._panel, self._sessions, self._workspace = panel, sessions, sessions.workspace
-        self._timer = QTimer(self)
-        self._timer.setSingleShot(True)
-        self._timer.timeout.connect(self.refresh)
+        self._timer = single_shot(self, self.refresh)
         layers, dims = self._workspace.viewer.layers, self._workspace.viewer.dims
         for event in (
             layers.events.inserted,

@@ -1,32 +1,37 @@
 """Start napari with the plugin open."""
 
+import gc
 from pathlib import Path
 
 import napari
-from napari.components import ViewerModel
-from napari.layers import Layer
 
 from napari_cmdnet.errors import InputError
-from napari_cmdnet.plugin.inputs import OUTPUT
-from napari_cmdnet.plugin.readers import LayerData, read_layers, sample_layers
-from napari_cmdnet.plugin.result_layers import dress
+from napari_cmdnet.plugin.layer_list import add_layers
+from napari_cmdnet.plugin.readers import read_layers, sample_layers
 
-PLUGIN = "napari-cmdnet"
+_DOCK = "Segment (CMD-Net)"
+"""As the Plugins menu names it, or the menu would open a second one."""
 
 
 def launch(files: list[Path]) -> None:
+    # napari collects garbage for each layer that is removed, and need not search its own modules.
+    gc.freeze()
+    open_window(files)
+    napari.run()
+
+
+def open_window(files: list[Path]) -> napari.Viewer:
     layers = [layer for file in files for layer in read_layers(file)] or sample_layers()
     try:
         viewer = napari.Viewer(title="napari-cmdnet")
     except ImportError as error:
         raise InputError(f"The window needs Qt: install the 'app' extra. ({error})") from None
+    from qtpy.QtWidgets import QApplication
+
+    from napari_cmdnet.plugin.segment.widget import SegmentWidget
+
+    viewer.window.add_dock_widget(SegmentWidget(viewer), name=_DOCK, tabify=True)
     add_layers(viewer, layers)
-    viewer.window.add_plugin_dock_widget(PLUGIN, "Segment")
+    QApplication.processEvents()  # the dock takes its width
     viewer.fit_to_view()
-    napari.run()
-
-
-def add_layers(viewer: ViewerModel, layers: list[LayerData]) -> None:
-    for description in layers:
-        layer = viewer.add_layer(Layer.create(*description))
-        dress(layer, layer.metadata.get(OUTPUT, ""))
+    return viewer

@@ -1,7 +1,8 @@
 """A segmentation as layers that stay on their image."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from napari.components import ViewerModel
 from napari.layers import Layer
@@ -9,8 +10,10 @@ from napari.layers import Layer
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
 from napari_cmdnet.plugin.inputs import OUTPUT, Input
+from napari_cmdnet.plugin.layer_list import insert_unselected
 from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, Frame
-from napari_cmdnet.plugin.result_layers import LABELS, Content, checksum, dress
+from napari_cmdnet.plugin.result_layers import LABELS, RATE, Content, checksum, dress
+from napari_cmdnet.plugin.tasks import Task
 
 _UNFINISHED = " (unfinished)"
 
@@ -26,6 +29,8 @@ class Output:
     """By role: `LABELS`, `RATE`, `OBJECT` and `CONTOUR` of `result_layers`."""
     edited: bool = False
     """Once true, no run changes the labels layer. Set it before changing that layer in any way."""
+    task: Task | None = None
+    """The latest that filled it."""
     _steps: dict[str, tuple[float, float]] = field(default_factory=dict)
     _checksum: int | None = None
     _showing: bool = False
@@ -37,6 +42,15 @@ class Output:
     @property
     def labels(self) -> Layer | None:
         return self.layers.get(LABELS)
+
+    @property
+    def is_being_made(self) -> bool:
+        return self.task in Task.running
+
+    @property
+    def fits(self) -> bool:
+        """False once the image's layer has been given data of other dimensions."""
+        return len(self.frame.axes) == self.frame.layer.ndim
 
     def is_repeated_by(self, chosen: Input, frame: Frame, job: Job) -> bool:
         """Whether a run is this one again, perhaps with other settings."""
@@ -50,56 +64,69 @@ class Output:
 
     def showing(self, viewer: ViewerModel, role: str, content: Content) -> Iterator[None]:
         """Fill the layer of this role, or add it. It yields where the window may take a breath."""
-        data = [self.frame.shaped(level) for level in content.levels]
-        data = data if len(data) > 1 else data[0]
+        levels = [self.frame.shaped(level) for level in content.levels]
+        data = levels if len(levels) > 1 else levels[0]
         layer, self._steps[role] = self.layers.get(role), content.step
-        if layer and (layer.multiscale != (len(content.levels) > 1)):
+        if layer and layer.multiscale != (len(levels) > 1):
             del self.layers[role]
             viewer.layers.remove(layer)
             layer = None
         if layer is None:
-            arguments = {**content.style, **self.frame.transform(content.step)}
-            arguments["name"] = f"{content.style['name']} · {self.input.layer.name}"
-            layer = Layer.create(data, arguments, content.kind)
-            if role == LABELS:
-                dress(layer, role)
-            yield
-            self.layers[role] = layer
-            visible, layer.visible = layer.visible, False  # its controls first, then its pixels
-            self._insert(viewer, layer, role)
-            yield
-            layer.visible = visible
-            if role != LABELS:
-                yield
-                dress(layer, role)
-        else:
-            self._showing, layer.data, self._showing = True, data, False
-            self.frame.place(layer, content.step)
-            if "contrast_limits" in content.style:
-                layer.contrast_limits = content.style["contrast_limits"]
+            yield from self._adding(viewer, role, content, data)
+            return
+        self._showing = True
+        try:
+            layer.data = data
+        finally:
+            self._showing = False
+        self.frame.place(layer, content.step)
+        if "contrast_limits" in content.style:
+            layer.contrast_limits = content.style["contrast_limits"]
         if role == LABELS:
-            self._checksum = content.checksum
-            layer.editable = content.checksum is not None
-            layer.name = layer.name.replace(_UNFINISHED, "") + _UNFINISHED * (self.result is None)
+            self._note_labels(layer, content)
+        yield
 
-    def _insert(self, viewer: ViewerModel, layer: Layer, role: str) -> None:
+    def _adding(
+        self, viewer: ViewerModel, role: str, content: Content, data: Any
+    ) -> Iterator[None]:
+        arguments = {**content.style, **self.frame.transform(content.step)}
+        arguments["name"] = f"{content.style['name']} · {self.input.layer.name}"
+        layer = Layer.create(data, arguments, content.kind)
         if role == LABELS:
-            viewer.layers.append(layer)
+            dress(layer, role)
+            self._note_labels(layer, content)
             layer.events.paint.connect(self._touched)
             layer.events.data.connect(self._touched)
-        else:
-            selected = viewer.layers.selection.active
-            # Under all outlines of the image, also those of earlier runs.
-            first = viewer.layers.index(self.input.layer)
-            roles = [other.metadata.get(OUTPUT) for other in viewer.layers]
-            below = [*roles, LABELS].index(LABELS, first)
-            viewer.layers.insert(below, layer)
-            viewer.layers.selection.active = selected
+            yield
+        self.layers[role] = layer
+        is_visible, layer.visible = layer.visible, False  # its controls first, then its pixels
+        insert_unselected(viewer.layers, self._place_for(viewer, role), layer)
+        self.frame.place(layer, content.step)  # the image may have moved in that breath
+        yield
+        if is_visible and layer in viewer.layers:
+            layer.visible = True
+            if role == LABELS:
+                viewer.layers.selection.active = layer
+            yield
+        if role == RATE:
+            dress(layer, role)
+            yield
+
+    def _note_labels(self, layer: Layer, content: Content) -> None:
+        self._checksum = content.checksum
+        layer.editable = content.checksum is not None
+        layer.name = layer.name.replace(_UNFINISHED, "") + _UNFINISHED * (self.result is None)
+
+    def _place_for(self, viewer: ViewerModel, role: str) -> int:
+        """Labels go on top, and maps under all outlines of the image, also of earlier runs."""
+        roles = [layer.metadata.get(OUTPUT) for layer in viewer.layers]
+        first = len(roles) if role == LABELS else viewer.layers.index(self.input.layer)
+        return [*roles, LABELS].index(LABELS, first)
 
     def successor(self) -> "Output":
         """Takes over the maps, and leaves the edited labels here."""
         maps = {role: self.layers.pop(role) for role in list(self.layers) if role != LABELS}
-        return Output(self.input, self.frame, self.job, self.result, maps, _steps=dict(self._steps))
+        return replace(self, layers=maps, edited=False, _steps=dict(self._steps), _checksum=None)
 
     def forget(self, layer: Layer) -> None:
         self.layers = {role: own for role, own in self.layers.items() if own is not layer}
@@ -108,5 +135,5 @@ class Output:
         self.edited |= not self._showing
 
     def _follow(self) -> None:
-        for role, layer in self.layers.items():
+        for role, layer in self.layers.items() if self.fits else ():
             self.frame.place(layer, self._steps[role])

@@ -1,12 +1,16 @@
 """Choose the workspace's image and model. Every widget that shows one stays in step."""
 
+from collections import Counter
+
 from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QFileDialog
 
 from napari_cmdnet.errors import CmdnetError
 from napari_cmdnet.models.model import SUFFIX, load_model
 from napari_cmdnet.plugin.controls import Choice
+from napari_cmdnet.plugin.tasks import describe
 from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.storage.project import Project
 
 
 class ImagePicker(Choice):
@@ -37,20 +41,31 @@ class ModelPicker(Choice):
         workspace.models_changed.connect(self._refresh)
         self._refresh()
 
+    def showPopup(self) -> None:
+        self._workspace.look_for_models()  # another window or a command may have trained one
+        super().showPopup()
+
     def _refresh(self) -> None:
-        models = self._workspace.models
-        names = [model.card.name for model in models]
-        self.offer([*names, "From a file…"], models.index(self._workspace.model))
+        workspace = self._workspace
+        names = Counter(model.card.name for model in workspace.models)
+        entries = [
+            model.card.name if names[model.card.name] == 1 else f"{model.card.name} ({model.path})"
+            for model in workspace.models
+        ]
+        entries += [f"{path.stem} (cannot be used)" for path in workspace.unusable]
+        self.offer([*entries, "From a file…"], workspace.models.index(workspace.model))
 
     def _chosen(self, index: int) -> None:
         workspace = self._workspace
-        if index < len(workspace.models):
-            workspace.choose_model(workspace.models[index])
-            return
+        listed = [*workspace.models, *workspace.unusable]
         self._refresh()
-        folder = str(workspace.project / "models")
-        if path := QFileDialog.getOpenFileName(self, "Model", folder, f"Models (*{SUFFIX})")[0]:
+        if chosen := listed[index] if index < len(listed) else self._ask_for_file():
             try:
-                workspace.choose_model(load_model(path))
-            except CmdnetError as error:
-                self.refused.emit(str(error))
+                workspace.choose_model(load_model(chosen))
+            except (CmdnetError, OSError) as error:
+                self.refused.emit(describe(error))
+
+    def _ask_for_file(self) -> str:
+        folder = str(Project(self._workspace.project).models)
+        kinds = f"Models (*{SUFFIX});;All files (*)"
+        return str(QFileDialog.getOpenFileName(self, "Model", folder, kinds)[0])

@@ -106,7 +106,7 @@ class Frame:
 
     def centre_on(self, viewer: ViewerModel, pixel: tuple[float, float]) -> None:
         viewer.scene.camera.center = tuple(
-            self.to_world(viewer, pixel)[-self.layer.ndim :][self._plane]
+            self.to_world(viewer, pixel)[list(viewer.dims.displayed)]
         )
 
     def _data_point(self, pixel: tuple[float, float]) -> NDArray[np.float64]:

@@ -3,10 +3,11 @@
 import colorsys
 import zlib
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
-from napari.layers import Layer
+from napari.layers import Labels, Layer
 from napari.utils.colormaps import CyclicLabelColormap
 
 from napari_cmdnet.geometry import Box, Grid
@@ -69,16 +70,22 @@ def dress(layer: Layer, role: str) -> None:
     if role == RATE:
         layer.colorbar.visible = True
     elif role == LABELS:
-        layer.colormap = _bright_colours()
+        layer.colormap = bright_colours()
         if layer.multiscale or _can_be_outlined(layer.data.shape):
             layer.contour, layer.opacity = 2, 1
+
+
+@cache
+def warm_up() -> None:
+    """For a worker: napari loads a compiled kernel for its first Labels layer, which is slow."""
+    dress(Labels(np.eye(4, dtype=np.uint32)), LABELS)
 
 
 def _can_be_outlined(shape: tuple[int, ...]) -> bool:
     return shape[-2] * shape[-1] <= _MOST_PIXELS_OUTLINED
 
 
-def _bright_colours() -> CyclicLabelColormap:
+def bright_colours() -> CyclicLabelColormap:
     """Cyans, and purple to orange: none of the blues, greens and yellows of the rate field."""
     hues = np.interp(np.arange(48) * 0.618 % 1, (0, 0.2, 0.201, 1), (0.5, 0.57, 0.78, 1.1)) % 1
     colours = [(*colorsys.hsv_to_rgb(h, 0.85 - 0.1 * (n % 3), 1), 1) for n, h in enumerate(hues)]

@@ -5,13 +5,14 @@ cannot stop a function.
 """
 
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from qtpy.QtCore import QCoreApplication, QObject, Qt, Signal
 
-from napari_cmdnet.errors import Cancelled, CmdnetError
+from napari_cmdnet.errors import CmdnetError
 from napari_cmdnet.inference.monitor import Monitor
 
 
@@ -42,8 +43,7 @@ class Task(QObject):
         if application := QCoreApplication.instance():
             application.aboutToQuit.connect(self._orphan)
         Task.running.add(self)
-        self._thread = threading.Thread(target=self._run, args=(work, done, failed), name="cmdnet")
-        self._thread.start()
+        threading.Thread(target=self._run, args=(work, done, failed), name="cmdnet").start()
 
     def cancel(self) -> None:
         self.monitor.cancel.set()
@@ -61,7 +61,7 @@ class Task(QObject):
         try:
             callback, outcome = done, work(self)
         except Exception as error:
-            if not isinstance(error, CmdnetError | MemoryError):
+            if not (isinstance(error, CmdnetError) or _is_out_of_memory(error)):
                 logging.getLogger(__name__).exception("A background job failed")
             # Its traceback would keep the job's arrays alive.
             callback, outcome = failed, error.with_traceback(None)
@@ -83,8 +83,18 @@ class Task(QObject):
 
 def describe(error: Exception) -> str:
     """A sentence for the user."""
-    if isinstance(error, Cancelled | CmdnetError):
+    if isinstance(error, CmdnetError):
         return str(error)
-    if isinstance(error, MemoryError):
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot use {error.filename}: {error.strerror}."
+    if _is_out_of_memory(error):
         return "Out of memory. Close other programs or layers, or work on a smaller region."
     return f"Unexpected {type(error).__name__}: {error}"
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, RuntimeError) and "torch" in sys.modules:
+        from napari_cmdnet.inference.devices import is_out_of_memory
+
+        return is_out_of_memory(error)
+    return isinstance(error, MemoryError)

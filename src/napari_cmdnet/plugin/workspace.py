@@ -1,7 +1,6 @@
 """What the widgets of one viewer share: the current image, model and project, and the outputs."""
 
 import weakref
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,6 +13,9 @@ from napari_cmdnet.models.model import SUFFIX, Model, bundled_names, load_model
 from napari_cmdnet.plugin.inputs import Input, inputs_of
 from napari_cmdnet.plugin.outputs import Output
 from napari_cmdnet.storage.locations import default_project
+from napari_cmdnet.storage.project import Project
+
+OTHER_PROJECT = "You can choose another project folder in the Correct widget."
 
 
 class Workspace(QObject):
@@ -21,6 +23,8 @@ class Workspace(QObject):
 
     inputs_changed = Signal()
     """The images on offer, their names, the current one or its pixel size."""
+    pixels_replaced = Signal(object)
+    """This image layer was given other data."""
     models_changed = Signal()
     """The models on offer, or the current one."""
     model_changed = Signal()
@@ -45,8 +49,12 @@ class Workspace(QObject):
         self.inputs: list[Input] = []
         self.input: Input | None = None
         self.project: Path = default_project()
-        self.models = _models_on_offer(self.project)
         self.model = load_model()
+        self.models: list[Model] = []
+        self.unusable: list[Path] = []
+        """Files among the project's models that cannot be read."""
+        self._from_elsewhere: list[Model] = []
+        self.look_for_models()
         self.outputs: list[Output] = []
         """Oldest first."""
         viewer.layers.events.inserted.connect(self._layers_changed)
@@ -75,17 +83,29 @@ class Workspace(QObject):
 
     def choose_model(self, model: Model) -> None:
         """It also stays on offer."""
+        is_other, self.model = model != self.model, model
         if model not in self.models:
-            self.models = [known for known in self.models if known.path != model.path] + [model]
-        self.model = model
+            self._from_elsewhere.append(model)
+        self.look_for_models()
+        if is_other:
+            self.model_changed.emit()
+
+    def look_for_models(self) -> None:
+        """The bundled ones, those in the project, and those that were picked from elsewhere."""
+        found, self.unusable = [load_model(name) for name in bundled_names()], []
+        for path in sorted(Project(self.project).models.glob(f"[!.]*{SUFFIX}")):
+            try:
+                found.append(load_model(path))
+            except (CmdnetError, OSError):
+                self.unusable.append(path)
+        by_path = {model.path: model for model in (*found, *self._from_elsewhere, self.model)}
+        self.models = list(by_path.values())
         self.models_changed.emit()
-        self.model_changed.emit()
 
     def choose_project(self, folder: Path) -> None:
         self.project = folder
-        self.models = list(dict.fromkeys([*_models_on_offer(folder), self.model]))
+        self.look_for_models()
         self.project_changed.emit()
-        self.models_changed.emit()
 
     def add_output(self, output: Output) -> None:
         """Or make it the newest."""
@@ -103,8 +123,9 @@ class Workspace(QObject):
         if inputs != self.inputs:
             new = [entry for entry in inputs if entry not in self.inputs]
             for entry in new:
-                for name in ("name", "scale", "units", "data"):
+                for name in ("name", "scale", "units"):
                     getattr(entry.layer.events, name).connect(self._input_edited)
+                entry.layer.events.data.connect(self._input_replaced)
             self.inputs = inputs
             kept = [self.input] if self.input in inputs else inputs
             self.choose_input((new or kept or [None])[-1])  # type: ignore[list-item]
@@ -112,11 +133,9 @@ class Workspace(QObject):
     def _input_edited(self) -> None:
         self.inputs_changed.emit()
 
-
-def _models_on_offer(project: Path) -> list[Model]:
-    """The bundled ones, then those tuned in the project."""
-    models = [load_model(name) for name in bundled_names()]
-    for path in sorted((project / "models").glob(f"*{SUFFIX}")):
-        with suppress(CmdnetError):  # picked from a file, it says what is wrong with it
-            models.append(load_model(path))
-    return models
+    def _input_replaced(self, event: Any) -> None:
+        self.pixels_replaced.emit(event.source)
+        if not all(output.fits for output in self.outputs):
+            self.outputs = [output for output in self.outputs if output.fits]
+            self.outputs_changed.emit()
+        self.inputs_changed.emit()

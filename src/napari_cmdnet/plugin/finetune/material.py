@@ -1,41 +1,29 @@
 """The list of what will be learned from: approvals, and layers and folders that the user adds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from napari.layers import Labels
-from qtpy.QtCore import Qt, QTimer
+from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QFileDialog, QListWidgetItem, QMenu, QPushButton, QVBoxLayout, QWidget
 
 from napari_cmdnet.errors import CmdnetError, InputError
-from napari_cmdnet.plugin.controls import Text, row
+from napari_cmdnet.plugin.controls import Text, row, single_shot
 from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.plugin.finetune import entries
+from napari_cmdnet.plugin.finetune.entries import Entry, Loader
 from napari_cmdnet.plugin.finetune.listing import ShortList
-from napari_cmdnet.plugin.inputs import OUTPUT, Input
+from napari_cmdnet.plugin.inputs import OUTPUT
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.plugin.workspace import Workspace
 
 if TYPE_CHECKING:
     from napari_cmdnet.training.items import Item, Reading
 
-Loader = Callable[["Reading"], "list[Item]"]
-"""For a background thread."""
-
 SOME, ALL = "Only some objects are outlined", "Every object is outlined"
 _SETTLE_MS = 600
-
-
-@dataclass(frozen=True)
-class Entry:
-    id: str
-    title: str
-    snapshot: Callable[[], Loader] | None = None
-    """Called on the window's thread. None for an approved region: the project has it."""
-    layers: tuple[Any, ...] = ()
 
 
 class Material(QWidget):
@@ -57,13 +45,11 @@ class Material(QWidget):
         layout = QVBoxLayout(self)
         layout.setContentsMargins(0, 0, 0, 0)
         heading = row(Text("Learns from"), self.add_button)
-        heading.setStretch(0, 1)  # type: ignore[attr-defined]
+        heading.setStretch(0, 1)
         layout.addLayout(heading)
         layout.addWidget(self.list)
         layout.addWidget(self.note)
-        self._timer = QTimer(self)
-        self._timer.setSingleShot(True)
-        self._timer.timeout.connect(self.refresh)
+        self._timer = single_shot(self, self.refresh)
         self._is_stale = True
         self.menu.aboutToShow.connect(self._fill_menu)
         self.list.itemChanged.connect(self._ticked)
@@ -82,12 +68,7 @@ class Material(QWidget):
         loaders = [e.snapshot() for e in self._added if e.snapshot and e.id not in dropped]
 
         def load(reading: "Reading") -> "list[Item]":
-            from napari_cmdnet.editing.approved import approved_regions
-            from napari_cmdnet.training.items import of_kind, region_item
-
-            approved = of_kind([region_item(r, reading) for r in approved_regions(project)], kind)[
-                0
-            ]
+            approved = entries.approved_items(project, kind, reading)
             added = [item for loader in loaders for item in loader(reading)]
             return [item for item in approved if item.id not in dropped] + added
 
@@ -99,44 +80,12 @@ class Material(QWidget):
             if chosen is None:
                 raise InputError("Open the image that these labels belong to first.")
             index = chosen.frame(self._workspace.viewer).index or ()
-            _plane_of(layer, chosen, index)
+            self._add(entries.layer_entry(layer, chosen, index, is_partial))
         except CmdnetError as error:
-            self.note.say(str(error), is_error=True)
-            return
-
-        def snapshot() -> Loader:
-            labels, name = _plane_of(layer, chosen, index), chosen.name
-            labels = labels.copy() if isinstance(labels, np.ndarray) else labels
-            source = chosen.image().plane(index)
-
-            def load(reading: "Reading") -> "list[Item]":
-                from napari_cmdnet.training.items import array_item
-
-                size = source.pixel_size or reading.pixel_size
-                own = replace(reading, partial=is_partial, pixel_size=size)
-                return [array_item(source, labels, reading=own, name=name)]
-
-            return load
-
-        title = f"{layer.name} on {chosen.name}: {_extent(is_partial)}"
-        self._add(Entry(f"{layer.unique_id}{index}", title, snapshot, (layer, *chosen.layers)))
+            self._failed(error)
 
     def add_folder(self, folder: Path, is_partial: bool) -> None:
-        def load(reading: "Reading") -> "list[Item]":
-            from napari_cmdnet.training.items import items_of
-
-            return items_of(folder, replace(reading, partial=is_partial))
-
-        def count(task: Task) -> int:
-            from napari_cmdnet.training.items import Reading
-
-            return len({item.image for item in load(Reading())})
-
-        def add(images: int) -> None:
-            title = f"{folder.name}: {images} image{'s' * (images > 1)}, {_extent(is_partial)}"
-            self._add(Entry(str(folder), title, lambda: load))
-
-        Task(self, count, add, self._failed)
+        Task(self, lambda task: entries.folder_entry(folder, is_partial), self._add, self._failed)
 
     def outdate(self, *_: object) -> None:
         self._is_stale = True
@@ -144,8 +93,8 @@ class Material(QWidget):
             self._timer.start(_SETTLE_MS)
 
     def refresh(self) -> None:
-        def done(entries: list[Entry]) -> None:
-            self._listing, self._approved = None, entries
+        def done(approved: list[Entry]) -> None:
+            self._listing, self._approved = None, approved
             self._show()
 
         def failed(error: Exception) -> None:
@@ -155,8 +104,9 @@ class Material(QWidget):
         if self._listing:
             self._timer.start(_SETTLE_MS)
         else:
-            work = partial(_approved_entries, self._workspace.project, self._kind())
-            self._is_stale, self._listing = False, Task(self, work, done, failed)
+            find = partial(entries.approved_entries, self._workspace.project, self._kind())
+            self._is_stale = False
+            self._listing = Task(self, lambda task: find(task.monitor), done, failed)
 
     def showEvent(self, event: Any) -> None:
         super().showEvent(event)
@@ -180,10 +130,10 @@ class Material(QWidget):
             self._show()
 
     def _show(self) -> None:
-        entries = self._added + self._approved
+        listed = self._added + self._approved
         self.list.blockSignals(True)
-        self.list.set_rows([entry.title for entry in entries])
-        for index, entry in enumerate(entries):
+        self.list.set_rows([entry.title for entry in listed])
+        for index, entry in enumerate(listed):
             line = self.list.item(index)
             assert line is not None
             line.setData(Qt.ItemDataRole.UserRole, entry.id)
@@ -215,36 +165,3 @@ class Material(QWidget):
     def _ask_for_folder(self, is_partial: bool) -> None:
         if folder := QFileDialog.getExistingDirectory(self, "Labelled images, or another project"):
             self.add_folder(Path(folder), is_partial)
-
-
-def _extent(is_partial: bool) -> str:
-    return "outlined objects only" if is_partial else "background too"
-
-
-def _plane_of(layer: Labels, chosen: Input, index: tuple[int, ...]) -> Any:
-    labels, image = layer.data[0] if layer.multiscale else layer.data, chosen.image()
-    if index and tuple(labels.shape) == (*image.stack_shape, *image.shape):
-        return labels[index]
-    if tuple(labels.shape) != image.shape:
-        raise InputError(
-            f"{layer.name} has shape {tuple(labels.shape)}, but {chosen.name} has {image.shape}. "
-            "Choose the image that the labels belong to."
-        )
-    return labels
-
-
-def _approved_entries(project: Path, kind: str, task: Task) -> list[Entry]:
-    from napari_cmdnet.editing.approved import approved_regions
-    from napari_cmdnet.training.items import Reading, of_kind, region_item
-
-    regions = {region.id: region for region in approved_regions(project)}
-    entries = []
-    for item in of_kind([region_item(r, Reading()) for r in regions.values()], kind)[0]:
-        task.monitor.check()
-        region = regions.pop(item.id)
-        step, (y, x) = region.state.grid.step, region.cell.centre
-        is_whole = region.cell.shape == region.state.grid.shape
-        place = "" if is_whole else f" near x {x * step[1]:.0f}, y {y * step[0]:.0f}"
-        what = f"{count} outlined" if (count := region.count) else "background"
-        entries.append(Entry(item.id, f"{item.name}{place}: {what}"))
-    return sorted(entries, key=lambda entry: entry.title)

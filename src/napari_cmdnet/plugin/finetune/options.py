@@ -1,12 +1,9 @@
 """The settings that few users need."""
 
-from qtpy.QtWidgets import QCheckBox, QDoubleSpinBox, QLineEdit
+from qtpy.QtWidgets import QCheckBox, QLineEdit
 
-from napari_cmdnet.images.pixel_size import LARGEST, SMALLEST
-from napari_cmdnet.plugin.controls import Fold
+from napari_cmdnet.plugin.controls import Fold, Microns, Text
 from napari_cmdnet.plugin.segment.devices import DevicePicker
-
-NEEDS_PIXEL_SIZE = "An image does not state its pixel size. Enter it under Options."
 
 
 class Options(Fold):
@@ -22,12 +19,7 @@ class Options(Fold):
         self.name_of_objects.setToolTip(
             "To teach another kind of object, such as nuclei, name it in the plural"
         )
-        self.microns = QDoubleSpinBox()
-        self.microns.setDecimals(4)
-        self.microns.setRange(0, LARGEST)
-        self.microns.setSingleStep(0.01)
-        self.microns.setSuffix(" µm")
-        self.microns.setSpecialValueText("as files state")
+        self.microns = Microns("as files state")
         self.microns.setToolTip("For added folders, and for images that have no pixel size")
         self.form.addRow("Device", self.device)
         self.form.addRow("Objects", self.name_of_objects)
@@ -40,9 +32,9 @@ class Options(Fold):
 
     @property
     def pixel_size(self) -> float | None:
-        return max(self.microns.value(), SMALLEST) if self.microns.value() else None
+        return self.microns.pixel_size
 
-    def ask_for_pixel_size(self) -> None:
+    def ask_for_pixel_size(self, message: Text) -> None:
+        message.say("An image does not state its pixel size. Enter it under Options.", True)
         self.heading.setChecked(True)
         self.microns.setFocus()
-        self.microns.selectAll()

@@ -4,14 +4,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from napari.components import ViewerModel
+from napari.layers import Shapes
 from qtpy.QtWidgets import QFileDialog, QVBoxLayout, QWidget
 
 from napari_cmdnet.errors import CmdnetError, PixelSizeNeeded
-from napari_cmdnet.plugin.controls import JobBar, button, row
+from napari_cmdnet.plugin.controls import button, row
 from napari_cmdnet.plugin.finetune.listing import ShortList
-from napari_cmdnet.plugin.finetune.options import NEEDS_PIXEL_SIZE, Options
+from napari_cmdnet.plugin.finetune.options import Options
 from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE, OUTPUT, Input
-from napari_cmdnet.plugin.launch import add_layers
+from napari_cmdnet.plugin.job_bar import JobBar
+from napari_cmdnet.plugin.layer_list import add_layers, insert_unselected
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.readers import read_layers
 from napari_cmdnet.plugin.tasks import Task
@@ -107,8 +110,7 @@ class WhereNext(QWidget):
 
     def _failed(self, error: Exception) -> None:
         if isinstance(error, PixelSizeNeeded):
-            self.bar.message.say(NEEDS_PIXEL_SIZE, is_error=True)
-            self._options.ask_for_pixel_size()
+            self._options.ask_for_pixel_size(self.bar.message)
 
     def _list(self, suggestions: "Suggestions") -> None:
         self.places = []
@@ -156,21 +158,24 @@ class WhereNext(QWidget):
         _outline(viewer, frame, place)
 
 
-def _outline(viewer: Any, frame: Frame, place: "Place") -> None:
-    """A layer of its own, which leaves the selection, and so the tool in hand, as it is."""
-    selected = viewer.layers.selection.active
-    for layer in [x for x in viewer.layers if x.metadata.get(OUTPUT) == SUGGESTION]:
-        viewer.layers.remove(layer)
+def _outline(viewer: ViewerModel, frame: Frame, place: "Place") -> None:
+    """In a layer of its own. That is used again, because napari takes 0.2 s to remove one."""
     transform, (top, left, bottom, right) = frame.transform(), place.box
+    ndim, layers = len(transform["scale"]), viewer.layers
+    layer = next((x for x in layers if x.metadata.get(OUTPUT) == SUGGESTION), None)
+    if layer is not None and layer.ndim != ndim:
+        layers.remove(layer)
+    if layer is None or layer not in layers:
+        layer = Shapes(ndim=ndim, name=SUGGESTION, metadata={OUTPUT: SUGGESTION}, **transform)
+        insert_unselected(layers, len(layers), layer)
+    layers.move(layers.index(layer), len(layers))
+    frame.place(layer)
     corners = np.array([(top, left), (top, right), (bottom, right), (bottom, left)]) - 0.5
-    viewer.add_shapes(
-        [np.pad(corners, ((0, 0), (len(transform["scale"]) - 2, 0)))],
-        name=SUGGESTION,
+    layer.data = []
+    layer.add_rectangles(
+        np.pad(corners, ((0, 0), (ndim - 2, 0))),
         face_color="transparent",
         edge_color="cyan",
         edge_width=max(place.box.shape) / 200,
-        metadata={OUTPUT: SUGGESTION},
-        **transform,
-    ).editable = False
-    if selected in viewer.layers:
-        viewer.layers.selection.active = selected
+    )
+    layer.visible, layer.editable = True, False

@@ -1,29 +1,29 @@
 """Teach the model what was corrected, see whether that helped, and use it or go back."""
 
-import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from qtpy.QtWidgets import QSpinBox, QWidget
+from qtpy.QtWidgets import QWidget
 
 from napari_cmdnet.errors import Cancelled, CmdnetError, PixelSizeNeeded
 from napari_cmdnet.files import writing
 from napari_cmdnet.inference.job import Job, Settings
 from napari_cmdnet.models.model import Model
-from napari_cmdnet.plugin.controls import JobBar, Panel, Text, button, form, row
+from napari_cmdnet.plugin.controls import Number, button, form, main_button, row
 from napari_cmdnet.plugin.correct.sessions import Sessions
-from napari_cmdnet.plugin.finetune.curves import Curves
 from napari_cmdnet.plugin.finetune.from_scratch import FromScratch
 from napari_cmdnet.plugin.finetune.material import Material
-from napari_cmdnet.plugin.finetune.options import NEEDS_PIXEL_SIZE, Options
+from napari_cmdnet.plugin.finetune.options import Options
+from napari_cmdnet.plugin.finetune.training_bar import TrainingBar
 from napari_cmdnet.plugin.finetune.where_next import WhereNext
 from napari_cmdnet.plugin.named_regions import NamedRegions
 from napari_cmdnet.plugin.outputs import Output
+from napari_cmdnet.plugin.panel import Panel
 from napari_cmdnet.plugin.pickers import ImagePicker, ModelPicker
 from napari_cmdnet.plugin.running import Runner
-from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.plugin.workspace import Workspace
 from napari_cmdnet.storage.project import Project
-from napari_cmdnet.training.progress import DEFAULT_SECONDS, MAX_SECONDS, Progress, TrainingMonitor
+from napari_cmdnet.training.progress import DEFAULT_SECONDS, MAX_SECONDS, TrainingMonitor
 
 if TYPE_CHECKING:
     from napari_cmdnet.training.outcome import Tuned
@@ -34,20 +34,14 @@ class FineTuneWidget(Panel):
         super().__init__()
         workspace = self.workspace = Workspace.of(napari_viewer)
         self.tuned: Tuned | None = None
-        self._stop: threading.Event | None = None
-        """Of the training in progress."""
         self.image, self.model = ImagePicker(workspace), ModelPicker(workspace)
         self.material = Material(workspace)
-        self.seconds = QSpinBox()
-        self.seconds.setRange(1, MAX_SECONDS)
+        self.seconds = Number(1, MAX_SECONDS, step=15, suffix=" s")
         self.seconds.setValue(DEFAULT_SECONDS)
-        self.seconds.setSingleStep(15)
-        self.seconds.setSuffix(" s")
         self.seconds.setToolTip("The whole wait. A new kind of object needs about 180 s.")
-        self.train_button = button("Fine-tune", self.fine_tune)
-        self.train_button.setStyleSheet("font-weight: bold; padding: 7px;")
-        self.stop_button = button("Stop and keep the best", self.stop)
-        self.bar, self.curves, self.verdict = JobBar(), Curves(), Text()
+        self.options = Options()
+        self.training = TrainingBar(main_button("Fine-tune", self.fine_tune), self.options)
+        self.bar = self.training.bar
         self.runner = Runner(workspace, self.bar)
         self.apply_button = button(
             "Apply", self.apply, "Segment again with the new model, and keep all that you approved"
@@ -55,13 +49,13 @@ class FineTuneWidget(Panel):
         self.back_button = button("Go back", self.go_back, "Return to the model that it came from")
         self._choices = QWidget()
         row(self.apply_button, self.back_button, parent=self._choices)
-        self.options = Options()
         self.where_next = WhereNext(workspace, self.options)
         self.from_scratch = FromScratch(workspace, self.material, self.options)
         self._lay_out()
-        for signal in (self.bar.busy_changed, workspace.inputs_changed, workspace.model_changed):
+        for signal in (self.runner.idle_changed, workspace.inputs_changed, workspace.model_changed):
             signal.connect(self._enable)
-        self.runner.idle_changed.connect(self._enable)
+        self.runner.labelled.connect(self._keep_approved)
+        self.docked_changed.connect(self._docked_changed)
         self.model.refused.connect(self._refuse)
         self.options.name_of_objects.textChanged.connect(self._objects_named)
         self._enable()
@@ -73,8 +67,7 @@ class FineTuneWidget(Panel):
         choices.addRow(self.material)
         choices.addRow("Time", self.seconds)
         self.column.addLayout(choices)
-        for widget in (self.train_button, self.stop_button, self.bar, self.curves, self.verdict):
-            self.column.addWidget(widget)
+        self.column.addWidget(self.training)
         self.column.addWidget(self._choices)
         self.column.addSpacing(8)
         self.column.addWidget(self.where_next)
@@ -90,7 +83,7 @@ class FineTuneWidget(Panel):
             self._refuse(str(error))
             return
         options, parent, project = self.options, self.workspace.model, self.workspace.project
-        pixel_size, stop = options.pixel_size, threading.Event()
+        pixel_size = options.pixel_size
         wishes: dict[str, Any] = {
             "seconds": self.seconds.value(),
             "device": options.device.device,
@@ -98,12 +91,9 @@ class FineTuneWidget(Panel):
             "hold_out": options.hold_out.isChecked(),
         }
 
-        def work(task: Task) -> "Tuned":
+        def work(monitor: TrainingMonitor, tell: Callable[[str], None]) -> "Tuned":
             from napari_cmdnet.training.finetuning import fine_tune
             from napari_cmdnet.training.items import Reading
-
-            def report(progress: Progress) -> None:
-                task.post(self._advanced, progress)
 
             def data() -> Any:  # lazily, so that reading the project counts towards the time
                 yield from load(Reading(pixel_size))
@@ -111,21 +101,9 @@ class FineTuneWidget(Panel):
             folder = Project.at(project).models
             with writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-            monitor = TrainingMonitor(
-                task.monitor.progress, task.monitor.cancel, None, report, stop
-            )
             return fine_tune(data(), parent, folder, monitor=monitor, **wishes)
 
-        self._stop = stop
-        self.curves.clear()
-        self.verdict.say("")
-        self.bar.start("Reading the annotations…", work, self._finished, self._failed)
-
-    def stop(self) -> None:
-        if self._stop:
-            self._stop.set()
-            self.bar.message.say("Comparing and saving…")
-            self._enable()
+        self.training.start(work, self._finished, self._failed)
 
     def apply(self) -> None:
         if self.tuned:
@@ -161,7 +139,7 @@ class FineTuneWidget(Panel):
         except CmdnetError as error:
             self._refuse(str(error))
         else:
-            self.runner.segment(chosen, frame, job, self._keep_approved)
+            self.runner.segment(chosen, frame, job)
 
     def _keep_approved(self, output: Output) -> None:
         sessions = Sessions.of(self.workspace)
@@ -170,32 +148,25 @@ class FineTuneWidget(Panel):
             name = output.job.model.card.name
             self.bar.message.say(f"Segmented with {name}. What you approved is kept.")
 
-    def _advanced(self, progress: Progress) -> None:
-        self.curves.add(progress)
-        if self._stop and not self._stop.is_set():
-            self.bar.message.say("Learning…" if progress.done < 1 else "Comparing and saving…")
-        self._enable()
-
     def _finished(self, tuned: "Tuned") -> None:
-        self._stop, self.tuned = None, tuned
-        self.workspace.choose_model(tuned.model)  # which also puts it on offer
-        if tuned.best != tuned.model:
-            self.workspace.choose_model(tuned.best)
+        self.tuned = tuned
+        self.workspace.choose_model(tuned.best)
         name, old = tuned.model.card.name, tuned.parent.card.name
         choice = " and selected." if tuned.best == tuned.model else f", but {old} stays selected."
         self.bar.message.say(f"Saved as {name}{choice}")
-        self.verdict.say(tuned.summary())
         self._enable()
 
     def _failed(self, error: Exception) -> None:
-        self._stop = None
-        self.curves.clear()
-        if isinstance(error, PixelSizeNeeded):
-            self._refuse(NEEDS_PIXEL_SIZE)
-            self.options.ask_for_pixel_size()
-        elif isinstance(error, Cancelled):
+        if isinstance(error, Cancelled):
             self.bar.message.say("Cancelled. No model was saved.")
         self._enable()
+
+    def _docked_changed(self, is_docked: bool) -> None:
+        """Training could be neither watched nor stopped any more, so it ends with what it has."""
+        if not is_docked:
+            self.where_next.bar.cancel()
+            self.from_scratch.training.bar.cancel()  # which leaves a checkpoint
+            self.training.stop() if self.training.stop_button.isEnabled() else self.bar.cancel()
 
     def _refuse(self, message: str) -> None:
         self.bar.message.say(message, is_error=True)
@@ -205,12 +176,9 @@ class FineTuneWidget(Panel):
         self.material.outdate()
 
     def _enable(self) -> None:
-        is_idle, stop, tuned = self.runner.is_idle, self._stop, self.tuned
-        self.train_button.setEnabled(is_idle)
-        self.train_button.setVisible(stop is None)
-        self.stop_button.setVisible(stop is not None)
-        self.stop_button.setEnabled(bool(stop and not stop.is_set() and self.curves.losses))
-        self._choices.setVisible(tuned is not None and stop is None)
+        is_idle, tuned = self.runner.is_idle, self.tuned
+        self.training.start_button.setEnabled(is_idle)
+        self._choices.setVisible(tuned is not None and not self.training.is_training)
         self.apply_button.setText("Apply anyway" if tuned and tuned.is_better is False else "Apply")
         self.apply_button.setEnabled(is_idle and self.workspace.input is not None)
         self.back_button.setEnabled(

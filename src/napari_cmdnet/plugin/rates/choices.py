@@ -7,7 +7,8 @@ from qtpy.QtCore import QObject, Signal
 
 from napari_cmdnet.errors import CmdnetError
 from napari_cmdnet.models.model import Model
-from napari_cmdnet.plugin.controls import Choice, JobBar
+from napari_cmdnet.plugin.controls import Choice
+from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.outputs import Output
 from napari_cmdnet.plugin.rates.fields import Field, fields_of
 from napari_cmdnet.plugin.result_layers import RATE
@@ -24,6 +25,7 @@ class FieldChoices(QObject):
         super().__init__(parent)
         self._workspace, self._bar = workspace, bar
         self.runner = Runner(workspace, bar)
+        self.runner.finished.connect(self._has_run)
         self.shown, self.compared = Choice(), Choice()
         self.compared.setToolTip("Another model on the same image, such as one that you have tuned")
         self.fields: list[Field] = []
@@ -77,7 +79,7 @@ class FieldChoices(QObject):
             except CmdnetError as error:
                 self._bar.message.say(str(error), is_error=True)
             else:
-                self.runner.segment(output.input, output.frame, job, self._has_run)
+                self.runner.segment(output.input, output.frame, job)
         self.changed.emit()
 
     def _has_run(self, output: Output) -> None:

@@ -15,6 +15,7 @@ from napari_cmdnet.analysis.tally import nearest
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.lazy import Computed
 from napari_cmdnet.plugin.inputs import OUTPUT
+from napari_cmdnet.plugin.layer_list import insert_unselected
 from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS
 from napari_cmdnet.plugin.rates.fields import Field
 from napari_cmdnet.plugin.result_layers import IN_MICRONS, IN_PIXELS
@@ -55,10 +56,8 @@ class Overlay:
         self.remove()
         arguments = {"name": self._name, "metadata": {OUTPUT: self._name}, **style}
         layer = Layer.create(data, arguments | field.frame.transform(step, corner), kind)
-        layers, selected = self._layers, list(self._layers.selection)
-        layers.insert(len(layers) - (layers[-1].metadata.get(OUTPUT) == KERNEL), layer)
-        layers.selection.clear()
-        layers.selection.update(selected)
+        is_kernel_on_top = self._layers[-1].metadata.get(OUTPUT) == KERNEL
+        insert_unselected(self._layers, len(self._layers) - is_kernel_on_top, layer)
         self._layer, self._place = layer, (field.frame, step, corner)
         for name in TRANSFORM_EVENTS:
             getattr(field.layer.events, name).connect(self._follow)

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 from napari.utils.theme import get_theme
-from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QCheckBox, QMenu, QPushButton, QVBoxLayout, QWidget
 
 from napari_cmdnet.analysis import rates
 from napari_cmdnet.analysis.rates import PIXELS, RateStatistics, Unit
-from napari_cmdnet.errors import Cancelled
-from napari_cmdnet.plugin.controls import Choice, Fold, JobBar, Panel, Text, form, row
+from napari_cmdnet.plugin.controls import Choice, Fold, Text, form, row, single_shot
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.export_panel import Kind, ask_where_to_save
+from napari_cmdnet.plugin.job_bar import JobBar
+from napari_cmdnet.plugin.panel import Panel
 from napari_cmdnet.plugin.rates import overlays
 from napari_cmdnet.plugin.rates.choices import FieldChoices
+from napari_cmdnet.plugin.rates.counting import Counting
 from napari_cmdnet.plugin.rates.fields import Field, what_is_missing
 from napari_cmdnet.plugin.rates.probe import Probe
-from napari_cmdnet.plugin.tasks import Task, describe
+from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.plugin.workspace import Workspace
 
 PLOTS_PNG, PLOTS_SVG = "Plots as PNG", "Plots as SVG"
@@ -54,14 +55,9 @@ class RateFieldWidget(Panel):
         self.differences = overlays.Overlay(workspace.viewer, "difference")
         self.save_button = QPushButton("Save")
         self.canvas: Any = None
-        self.statistics: list[RateStatistics] = []
-        self._task: Task | None = None
-        self._counted: tuple[Any, ...] = ()
+        self._counting = Counting(self, workspace)
         self._looks: tuple[Any, ...] = ()
-        self._is_on_show = True
-        self.on_show_changed.connect(self._shown_or_hidden)
-        self._timer = QTimer(self)
-        self._timer.setSingleShot(True)
+        self._timer = single_shot(self, self._update)
         self._lay_out()
         self._connect()
         self.refresh()
@@ -88,8 +84,11 @@ class RateFieldWidget(Panel):
 
     def _connect(self) -> None:
         workspace, sessions = self.workspace, Sessions.of(self.workspace)
-        self._timer.timeout.connect(self._update)
+        self._counting.changed.connect(self._counted)
+        self._counting.failed.connect(self._refuse)
+        self.docked_changed.connect(self._docked_changed)
         for signal in (
+            self.on_show_changed,
             workspace.outputs_changed,
             workspace.inputs_changed,
             workspace.model_changed,
@@ -107,27 +106,25 @@ class RateFieldWidget(Panel):
             self.destroyed.connect(partial(event.disconnect, self.refresh))
 
     @property
+    def statistics(self) -> list[RateStatistics]:
+        return self._counting.statistics
+
+    @property
     def is_idle(self) -> bool:
-        is_working = self._task or self.probe.task or self._timer.isActive()
+        is_working = self._counting.task or self.probe.task or self._timer.isActive()
         return not is_working and self.choices.runner.is_idle
 
     def refresh(self, *_: object) -> None:
         """Not at once: napari may be in the middle of changing its layers."""
-        if not self._timer.isActive():
+        if self.is_docked and not self._timer.isActive():
             self._timer.start(_SETTLE_MS)
 
-    def showEvent(self, event: Any) -> None:
-        super().showEvent(event)
-        self._shown_or_hidden(True)
-
-    def hideEvent(self, event: Any) -> None:
-        super().hideEvent(event)
-        if not event.spontaneous():
-            self._is_on_show = False
+    def _docked_changed(self, is_docked: bool) -> None:
+        if not is_docked:
+            self._timer.stop()
+            self.bar.cancel()
             self._clear_image()
-
-    def _shown_or_hidden(self, is_on_show: bool) -> None:
-        self._is_on_show = is_on_show
+            self._counting.follow([])
         self.refresh()
 
     def _clear_image(self) -> None:
@@ -140,23 +137,22 @@ class RateFieldWidget(Panel):
         self._looks = ()
 
     def _update(self) -> None:
-        if not self._is_on_show:
+        if not self.is_on_show:
             self._clear_image()
             return
         fields = self.choices.update()
         self._body.setVisible(bool(fields))
         self.message.say(what_is_missing(self.workspace, bool(fields)))
         self._form.setRowVisible(self.difference, len(fields) == 2)
+        self._counting.follow(fields)
         if not fields:
             self._clear_image()
-            self._count([])
             return
         has_microns = fields[0].pixel_size is not None
         self.unit.setEnabled(has_microns)
         self.unit.offer(["px", "µm"], self.unit.currentIndex() if has_microns else 0)
         self.probe.unit = self._unit()
         self.probe.watch(fields[0] if self.probing.isChecked() else None)
-        self._count(fields)
         looks = fields, self._unit(), self.difference.isChecked(), self.workspace.viewer.theme
         if looks != self._looks:
             self._looks = looks
@@ -179,41 +175,14 @@ class RateFieldWidget(Panel):
         if shows_difference:
             overlays.show_difference(self.differences, first, others[0], self._unit())
 
-    def _count(self, fields: list[Field]) -> None:
-        sessions = [Sessions.of(self.workspace).find(field.labels) for field in fields]
-        wanted = fields, [session.corrections.revision if session else 0 for session in sessions]
-        if wanted == self._counted:
-            return
-        if self._task:
-            self._task.cancel()
-        self._counted, self._task, self.statistics = wanted, None, []
-        self.save_button.setEnabled(False)
+    def _counted(self) -> None:
+        self.save_button.setEnabled(bool(self.statistics))
         self.highlighted.hide()
-        parts = [(f.model, f.result, f.labels_reader(self.workspace)) for f in fields]
-
-        def work(task: Task) -> tuple[Task, list[RateStatistics]]:
-            from napari_cmdnet.plugin.rates import plots  # noqa: F401 (loaded off the window)
-
-            return task, [
-                rates.rate_statistics(
-                    name, result.arrays, result.grid, labels(), lambda _: task.monitor.check()
-                )
-                for name, result, labels in parts
-            ]
-
-        if fields:
-            self._task = Task(self, work, self._has_counted, self._failed)
-
-    def _has_counted(self, outcome: tuple[Task, list[RateStatistics]]) -> None:
-        if outcome[0] is self._task:
-            self._task, self.statistics = None, outcome[1]
-            self.save_button.setEnabled(True)
+        if self.statistics:  # until then the old plots stay, or they would blink at each edit
             self._plot()
 
-    def _failed(self, error: Exception) -> None:
-        if not isinstance(error, Cancelled):
-            self._task = None
-            self.message.say(describe(error), is_error=True)
+    def _refuse(self, message: str) -> None:
+        self.message.say(message, is_error=True)
 
     def _plot(self) -> None:
         if self.canvas:
@@ -242,18 +211,13 @@ class RateFieldWidget(Panel):
     def go_to(self, model: int, place: int) -> None:
         if model >= len(self.statistics):
             return
-        field, found, viewer = (
-            self.choices.fields[model],
-            self.statistics[model],
-            self.workspace.viewer,
-        )
+        field, found = self.choices.fields[model], self.statistics[model]
+        viewer = self.workspace.viewer
         centre = (found.centres[place] + 0.5) / field.step - 0.5
         corners = [centre, centre + found.extents[place] / field.step]
         size = np.linalg.norm(np.subtract(*(field.frame.to_world(viewer, at) for at in corners)))
         viewer.scene.camera.zoom = min(viewer.canvas.size) / (2 * size)
-        viewer.scene.camera.center = tuple(
-            field.frame.to_world(viewer, centre)[list(viewer.dims.displayed)]
-        )
+        field.frame.centre_on(viewer, centre)
         unit, label = self._unit(), int(found.labels[place])
         if field.labels is not None:
             field.labels.selected_label = label

@@ -9,7 +9,8 @@ from qtpy.QtWidgets import QCheckBox, QFileDialog, QPlainTextEdit
 
 from napari_cmdnet.inference.job import Settings
 from napari_cmdnet.models.card import Labelling
-from napari_cmdnet.plugin.controls import Fold, JobBar, button
+from napari_cmdnet.plugin.controls import Fold, button
+from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -41,6 +42,9 @@ class FolderPanel(Fold):
     def start(self, images: Path, out: Path) -> None:
         chosen, model = self._workspace.input, self._workspace.model
         size = chosen.pixel_size()[0] if chosen and self.same_pixel_size.isChecked() else None
+        if self.same_pixel_size.isChecked() and size is None:
+            self.bar.message.say("Open one of the images and enter its pixel size first.", True)
+            return
         labelling, settings = self._settings()
 
         def work(task: Task) -> Any:

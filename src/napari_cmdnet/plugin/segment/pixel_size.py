@@ -6,10 +6,9 @@ from typing import Any
 
 from qtpy.QtCore import Qt
 from qtpy.QtGui import QPainter
-from qtpy.QtWidgets import QDoubleSpinBox, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QVBoxLayout, QWidget
 
-from napari_cmdnet.images.pixel_size import LARGEST, SMALLEST
-from napari_cmdnet.plugin.controls import Text, button, row
+from napari_cmdnet.plugin.controls import Microns, Text, button, row
 from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -22,16 +21,10 @@ class PixelSizeControl(QWidget):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self._workspace = workspace
-        self.value = QDoubleSpinBox()
-        self.value.setDecimals(4)
-        self.value.setRange(0, LARGEST)
-        self.value.setSingleStep(0.01)
-        self.value.setSuffix(" µm")
-        self.value.setSpecialValueText("unknown")
-        self.value.setKeyboardTracking(False)
-        self.value.valueChanged.connect(self.enter)
+        self.value = Microns("unknown")
+        self.value.valueChanged.connect(self._entered)
         self.presets = {
-            name: button(name, partial(self.enter, size), f"{size} µm, typical of a {name} scan")
+            name: button(name, partial(self.value.setValue, size), f"Typically {size} µm")
             for name, size in PRESETS.items()
         }
         self._presets = QWidget()
@@ -46,9 +39,9 @@ class PixelSizeControl(QWidget):
         workspace.model_changed.connect(self._refresh)
         self._refresh()
 
-    def enter(self, size: float) -> None:
+    def _entered(self) -> None:
         if chosen := self._workspace.input:
-            chosen.layer.metadata[GIVEN_PIXEL_SIZE] = max(size, SMALLEST) if size else None
+            chosen.layer.metadata[GIVEN_PIXEL_SIZE] = self.value.pixel_size
             self._workspace.inputs_changed.emit()
 
     def _refresh(self) -> None:

@@ -5,15 +5,16 @@ from functools import partial
 from typing import Any
 
 from napari.layers import Labels
-from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QCheckBox
 
 from napari_cmdnet.errors import Cancelled, CmdnetError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference.job import Job
-from napari_cmdnet.plugin.controls import Text
+from napari_cmdnet.plugin.controls import Text, single_shot
 from napari_cmdnet.plugin.inputs import OUTPUT
-from napari_cmdnet.plugin.placement import Frame
+from napari_cmdnet.plugin.layer_list import insert_unselected
+from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, Frame
+from napari_cmdnet.plugin.result_layers import LABEL_OPACITY, bright_colours, warm_up
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -32,9 +33,7 @@ class LivePreview(QCheckBox):
         self.layer: Labels | None = None
         self._task: Task | None = None
         self._cache: dict[Any, Any] = {}
-        self._timer = QTimer(self)
-        self._timer.setSingleShot(True)
-        self._timer.timeout.connect(self._start)
+        self._timer = single_shot(self, self._start)
         viewer = workspace.viewer
         camera = viewer.scene.camera.events
         for event in (
@@ -83,19 +82,22 @@ class LivePreview(QCheckBox):
         self._note.say("Zoom in to see the preview." if box.area > MAX_PIXELS else "")
         if not 0 < box.area <= MAX_PIXELS:
             return
+        for name in TRANSFORM_EVENTS:
+            getattr(frame.layer.events, name).connect(self.refresh)
         key = frame, job.settings
         cache = self._cache = {key: self._cache[key]} if key in self._cache else {}
 
         def work(task: Task) -> Any:
             from napari_cmdnet.inference.preview import Preview
 
+            warm_up()
             return cache.setdefault(key, Preview(job)).labels(box, job.labelling, task.monitor)
 
         self._task = Task(self, work, partial(self._show, frame, job, box), self._failed)
 
     def _show(self, frame: Frame, job: Job, box: Box, labels: Any) -> None:
-        self._task, viewer = None, self._workspace.viewer
-        if not self.isChecked() or frame.layer not in viewer.layers:
+        task, self._task, viewer = self._task, None, self._workspace.viewer
+        if task is None or task.monitor.cancel.is_set():  # too late to stop, but outdated
             return
         labels, place = frame.shaped(labels), (job.grid.step, (box.top, box.left))
         if (
@@ -107,8 +109,15 @@ class LivePreview(QCheckBox):
             frame.place(self.layer, *place)
         else:
             self._remove_layer()
-            style = {"name": "preview", "opacity": 0.5, "metadata": {OUTPUT: "preview"}}
-            self.layer = viewer.add_labels(labels, **style, **frame.transform(*place))
+            self.layer = Labels(
+                labels,
+                name="preview",
+                colormap=bright_colours(),
+                opacity=LABEL_OPACITY,
+                metadata={OUTPUT: "preview"},
+                **frame.transform(*place),
+            )
+            insert_unselected(viewer.layers, len(viewer.layers), self.layer)
         self.layer.editable = False
 
     def _failed(self, error: Exception) -> None:

@@ -1,10 +1,10 @@
 """The settings that turn probabilities into objects."""
 
 from qtpy.QtCore import Signal
-from qtpy.QtWidgets import QCheckBox, QDoubleSpinBox
+from qtpy.QtWidgets import QCheckBox
 
 from napari_cmdnet.models.card import Card, Labelling
-from napari_cmdnet.plugin.controls import Fold, button
+from napari_cmdnet.plugin.controls import Fold, Number, button
 
 # Setting: title, greatest value, step, power of its unit of length, tip.
 _NUMBERS = {
@@ -42,12 +42,8 @@ class Thresholds(Fold):
         super().__init__("Thresholds")
         self.numbers = {}
         for name, (title, most, step, power, tip) in _NUMBERS.items():
-            box = self.numbers[name] = QDoubleSpinBox()
-            box.setRange(0, most)
-            box.setSingleStep(step)
-            box.setDecimals(2 - power)
+            box = self.numbers[name] = Number(0, most, step, decimals=2 - power)
             box.setToolTip(tip)
-            box.setKeyboardTracking(False)
             box.valueChanged.connect(self._edited)
             self.form.addRow(title, box)
         self.fill_holes = QCheckBox("Fill holes (lumens)")

@@ -1,9 +1,9 @@
 """Choose an image, a model and an area, and press Segment."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
-from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QCheckBox, QFileDialog, QMenu, QPushButton
 
 from napari_cmdnet.errors import CmdnetError, InputError, PixelSizeNeeded
@@ -11,25 +11,30 @@ from napari_cmdnet.images.formats import SUFFIXES
 from napari_cmdnet.inference.job import Job, Polygon, Settings
 from napari_cmdnet.models.card import Labelling
 from napari_cmdnet.plugin import regions
-from napari_cmdnet.plugin.controls import Choice, Fold, JobBar, Panel, Text, button, form, row
+from napari_cmdnet.plugin.controls import Choice, Fold, Text, form, main_button, row, single_shot
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.inputs import IS_STACK, Input
-from napari_cmdnet.plugin.launch import add_layers
+from napari_cmdnet.plugin.job_bar import JobBar
+from napari_cmdnet.plugin.layer_list import add_layers
 from napari_cmdnet.plugin.named_regions import NamedRegions
+from napari_cmdnet.plugin.panel import Panel
 from napari_cmdnet.plugin.pickers import ImagePicker, ModelPicker
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.readers import read_layers
+from napari_cmdnet.plugin.result_layers import RATE, warm_up
 from napari_cmdnet.plugin.running import Runner
 from napari_cmdnet.plugin.segment.devices import DevicePicker
 from napari_cmdnet.plugin.segment.folder import FolderPanel
 from napari_cmdnet.plugin.segment.pixel_size import PixelSizeControl
 from napari_cmdnet.plugin.segment.preview import LivePreview
 from napari_cmdnet.plugin.segment.thresholds import Thresholds
+from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.plugin.workspace import Workspace
 
 WHOLE, VIEW, REGIONS = "Whole image", "Current view", "Drawn regions"
 THIS_PLANE, ALL_PLANES, COLOURS = "This plane", "All planes", "They are red, green, blue"
 _SETTLE_MS = 120
+_LEGEND = "The shading is the rate field: how far apart the network samples the image."
 
 
 class SegmentWidget(Panel):
@@ -45,10 +50,10 @@ class SegmentWidget(Panel):
         self.pixel_size = PixelSizeControl(workspace)
         self.area = Choice(WHOLE, VIEW, REGIONS)
         self.planes = Choice()
-        self.segment_button = button("Segment", self.segment)
-        self.segment_button.setStyleSheet("font-weight: bold; padding: 7px;")
+        self.segment_button = main_button("Segment", self.segment)
         self.bar = JobBar()
         self.runner = Runner(workspace, self.bar)
+        self.legend = Text()
         self.thresholds = Thresholds(workspace.model.card)
         self.device = DevicePicker()
         self.tta = QCheckBox("Average 8 flips and turns")
@@ -56,8 +61,7 @@ class SegmentWidget(Panel):
         self.preview_note = Text()
         self.preview = LivePreview(workspace, self._plane_job, self.preview_note)
         self.folder = FolderPanel(workspace, self._settings)
-        self._relabel_timer = QTimer(self)
-        self._relabel_timer.setSingleShot(True)
+        self._relabel_timer = single_shot(self, self._relabel)
         self._lay_out()
         self._connect()
         self._show_model()
@@ -84,7 +88,7 @@ class SegmentWidget(Panel):
         about.form.addRow(self.card)
         options.form.addRow("Device", self.device)
         options.form.addRow(self.tta)
-        for widget in (self.segment_button, self.bar, self.preview, self.preview_note):
+        for widget in (self.segment_button, self.bar, self.legend, self.preview, self.preview_note):
             self.column.addWidget(widget)
         for fold in (about, self.thresholds, options, self.folder):
             self.column.addWidget(fold)
@@ -95,12 +99,17 @@ class SegmentWidget(Panel):
         self.model.refused.connect(self._refuse)
         self.area.currentTextChanged.connect(self._area_chosen)
         self.planes.currentTextChanged.connect(self._planes_chosen)
-        self.bar.busy_changed.connect(self._enable)
         self.runner.idle_changed.connect(self._enable)
+        self.workspace.outputs_changed.connect(self._explain)
         self.docked_changed.connect(self._docked_changed)
         self.thresholds.changed.connect(self._thresholds_changed)
         self.tta.toggled.connect(self.preview.refresh)
-        self._relabel_timer.timeout.connect(self._relabel)
+
+    def enterEvent(self, event: Any) -> None:
+        """Torch takes a second to load, and the hand as long to reach the button."""
+        super().enterEvent(event)
+        if self.workspace.input and "torch" not in sys.modules:
+            Task(self, _load_engine, lambda _: None, lambda error: None)
 
     def segment(self) -> None:
         try:
@@ -151,7 +160,6 @@ class SegmentWidget(Panel):
             return Job(source, self.workspace.model, *self._settings(), polygons)
         except PixelSizeNeeded:
             self.pixel_size.value.setFocus()
-            self.pixel_size.value.selectAll()
             raise InputError("This model needs the image's pixel size. Enter it above.") from None
 
     def _plane_job(self) -> tuple[Frame, Job]:
@@ -187,7 +195,7 @@ class SegmentWidget(Panel):
 
     def _relabel(self) -> None:
         output, labelling = self.workspace.output, self.thresholds.labelling
-        if not self.runner.is_idle:
+        if not self.runner.is_idle or (output and output.is_being_made):
             self._relabel_timer.start(_SETTLE_MS)
         elif (
             output
@@ -195,6 +203,11 @@ class SegmentWidget(Panel):
             and output.job.labelling != labelling
         ):
             self.runner.relabel(output, labelling)
+
+    def _explain(self) -> None:
+        """napari's colour bar has no title."""
+        rates = (output.layers.get(RATE) for output in self.workspace.outputs)
+        self.legend.say(_LEGEND * any(layer and layer.visible for layer in rates))
 
     def _refuse(self, message: str) -> None:
         self.bar.message.say(message, is_error=True)
@@ -229,6 +242,12 @@ class SegmentWidget(Panel):
         """A run is not over until its layers are on show."""
         self.segment_button.setEnabled(self.workspace.input is not None and self.runner.is_idle)
         self.open_button.setEnabled(not self.bar.is_busy)
+
+
+def _load_engine(task: Task) -> None:
+    from napari_cmdnet.inference import segmenting  # noqa: F401
+
+    warm_up()
 
 
 def _plane_choices(chosen: Input) -> list[str]:

@@ -1,12 +1,17 @@
-"""Segment, correct, fine-tune, apply, close and reopen, in the real window."""
+"""Segment, correct, fine-tune, apply, explore, measure, export and reopen, in the real window."""
 
 import numpy as np
+import tifffile
+from napari.utils.notifications import notification_manager
 from support.gestures import drag, press
 from support.window import add_sample, click, press_segment, wait_for
 
+from napari_cmdnet.plugin.controls import Fold
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.correct.widget import CorrectWidget
 from napari_cmdnet.plugin.finetune.widget import FineTuneWidget
+from napari_cmdnet.plugin.measure.widget import MeasureWidget
+from napari_cmdnet.plugin.rates.widget import RateFieldWidget
 from napari_cmdnet.plugin.segment.widget import SegmentWidget
 from napari_cmdnet.plugin.tasks import Task
 
@@ -15,7 +20,18 @@ def settle(qtbot, widget):
     wait_for(qtbot, lambda: widget.runner.is_idle and not Task.running)
 
 
-def test_the_whole_loop(qtbot, viewer, dock, make_napari_viewer, project_folder):
+def assert_fits_a_laptop(qtbot, viewer):
+    for panel in viewer.window.dock_widgets.values():
+        panel.come_forward()
+        for fold in panel.findChildren(Fold):
+            fold.heading.setChecked(True)
+        qtbot.wait(20)
+        assert panel.widget().width() <= panel.viewport().width(), type(panel)
+    assert viewer.window.geometry()[2:] == (1366, 768)
+    assert min(viewer.canvas.size) > 600
+
+
+def test_the_whole_loop(qtbot, viewer, dock, make_napari_viewer, project_folder, tmp_path):
     image = add_sample(viewer)
     layer = press_segment(qtbot, dock(SegmentWidget)).labels
     predicted = layer.data.copy()
@@ -35,11 +51,11 @@ def test_the_whole_loop(qtbot, viewer, dock, make_napari_viewer, project_folder)
     wait_for(qtbot, tune.material.list.count)
     assert tune.material.list.item(0).text() == "Colon glands: 1 outlined"
     tune.seconds.setValue(2)
-    click(qtbot, tune.train_button)
+    click(qtbot, tune.training.start_button)
     settle(qtbot, tune)
     assert tune.tuned.path.parent == project_folder / "models", tune.bar.message.text()
-    assert "too little to hold out" in tune.verdict.text()
-    assert tune.curves.losses
+    assert "too little to hold out" in tune.training.verdict.text()
+    assert tune.training.curves.losses
 
     sessions = Sessions.of(viewer)
 
@@ -50,6 +66,7 @@ def test_the_whole_loop(qtbot, viewer, dock, make_napari_viewer, project_folder)
         assert not session.layer.data[predicted == deleted].any()
         return session.corrections.provenance.model
 
+    notices = len(notification_manager.records)
     for button, model in (
         (tune.apply_button, "glands-tuned-1"),
         (tune.back_button, "glands"),
@@ -58,7 +75,21 @@ def test_the_whole_loop(qtbot, viewer, dock, make_napari_viewer, project_folder)
         click(qtbot, button)
         settle(qtbot, tune)
         assert shown_model() == tune.workspace.model.card.name == model
+    assert notification_manager.records[notices:] == []
     applied = sessions.all[0].layer.data.copy()
+    count = len(np.unique(applied)) - 1
+
+    rates = dock(RateFieldWidget)
+    wait_for(qtbot, lambda: rates.statistics and rates.is_idle)
+    assert (rates.statistics[0].name, len(rates.statistics[0].labels)) == ("glands-tuned-1", count)
+    measure = dock(MeasureWidget)
+    wait_for(qtbot, lambda: measure.live.shown)
+    assert len(measure.live.shown.rows.table) == count
+    measure.export.export(tmp_path / "labels.tif")
+    wait_for(qtbot, lambda: not measure.export.bar.is_busy)
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "labels.tif"), applied)
+    assert_fits_a_laptop(qtbot, viewer)
+
     wait_for(qtbot, lambda: sessions.is_saved)
     viewer.layers.clear()
     viewer.close()

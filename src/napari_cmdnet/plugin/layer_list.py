@@ -1,0 +1,23 @@
+"""Add layers to the viewer's list."""
+
+from napari.components import LayerList, ViewerModel
+from napari.layers import Layer
+
+from napari_cmdnet.plugin.inputs import OUTPUT
+from napari_cmdnet.plugin.readers import LayerData
+from napari_cmdnet.plugin.result_layers import dress
+
+
+def add_layers(viewer: ViewerModel, layers: list[LayerData]) -> None:
+    for description in layers:
+        layer = viewer.add_layer(Layer.create(*description))
+        dress(layer, layer.metadata.get(OUTPUT, ""))
+
+
+def insert_unselected(layers: LayerList, index: int, layer: Layer) -> None:
+    """The selection, and so the tool in hand, stays. napari has no public way to ask for that."""
+    selects, layers._activate_on_insert = layers._activate_on_insert, False
+    try:
+        layers.insert(index, layer)
+    finally:
+        layers._activate_on_insert = selects
