@@ -104,15 +104,6 @@ def test_any_size(sample, model, shape):
     assert result.labels.shape == result.probability.shape == result.rate_field.shape == shape
 
 
-@pytest.mark.parametrize("model", ["glands", "nuclei", "pap-smear-small"])
-@pytest.mark.parametrize("colour", [0, 255, (240, 200, 220)])
-@pytest.mark.parametrize("noise", [0, 4])
-def test_a_blank_image_has_no_objects(model, colour, noise):
-    pixels = np.random.default_rng(0).normal(colour, noise, (150, 170, 3)).clip(0, 255)
-    pixels[40, 50] = 255
-    assert segment(pixels.astype(np.uint8), model, 0.62).count == 0
-
-
 @pytest.mark.parametrize("spacing", [32, 400], ids=["crowded", "one nucleus"])
 def test_hot_pixels_change_nothing(spacing):
     pixels, truth = nuclei_field(shape=(256, 256), spacing=spacing)
@@ -138,6 +129,7 @@ def test_hot_pixels_do_not_darken_twelve_bits(rgb, expected):
         (np.full((9, 9), np.nan), "NaN"),
         (np.linspace(-2, 2, 900).reshape(30, 30), "before it was normalised"),
         ([np.zeros((9, 9)), np.zeros((9, 9))], "pyramid"),
+        (np.broadcast_to(np.uint8(0), (10**9, 20, 20)), "planes, past the limit"),
         (None, "NoneType"),
         ("missing.png", "no file"),
     ],

@@ -1,82 +1,22 @@
 """One picture gives one result, however it was saved."""
 
-import imagecodecs
+import struct
+import zlib
+
 import numpy as np
-import PIL.Image
 import pytest
 import tifffile
-import zarr
+from support.commands import cmdnet
+from support.pictures import LOSSLESS, LOSSY, first, ome_zarr, pillow, tiff
 from support.slides import tissue, write_slide
 
-from napari_cmdnet import score, segment
+from napari_cmdnet import open_result, score, segment
 from napari_cmdnet.errors import InputError, PixelSizeNeeded
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.formats import open_image
 from napari_cmdnet.images.openslide_images import open_with_openslide
 
-
-def pillow(mode="RGB", **options):
-    return lambda path, rgb: (
-        PIL.Image.fromarray(rgb)
-        .convert(mode, palette=PIL.Image.Palette.ADAPTIVE)
-        .save(path, **options)
-    )
-
-
-def tiff(change=lambda rgb: rgb, **options):
-    return lambda path, rgb: tifffile.imwrite(path, change(rgb), **options)
-
-
-def first(rgb):
-    return rgb.transpose(2, 0, 1)
-
-
-def ome_zarr(path, rgb, zarr_format, unit="micrometer", size=1.24):
-    axes = [{"name": "t", "type": "time"}, {"name": "c", "type": "channel"}]
-    axes += [{"name": name, "type": "space", "unit": unit} for name in "yx"]
-    datasets = [
-        {
-            "path": f"s{n}",
-            "coordinateTransformations": [{"type": "scale", "scale": [1, 1, *[size * n] * 2]}],
-        }
-        for n in (1, 2)
-    ]
-    metadata = {"multiscales": [{"axes": axes, "datasets": datasets}]}
-    attributes = metadata if zarr_format == 2 else {"ome": metadata}
-    group = zarr.create_group(path, zarr_format=zarr_format, attributes=attributes)
-    for n in (1, 2):
-        group.create_array(f"s{n}", data=first(rgb)[None, :, ::n, ::n])
-
-
-LOSSLESS = {
-    "a.png": pillow(),
-    "Dr. Müller's slide 1.PNG": pillow("RGBA"),
-    "12 bits.png": lambda path, rgb: path.write_bytes(
-        imagecodecs.png_encode(rgb.astype("u2") << 4)
-    ),
-    "a.bmp": pillow(),
-    "a.webp": pillow(lossless=True),
-    "lzw.tif": pillow(compression="tiff_lzw"),
-    "tiled.TIFF": tiff(tile=(64, 64), compression="zstd"),
-    "planar.tif": tiff(first, photometric="rgb", planarconfig="separate"),
-    "pages.tif": tiff(first, photometric="minisblack"),
-    "16 bits.tif": tiff(lambda rgb: rgb.astype("u2") * 257, photometric="rgb", byteorder=">"),
-    "float.tif": tiff(lambda rgb: rgb / np.float32(255), photometric="rgb"),
-    "composite.tif": tiff(first, imagej=True, metadata={"axes": "CYX"}),
-    "a.ome.tif": tiff(),
-    "channels.ome.tif": tiff(first, photometric="minisblack", metadata={"axes": "CYX"}),
-    "pyramid.ome.tif": write_slide,
-    "v4.ome.zarr": lambda path, rgb: ome_zarr(path, rgb, 2),
-    "v5.ome.zarr": lambda path, rgb: ome_zarr(path, rgb, 3),
-}
-LOSSY = {
-    "a.JPG": pillow(quality=92),
-    "cmyk.jpg": pillow("CMYK", quality=92),
-    "cmyk.tif": pillow("CMYK"),
-    "palette.png": pillow("P"),
-    "palette.tif": pillow("P"),
-    "jpeg.tif": tiff(compression="jpeg", tile=(128, 128)),
-}
+SIZE = ("--pixel-size", 1.24)
 
 
 @pytest.fixture(scope="module")
@@ -89,12 +29,43 @@ def expected(rgb):
     return segment(rgb, pixel_size=1.24).labels
 
 
+def assert_alike(name, labels, expected):
+    scores = score(np.squeeze(labels), expected, hausdorff=False)
+    assert scores.dice == pytest.approx(1) if name in LOSSLESS else scores.pixel_dice > 0.97
+
+
 @pytest.mark.parametrize("name", [*LOSSLESS, *LOSSY])
-def test_every_file_gives_the_same_labels(tmp_path, rgb, expected, name):
+def test_every_file_gives_the_same_labels(capsys, tmp_path, rgb, expected, name):
     (LOSSLESS | LOSSY)[name](tmp_path / name, rgb)
     labels = segment(tmp_path / name, pixel_size=1.24).labels[...]
-    scores = score(labels, expected, hausdorff=False)
-    assert scores.dice == pytest.approx(1) if name in LOSSLESS else scores.pixel_dice > 0.97
+    assert_alike(name, labels, expected)
+    assert cmdnet(capsys, "segment", tmp_path / name, "--out", tmp_path / "out", *SIZE)[0] == 0
+    (output,) = (tmp_path / "out").iterdir()
+    written = open_result(output).labels[...] if output.is_dir() else tifffile.imread(output)
+    np.testing.assert_array_equal(np.squeeze(written), np.squeeze(labels))
+
+
+def test_imagejs_lookup_table_only_tints(tmp_path, rgb):
+    ramp = np.outer([0, 1, 0], np.arange(256) << 8).astype("u2")
+    tifffile.imwrite(tmp_path / "a.tif", rgb[..., 0], imagej=True, colormap=ramp)
+    np.testing.assert_array_equal(open_image(tmp_path / "a.tif").levels[0], rgb[..., 0])
+
+
+def test_a_second_sample_that_is_not_alpha_is_a_channel(tmp_path, rgb):
+    options = {"photometric": "minisblack", "planarconfig": "contig", "extrasamples": [0]}
+    tifffile.imwrite(tmp_path / "a.tif", rgb[..., :2], **options)
+    with pytest.raises(InputError, match="2 channels"):
+        segment(tmp_path / "a.tif", "nuclei")
+
+
+@pytest.mark.parametrize("name", ["lzw.tif", "planar cmyk.tif", "palette.tif"])
+def test_a_file_too_large_for_memory_reads_alike(tmp_path, rgb, name, monkeypatch):
+    (LOSSLESS | LOSSY)[name](tmp_path / name, rgb)
+    whole = open_image(tmp_path / name).levels[0]
+    monkeypatch.setattr("napari_cmdnet.images.tiff.MAX_BYTES_IN_MEMORY", 0)
+    lazy = open_image(tmp_path / name).levels[0]
+    assert not isinstance(lazy, np.ndarray)
+    np.testing.assert_array_equal(lazy[50:200, 7:90], whole[50:200, 7:90])
 
 
 def ome_size(x, y, unit):
@@ -166,11 +137,45 @@ def test_openslide_reads_what_tifffile_reads(tmp_path, rgb):
     )
 
 
-@pytest.mark.parametrize("name", ["a.png", "lzw.tif", "a.JPG", "pyramid.ome.tif", "a.ome.tif"])
-def test_a_truncated_file_is_named(tmp_path, rgb, name):
+@pytest.mark.parametrize("kept", [0, 0.33, 0.9])
+@pytest.mark.parametrize(
+    "name", ["a.png", "a.bmp", "a.webp", "a.JPG", "lzw.tif", "jpeg.tif", "big.tif", "a.ome.tif"]
+)
+def test_a_truncated_file_is_named(tmp_path, rgb, name, kept):
     (LOSSLESS | LOSSY)[name](path := tmp_path / name, rgb)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 3])
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
     with pytest.raises(InputError, match=f"Cannot read .*{name}"):
+        segment(path, pixel_size=1.24)
+
+
+def test_a_truncated_slide_is_named(tmp_path, rgb):
+    path = write_slide(tmp_path / "a.ome.tif", rgb)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 3])
+    with pytest.raises(InputError, match=r"Cannot read .*a\.ome\.tif"):
+        segment(path, pixel_size=1.24)
+
+
+def test_a_png_that_claims_too_many_pixels_is_refused(tmp_path, rgb):
+    pillow()(path := tmp_path / "a.png", rgb)
+    data = bytearray(path.read_bytes())
+    data[16:24] = struct.pack(">II", 30_000, 30_000)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    path.write_bytes(data)
+    with pytest.raises(InputError, match="30000 × 30000 pixels, past the limit"):
+        segment(path, pixel_size=1.24)
+
+
+@pytest.mark.parametrize(
+    ("options", "side", "cause"),
+    [({"rowsperstrip": 999}, 100_000, "limit of 4 GB"), ({"tile": (256, 256)}, 500_000, "limit")],
+)
+def test_a_tiff_that_claims_too_many_pixels_is_refused(tmp_path, rgb, options, side, cause):
+    tifffile.imwrite(path := tmp_path / "a.tif", rgb, compression="zlib", metadata=None, **options)
+    with tifffile.TiffFile(path, mode="r+") as file:
+        for tag in file.pages.first.tags.values():
+            if tag.name in ("ImageWidth", "ImageLength", "RowsPerStrip"):
+                tag.overwrite(side, dtype=4)
+    with pytest.raises(InputError, match=cause):
         segment(path, pixel_size=1.24)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet.geometry import Box
-from napari_cmdnet.images.image import Image
+from napari_cmdnet.images.image import MAX_BYTES_IN_MEMORY, Image
 from napari_cmdnet.lazy import LazyArray, box_of
 
 # A viewer loads its coarsest level whole, so a slide that has none this small gets more.
@@ -21,7 +21,8 @@ def displayed_levels(image: Image, channel: int | None) -> tuple[list[Any], bool
     levels: list[Any] = [_Displayed(image, level, 1) for level in range(len(image.levels))]
     is_rgb = levels[0].is_rgb
     if not image.is_slide:
-        return [np.asarray(levels[0])], is_rgb
+        is_huge_stack = levels[0].size * levels[0].dtype.itemsize > MAX_BYTES_IN_MEMORY
+        return [levels[0] if is_huge_stack else np.asarray(levels[0])], is_rgb
     factor = 1
     while max(levels[-1].plane_shape) > _LARGEST_OVERVIEW:
         factor *= 4
@@ -34,7 +35,7 @@ class _Displayed(LazyArray):
 
     def __init__(self, image: Image, level: int, factor: int) -> None:
         self._image, self._level, self._factor = image, level, factor
-        stored = next(image.planes()).levels[level]
+        stored = image.plane((0,) * len(image.stack_shape)).levels[level]
         self._planes = [side for side in image.stack_shape if side > 1]
         self.plane_shape = Box.of(stored.shape).coarser(factor).shape
         self._whole = Box.of(stored.shape)

@@ -1,14 +1,12 @@
 """Open an image file. Slides are opened lazily."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from napari_cmdnet.errors import CmdnetError, InputError
-from napari_cmdnet.images import pixel_size
-from napari_cmdnet.images.image import Image
+from napari_cmdnet.images.image import Header, Image
 
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".jp2")
 TIFFS = (".tif", ".tiff", ".btf", ".tf8", ".svs", ".ndpi", ".qptiff")
@@ -29,61 +27,51 @@ def open_image(path: Path) -> Image:
         raise InputError(f"There is no file {path}.")
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is of no image type that can be read: {', '.join(SUFFIXES)}.")
-    try:
-        if suffix in PICTURES:
-            return open_picture(path)
-        if suffix in TIFFS:
-            from napari_cmdnet.images.tiff import open_tiff
+    with reading(path):
+        image = _opened(path, suffix)
+    return replace(image, name=path.name.encode(errors="replace").decode())  # it may not be text
 
-            return open_tiff(path)
-        if suffix == ZARR:
-            from napari_cmdnet.images.zarr_images import open_zarr
 
-            return open_zarr(path)
+def _opened(path: Path, suffix: str) -> Image:
+    if suffix == ZARR:
+        from napari_cmdnet.images.zarr_images import open_zarr
+
+        return open_zarr(path)
+    if suffix in OPENSLIDE:
         from napari_cmdnet.images.openslide_images import open_with_openslide
 
         return open_with_openslide(path)
-    except (CmdnetError, MemoryError):
-        raise
-    except Exception as error:  # each library has its own ways to say that a file is damaged
-        raise InputError(f"Cannot read {path}: {error}") from error
+    if is_tiff(path):
+        from napari_cmdnet.images.tiff import open_tiff
+
+        return open_tiff(path)
+    from napari_cmdnet.images.pictures import open_picture
+
+    return open_picture(path)
 
 
-def stated_pixel_size(path: Path, shape: tuple[int, ...]) -> pixel_size.PixelSize | None:
-    """From a file's header alone, if the file holds an image of this height and width."""
-    import PIL.Image
+def header_of(path: Path) -> Header | None:
+    """Of a TIFF or a picture. A file that is gone or damaged states nothing."""
+    from napari_cmdnet.images.pictures import picture_header
+    from napari_cmdnet.images.tiff import tiff_header
 
-    from napari_cmdnet.images.tiff import tiff_pixel_size
-
-    with suppress(Exception):  # a file that is gone or damaged states nothing
-        if path.suffix.lower() in TIFFS:
-            return tiff_pixel_size(path, shape)
-        with PIL.Image.open(path) as picture:
-            return _of_dpi(picture.info) if picture.size[::-1] == shape else None
+    with suppress(Exception):
+        return tiff_header(path) if is_tiff(path) else picture_header(path)
     return None
 
 
-def _of_dpi(info: dict[Any, Any]) -> pixel_size.PixelSize | None:
-    sizes = [1 / dots if dots else None for dots in info.get("dpi", (0, 0))[::-1]]
-    return pixel_size.stated(sizes, ["inch"] * 2)
+def is_tiff(path: Path) -> bool:
+    """By its content, since people rename files to convert them."""
+    with path.open("rb") as file:
+        return file.read(2) in (b"II", b"MM")
 
 
-def open_picture(path: Path) -> Image:
-    import imagecodecs
-    import PIL.Image
-
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        opened = PIL.Image.open(path)
-    except PIL.Image.DecompressionBombError:
-        raise InputError(
-            f"{path} has too many pixels to decode at once. Save it as TIFF."
-        ) from None
-    with opened as picture:
-        size = _of_dpi(picture.info)
-        if picture.format == "PNG" and picture.mode in ("RGB", "RGBA"):
-            pixels = imagecodecs.png_decode(path.read_bytes())  # Pillow drops 16-bit colour to 8
-        elif picture.mode in ("P", "PA", "CMYK", "YCbCr", "LAB"):
-            pixels = np.array(picture.convert("RGBA" if picture.has_transparency_data else "RGB"))
-        else:
-            pixels = np.array(picture)
-    return Image([pixels], "YXS"[: pixels.ndim], size, path.name)
+        yield
+    except (CmdnetError, MemoryError):
+        raise
+    except Exception as error:  # each library has its own ways to say that a file is damaged
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {path}: {reason}") from error

@@ -1,11 +1,12 @@
 """An image as the user has it: any number of planes and resolutions, in any array type."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,19 @@ from napari_cmdnet.images.source import ImageSource, Level
 
 MAX_PIXELS_IN_MEMORY = 1 << 28
 """Larger planes are treated as slides: read piece by piece, with their results on disk."""
+MAX_BYTES_IN_MEMORY = 4 << 30
+"""A larger file is read piece by piece."""
+MAX_PLANES = 100_000
 _MOST_CHANNELS_LAST = 8
+
+
+class Header(NamedTuple):
+    """What a file says without being decoded."""
+
+    shape: Shape
+    pixel_size: PixelSize | None
+    needs_conversion: bool
+    """Whether general readers give something other than its colours, such as inks or indices."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +88,11 @@ class Image:
         )
 
     def planes(self) -> Iterator[ImageSource]:
+        if (count := math.prod(self.stack_shape)) > MAX_PLANES:
+            raise InputError(
+                f"{self.name} has {count:,} planes, past the limit of {MAX_PLANES:,}. Check the "
+                "order of its axes, or segment a part of it."
+            )
         return (self.plane(index) for index in np.ndindex(self.stack_shape))
 
     def plane(self, index: tuple[int, ...] = ()) -> ImageSource:
@@ -118,12 +136,14 @@ def as_image(image: Any, axes: str | None = None, channel: int | None = None) ->
 def _levels_of(image: Any) -> list[Any]:
     levels = list(image) if isinstance(image, Sequence) else [image]
     if not levels or not all(hasattr(level, "shape") for level in levels):
-        if not hasattr(image, "__array_interface__"):
+        if not hasattr(image, "getbands"):
             raise InputError(f"Expected an image array or a path, not {type(image).__name__}.")
-        levels = [np.asarray(image.convert("RGB") if image.mode in ("P", "CMYK") else image)]
+        from napari_cmdnet.images.pictures import in_rgb
+
+        levels = [in_rgb(image)]
     if hasattr(levels[0], "detach"):  # torch tensors do not have NumPy's dtypes
         levels = [level.detach().cpu().numpy() for level in levels]
-    sizes = [np.prod(level.shape, dtype=np.int64) for level in levels]
+    sizes = [float(math.prod(level.shape)) for level in levels]
     if len({len(level.shape) for level in levels}) > 1 or any(np.diff(sizes) >= 0):
         raise InputError(
             "A list of arrays must be a pyramid, largest first. Stack planes or channels into one "

@@ -1,4 +1,4 @@
-"""Whole-image statistics that a few hot or dead pixels cannot move."""
+"""Whole-image statistics that padding and a few hot or dead pixels cannot move."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,70 +7,92 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_cmdnet.images.edges import has_edges
+from napari_cmdnet.images.padding import brightness, is_padded_with_black
+
 # A pixel this share of the image's range past either end of it is a fault of the sensor.
 _OUTLIER_MARGIN = 0.5
 # In pure noise, the brightest and the darkest 3×3 patch lie under two deviations apart.
 _BLANK_RANGE = 2.2
+# JPEG turns the noise of a flat field into sparse steps of a few levels.
+_ROUNDING = 1.5
 
 
 @dataclass(frozen=True)
-class Intensity:
+class Extremes:
     floor: float
     """The darkest value that a whole 3×3 patch reaches."""
     ceiling: float
     """The brightest value that a whole 3×3 patch reaches."""
     contrast: float
     """The greatest difference between two such patches within one channel."""
-    mean: float
-    deviation: float
-    noise: float
     opaque: float
     """The greatest value of alpha."""
 
     @property
-    def is_blank(self) -> bool:
-        return self.contrast <= _BLANK_RANGE * self.noise or self.deviation == 0
+    def plausible(self) -> tuple[float, float]:
+        floor, ceiling = sorted((self.floor, self.ceiling))
+        margin = _OUTLIER_MARGIN * (ceiling - floor)
+        return floor - margin, ceiling + margin
+
+
+@dataclass(frozen=True)
+class Intensity(Extremes):
+    """Projects store it, so a new field needs a default."""
+
+    mean: float
+    deviation: float
+    noise: float
+    has_edges: bool = True
+    black_is_padding: bool = False
 
     @property
-    def plausible(self) -> tuple[float, float]:
-        return _plausible(self.floor, self.ceiling)
-
-
-def _plausible(floor: float, ceiling: float) -> tuple[float, float]:
-    floor, ceiling = sorted((floor, ceiling))
-    margin = _OUTLIER_MARGIN * (ceiling - floor)
-    return floor - margin, ceiling + margin
+    def is_blank(self) -> bool:
+        is_noise = self.contrast <= _BLANK_RANGE * self.noise
+        return is_noise or self.deviation == 0 or not self.has_edges
 
 
 def split_alpha(pixels: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any] | None]:
     return (pixels[..., :-1], pixels[..., -1:]) if pixels.shape[2] in (2, 4) else (pixels, None)
 
 
-def measure_intensity(blocks: list[NDArray[Any]]) -> Intensity:
+def measure_extremes(blocks: list[NDArray[Any]]) -> Extremes:
+    floors = np.min([_over_patches(np.maximum, b).min(0).min(0) for b in blocks], 0).astype(float)
+    tops = np.max([_over_patches(np.minimum, b).max(0).max(0) for b in blocks], 0).astype(float)
+    alphas = [alpha for _, alpha in map(split_alpha, blocks) if alpha is not None]
+    if alphas:
+        floors, tops = floors[:-1], tops[:-1]
+    opaque = max((float(alpha.max()) for alpha in alphas), default=0.0)
+    return Extremes(float(floors.min()), float(tops.max()), float((tops - floors).max()), opaque)
+
+
+def measure_intensity(blocks: list[NDArray[Any]], extremes: Extremes) -> Intensity:
     colours, alphas = zip(*map(split_alpha, blocks), strict=True)
-    floors = np.min([_over_patches(np.maximum, b).min(0).min(0) for b in colours], 0).astype(float)
-    ceilings = np.max([_over_patches(np.minimum, b).max(0).max(0) for b in colours], 0).astype(
-        float
-    )
-    floor, ceiling = float(floors.min()), float(ceilings.max())
+    is_padded = extremes.floor == 0 and is_padded_with_black(colours)
     count = total = squares = steps = 0.0
+    greys = []
     for block, alpha in zip(colours, alphas, strict=True):
-        values = despeckled(block, *_plausible(floor, ceiling)).astype(np.float32) - floor
+        values = despeckled(block, *extremes.plausible).astype(np.float32)
+        values -= extremes.floor
         steps += float(np.abs(np.diff(values, axis=1)).sum(dtype=np.float64))
-        if alpha is not None and not alpha.all():
-            values = values[alpha[..., 0] > 0]
+        greys.append(brightness(values) / np.float32(values.shape[2]))
+        seen = np.ones(block.shape[:2], bool) if alpha is None else alpha[..., 0] > 0
+        if is_padded:
+            seen &= brightness(block) != 0
+        if not seen.all():
+            values, greys[-1][~seen] = values[seen], np.nan
         count += values.size
         total += float(values.sum(dtype=np.float64))
         squares += float(np.square(values, dtype=np.float64).sum())
     count = max(count, 1)
+    mean = extremes.floor + total / count
     return Intensity(
-        floor,
-        ceiling,
-        contrast=float((ceilings - floors).max()),
-        mean=floor + total / count,
+        **vars(extremes),
+        mean=mean,
         deviation=max(squares / count - (total / count) ** 2, 0) ** 0.5,
         noise=steps / count * np.pi**0.5 / 2,  # of a normal distribution with this mean step
-        opaque=max(0.0 if alpha is None else float(alpha.max()) for alpha in alphas),
+        has_edges=has_edges(greys, mean, _ROUNDING * (blocks[0].dtype.kind in "ui")),
+        black_is_padding=is_padded,
     )
 
 

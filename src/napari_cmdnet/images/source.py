@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.errors import CmdnetError, InputError
 from napari_cmdnet.geometry import Box, Shape
-from napari_cmdnet.images.intensity import Intensity, measure_intensity
+from napari_cmdnet.images.intensity import Extremes, Intensity, measure_extremes, measure_intensity
+from napari_cmdnet.images.padding import inside_frame
 from napari_cmdnet.images.pixel_size import PixelSize
 
 # A level may be this much coarser than wanted: scanners' levels are never exact.
 _LEVEL_TOLERANCE = 1.02
 _SAMPLE_ALL_BELOW = 1 << 25
 _DIGEST_ALL_BELOW = 1 << 28
+_STRIP = 2048
 _SAMPLE_BLOCK = 256
 _SAMPLES_PER_SIDE = 12
 
@@ -83,8 +85,22 @@ class ImageSource:
         return pixels
 
     @cached_property
+    def content(self) -> Box:
+        """All but a frame. In a large image it is not sought."""
+        whole = Box.of(self.shape)
+        if whole.area > _SAMPLE_ALL_BELOW:
+            return whole
+        return inside_frame(self.read(self.levels[0], whole))
+
+    @cached_property
+    def extremes(self) -> Extremes:
+        """The quick part of `intensity`, which a piece of an image is given by the whole."""
+        given: Intensity | None = vars(self).get("intensity")
+        return given or measure_extremes(list(self._samples(self.levels[0])))
+
+    @cached_property
     def intensity(self) -> Intensity:
-        return measure_intensity(list(self._samples(self.levels[0])))
+        return measure_intensity(list(self._samples(self.levels[0], self.content)), self.extremes)
 
     @cached_property
     def identity(self) -> str:
@@ -92,7 +108,8 @@ class ImageSource:
         index = tuple(map(int, self.index)) if any(self.index) else ()
         digest, whole = hashlib.sha256(repr((self.shape, index)).encode()), Box.of(self.shape)
         if len(self.levels) == 1 and whole.area <= _DIGEST_ALL_BELOW:
-            blocks = (self.read(self.levels[0], box & whole) for box in whole.tiles(2048, 1 << 30))
+            strips = whole.tiles(_STRIP, whole.right)
+            blocks = (self.read(self.levels[0], strip & whole) for strip in strips)
         else:
             ends = dict.fromkeys((self.levels[0], self.levels[-1]))
             blocks = (block for level in ends for block in self._samples(level))
@@ -100,11 +117,11 @@ class ImageSource:
             digest.update(np.ascontiguousarray(block).data)
         return digest.hexdigest()[:32]
 
-    def _samples(self, level: Level) -> Iterator[NDArray[Any]]:
+    def _samples(self, level: Level, part: Box | None = None) -> Iterator[NDArray[Any]]:
         """The whole level in strips or, if it is large, a lattice of blocks."""
-        whole = Box.of(level.shape)
+        whole = part or Box.of(level.shape)
         if whole.area <= _SAMPLE_ALL_BELOW:
-            boxes = list(whole.tiles(2048, whole.right))
+            boxes = list(whole.tiles(_STRIP, whole.right))
         else:
             middles = (np.arange(_SAMPLES_PER_SIDE) + 0.5) / _SAMPLES_PER_SIDE
             rows, columns = (np.unique(middles * side // _SAMPLE_BLOCK) for side in level.shape)

@@ -1,62 +1,149 @@
 """TIFF and its dialects: OME, ImageJ, Aperio, Hamamatsu."""
 
-import math
 import re
-import weakref
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import tifffile
 from numpy.typing import NDArray
-from tifffile import PHOTOMETRIC, RESUNIT
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 
-from napari_cmdnet.geometry import Box
 from napari_cmdnet.images import pixel_size
-from napari_cmdnet.images.formats import open_picture
-from napari_cmdnet.images.image import MAX_PIXELS_IN_MEMORY, Image, infer_axes
+from napari_cmdnet.images.image import (
+    MAX_BYTES_IN_MEMORY,
+    MAX_PIXELS_IN_MEMORY,
+    Header,
+    Image,
+    infer_axes,
+)
+from napari_cmdnet.images.pictures import in_rgb
 from napari_cmdnet.images.pixel_size import PixelSize
-from napari_cmdnet.lazy import LazyArray, box_of
+from napari_cmdnet.images.tiff_levels import OpenFile, lazy_level
+from napari_cmdnet.lazy import LazyArray
+from napari_cmdnet.threads import core_count
 
-_NEED_CONVERSION = (PHOTOMETRIC.PALETTE, PHOTOMETRIC.SEPARATED, PHOTOMETRIC.CIELAB)
+Conversion = Callable[[NDArray[Any]], NDArray[Any]]
 
-
-class _OpenFile:
-    """Closes the file once no array reads from it."""
-
-    def __init__(self, path: Path) -> None:
-        self.tiff = tifffile.TiffFile(path)
-        self.tiff.filehandle.set_lock(True)
-        weakref.finalize(self, self.tiff.close)
+_PILLOW_MODES = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr"}
+_UNITS: dict[int, str] = {
+    RESUNIT.INCH: "inch",
+    RESUNIT.CENTIMETER: "cm",
+    RESUNIT.MILLIMETER: "mm",
+    RESUNIT.MICROMETER: "µm",
+}
+# Of 255, between neighbouring entries: ImageJ's look-up tables stay below it, and palettes do not.
+_SMOOTH_STEP = 4
 
 
 def open_tiff(path: Path) -> Image:
-    file = _OpenFile(path)
+    file = OpenFile(path)
     tiff = file.tiff
     series = _main_series(tiff)
-    page = series.keyframe
-    size = _pixel_size(tiff, series)
     from_scanner = tiff.is_svs or tiff.is_ndpi
-    if page.photometric in _NEED_CONVERSION and len(series) == 1 and not tiff.is_imagej:
-        picture = open_picture(path)
-        return Image(picture.levels, picture.axes, size, path.name)
-    if from_scanner or series.is_pyramidal or series.size > 3 * MAX_PIXELS_IN_MEMORY:
-        levels = [_lazy(file, level) for level in series.levels]
-    else:
-        levels = [series.asarray()]
-        if page.photometric == PHOTOMETRIC.MINISWHITE and series.dtype.kind in "bu":
-            levels = [~levels[0]]
-    return Image(levels, _axes(series.axes, levels[-1]), size, path.name, from_scanner)
+    is_large = series.size > 3 * MAX_PIXELS_IN_MEMORY or series.nbytes > MAX_BYTES_IN_MEMORY
+    is_lazy = from_scanner or series.is_pyramidal or is_large
+    levels = [lazy_level(file, level) for level in series.levels] if is_lazy else [_whole(series)]
+    axes, page = _axes(series.axes, levels[-1]), series.keyframe
+    if page.photometric == PHOTOMETRIC.CIELAB:
+        with PIL.Image.open(path) as picture:
+            levels, axes = [in_rgb(picture)], "YXS"
+    elif (convert := _conversion(tiff, page)) is np.invert and not is_lazy:
+        levels = [~levels[0]]
+    elif convert:
+        levels = [_Converted(level, series.axes, convert) for level in levels]
+        axes = series.axes.replace("S", "").replace("C", "Z") + "S"
+        levels = levels if is_lazy else [levels[0][...]]
+    elif page.extrasamples and page.extrasamples[0] == EXTRASAMPLE.UNSPECIFIED and not is_lazy:
+        levels[0], axes = _without_false_alpha(levels[0], axes, page.photometric)
+    return Image(levels, axes, _pixel_size(tiff, series), path.name, from_scanner)
 
 
-def tiff_pixel_size(path: Path, shape: tuple[int, ...]) -> PixelSize | None:
+def _whole(series: tifffile.TiffPageSeries) -> NDArray[Any]:
+    """tifffile would fill with black what a truncated file lacks."""
+    if series.dataoffset is None and not series.is_multifile:
+        size = series.parent.filehandle.size if series.parent else 0
+        for page in filter(None, series):
+            if (np.add(page.dataoffsets, page.databytecounts) > size).any():
+                raise ValueError("the file ends early")
+    return series.asarray(maxworkers=core_count())
+
+
+def _conversion(tiff: tifffile.TiffFile, page: Any) -> Conversion | None:
+    """To grey or RGB, if the file holds something else."""
+    kind = page.photometric
+    if kind == PHOTOMETRIC.MINISWHITE and page.dtype.kind in "bu" and page.samplesperpixel == 1:
+        return np.invert
+    if kind == PHOTOMETRIC.PALETTE and page.colormap is not None:
+        colours = (page.colormap.T >> 8 * (page.colormap.max() > 255)).astype(np.uint8)
+        steps = np.abs(np.diff(colours.astype(int), axis=0))
+        is_ramp = steps.sum() <= _SMOOTH_STEP * 3 * np.count_nonzero(steps.any(1))
+        only_tints = is_ramp and (tiff.is_imagej or len(_main_series(tiff)) > 1)
+        return None if only_tints else lambda pixels: colours[pixels[..., 0] * 1]
+    is_decoded = page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG) or tiff.is_svs
+    if kind == PHOTOMETRIC.SEPARATED or (kind == PHOTOMETRIC.YCBCR and not is_decoded):
+        return partial(_through_pillow, _PILLOW_MODES[kind])
+    return None
+
+
+def _through_pillow(mode: str, pixels: NDArray[Any]) -> NDArray[Any]:
+    channels = PIL.Image.getmodebands(mode)
+    values = (pixels[..., :channels] >> 8 * (pixels.itemsize - 1)).astype(np.uint8)
+    rows = values.reshape(-1, *values.shape[-2:])
+    picture = PIL.Image.frombytes(mode, rows.shape[1::-1], rows.tobytes())
+    return np.asarray(picture.convert("RGB")).reshape(*values.shape[:-1], 3)
+
+
+class _Converted(LazyArray):
+    """Its last axis is grey or RGB."""
+
+    def __init__(self, array: Any, axes: str, convert: Conversion) -> None:
+        self._array, self._samples, self._convert = array, axes.find("S"), convert
+        sides = [side for side, letter in zip(array.shape, axes, strict=True) if letter != "S"]
+        corner = self._read((*[slice(0, 1)] * len(sides), slice(None)))
+        super().__init__((*sides, corner.shape[-1]), corner.dtype)
+
+    def _read(self, slices: tuple[slice, ...]) -> NDArray[Any]:
+        *key, colours = slices
+        if self._samples < 0:
+            stored = self._array[tuple(key)][..., None]
+        else:
+            key.insert(self._samples, slice(None))
+            stored = np.moveaxis(self._array[tuple(key)], self._samples, -1)
+        return self._convert(stored)[..., colours]
+
+
+def _without_false_alpha(pixels: NDArray[Any], axes: str, kind: int) -> tuple[NDArray[Any], str]:
+    """A last sample that the file does not call alpha is another channel, or is unused."""
+    axis = axes.find("S")
+    if axis < 0 or pixels.shape[axis] not in (2, 4):
+        return pixels, axes
+    if (last := pixels.take(-1, axis)).min() == last.max() > 0:
+        return pixels, axes
+    if kind == PHOTOMETRIC.RGB:
+        return pixels.take(range(3), axis), axes
+    return pixels, axes.replace("S", "C")
+
+
+def tiff_header(path: Path) -> Header:
     with tifffile.TiffFile(path) as tiff:
         series = _main_series(tiff)
-        return _pixel_size(tiff, series) if series.keyframe.shaped[2:4] == shape else None
+        page = series.keyframe
+        is_misread = (
+            page.photometric == PHOTOMETRIC.CIELAB
+            or _conversion(tiff, page) is not None
+            or EXTRASAMPLE.UNSPECIFIED in page.extrasamples
+        )
+        return Header(page.shaped[2:4], _pixel_size(tiff, series), is_misread and len(series) == 1)
 
 
 def _main_series(tiff: tifffile.TiffFile) -> tifffile.TiffPageSeries:
     """Not a slide's label or overview."""
+    if not tiff.series:
+        raise ValueError("it holds no image, or ends early")
     return max(tiff.series, key=lambda series: series.keyframe.size)
 
 
@@ -80,86 +167,7 @@ def _pixel_size(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> Pix
             return size
     if tiff.is_svs and (found := re.search(r"MPP\s*=\s*([\d.,]+)", page.description)):
         return pixel_size.stated([float(found[1].replace(",", "."))] * 2, ["µm"] * 2)
-    tags = {RESUNIT.INCH: "inch", RESUNIT.CENTIMETER: "cm", RESUNIT.MILLIMETER: "mm"}
-    unit = (tags | {RESUNIT.MICROMETER: "µm"}).get(RESUNIT(page.resolutionunit))
-    unit = (tiff.imagej_metadata or {}).get("unit", unit)
+    imagej = tiff.imagej_metadata or {}
+    unit = imagej.get("unit", _UNITS.get(page.resolutionunit))
     sizes = [1 / count if count else None for count in page.resolution[::-1]]
-    return pixel_size.stated(sizes, [unit] * 2)
-
-
-def _lazy(file: _OpenFile, level: tifffile.TiffPageSeries) -> Any:
-    if level.dataoffset is not None:
-        dtype = file.tiff.byteorder + level.dtype.char
-        return np.memmap(file.tiff.filehandle.path, dtype, "r", level.dataoffset, level.shape)
-    page = level.keyframe
-    is_regular = level.shape[-page.ndim :] == page.shape and page.imagedepth == 1
-    if is_regular and not level.is_multifile and len(level) * page.size == level.size:
-        return _Segments(file, level)
-    import zarr
-
-    return _Held(file, zarr.open_array(level.aszarr(level=0), mode="r"))
-
-
-class _Held(LazyArray):
-    def __init__(self, file: _OpenFile, array: Any) -> None:
-        super().__init__(array.shape, array.dtype)
-        self._file, self._array = file, array
-
-    def _read(self, slices: tuple[slice, ...]) -> NDArray[Any]:
-        return np.asarray(self._array[slices])
-
-
-class _Segments(LazyArray):
-    """Decodes tiles or strips in the calling thread: several times faster than through Zarr."""
-
-    def __init__(self, file: _OpenFile, level: tifffile.TiffPageSeries) -> None:
-        super().__init__(level.shape, level.dtype)
-        self._file, self._pages, self._layout = file, list(level), level.keyframe
-        self._decode = level.keyframe.decode
-
-    def _read(self, slices: tuple[slice, ...]) -> NDArray[Any]:
-        layout = self._layout
-        leading = self.ndim - layout.ndim
-        spans = dict(zip(layout.axes, slices[leading:], strict=True))
-        box = box_of(spans["Y"], spans["X"])
-        pages = np.arange(len(self._pages)).reshape(self.shape[:leading])[slices[:leading]]
-        planes = [self._read_page(self._pages[index], box) for index in pages.flat]
-        block = np.stack(planes) if len(planes) > 1 else planes[0]
-        in_page = [dict(zip("YX", box.shape, strict=True)).get(axis, -1) for axis in layout.axes]
-        samples: Any = [spans[axis] if axis == "S" else slice(None) for axis in layout.axes]
-        return block.reshape(*pages.shape, *in_page)[..., *samples]
-
-    def _read_page(self, page: Any, box: Box) -> NDArray[Any]:
-        """Separate samples, rows, columns, interleaved samples."""
-        layout, handle = self._layout, self._file.tiff.filehandle
-        separate, _, height, width, interleaved = layout.shaped
-        tile = (
-            (layout.tilelength, layout.tilewidth)
-            if layout.is_tiled
-            else (layout.rowsperstrip, width)
-        )
-        down, across = math.ceil(height / tile[0]), math.ceil(width / tile[1])
-        result = np.empty((separate, *box.shape, interleaved), self.dtype)
-        for sample in range(separate):
-            for cell in box.tiles(*tile):
-                index = (sample * down + cell.top // tile[0]) * across + cell.left // tile[1]
-                target = result[sample][(box & cell).within(box)]
-                if page is None or not (count := page.databytecounts[index]):
-                    target[:] = (
-                        255 if self.dtype == np.uint8 and interleaved > 1 else 0
-                    )  # unscanned
-                    continue
-                with handle.lock:
-                    handle.seek(page.dataoffsets[index])
-                    data = handle.read(count)
-                try:
-                    if len(data) < count:
-                        raise ValueError("the file ends early")
-                    tables = {"jpegtables": page.jpegtables, "jpegheader": layout.jpegheader}
-                    segment: Any = self._decode(data, index, **tables)[0]
-                    target[:] = segment[0][(box & cell).within(cell)]
-                except (ValueError, RuntimeError) as error:
-                    raise OSError(
-                        f"the tile at {cell} of its level is damaged ({error})"
-                    ) from error
-        return result
+    return pixel_size.stated(sizes, [imagej.get("yunit", unit), unit])

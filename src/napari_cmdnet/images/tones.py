@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.geometry import Box, Grid
 from napari_cmdnet.images.intensity import despeckled, split_alpha
+from napari_cmdnet.images.padding import brightness
 from napari_cmdnet.images.source import ImageSource, Level
 
 _BIT_DEPTHS = (8, 10, 12, 14, 16, 32)
@@ -24,37 +25,48 @@ def read_brightfield(source: ImageSource, level: Level, box: Box) -> NDArray[np.
     else:
         white = _white(source, dtype)
         pixels, alpha = _read_despeckled(source, level, box, -white, _OVERSHOOT * white)
-        if white > 255:  # drop the low bits, which undoes every usual way of widening eight
-            pixels = np.floor(pixels * np.float32(256 / (white + 1)))
-        else:
-            pixels = np.rint(pixels * np.float32(255 / white))
-        pixels, opaque = pixels.clip(0, 255), source.intensity.opaque
+        pixels, opaque = _in_eight_bits(pixels, white), source.extremes.opaque
     if alpha is not None and alpha.min() < opaque:
         pixels = np.rint(_over(pixels, alpha / np.float32(opaque), 255))
     return pixels.astype(np.uint8, copy=False)
 
 
+def _in_eight_bits(pixels: NDArray[Any], white: float) -> NDArray[Any]:
+    """Low bits are dropped, which undoes every usual way of widening eight."""
+    if white == 65535 and pixels.dtype == np.uint16:
+        return pixels >> 8
+    values = np.multiply(pixels, np.float32(256 / (white + 1) if white > 255 else 255 / white))
+    (np.floor if white > 255 else np.rint)(values, out=values)
+    return np.asarray(values.clip(0, 255, out=values))
+
+
 def read_standardised(source: ImageSource, level: Level, box: Box) -> NDArray[np.float32]:
-    """Grey or RGB with zero mean and unit variance over the whole image."""
+    """Grey or RGB with zero mean and unit variance over the whole image. Padding becomes zero."""
     intensity = source.intensity
     pixels, alpha = _read_despeckled(source, level, box, *intensity.plausible)
     values = (pixels.astype(np.float32) - intensity.mean) / (intensity.deviation or 1)
     if alpha is not None and alpha.min() < intensity.opaque:
         values = _over(values, alpha / np.float32(intensity.opaque), 0)
+    if intensity.black_is_padding:
+        values[brightness(pixels) == 0] = 0
+    seen = Grid(source.shape, level.shape).covering(source.content) & box
+    if seen != box:
+        framed, values = values, np.zeros_like(values)
+        values[seen.within(box)] = framed[seen.within(box)]
     return values.astype(np.float32, copy=False)
 
 
 def _white(source: ImageSource, dtype: np.dtype[Any]) -> float:
     """The top of the smallest usual range that holds the image. Brightfield always nears it."""
-    intensity = source.intensity
-    if intensity.floor < -0.25 * abs(intensity.ceiling):
+    floor, ceiling = source.extremes.floor, source.extremes.ceiling
+    if floor < -0.25 * abs(ceiling):
         raise InputError(
-            f"{source.name} has values down to {intensity.floor:.3g}, and this model needs colours "
+            f"{source.name} has values down to {floor:.3g}, and this model needs colours "
             "from 0 (black) up. Use the image as it was before it was normalised."
         )
     slack = _OVERSHOOT if dtype.kind == "f" else 1
     tops = [1] * (dtype.kind in "fb") + [2**bits - 1 for bits in _BIT_DEPTHS]
-    return float(next((top for top in tops if intensity.ceiling <= top * slack), intensity.ceiling))
+    return float(next((top for top in tops if ceiling <= top * slack), ceiling))
 
 
 def _read_despeckled(

@@ -1,16 +1,16 @@
 """The image layers that can be segmented, described for the engine."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from napari.components import ViewerModel
 from napari.layers import Image as ImageLayer
 
 from napari_cmdnet.images import pixel_size as pixel_sizes
-from napari_cmdnet.images.formats import stated_pixel_size
-from napari_cmdnet.images.image import Image, infer_axes
+from napari_cmdnet.images.formats import header_of, open_image
+from napari_cmdnet.images.image import Header, Image, infer_axes
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.lazy import Stacked
 from napari_cmdnet.plugin.placement import Frame, data_at
@@ -28,6 +28,9 @@ IS_STACK = "cmdnet_is_stack"
 """True if three planes are known to be planes, not red, green and blue."""
 
 _RGB = ("red", "green", "blue")
+# What was learned from the file of a layer that another reader opened.
+_headers: WeakKeyDictionary[ImageLayer, Header | None] = WeakKeyDictionary()
+_converted: WeakKeyDictionary[ImageLayer, Image] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -64,12 +67,32 @@ class Input:
         sizes = [abs(float(layer.scale[axis])) for axis in plane]
         if stated := pixel_sizes.stated(sizes, [str(layer.units[axis]) for axis in plane]):
             return stated, layer.metadata.get(PIXEL_SIZE_NOTE, "from the layer")
-        shape = tuple(int(layer.level_shapes[0][axis]) for axis in plane)
-        if self.path and (stated := _in_file(self.path, shape)):  # napari's own reader ignores it
-            return stated, "from the file"
+        if (header := self._header()) and header.pixel_size:  # napari's own reader ignores it
+            return header.pixel_size, "from the file"
         return None, "unknown"
 
+    def _header(self) -> Header | None:
+        """Of the layer's file, unless the layer no longer has its shape."""
+        layer, axes, path = self.layer, self.axes, self.path
+        if layer not in _headers:
+            _headers[layer] = header_of(path) if path else None
+        shape = tuple(layer.level_shapes[0][axes.index(letter)] for letter in "YX")
+        return header if (header := _headers[layer]) and header.shape == shape else None
+
+    def _in_true_colours(self) -> Image | None:
+        """napari's own reader takes CMYK for RGBA, a TIFF's palette for grey, and 16 bits for 8."""
+        layer, path = self.layer, self.path
+        if path is None or layer.source.reader_plugin != "napari" or "Z" in self.axes:
+            return None
+        if len(self.layers) > 1 or not ((header := self._header()) and header.needs_conversion):
+            return None
+        if layer not in _converted:
+            _converted[layer] = open_image(path)
+        return _converted[layer]
+
     def image(self) -> Image:
+        if image := self._in_true_colours():
+            return replace(image, pixel_size=self.pixel_size()[0], name=str(self.layer.name))
         levels, axes = _levels(self.layer), self.axes + "S" * self.layer.rgb
         if len(self.layers) > 1:
             levels = [
@@ -89,9 +112,6 @@ class Input:
             if letter not in "YXSC"
         )
         return Frame(self.layer, axes, None if all_planes and index else index)
-
-
-_in_file = lru_cache(64)(stated_pixel_size)
 
 
 def _levels(layer: ImageLayer) -> list:

@@ -75,10 +75,13 @@ def image_layers(image: Image, name: str, metadata: dict[str, Any]) -> list[Laye
 
 
 def _result_layers(path: Path) -> list[LayerData]:
+    from napari_cmdnet.plugin.importing import placement_for
+
     result = open_result(path)
     provenance, layers = result.provenance, []
     for content in reversed(contents(result, provenance.objects).values()):
-        arguments = {**content.style, **calibration(provenance.pixel_size, content.step, 2)}
+        place = placement_for(provenance.image_shape, provenance.pixel_size, content.step, 2)
+        arguments = {**content.style, **place}
         arguments["name"] = f"{content.style['name']} · {stem_of(Path(provenance.image))}"
         arguments["metadata"] = {**content.style["metadata"], RESULT_PATH: str(path)}
         data = content.levels if len(content.levels) > 1 else content.levels[0]

@@ -1,5 +1,7 @@
 """Tell images, annotations and earlier outputs apart in the folders that users bring."""
 
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -9,6 +11,16 @@ from napari_cmdnet.storage.zarr_result import PARTIAL, is_result
 
 ANNOTATION_ENDINGS = ("_anno", "_masks", "_labels")
 OUTPUT_ENDING = "_cmdnet"
+# This may also be a mask of tissue, or an image's own name, so the others come first.
+_LAST_ENDING = "_mask"
+_LABEL_FOLDERS = ("labels", "annotation", "masks")  # CRAG has the second
+# Regions, manifests, exports and what file managers leave: a shell's * names them with the images.
+_COMPANIONS = (".geojson", ".csv", "_rois.zip", "thumbs.db", "desktop.ini", ".ds_store")
+
+
+def folded(name: str) -> str:
+    """The same for names that macOS or Windows take to be the same."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -27,8 +39,16 @@ def _is_annotation(path: Path) -> bool:
 
 
 def _is_companion(path: Path) -> bool:
-    """Regions, a manifest or an export, which a shell's * names along with the images."""
-    return path.name.lower().endswith((".geojson", ".csv", "_rois.zip"))
+    return path.name.lower().endswith(_COMPANIONS) or path.name.startswith("._")
+
+
+def _without_annotations(paths: list[Path]) -> list[Path]:
+    masks = {(path.parent, folded(stem_of(path)) + _LAST_ENDING) for path in paths}
+    return [
+        path
+        for path in paths
+        if not _is_annotation(path) and (path.parent, folded(stem_of(path))) not in masks
+    ]
 
 
 def _pictures(folder: Path) -> list[Path]:
@@ -47,7 +67,7 @@ def _child(folder: Path, name: str) -> Path | None:
 
 
 def _images_in(folder: Path) -> list[Path]:
-    images = [path for path in _pictures(folder) if not _is_annotation(path)]
+    images = _without_annotations(_pictures(folder))
     inner = _child(folder, "images")
     return images or (_images_in(inner) if inner else [])
 
@@ -58,15 +78,17 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
     def expand(path: Path) -> Iterator[Path]:
         if path.is_dir() and path.suffix.lower() not in (ZARR, PARTIAL):
             yield from _images_in(path)
-        elif not (_is_output(path) or _is_annotation(path) or _is_companion(path)):
+        elif not (_is_output(path) or _is_companion(path)):
             yield path
 
-    paths = list(paths)
-    found = {image.resolve(): image for path in paths for image in expand(path)}
+    paths = [path.expanduser() for path in paths]
+    images = _without_annotations([image for path in paths for image in expand(path)])
+    found = {image.resolve(): image for image in images}
     if not found:
         raise InputError(
-            f"There is no image to segment in {', '.join(map(str, paths[:3]))}. Names that end in "
-            f"{', '.join(ANNOTATION_ENDINGS)} or {OUTPUT_ENDING} are taken for labels."
+            f"There is no image to segment in {', '.join(map(str, paths[:3]))}. Subfolders are "
+            f"not searched, and names that end in {', '.join(ANNOTATION_ENDINGS)} or "
+            f"{OUTPUT_ENDING} are taken for labels. The image types are {', '.join(SUFFIXES)}."
         )
     return list(found.values())
 
@@ -83,18 +105,18 @@ def results_in(path: Path) -> list[Path]:
 
 def labelled_pairs(folder: Path) -> list[tuple[Path, Path]]:
     """Each image that has an annotation, with it."""
-    images = _images_in(folder)
-    labels = _child(folder, "labels") or _child(folder, "annotation")  # as CRAG calls it
-    candidates = [path for path in _pictures(folder) if _is_annotation(path)]
-    annotations: dict[str, list[Path]] = {}
-    for path in candidates + (_pictures(labels) if labels else []):
-        stem = stem_of(path).lower()
-        annotations.setdefault(
-            stem.rpartition("_")[0] if _is_annotation(path) else stem, []
-        ).append(path)
+    labels = next(filter(None, (_child(folder, name) for name in _LABEL_FOLDERS)), None)
+    beside, apart = _pictures(folder), _pictures(labels) if labels else []
+    annotations, masks = defaultdict(list), defaultdict(list)
+    for path in [*filter(_is_annotation, beside), *apart]:
+        stem = folded(stem_of(path))
+        annotations[stem.rpartition("_")[0] if _is_annotation(path) else stem].append(path)
+    for path in beside + apart:
+        masks[folded(stem_of(path))].append(path)
     pairs = []
-    for image in images:
-        matches = annotations.get(stem_of(image).lower(), [])
+    for image in _images_in(folder):
+        stem = folded(stem_of(image))
+        matches = annotations[stem] or masks[stem + _LAST_ENDING]
         if len(matches) > 1:
             raise InputError(
                 f"{image} has two annotations, {matches[0]} and {matches[1]}. Keep one."
@@ -103,6 +125,6 @@ def labelled_pairs(folder: Path) -> list[tuple[Path, Path]]:
     if not pairs:
         raise InputError(
             f"There is no annotated image in {folder}. Put each image NAME beside NAME_anno, "
-            "NAME_masks or NAME_labels, or use the folders images/ and labels/."
+            "NAME_mask, NAME_masks or NAME_labels, or use the folders images/ and labels/."
         )
     return pairs
