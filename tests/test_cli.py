@@ -7,7 +7,7 @@ import tifffile
 from support.commands import cmdnet
 from support.slides import tissue, write_slide
 
-from napari_cmdnet import open_result, segment
+from napari_cmdnet import open_result, score, segment
 
 
 @pytest.fixture
@@ -93,10 +93,32 @@ def test_a_later_run_replaces_neither_another_images_result_nor_a_users_file(run
 
 
 def test_outputs_annotations_and_stray_files_are_not_segmented(run, images):
-    for stray in ("._a.png", "Thumbs.db", "a_anno.png", "a_MASKS.tif"):
+    for stray in ("._a.png", ".DS_Store", "Thumbs.db", "a_anno.png", "a_MASKS.tif", "a_mask.png"):
         (images / stray).write_bytes(b"stray")
     run("--format", "zarr", "--format", "tiff", out=images)
     assert "0 done, 1 skipped, 0 failed" in run(out=images)[1]
+    assert "0 done, 1 skipped, 0 failed" in run(out=images, paths=images.iterdir())[1]
+
+
+def test_each_plane_of_a_slide_gets_its_own_outputs(run, images, tmp_path):
+    planes = np.stack((tissue(1, 1), tissue(1, 1)[::-1]))
+    options = {"tile": (128, 128), "photometric": "rgb"}
+    with tifffile.TiffWriter(slide := images / "z.ome.tif") as tiff:
+        tiff.write(planes, subifds=1, metadata={"axes": "ZYXS"}, **options)
+        tiff.write(planes[:, ::2, ::2], subfiletype=1, **options)
+    formats = ("--format", "zarr", "--format", "tiff")
+    assert "in 2 planes" in run(*formats, paths=[slide])[1]
+    assert "1 skipped" in run(*formats, paths=[slide])[1]
+    stack = segment(slide, pixel_size=1.24)
+    assert len(np.unique(stack.labels)) - 1 == stack.count
+    for index, plane in enumerate(planes):
+        expected = segment(plane, pixel_size=1.24).labels
+        for labels in (
+            open_result(tmp_path / f"out/z_plane{index}.ome.zarr").labels[...],
+            tifffile.imread(tmp_path / f"out/z_plane{index}_cmdnet.tif"),
+            stack.labels[index],
+        ):
+            assert score(labels, expected).dice == pytest.approx(1)
 
 
 def test_a_missing_pixel_size_is_asked_for(capsys, images, tmp_path):
@@ -106,7 +128,11 @@ def test_a_missing_pixel_size_is_asked_for(capsys, images, tmp_path):
 
 @pytest.mark.parametrize(
     ("more", "cause"),
-    [(("--format", "gif"), "no format 'gif'"), (("--model", "x"), "no model named")],
+    [
+        (("--format", "gif"), "no format 'gif'"),
+        (("--model", "x"), "no model named"),
+        (("--device", "tpu"), "no device 'tpu'"),
+    ],
 )
 def test_bad_options_stop_before_any_work(run, tmp_path, more, cause):
     status, _, errors = run(*more)
@@ -134,6 +160,11 @@ def test_evaluate_scores_against_annotations_and_not_predictions(
     scores = json.loads(cmdnet(capsys, "evaluate", images, "--pixel-size", 1.24, "--json")[1])
     assert scores["f1"] == pytest.approx(2 * (count - 1) / (2 * count - 1))
     assert "Object F1" in cmdnet(capsys, "evaluate", images, "--pixel-size", 1.24)[1]
+
+
+def test_usage_names_the_arguments(capsys):
+    out = cmdnet(capsys, "segment", "--help")[1]
+    assert ("cmdnet segment PATH... [OPTIONS]" in out, "list[" in out) == (True, False)
 
 
 def test_models_lists_cards(capsys):

@@ -7,6 +7,8 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from napari_cmdnet.kernel_cache import ensure_kernel_cache
+
 if TYPE_CHECKING:
     from napari_cmdnet.analysis.scores import score as score
     from napari_cmdnet.bioimageio_package import export_model as export_model
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 # Torch's idle OpenMP threads would otherwise spin on the cores that our own kernels need next.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+ensure_kernel_cache()
 
 _MODULES = {
     "CmdnetError": "errors",

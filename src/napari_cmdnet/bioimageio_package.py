@@ -146,6 +146,10 @@ def _readme(card: Card) -> str:
         f"- {_plain(heading)}: {_plain(text)}" for heading, text in card.facts().items()
     )
     steps, unit = card.labelling, "µm²" if card.pixel_size else "pixels"
+    vetting = steps.vetting * (
+        f"\n   Two are joined if their border's mean contour is < {steps.least_border:g}."
+        f"\n   One is dropped if its mean object, where that is > 0.5, is < {steps.least_mean:g}."
+    )
     papers = "\n".join(f"- {citation}" for citation in _CITATIONS)
     return f"""# {_plain(card.name)}
 
@@ -165,7 +169,7 @@ of the adaptive convolution's taps, in input pixels.
 
 1. Cores are the connected pixels with object > {steps.core_threshold:g} and contour <=
    {steps.contour_threshold:g}, of at least {steps.min_core_area:g} {unit}.
-2. A watershed grows them over the pixels with object > {steps.object_threshold:g}.
+2. A watershed grows them over the pixels with object > {steps.object_threshold:g}.{vetting}
 3. Objects under {steps.min_area:g} {unit} are dropped{", and holes are filled" * steps.fill_holes}.
 
 ## Methods

@@ -1,5 +1,8 @@
 """Errors whose message is written for the user, and which every interface shows as it is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class CmdnetError(Exception):
     pass
@@ -21,6 +24,11 @@ class StorageError(CmdnetError, OSError):
     """A result or project cannot be read or written."""
 
 
+class OutOfMemory(CmdnetError, MemoryError):
+    def __init__(self, message: str = "Out of memory. Close other programs and try again.") -> None:
+        super().__init__(message)
+
+
 class Cancelled(CmdnetError):
     def __init__(self, message: str = "Cancelled.") -> None:
         super().__init__(message)
@@ -28,3 +36,17 @@ class Cancelled(CmdnetError):
 
 class TrainingError(CmdnetError):
     """Training failed, and nothing was saved."""
+
+
+@contextmanager
+def reporting_memory() -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemory:
+        raise
+    except MemoryError as error:
+        raise OutOfMemory from error
+    except RuntimeError as error:
+        if "start new thread" not in str(error):  # there was no room for its stack
+            raise
+        raise OutOfMemory from error

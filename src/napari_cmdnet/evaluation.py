@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from napari_cmdnet.analysis.scores import Matching, Scores, scores_of
+from napari_cmdnet.analysis.matching import Matching
+from napari_cmdnet.analysis.scores import Scores, scores_of
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.images.image import as_image
 from napari_cmdnet.inference.monitor import Monitor
@@ -106,10 +107,10 @@ def evaluate(
 ) -> Evaluation:
     """Segment each annotated image of `folder` and score it. `settings` are those of `segment`."""
     pairs, monitor = scoring_pairs(Path(folder).expanduser()), monitor or Monitor()
-    scoring = {}
+    scoring: dict[str, Future[tuple[Any, Any]]] = {}
     with ThreadPoolExecutor(1) as scorer:
         for index, (path, annotation) in enumerate(pairs):
-            image, truth = as_image(path), read_label_image(annotation)
+            image, truth = as_image(path, settings.get("axes")), read_label_image(annotation, path)
             if truth.shape != (*(n for n in image.stack_shape if n > 1), *image.shape):
                 raise InputError(
                     f"{annotation} has shape {truth.shape}, but {path.name} has "
@@ -117,6 +118,7 @@ def evaluate(
                 )
             part = monitor.part(index / len(pairs), 1 / len(pairs))
             labels = segment(image, model, pixel_size, monitor=part, **settings).labels
+            wait(list(scoring.values())[-2:-1])  # so that labels do not pile up in memory
             scoring[path.name] = scorer.submit(_judged, labels[...].reshape(truth.shape), truth)
     scores, errors = ({name: f.result()[at] for name, f in scoring.items()} for at in (0, 1))
     return Evaluation(scores, errors)

@@ -64,6 +64,19 @@ class Computed(LazyArray):
         return self.read(box_of(*slices))
 
 
+class Planes(LazyArray):
+    """Planes of one shape, in raster order along new first axes."""
+
+    def __init__(self, planes: list[Any], stack_shape: tuple[int, ...]) -> None:
+        super().__init__((*stack_shape, *planes[0].shape), planes[0].dtype)
+        self._planes, self._numbers = planes, np.arange(len(planes)).reshape(stack_shape)
+
+    def _read(self, slices: tuple[slice, ...]) -> NDArray[Any]:
+        numbers = self._numbers[slices[:-2]]
+        blocks = np.stack([self._planes[number][slices[-2:]] for number in numbers.flat])
+        return blocks.reshape(*numbers.shape, *blocks.shape[1:])
+
+
 class Stacked(LazyArray):
     """Arrays of one shape along a new last axis."""
 

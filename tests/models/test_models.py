@@ -11,12 +11,13 @@ from safetensors.torch import load_file, save_file
 
 from napari_cmdnet import load_model, segment
 from napari_cmdnet.errors import ModelError
+from napari_cmdnet.models.card import FORMAT_VERSION
 from napari_cmdnet.models.model import bundled_names, save_model
 from napari_cmdnet.networks.frozen import freeze
 
 
 def test_the_bundled_models_have_cards():
-    assert bundled_names() == ["glands", "nuclei", "pap-smear", "pap-smear-small"]
+    assert set(bundled_names()) >= {"glands", "nuclei", "pap-smear", "pap-smear-small"}
     for name in bundled_names():
         card = load_model(name).card
         assert (card.name, bool(card.scores), bool(card.terms)) == (name, True, True)
@@ -44,6 +45,18 @@ def test_a_users_own_file_works_and_a_replaced_one_is_reloaded(tmp_path, sample)
     assert load_model(path).card.name == "mine again"
 
 
+def test_a_card_never_gets_the_weights_of_a_file_that_replaced_its_own(tmp_path):
+    model, path = load_model("pap-smear-small"), tmp_path / "mine.safetensors"
+    first = save_model(model.network(), model.card.changed(format_version=1), path)
+    assert first.card.format_version == FORMAT_VERSION
+    save_model(model.network(), model.card.changed(name="another"), path)
+    with pytest.raises(ModelError, match="has been replaced"):
+        first.network()
+    path.unlink()
+    with pytest.raises(ModelError, match="Cannot read the model"):
+        first.network()
+
+
 def test_a_model_stored_in_format_1_still_works(sample):
     model = load_model(Path(__file__).with_name("stored_v1") / "model.safetensors")
     assert (model.card.name, model.card.halo, model.card.labelling.min_area) == (
@@ -52,6 +65,9 @@ def test_a_model_stored_in_format_1_still_works(sample):
         64,
     )
     assert segment(sample, model).rate_field.mean() == pytest.approx(14.329, rel=0.01)
+
+
+HUGE = {"kind": "cmdnet", "width": 128, "blocks": [36] * 4}
 
 
 def with_card(path, **changes):
@@ -66,7 +82,12 @@ def with_card(path, **changes):
         (lambda path: path.write_bytes(pickle.dumps({"weights": 1})), "Pickled"),
         (lambda path: path.write_bytes(load_model("nuclei").path.read_bytes()[:-9]), "not a whole"),
         (lambda path: save_file({"a": torch.ones(1)}, path), "no CMD-Net model card"),
-        (lambda path: with_card(path, format_version=2, novelty=1), "newer"),
+        (lambda path: with_card(path, format_version=99, novelty=1), "newer"),
+        (lambda path: torch.save({"weights": torch.ones(1)}, path), "Pickled"),
+        (lambda path: path.touch(), "not a whole"),
+        (lambda path: with_card(path, summary="x" * 2**20), "longer than the limit"),
+        (lambda path: with_card(path, architecture=HUGE), "parameters, past the limit"),
+        (lambda path: with_card(path, architecture=HUGE | {"width": 64}), "do not fit"),
         (lambda path: with_card(path, halo=10**9), "halo"),
         (
             lambda path: with_card(path, architecture={"kind": "ascnet", "depth": 9, "width": 8}),

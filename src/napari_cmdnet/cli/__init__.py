@@ -12,9 +12,11 @@ from napari_cmdnet.cli.measure import measure
 from napari_cmdnet.cli.models import models
 from napari_cmdnet.cli.package import package
 from napari_cmdnet.cli.segment import segment
+from napari_cmdnet.cli.streams import escape_what_cannot_be_encoded
 from napari_cmdnet.cli.train import train
+from napari_cmdnet.cli.usage import Command
 from napari_cmdnet.cli.view import view
-from napari_cmdnet.errors import CmdnetError
+from napari_cmdnet.errors import CmdnetError, reporting_memory
 
 COMMANDS = (view, segment, evaluate, finetune, train, measure, models, package)
 
@@ -26,18 +28,25 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in COMMANDS:
-    app.command()(command)
+    app.command(cls=Command)(command)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    if not arguments or _is_file(arguments[0]):
-        arguments = ["view", *arguments]
+    if arguments is not None:
+        arguments = _with_command(arguments)
+    else:  # on Windows, Click expands * and ~ only if it reads them from here
+        sys.argv[1:] = _with_command(sys.argv[1:])
+    escape_what_cannot_be_encoded()
     try:
-        app(arguments, prog_name="cmdnet")
-    except CmdnetError as error:
+        with reporting_memory():
+            app(arguments, prog_name="cmdnet")
+    except (CmdnetError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         raise SystemExit(1) from None
+
+
+def _with_command(arguments: list[str]) -> list[str]:
+    return ["view", *arguments] if not arguments or _is_file(arguments[0]) else arguments
 
 
 def _is_file(word: str) -> bool:

@@ -6,10 +6,14 @@ from typer import Argument
 
 from napari_cmdnet.cli import options
 from napari_cmdnet.cli.progress import progress_bar
+from napari_cmdnet.cli.streams import plain
+from napari_cmdnet.wording import counted
 
 
 def evaluate(
-    folder: Annotated[Path, Argument(help="Images beside NAME_anno.*, or images/ and labels/.")],
+    folder: Annotated[
+        Path, Argument(metavar="FOLDER", help="Images beside NAME_anno.*, or images/ and labels/.")
+    ],
     model: options.ModelName = "glands",
     pixel_size: options.PixelSize = None,
     device: options.Device = "auto",
@@ -32,10 +36,11 @@ def evaluate(
     for name, scores in result.images.items():
         errors = result.errors[name]
         counts = f"{scores.true:>6}{scores.predicted:>7}{errors.count_error:>+7}"
-        print(f"{name:<{width}}{counts}{_shown(errors.median_area_error, '+.1%'):>19}")
+        print(f"{plain(name):<{width}}{counts}{_shown(errors.median_area_error, '+.1%'):>19}")
     print()
     pooled = result.pooled
-    print(f"{len(result.images)} images, {pooled.true} true and {pooled.predicted} found objects")
+    images, found = counted(len(result.images), "images"), counted(pooled.predicted, "objects")
+    print(f"{images}: {found} found, {pooled.true:,} true")
     print(f"{'':<18}{'pooled':>9}{'per image':>11}")
     for title, name, digits in (
         ("Object F1", "f1", 3),

@@ -32,7 +32,7 @@ def measure(
     ] = True,
     quality: Annotated[bool, Option(help="Check each image, and write quality.html.")] = True,
 ) -> None:
-    """Write a table of glands, a table of images and a page for quality control."""
+    """Write tables of glands and images, and a quality page."""
     from napari_cmdnet.images.pixel_size import given
     from napari_cmdnet.measuring.cohort import Cohort
     from napari_cmdnet.measuring.report import write_report

@@ -2,6 +2,8 @@ from typing import Annotated
 
 from typer import Argument
 
+from napari_cmdnet.cli.streams import plain
+
 
 def models(names: Annotated[list[str] | None, Argument(metavar="[NAME|FILE...]")] = None) -> None:
     """Show the cards of the bundled models, or of these."""
@@ -9,7 +11,7 @@ def models(names: Annotated[list[str] | None, Argument(metavar="[NAME|FILE...]")
 
     for name in names or bundled_names():
         card = load_model(name).card
-        print(f"{card.name}: {card.summary}")
+        print(plain(f"{card.name}: {card.summary}"))
         for heading, text in card.facts().items():
-            print(f"  {heading + ':':<15} {text}")
+            print(plain(f"  {heading + ':':<15} {text}"))
         print()

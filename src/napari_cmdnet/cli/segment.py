@@ -7,6 +7,7 @@ from typer import Argument, Exit, Option
 
 from napari_cmdnet.cli import options
 from napari_cmdnet.cli.progress import progress_bar
+from napari_cmdnet.cli.streams import plain
 
 
 def segment(
@@ -21,7 +22,8 @@ def segment(
         Option(
             "--format",
             metavar="tiff|zarr|geojson|roi|csv|tiff-full",
-            help="May be repeated. Default: tiff for an image, zarr for a slide.",
+            help="May be repeated. Default: tiff for an image, zarr for a slide. For a large "
+            "slide, tiff has the model's resolution and tiff-full the slide's.",
         ),
     ] = None,
     manifest: Annotated[
@@ -58,9 +60,13 @@ def segment(
     from napari_cmdnet.storage.manifest import read_manifest
 
     loaded = load_model(model)
+    if device != "auto" and not scheduler:  # one message, and not one for each file
+        from napari_cmdnet.inference.devices import choose_device
+
+        choose_device(device)
     changes = {"min_area": min_area, "smoothing": smoothing}
     request = batch.Request(
-        out.absolute(),
+        out.expanduser().absolute(),
         loaded.reference,
         loaded.card.labelling.changed(**{k: v for k, v in changes.items() if v is not None}),
         Settings().changed(device=device, tta=tta, precision=precision, tile_size=tile_size),
@@ -81,9 +87,8 @@ def segment(
             else batch.run_batch(items, request, monitor)
         ):
             counts[outcome.status] += 1
-            print(
-                outcome, file=sys.stderr if outcome.status == "failed" else sys.stdout, flush=True
-            )
+            stream = sys.stderr if outcome.status == "failed" else sys.stdout
+            print(plain(outcome), file=stream, flush=True)
     print(batch.summary(counts))
     if counts["failed"]:
         raise Exit(1)

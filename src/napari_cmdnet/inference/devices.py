@@ -1,5 +1,7 @@
 """Choose a device, its fastest precision, and how much it can take at once."""
 
+import os
+
 import psutil
 import torch
 
@@ -9,6 +11,7 @@ from napari_cmdnet.networks.base import Network
 # Larger tiles save little halo, and on the CPU they would break the promise of flat, small memory.
 _CPU_BYTES = 1200 << 20
 _GPU_BYTES = 12 << 30
+DEVICE_VARIABLE = "CMDNET_DEVICE"
 
 
 def available_devices() -> list[str]:
@@ -18,6 +21,9 @@ def available_devices() -> list[str]:
 
 
 def choose_device(name: str) -> torch.device:
+    """The environment may say what "auto" stands for."""
+    if name.lower() == "auto":
+        name = os.environ.get(DEVICE_VARIABLE) or name
     devices = available_devices()
     wanted = {"auto": devices[0], "gpu": devices[0].replace("cpu", ""), "cuda": "cuda:0"}
     if (chosen := wanted.get(name.lower(), name.lower())) not in devices:
@@ -50,7 +56,13 @@ def working_memory(device: torch.device) -> int:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Torch has a class for it on CUDA only."""
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+    signs = (
+        "out of memory",
+        "can't allocate memory",
+        "not enough memory",
+        "alloc_failed",
+        "bad_alloc",
+    )
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
     )

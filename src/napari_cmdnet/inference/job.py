@@ -26,6 +26,7 @@ from napari_cmdnet.storage.notes import Notes
 from napari_cmdnet.storage.provenance import Provenance
 
 MAX_GRID_SIDE = 1 << 19
+MAX_GRID_PIXELS = 1 << 36
 
 Polygon = NDArray[np.float64]
 """Vertices as (row, column) in image pixels, with pixel centres at whole numbers as in napari."""
@@ -53,11 +54,11 @@ class Job:
     notes: Notes = field(default_factory=Notes)
 
     def __post_init__(self) -> None:
-        if max(self.grid.shape) > MAX_GRID_SIDE:
+        if max(self.grid.shape) > MAX_GRID_SIDE or Box.of(self.grid.shape).area > MAX_GRID_PIXELS:
             raise InputError(
                 f"{self.source.name} would be {self.grid.shape[1]} × {self.grid.shape[0]} pixels "
-                f"at the model's resolution, past the limit of {MAX_GRID_SIDE} a side. "
-                "Check its pixel size."
+                f"at the model's resolution, past the limit of {MAX_GRID_SIDE:,} a side or "
+                f"{MAX_GRID_PIXELS:,} in all. Check its pixel size."
             )
 
     @cached_property

@@ -3,22 +3,27 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.errors import InputError, reporting_memory
 from napari_cmdnet.geometry import Box, Grid
 from napari_cmdnet.inference.enlarging import enlarge_labels, enlarge_map
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.lazy import Computed
+from napari_cmdnet.lazy import Computed, Planes
 from napari_cmdnet.storage.provenance import Provenance
 from napari_cmdnet.storage.pyramid import Pyramid
 from napari_cmdnet.storage.result import CERTAIN, ResultArrays
 from napari_cmdnet.storage.zarr_result import ZarrResult
+from napari_cmdnet.wording import counted
+
+PLANE_ENDING = "_plane{}"
+"""Follows the stem of a result on disk that holds one of several planes, counted from 0."""
 
 
 class Segmentation:
@@ -84,37 +89,45 @@ class Segmentation:
 
     def _at_image_size(self, dtype: DTypeLike, read: Callable[[Box], NDArray[Any]]) -> Any:
         shape = self.grid.image_shape
-        return Computed(shape, dtype, read) if self.path else read(Box.of(shape))
+        if self.path:
+            return Computed(shape, dtype, read)
+        with reporting_memory():
+            return read(Box.of(shape))
 
     def __repr__(self) -> str:
         height, width = self.grid.image_shape
-        return f"<Segmentation: {self.count} objects in {width} × {height} pixels>"
+        return f"<Segmentation: {counted(self.count, 'objects')} in {width} × {height} pixels>"
 
 
 class StackSegmentation:
-    """A `Segmentation` for each plane. No two planes share a label."""
+    """A `Segmentation` for each plane. No two planes share a label. On disk, arrays are lazy."""
 
     def __init__(self, planes: list[Segmentation], stack_shape: tuple[int, ...]) -> None:
         self.planes, self.stack_shape = planes, stack_shape
         self.count = sum(plane.count for plane in planes)
 
     @cached_property
-    def labels(self) -> NDArray[np.uint32]:
-        labels = self.stacked([plane.labels for plane in self.planes])
-        counts = np.array([plane.count for plane in self.planes], np.uint32)
-        firsts = (np.cumsum(counts, dtype=np.uint32) - counts).reshape(*self.stack_shape, 1, 1)
-        return np.add(labels, firsts, out=labels, where=labels > 0)
+    def labels(self) -> Any:
+        def after(first: int, labels: Any) -> Computed:
+            def read(box: Box) -> NDArray[np.uint32]:
+                own = labels[box.slices]
+                return np.add(own, np.uint32(first), out=np.zeros_like(own), where=own > 0)
+
+            return Computed(labels.shape, np.uint32, read)
+
+        firsts = accumulate((plane.count for plane in self.planes), initial=0)
+        return self.stacked([after(n, p.labels) for p, n in zip(self.planes, firsts, strict=False)])
 
     @cached_property
-    def probability(self) -> NDArray[np.float32]:
+    def probability(self) -> Any:
         return self.stacked([plane.probability for plane in self.planes])
 
     @cached_property
-    def contour_probability(self) -> NDArray[np.float32]:
+    def contour_probability(self) -> Any:
         return self.stacked([plane.contour_probability for plane in self.planes])
 
     @cached_property
-    def rate_field(self) -> NDArray[np.float32] | None:
+    def rate_field(self) -> Any:
         fields = [plane.rate_field for plane in self.planes]
         return None if fields[0] is None else self.stacked(fields)
 
@@ -122,13 +135,15 @@ class StackSegmentation:
         planes = [plane.relabel(monitor, **labelling) for plane in self.planes]
         return StackSegmentation(planes, self.stack_shape)
 
-    def stacked(self, planes: list[Any]) -> NDArray[Any]:
-        return np.stack(planes).reshape(*self.stack_shape, *planes[0].shape)
+    def stacked(self, planes: list[Any]) -> Any:
+        stack = Planes(planes, self.stack_shape)
+        with reporting_memory():
+            return stack if self.planes[0].path else np.asarray(stack)
 
 
 def open_result(path: str | Path) -> Segmentation:
     """Open an OME-Zarr result lazily."""
-    arrays = ZarrResult(Path(path))
+    arrays = ZarrResult(Path(path).expanduser())
     if arrays.count is None:
         raise InputError(f"{path} is unfinished. Segment the image again to resume it.")
     return Segmentation(arrays.provenance.grid, arrays, arrays.count, None)

@@ -1,23 +1,23 @@
 """Segment into memory or onto disk."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.errors import InputError, reporting_memory
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images import pixel_size as pixel_sizes
+from napari_cmdnet.images.formats import stem_of
 from napari_cmdnet.images.image import MAX_PIXELS_IN_MEMORY, Image, as_image
 from napari_cmdnet.inference import engine
 from napari_cmdnet.inference.job import Job, Settings
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.painting import renumber
 from napari_cmdnet.inference.regions import area_of, checked_polygon, of_file
-from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
+from napari_cmdnet.inference.segmentation import PLANE_ENDING, Segmentation, StackSegmentation
 from napari_cmdnet.inference.tiling import Area, cells_of
 from napari_cmdnet.inference.tissue import tissue_area
 from napari_cmdnet.models.model import DEFAULT_MODEL, Model, load_model
@@ -31,6 +31,7 @@ MAX_RESULT_PIXELS = 4 * MAX_PIXELS_IN_MEMORY
 """In a result that is held in memory, over all its planes."""
 
 
+@reporting_memory()
 def segment(
     image: Any,
     model: "str | os.PathLike[str] | Model" = DEFAULT_MODEL,
@@ -64,6 +65,7 @@ def segment(
         axes: Such as "ZYX" or "CYX", where the array's shape does not tell.
         channel: Use only this channel.
         out: Write the result here, as OME-Zarr. Slides go to the project folder by default.
+            Each plane of a stack gets its own: NAME_plane0.ome.zarr and so on.
         monitor: For progress and cancelling.
         labelling: Changes to the model's thresholds and areas, such as `min_area=500`.
     """
@@ -89,19 +91,22 @@ def segment_image(
     image: Image, job: Job, monitor: Monitor, out: Path | None = None
 ) -> Segmentation | StackSegmentation:
     """Run `job`, which is for the image's first plane, on every plane."""
-    planes = int(np.prod(image.stack_shape))
-    if out or image.is_slide:
-        if planes > 1:
-            raise InputError(
-                f"{image.name} has {planes} planes, and a result on disk holds one. "
-                "Segment one plane at a time."
-            )
-        return segment_to_disk(job, out or result_path(job.provenance), monitor, image.is_slide)
-    _check_fits(job, planes)
-    if not image.stack_shape:
+    planes = math.prod(image.stack_shape)
+
+    def of_plane(job: Job, out: Path | None, monitor: Monitor) -> Segmentation:
+        if out or image.is_slide:
+            return segment_to_disk(job, out or result_path(job.provenance), monitor, image.is_slide)
+        _check_fits(job, planes)
         return segment_in_memory(job, monitor)
+
+    if not image.stack_shape or (planes == 1 and (out or image.is_slide)):
+        return of_plane(job, out, monitor)
     results = [
-        segment_in_memory(replace(job, source=plane), monitor.part(index / planes, 1 / planes))
+        of_plane(
+            replace(job, source=plane),
+            out and out.with_name(stem_of(out) + PLANE_ENDING.format(index) + zarr_result.SUFFIX),
+            monitor.part(index / planes, 1 / planes),
+        )
         for index, plane in enumerate(image.planes())
     ]
     return StackSegmentation(results, image.stack_shape)
@@ -111,17 +116,19 @@ def _check_fits(job: Job, planes: int) -> None:
     if planes * max(Box.of(shape).area for shape in job.grid) > MAX_RESULT_PIXELS:
         raise InputError(
             f"The result for {job.source.name} would pass the limit of {MAX_RESULT_PIXELS:,} "
-            "pixels in memory. Check the pixel size, segment one plane at a time, or write to "
+            "pixels in memory. Check the pixel size, or write to "
             "disk (out= in Python, --format zarr on the command line)."
         )
 
 
+@reporting_memory()
 def segment_in_memory(job: Job, monitor: Monitor) -> Segmentation:
     _check_fits(job, 1)
     arrays = ResultArrays(job.grid.shape, engine.predictor_of(job).network.rate_stride)
     return _label_in_memory(job, arrays, _area(job, monitor, skip_glass=False), monitor)
 
 
+@reporting_memory()
 def segment_to_disk(
     job: Job,
     path: Path,

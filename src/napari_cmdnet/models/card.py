@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from napari_cmdnet.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Width = Annotated[int, Field(ge=4, le=512)]

@@ -27,8 +27,9 @@ def read_recipe(path: Path, data: Path | None = None) -> TrainingRecipe:
         faults = "".join(f"\n  {_in_words(fault)}" for fault in error.errors())
         raise InputError(f"{path} is not a valid recipe:{faults}") from None
     base, training = data or path.parent, recipe.training
-    if training.pretrained and training.pretrained.endswith(SUFFIX):
-        training = training.changed(pretrained=_located(training.pretrained, path.parent))
+    for key in ("pretrained", "parent"):
+        if (name := getattr(training, key)) and name.lower().endswith(SUFFIX):
+            training = training.changed(**{key: _located(name, path.parent)})
     folders = [
         part.changed(
             folder=_located(part.folder, base),
@@ -50,7 +51,7 @@ def _fields_in(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from None
     try:
         return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         advice = f" {_BACKSLASHES}" if "\\" in text else ""
         raise InputError(f"{path} is not valid TOML: {error}.{advice}") from None
 
