@@ -51,7 +51,7 @@ def images(project, count):
     with timed("list what is approved"):
         regions = approved_regions(project)
     with timed("count the objects in it"):
-        assert sum(region.count for region in regions) == 2 * count
+        assert sum(regions.pop().count for _ in range(count)) == 2 * count
 
 
 def journal(project, count):
@@ -69,8 +69,9 @@ def journal(project, count):
             )
             corrections.apply(painted(corrections, box, (number + 1) * random.integers(2)))
 
-    while corrections.step_count < count:
-        edit(places[: count - corrections.step_count])
+    edit(places)
+    while corrections.step_count < count:  # some strokes change nothing
+        edit(np.sort(random.choice(places, count - corrections.step_count)))
     with timed("wait for the disk"):
         corrections.flush()
     with timed("one more edit", 200):
@@ -85,8 +86,9 @@ def journal(project, count):
         corrections.labels[0][...]
     with timed("list what is approved"):
         approved_regions(project)
+    later = result_of(blank(shape), discs(shape, 36), project / "later.ome.zarr", model="later")
     with timed("adopt a new run"):
-        corrections.adopt(result_of(blank(shape), discs(shape, 36), project / "b.zarr", model="b"))
+        corrections.adopt(later)
     corrections.close()
 
 

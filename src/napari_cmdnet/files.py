@@ -49,7 +49,12 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             if durable:
                 with temporary.open("rb+") as file:
                     os.fsync(file.fileno())
-            temporary.replace(path)
+            try:
+                temporary.replace(path)
+            except PermissionError as error:  # as on Windows, while the file is open
+                raise StorageError(
+                    f"Cannot replace {path}: {error.strerror}. Close it in other programs."
+                ) from error
     except BaseException:
         with suppress(OSError):
             temporary.unlink()

@@ -25,6 +25,7 @@ from napari_cmdnet.storage.label_set import export_record, z_and_t
 from napari_cmdnet.storage.label_tiff import tiff_record
 from napari_cmdnet.storage.label_zarr import zarr_record
 from napari_cmdnet.storage.zarr_result import is_result
+from napari_cmdnet.wording import counted
 
 OUTLINES = (".geojson", ".json", ".gz", ".roi", ".zip")
 LABEL_IMAGES = (".tif", ".tiff", ".btf", ".png", ".bmp", ".gif", ZARR)
@@ -56,7 +57,7 @@ class Imported:
     """Whether nuclei were taken in place of their cells."""
 
     def __str__(self) -> str:
-        what = "the labels" if self.count is None else _counted(self.count, "object")
+        what = "the labels" if self.count is None else counted(self.count, "objects")
         return " ".join((f"Imported {what}.", *self.notes))
 
 
@@ -111,19 +112,19 @@ def _of_drawings(
         "on other planes": len(drawings.shapes) - len(shapes),
         "outside the image or thinner than a pixel": len(shapes) - len(drawn.shapes),
     }
-    notes = [f"Left out {_counted(n, 'shape')} {why}." for why, n in left_out.items() if n]
+    notes = [f"Left out {counted(n, 'shapes')} {why}." for why, n in left_out.items() if n]
     if notes and not drawn.shapes:
         raise InputError(" ".join((f"{path.name} has no object for this image.", *notes)))
     labels, count = _loaded(drawn), len(drawn.shapes)
     if drawings.with_nucleus:
         taken = "nucleus" if nuclei else "whole cell"
         notes.append(
-            f"Of {_counted(drawings.with_nucleus, 'cell')} with a nucleus, the {taken} was taken."
+            f"Of {counted(drawings.with_nucleus, 'cells')} with a nucleus, the {taken} was taken."
         )
     if len(drawn.shapes) > 1 and drawn.has_overlaps():
         notes.append("Where shapes overlap, the smaller is on top.")
         if isinstance(labels, np.ndarray) and (hidden := count - _count(labels)):
-            notes.append(f"That hides {_counted(hidden, 'shape')} altogether.")
+            notes.append(f"That hides {counted(hidden, 'shapes')} altogether.")
             count -= hidden
     classes = {label: shape.category for label, shape in drawn.shapes.items() if shape.category}
     size, are_nuclei = drawings.export.get("pixel_size"), nuclei and drawings.with_nucleus > 0
@@ -221,7 +222,3 @@ def _count(labels: Any) -> int:
     """Only the first pixel of each run is looked at."""
     firsts = np.concatenate((labels[:, 0], labels[:, 1:][labels[:, 1:] != labels[:, :-1]]))
     return int(np.count_nonzero(np.unique(firsts)))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -5,6 +5,7 @@ import pytest
 from support.corrections import discs, painted, picture, result_of, source_of
 
 from napari_cmdnet.editing import tools
+from napari_cmdnet.editing.adoption import prediction_of
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.change import NothingChanged
 from napari_cmdnet.editing.corrections import Corrections, saved_corrections
@@ -139,7 +140,7 @@ def test_a_renamed_image_finds_its_corrections(source):
     renamed = result_of(source_of(source.levels[0].array.copy(), "other"), discs(SHAPE))
     again = Corrections.of_segmentation(renamed)
     assert again.gland(4).approved
-    assert again.has_run(renamed)
+    assert again.rests_on(prediction_of(renamed))
     again.close()
 
 

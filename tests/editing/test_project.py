@@ -91,7 +91,7 @@ def test_damage_in_the_middle_is_reported_and_the_file_kept(folder):
 @pytest.mark.parametrize("name", ["project.json", "image.json", "run.json"])
 def test_newer_and_damaged_records_get_a_message(folder, project_folder, name):
     path = next(project_folder.rglob(name))
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 2, "new": 1}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 9, "new": 1}))
     with pytest.raises(StorageError, match="newer napari-cmdnet"):
         list(saved_corrections())
     path.write_text("{")

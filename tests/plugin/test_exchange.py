@@ -14,7 +14,7 @@ from napari_cmdnet.geometry import Box
 from napari_cmdnet.imports import Target, import_labels
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.export_panel import KINDS, ExportPanel
-from napari_cmdnet.plugin.launch import add_layers
+from napari_cmdnet.plugin.layer_list import add_layers
 from napari_cmdnet.plugin.readers import read_layers
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -40,10 +40,10 @@ def session_of(qtbot, viewer, layer):
 
 def classified(path, labels):
     export_labels(labels, path)
-    document = json.loads(path.read_text())
+    document = json.loads(path.read_bytes())
     document["features"][0]["properties"]["classification"] = {"name": "Tumour"}
     document["features"].append({"type": "Point", "coordinates": [1, 1]})
-    path.write_text(json.dumps(document))
+    path.write_text(json.dumps(document), "utf-8")
     return path
 
 
@@ -68,13 +68,10 @@ def test_every_format_holds_the_corrections(
     assert FORMATS["geojson"].provenance(tmp_path / "_a_b.geojson") is None
 
 
-@pytest.mark.parametrize(
-    ("name", "shift"), [("a.geojson", 20), ("a.zip", 20), ("a.tif", 0), ("a.zarr", 0)]
-)
-def test_naparis_own_save_and_open(viewer, tmp_path, name, shift):
+@pytest.mark.parametrize("name", ["a.geojson", "a.zip", "a.tif", "a.zarr"])
+def test_naparis_own_save_and_open(viewer, tmp_path, name):
     labels = discs((256, 256))
-    # Outlines are laid on the current image; a label image has its own calibration.
-    place = {"scale": (2, 3), "units": ("µm", "µm"), "translate": (0, shift)}
+    place = {"scale": (2, 3), "units": ("µm", "µm"), "translate": (0, 20)}
     image = viewer.add_image(picture(labels), **place)
     layer = viewer.add_labels(labels.astype(np.uint8), **place)
     assert layer.save(str(tmp_path / name), plugin=PLUGIN)

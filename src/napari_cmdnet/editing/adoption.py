@@ -1,6 +1,8 @@
 """Take on a new run of a model, and keep all that the user has vouched for."""
 
+import shutil
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +15,10 @@ from napari_cmdnet.editing.state import State
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference.enlarging import enlarge_labels
+from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.segmentation import Segmentation
-from napari_cmdnet.storage.prediction import Prediction
+from napari_cmdnet.storage.prediction import ZARR, Prediction, new_id, run_folder
 from napari_cmdnet.storage.zarr_result import ZarrResult
 
 _TILE = 1024
@@ -37,6 +40,21 @@ def prediction_of(segmentation: Segmentation) -> Prediction:
     # Not `segmentation.labels`: a layer may be painting on that array.
     labels = enlarge_labels(arrays.labels[0], grid, Box.of(grid.image_shape))
     return Prediction.of_labels(labels, segmentation.provenance, arrays)
+
+
+def prediction_of_region(job: Job, slide_folder: Path | None, monitor: Monitor) -> Prediction:
+    """On a slide it is made among the runs of those corrections, so that no copy is left over."""
+    from napari_cmdnet.inference import segmenting
+
+    if slide_folder is None:
+        return prediction_of(segmenting.segment_in_memory(job, monitor))
+    folder = run_folder(slide_folder, new_id())
+    try:
+        segmenting.segment_to_disk(job, folder / ZARR, monitor)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return Prediction.of_slide(ZarrResult(folder / ZARR), folder.name)
 
 
 def plan_adoption(state: State, prediction: Prediction, monitor: Monitor | None = None) -> Adoption:

@@ -9,7 +9,7 @@
 
 import secrets
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from napari_cmdnet.editing import outlines
 from napari_cmdnet.editing.adoption import Adoption, plan_adoption, prediction_of
 from napari_cmdnet.editing.change import Change, NothingChanged
 from napari_cmdnet.editing.copier import Copier
-from napari_cmdnet.editing.entries import Entry, Region, Step
+from napari_cmdnet.editing.entries import Entry, Gland, Region, Step
 from napari_cmdnet.editing.history import Changed, History
 from napari_cmdnet.editing.logbook import InUse, Logbook
 from napari_cmdnet.editing.painting import storable
@@ -32,7 +32,7 @@ from napari_cmdnet.errors import InputError, StorageError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.segmentation import Segmentation
-from napari_cmdnet.storage.prediction import Prediction
+from napari_cmdnet.storage.prediction import Prediction, run_folder
 from napari_cmdnet.storage.project import (
     JOURNAL,
     SUBJECT,
@@ -63,7 +63,7 @@ class Corrections(History):
         self.source: ImageSource | None = None
         self._logbook = Logbook(folder, self.saving_changed.emit)
         self._copier = Copier(folder, self.saving_changed.emit)
-        self._first = first or Prediction.stored(self._logbook.prediction_folder(subject.first_run))
+        self._first = first or Prediction.stored(run_folder(folder, subject.first_run))
         super().__init__(subject, self._first)
         self._replay()
 
@@ -77,7 +77,7 @@ class Corrections(History):
     ) -> "Corrections":
         """The saved corrections of its image if there are any, or else a fresh start.
 
-        Saved ones may rest on another run: see `has_run` and `adopt`.
+        Saved ones may rest on another run: see `rests_on` and `adopt`.
         """
         source = source or (segmentation.job.source if segmentation.job else None)
         return cls.of_prediction(prediction_of(segmentation), project, source, path, "")
@@ -157,11 +157,15 @@ class Corrections(History):
             self._commit(Entry(self.step_for(name, self.glands_after(change)), (change,)))
 
     def approve(self, labels: Iterable[int], approved: bool = True) -> None:
-        self._mark(labels, "Approve" if approved else "Withdraw approval", approved=approved)
+        name = "Approve" if approved else "Withdraw approval"
+        self._mark(name, "approved", dict.fromkeys(map(int, labels), approved))
 
     def classify(self, labels: Iterable[int], category: str) -> None:
         """Give glands a class of any name; "" takes it away."""
-        self._mark(labels, "Set class", category=category)
+        self.set_classes(dict.fromkeys(map(int, labels), category))
+
+    def set_classes(self, classes: Mapping[int, str]) -> None:
+        self._mark("Set class", "category", classes)
 
     def approve_region(self, vertices: ArrayLike | None = None) -> Region:
         """A polygon of (row, column) in *image* pixels, by default the whole image."""
@@ -185,11 +189,6 @@ class Corrections(History):
     def withdraw_regions(self, regions: Iterable[Region]) -> None:
         if ids := tuple(region.id for region in regions):
             self._commit(Entry(Step(name="Withdraw approval", removed_regions=ids)))
-
-    def has_run(self, segmentation: Segmentation) -> bool:
-        """Whether the labels already rest on this run, so that there is nothing to adopt."""
-        provenance = self.predictions[-1].record.provenance
-        return provenance is not None and provenance.digest == segmentation.provenance.digest
 
     def rests_on(self, prediction: Prediction) -> bool:
         """Whether it is the base, or a run that has replaced a region of the base."""
@@ -267,11 +266,15 @@ class Corrections(History):
         self._copier.saver.abandon()
         self._logbook.close()
 
-    def _mark(self, labels: Iterable[int], name: str, **fields: Any) -> None:
-        present = {label: self.gland(label) for label in map(int, labels) if self.bounds(label)}
-        states = {id(gland): gland for gland in present.values()}  # most are one and the same
-        new = {key: after for key, old in states.items() if (after := old.changed(**fields)) != old}
-        if glands := {label: new[id(old)] for label, old in present.items() if id(old) in new}:
+    def _mark(self, name: str, field: str, values: Mapping[int, Any]) -> None:
+        glands = {}
+        made: dict[tuple[int, Any], Gland] = {}  # a million objects share a few states
+        for label, value in values.items():
+            if getattr(old := self.gland(label), field) != value and self.bounds(label):
+                if (key := (id(old), value)) not in made:
+                    made[key] = old.changed(**{field: value})
+                glands[label] = made[key]
+        if glands:
             self._commit(Entry(self.step_for(name, glands)))
 
     def _commit(self, entry: Entry) -> None:
@@ -293,7 +296,7 @@ class Corrections(History):
             try:
                 entry = Entry.decoded(data)
                 if run := entry.step.run:
-                    self.runs[run] = Prediction.stored(self._logbook.prediction_folder(run))
+                    self.runs[run] = Prediction.stored(run_folder(self.folder, run))
                 self.play(entry)
             except (ValueError, IndexError, zlib.error) as error:
                 raise StorageError(

@@ -13,7 +13,7 @@ from napari_cmdnet.editing.saver import Saver
 from napari_cmdnet.errors import StorageError
 from napari_cmdnet.files import writing
 from napari_cmdnet.storage import journal
-from napari_cmdnet.storage.prediction import Prediction
+from napari_cmdnet.storage.prediction import Prediction, run_folder
 from napari_cmdnet.storage.project import JOURNAL, SUBJECT, Project, Subject, write_record
 from napari_cmdnet.storage.tidying import tidy
 
@@ -40,9 +40,6 @@ class Logbook:
         self._lock = FileLock(folder / "lock", thread_local=False)
         self._subject: Subject | None = None
         self._waiting: list[_Page] = []
-
-    def prediction_folder(self, run: str) -> Path:
-        return self.folder / "runs" / run
 
     def warning(self) -> str | None:
         path = self.folder / JOURNAL
@@ -104,7 +101,7 @@ class Logbook:
         self._acquire()
         for page in pages:
             for run in page.predictions:
-                run.save(self.prediction_folder(run.id), run.id not in page.superseded)
+                run.save(run_folder(self.folder, run.id), run.id not in page.superseded)
         if (subject := pages[-1].subject) != self._subject:
             Project(self.folder.parent.parent).create()
             write_record(subject, self.folder / SUBJECT)

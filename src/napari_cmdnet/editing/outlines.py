@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import shapely
 from numpy.typing import ArrayLike, NDArray
-from skimage.measure import find_contours
 
 from napari_cmdnet.geometry import Box, Grid, Shape
 from napari_cmdnet.inference.enlarging import enlarge_labels
 from napari_cmdnet.lazy import Computed
+from napari_cmdnet.runs import Runs
+from napari_cmdnet.storage.tracing import rings_round
 
 
 def outline_of(polygons: Iterable[ArrayLike], grid: Grid) -> Any:
@@ -53,11 +54,18 @@ def resampled(
     return enlarge_labels(Computed(source, np.uint32, read), Grid(target, source), box)
 
 
-def traced(mask: NDArray[np.bool_], box: Box) -> list[NDArray[np.float64]]:
-    """Closed lines of (row, column) round a mask that fills `box`, good enough to draw."""
-    lines = find_contours(np.pad(mask, 1), 0.5)
-    simple = (shapely.simplify(shapely.linestrings(line), 0.7) for line in lines)
-    return [shapely.get_coordinates(line) + np.array(box[:2]) - 1 for line in simple]
+def traced(runs: Runs) -> list[NDArray[np.float64]]:
+    """Closed lines of (row, column) round a set of pixels, good enough to draw."""
+    lines = []
+    for corners in rings_round(runs) if len(runs) else ():
+        # Each corner is cut by half a pixel, which turns stairs into slopes.
+        heading = np.sign(np.diff(corners, axis=0)) / 2
+        points = np.stack((corners[:-1] + heading, corners[1:] - heading), 1).reshape(-1, 2)
+        line = shapely.simplify(
+            shapely.linestrings(np.vstack((points, points[0]))), 0.7, preserve_topology=False
+        )
+        lines.append(shapely.get_coordinates(line)[:, ::-1] - 0.5)
+    return lines
 
 
 def region_of(stroke: ArrayLike) -> NDArray[np.float64]:

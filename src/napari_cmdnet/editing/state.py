@@ -19,6 +19,7 @@ from napari_cmdnet.storage.project import Subject
 from napari_cmdnet.storage.provenance import Provenance
 from napari_cmdnet.storage.pyramid import Pyramid
 from napari_cmdnet.storage.result import ResultArrays
+from napari_cmdnet.wording import counted
 
 
 class State:
@@ -118,9 +119,11 @@ class State:
             "approved": sum(gland.approved for gland in glands),
             "corrected": sum(gland.corrected for gland in glands),
             "deleted": len(self._deleted),
-            "approved region" + "s" * (len(self.regions) > 1): len(self.regions),
         }
-        return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+        parts = [f"{count:,} {what}" for what, count in counts.items() if count]
+        return ", ".join(
+            parts + [counted(len(self.regions), "approved regions")] * bool(self.regions)
+        )
 
     def snapshot(self) -> "State":
         """A cheap copy that later edits do not reach."""

@@ -9,7 +9,9 @@ than the labels' type can hold, raises `InputError`. New labels count up from `s
 import numpy as np
 
 from napari_cmdnet.editing.adding import add
+from napari_cmdnet.editing.glands import gland_of
 from napari_cmdnet.editing.merging import delete, merge
+from napari_cmdnet.editing.outlines import traced
 from napari_cmdnet.editing.replacing import replace_region
 from napari_cmdnet.editing.reshaping import fill_holes, reshape, smooth
 from napari_cmdnet.editing.review import ReviewQueue
@@ -41,3 +43,4 @@ def warm_up() -> None:
     add(scene, [(46, 30)])
     reshape(scene, [(20, 8), (30, 16), (20, 24)])
     ReviewQueue.of(scene)
+    traced(gland_of(scene, 1))

@@ -12,8 +12,9 @@ from qtpy.QtWidgets import QCheckBox, QFileDialog, QMessageBox, QWidget
 from napari_cmdnet.errors import CmdnetError, InputError
 from napari_cmdnet.images.formats import stem_of
 from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.plugin.controls import Choice, JobBar, button, form, row
+from napari_cmdnet.plugin.controls import Choice, button, form, row
 from napari_cmdnet.plugin.importing import Arrival, importer
+from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.plugin.workspace import Workspace
 from napari_cmdnet.plugin.writers import labels_reader
@@ -33,7 +34,9 @@ KINDS = {
     "Label TIFF": Kind(f"{OUTPUT_ENDING}.tif", (".tif", ".tiff")),
     "OME-Zarr": Kind(f"{OUTPUT_ENDING}.ome.zarr", (".zarr",)),
 }
-_IMPORTED = "Labels (*.geojson *.json *.roi *.zip *.tif *.tiff *.png *.bmp *.gif);;All files (*)"
+_IMPORTED = (
+    "Labels (*.geojson *.json *.gz *.roi *.zip *.tif *.tiff *.png *.bmp *.gif);;All files (*)"
+)
 
 
 class ExportPanel(QWidget):

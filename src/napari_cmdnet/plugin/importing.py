@@ -1,6 +1,6 @@
 """Other programs' labels as a Labels layer on the current image, ready to be corrected."""
 
-from collections import defaultdict
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,21 +10,24 @@ from typing import TYPE_CHECKING, Any
 import napari
 import numpy as np
 from napari.layers import Layer
-from napari.utils.notifications import show_info
 from qtpy.QtCore import QTimer
 
 from napari_cmdnet.errors import InputError, PixelSizeNeeded
-from napari_cmdnet.geometry import Grid
+from napari_cmdnet.geometry import Grid, Shape
 from napari_cmdnet.images.formats import TIFFS, open_image, stem_of
+from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.plugin.correct.origins import CLASSES
+from napari_cmdnet.plugin.correct.planes import shape_of
+from napari_cmdnet.plugin.notices import show_info
+from napari_cmdnet.plugin.overlying import keep_on
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.readers import RESULT_PATH, LayerData, calibration
 from napari_cmdnet.plugin.result_layers import LABEL_OPACITY, LABELS, dress
 from napari_cmdnet.plugin.workspace import Workspace
 
 if TYPE_CHECKING:
-    from napari_cmdnet.editing.corrections import Corrections
     from napari_cmdnet.imports import Imported
 
 IMPORTED_FROM = "cmdnet_imported_from"
@@ -42,7 +45,7 @@ class Arrival:
 
     def layer_data(self) -> LayerData:
         levels = list(self.stored.labels) if self.stored else [self.imported.labels]
-        metadata = {IMPORTED_FROM: str(self.path)}
+        metadata = {IMPORTED_FROM: str(self.path), CLASSES: self.imported.classes}
         if self.stored:
             metadata[RESULT_PATH] = str(self.stored.path)
         arguments = {"name": stem_of(self.path), "opacity": LABEL_OPACITY, "metadata": metadata}
@@ -59,28 +62,23 @@ class Arrival:
         layer = Layer.create(*self.layer_data())
         dress(layer, LABELS)
         workspace.viewer.add_layer(layer)
-        self.give_classes(workspace, layer)
+        self.settle(workspace, layer)
         return layer
 
-    def give_classes(self, workspace: Workspace, layer: Layer) -> None:
+    def settle(self, workspace: Workspace, layer: Layer) -> None:
+        """Once the layer is in the viewer. Opening its corrections sets the classes."""
         from napari_cmdnet.plugin.correct.sessions import Sessions
 
-        members = defaultdict(list)
-        for label, category in self.imported.classes.items():
-            members[category].append(label)
-
-        def classify(corrections: "Corrections") -> None:
-            if not corrections.entries:  # or this file was imported before, and corrected
-                for category, labels in members.items():
-                    corrections.classify(labels, category)
-
-        if members:
-            Sessions.of(workspace).open(layer, lambda session: session.do(classify))
+        if self.frame:
+            keep_on(self.frame, layer)
+        if self.imported.classes:
+            Sessions.of(workspace).open(layer)
 
 
 def importer(workspace: Workspace | None, path: Path) -> Callable[[Monitor], Arrival]:
     """Takes what it needs from the viewer now, and returns the slow part, for a worker."""
     chosen = workspace.input if workspace else None
+    nuclei = workspace is not None and workspace.model.card.objects == "nuclei"
     if workspace and chosen:
         image, frame = chosen.image(), chosen.frame(workspace.viewer)
         model, project = workspace.model, workspace.project
@@ -91,34 +89,68 @@ def importer(workspace: Workspace | None, path: Path) -> Callable[[Monitor], Arr
         from napari_cmdnet.storage.imported_slides import store_imported
 
         if chosen is None:
-            imported = import_labels(path, None, monitor)
+            imported = import_labels(path, None, monitor, nuclei=nuclei)
             if imported.labels.size > SMALL_SLIDE_PIXELS:
                 raise InputError(f"The labels in {path.name} are for a slide. Open it first.")
             return Arrival(path, imported, None)
         grid, index = Grid(image.shape, image.shape), frame.index or ()
         if image.shape[0] * image.shape[1] <= SMALL_SLIDE_PIXELS:
             target = Target(grid, index, image.stack_shape)
-            return Arrival(path, import_labels(path, target, monitor), frame)
+            return Arrival(path, import_labels(path, target, monitor, nuclei=nuclei), frame)
         source = image.plane(index)
         if model.card.pixel_size:
             with suppress(PixelSizeNeeded):
                 grid = min(grid, Job(source, model, model.card.labelling).grid)
-        imported = import_labels(path, Target(grid, index, image.stack_shape), monitor.part(0, 0.5))
+        target = Target(grid, index, image.stack_shape)
+        imported = import_labels(path, target, monitor.part(0, 0.5), nuclei=nuclei)
         progress = progress_of(monitor.part(0.5, 0.5))
-        stored = store_imported(imported.labels, path, source, project, progress)
+        stored = store_imported(
+            imported.labels, path, imported.are_nuclei, source, project, progress
+        )
         return Arrival(path, imported, frame, stored)
 
     return read
 
 
 def get_reader(path: str | list[str]) -> Callable[[Any], list[LayerData]] | None:
-    if not isinstance(path, str):
-        return None
-    if Path(path).suffix.lower() == ".zip":
+    return read_labels if isinstance(path, str) and _holds_outlines(Path(path)) else None
+
+
+def _holds_outlines(path: Path) -> bool:
+    """Other plugins read other files with the same endings."""
+    name = path.name.lower()
+    if name.endswith(".zip"):
         from napari_cmdnet.storage.imagej_rois import zipped_kind
 
-        return read_labels if zipped_kind(Path(path)) else None
-    return read_labels if Path(path).suffix.lower() in (".geojson", ".roi") else None
+        return zipped_kind(path) is not None
+    if name.endswith(".json"):
+        with suppress(OSError), path.open("rb") as file:
+            return any(map(file.read(4096).__contains__, (b'"Feature', b'Polygon"')))
+    return name.endswith((".geojson", ".geojson.gz", ".roi"))
+
+
+def placement_for(
+    image_shape: Shape, pixel_size: PixelSize | None, step: tuple[float, float], ndim: int
+) -> dict[str, Any]:
+    """Layer arguments: on the current image if it has this shape, or else by the pixel size."""
+    if frame := _current_frame(image_shape, ndim):
+        return frame.transform(step)
+    return calibration(pixel_size, step, ndim)
+
+
+def _current_frame(image_shape: Shape, ndim: int) -> Frame | None:
+    is_safe = threading.current_thread() is threading.main_thread()
+    if (viewer := napari.current_viewer() if is_safe else None) is None:
+        return None
+    workspace = Workspace.of(viewer)
+    if workspace.input is None:
+        return None
+    frame = workspace.input.frame(workspace.viewer, all_planes=ndim > 2)
+    return (
+        frame
+        if shape_of(frame) == image_shape and len(frame.transform()["scale"]) == ndim
+        else None
+    )
 
 
 def is_exported_labels(path: Path) -> bool:
@@ -135,7 +167,7 @@ def _export_record(path: Path) -> dict[str, Any]:
 
 
 def _exported_layer(path: Path, export: dict[str, Any]) -> LayerData:
-    """A label image that we wrote lies where it says. It needs no viewer, so any thread may ask."""
+    """A label image that we wrote. It needs no viewer, so any thread may ask."""
     from napari_cmdnet.exports import SMALL_SLIDE_PIXELS
     from napari_cmdnet.storage.label_images import read_values
 
@@ -143,7 +175,7 @@ def _exported_layer(path: Path, export: dict[str, Any]) -> LayerData:
     if len(levels) == 1 or levels[0].size <= SMALL_SLIDE_PIXELS:
         levels = [np.array(levels[0]) if path.is_dir() else read_values(path)]
     grid = Grid(export["image_shape"], levels[0].shape[-2:])
-    place = calibration(export["pixel_size"], grid.step, levels[0].ndim)
+    place = placement_for(grid.image_shape, export["pixel_size"], grid.step, levels[0].ndim)
     arguments = {"name": stem_of(path), "opacity": LABEL_OPACITY, **place}
     return levels if len(levels) > 1 else levels[0], arguments, "labels"
 
@@ -162,7 +194,7 @@ def read_labels(path: str | Path) -> list[LayerData]:
         assert workspace is not None
         for layer in list(workspace.viewer.layers)[-1:]:
             if layer.metadata.get(IMPORTED_FROM) == str(arrival.path):
-                arrival.give_classes(workspace, layer)
+                arrival.settle(workspace, layer)
 
     if workspace:
         timer = QTimer(workspace)

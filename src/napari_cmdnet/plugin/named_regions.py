@@ -8,21 +8,21 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from napari.layers import Shapes
-from napari.utils.notifications import show_error, show_info
 from qtpy.QtCore import QObject, QTimer, Signal
 
 from napari_cmdnet.errors import CmdnetError
-from napari_cmdnet.images.image import Image
 from napari_cmdnet.inference.job import Job, Polygon
 from napari_cmdnet.plugin.inputs import OUTPUT, Input
+from napari_cmdnet.plugin.layer_list import insert_unselected
+from napari_cmdnet.plugin.notices import show_error, show_info
 from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, data_at
+from napari_cmdnet.plugin.region_keeper import RegionKeeper, find_regions
 from napari_cmdnet.plugin.regions import outline_layer, polygons_of
 from napari_cmdnet.plugin.tasks import Task, describe
-from napari_cmdnet.plugin.unsaved import UnsavedWarning
 from napari_cmdnet.plugin.workspace import Workspace
 from napari_cmdnet.storage import region_files
 from napari_cmdnet.storage.notes import NamedRegion, Notes
@@ -31,13 +31,6 @@ from napari_cmdnet.storage.region_files import Regions
 ROLE = "named regions"
 _COLOURS = {False: "#00c853", True: "red"}
 _SOURCES = {"as you entered it": "given", "from the file": "file", "an estimate": "estimate"}
-_RETRY_MS = 1000
-
-
-class _Drawn(NamedTuple):
-    image: Image
-    regions: Regions
-    replaces: bool = True
 
 
 def pixel_size_source(chosen: Input) -> str:
@@ -57,15 +50,9 @@ class NamedRegions(QObject):
         self._workspace = workspace
         self._regions: dict[Input, Regions] = {}
         self._layers: dict[Input, Shapes] = {}
-        self._drawn: dict[Input, _Drawn] = {}
-        self._unsaved: dict[Input, _Drawn] = {}
-        self._retry = QTimer(self)
-        self._retry.setSingleShot(True)
-        self._retry.timeout.connect(self._save)
-        self._warning = UnsavedWarning(workspace, "regions")
-        self._is_saving = self._is_filling = self._is_edited = False
+        self._keeper = RegionKeeper(workspace)
+        self._is_filling = self._is_edited = False
         workspace.inputs_changed.connect(self._look)
-        workspace.project_changed.connect(self._project_changed)
         self._look()
 
     def on(self, chosen: Input | None) -> Regions:
@@ -120,8 +107,7 @@ class NamedRegions(QObject):
 
     def _keep(self, chosen: Input, regions: Regions) -> None:
         self._regions[chosen] = regions
-        self._drawn[chosen] = self._unsaved[chosen] = _Drawn(chosen.image(), regions)
-        self._save()
+        self._keeper.keep(chosen, regions)
         self.changed.emit()
 
     def _layer(self, chosen: Input) -> Shapes | None:
@@ -155,9 +141,7 @@ class NamedRegions(QObject):
                     "size": 10,
                 },
             )
-            selected = viewer.layers.selection.active
-            viewer.layers.append(layer)
-            viewer.layers.selection.active = selected
+            insert_unselected(viewer.layers, len(viewer.layers), layer)
             layer.events.data.connect(self._edited)
             for name in TRANSFORM_EVENTS:
                 getattr(chosen.layer.events, name).connect(self._follow)
@@ -200,12 +184,12 @@ class NamedRegions(QObject):
         for gone in self._regions.keys() - set(inputs):
             del self._regions[gone]
             self._layers.pop(gone, None)
-            self._drawn.pop(gone, None)
+            self._keeper.forget(gone)
         for chosen in [entry for entry in inputs if entry not in self._regions]:
             self._regions[chosen] = ()
             with suppress(CmdnetError):  # an image that cannot be segmented has no regions
                 if region_files.may_have_regions(chosen.path, project):
-                    work = partial(_find, chosen.image(), chosen.path, project)
+                    work = partial(find_regions, chosen.image(), chosen.path, project)
                     Task(self, work, partial(self._found, chosen), _show_failure)
 
     def _found(self, chosen: Input, found: tuple[Regions, Path | None]) -> None:
@@ -215,40 +199,6 @@ class NamedRegions(QObject):
             self._fill(chosen)
             show_info(f"The regions of {chosen.name} were read from {file}.")
             self.changed.emit()
-
-    def _project_changed(self) -> None:
-        """What was drawn goes along, unless the other project has its own version."""
-        along = {chosen: drawn._replace(replaces=False) for chosen, drawn in self._drawn.items()}
-        self._unsaved = along | self._unsaved
-        self._save()
-
-    def _save(self) -> None:
-        """One at a time, so that the last is what stays. A failure is tried again."""
-        if self._is_saving or not self._unsaved:
-            return
-        (chosen, drawn), project = next(iter(self._unsaved.items())), self._workspace.project
-        self._is_saving = True
-
-        def work(task: Task) -> None:
-            path = region_files.path_in_project(project, drawn.image.identity)
-            if drawn.replaces or not path.exists():
-                region_files.write_regions(path, drawn.regions)
-
-        def end(error: Exception | None) -> None:
-            self._is_saving = False
-            self._warning.show(describe(error) if error else None)
-            if not error and self._unsaved[chosen] is drawn and self._workspace.project == project:
-                del self._unsaved[chosen]
-            self._retry.start(_RETRY_MS) if error else self._save()
-
-        Task(self, work, end, end)
-
-
-def _find(
-    image: Image, path: Path | None, project: Path, task: Task
-) -> tuple[Regions, Path | None]:
-    drawn = region_files.path_in_project(project, image.identity)
-    return region_files.regions_of(path, image.shape, drawn)
 
 
 def _show_failure(error: Exception) -> None:

@@ -14,8 +14,11 @@ from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference.segmentation import open_result
 from napari_cmdnet.lazy import Computed
 from napari_cmdnet.plugin.correct import planes
+from napari_cmdnet.plugin.correct.origins import CLASSES
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.inputs import OUTPUT, Input
+from napari_cmdnet.plugin.overlying import covers
+from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.readers import RESULT_PATH
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -58,6 +61,7 @@ def labels_reader(workspace: Workspace, layer: Labels) -> "Callable[[], LabelSet
         data = np.moveaxis(data, (axes.index("Y"), axes.index("X")), (-2, -1))
     under = output.input if output else _fits(workspace, layer)
     image = under.image() if under else None
+    imported = {} if states else layer.metadata.get(CLASSES, {})
     result, made_by = (output.result, output.job) if output else (None, None)
 
     def read() -> "LabelSet":
@@ -67,7 +71,7 @@ def labels_reader(workspace: Workspace, layer: Labels) -> "Callable[[], LabelSet
             return label_set(states[0])
         origin = open_result(Path(stored)) if stored else result
         if origin and not is_in_memory:
-            return label_set(origin)
+            return replace(label_set(origin), classes=imported)
         labels = _of_array(data)
         if image:
             labels = replace(labels, image_shape=image.shape, pixel_size=image.pixel_size)
@@ -78,7 +82,9 @@ def labels_reader(workspace: Workspace, layer: Labels) -> "Callable[[], LabelSet
             labels = replace(labels, provenance=made_by.provenance) if made_by else labels
         glands = {label: gland for state in states for label, gland in state.glands.items()}
         classes = {label: gland.category for label, gland in glands.items() if gland.category}
-        return replace(labels, classes=classes, corrected=labels.corrected or bool(glands))
+        return replace(
+            labels, classes=classes or imported, corrected=labels.corrected or bool(glands)
+        )
 
     return read
 
@@ -102,17 +108,8 @@ def _of_array(data: Any) -> "LabelSet":
 
 
 def _fits(workspace: Workspace, layer: Labels) -> Input | None:
-    """The image that the labels cover, to within one of their pixels."""
-
-    def edges(of: Any, plane: list[int]) -> Any:
-        corners = np.zeros((2, of.ndim))
-        corners[:, plane] = np.outer((0, 1), of.level_shapes[0][plane]) - 0.5
-        return np.array([of.data_to_world(corner) for corner in corners])[:, plane]
-
-    own, pixel = edges(layer, [-2, -1]), np.abs(layer.scale[-2:])
-    for entry in filter(None, (workspace.input, *workspace.inputs)):
-        plane = [entry.axes.index(letter) for letter in "YX"]
-        is_alike = (entry.layer.level_shapes[0][plane] == layer.level_shapes[0][-2:]).all()
-        if is_alike or (np.abs(edges(entry.layer, plane) - own) < pixel).all():
-            return entry
-    return None
+    """The image that the labels cover or, failing that, one of their size."""
+    entries = list(filter(None, (workspace.input, *workspace.inputs)))
+    shape = tuple(layer.level_shapes[0][-2:])
+    alike = (e for e in entries if planes.shape_of(Frame(e.layer, e.axes)) == shape)
+    return next((entry for entry in entries if covers(layer, entry)), None) or next(alike, None)

@@ -4,18 +4,17 @@ import json
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
-from math import comb
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from roifile import ROI_OPTIONS, ROI_SUBTYPE, ROI_TYPE, ImagejRoi
+from roifile import ImagejRoi
 
 from napari_cmdnet.errors import CmdnetError, InputError
 from napari_cmdnet.files import replacing
 from napari_cmdnet.storage.drawings import Drawing, Drawings, check_limits, with_area
 from napari_cmdnet.storage.geojson_reading import ENDINGS, entries_in
+from napari_cmdnet.storage.imagej_shapes import rings_of, roi_of
 from napari_cmdnet.storage.label_set import (
     LabelSet,
     Progress,
@@ -24,14 +23,10 @@ from napari_cmdnet.storage.label_set import (
     unwatched,
 )
 from napari_cmdnet.storage.provenance import KEY, Provenance
-from napari_cmdnet.storage.tracing import Outlines, Polygon
+from napari_cmdnet.storage.tracing import Outlines
 
 _OURS = "cmdnet_label: "
-_MOVE, _LINE, _CLOSE = 0, 1, 4
-"""Steps of Java's paths; 2 and 3 are curves of those degrees."""
-_MAX_SHORT = (1 << 15) - 1
 _MAX_COMMENT = (1 << 16) - 1
-_POINTS_PER_CURVE = 32
 _BYTES_PER_VERTEX = 12
 
 
@@ -51,7 +46,7 @@ def write_rois(path: Path, labels: LabelSet, progress: Progress = unwatched) -> 
         archive.comment = json.dumps(record).encode()
         for (z, t), plane, part in labels.planes(progress):
             for label, polygons in Outlines(plane, labels.grid, part):
-                roi, entry = _roi_of(polygons), f"{label:05d}"
+                roi, entry = roi_of(polygons), f"{label:05d}"
                 if len(labels.stack_shape) == 1:
                     roi.position, entry = z + 1, f"{z + 1:04d}-{entry}"
                 elif labels.stack_shape:
@@ -60,29 +55,6 @@ def write_rois(path: Path, labels: LabelSet, progress: Progress = unwatched) -> 
                 roi.name = f"{entry} {labels.classes.get(label, '')}".removesuffix(" ")
                 roi.props = f"{_OURS}{label}\n"
                 archive.writestr(f"{entry}.roi", roi.tobytes())
-
-
-def _roi_of(polygons: list[Polygon]) -> ImagejRoi:
-    rings = [ring[:-1] for polygon in polygons for ring in polygon]
-    points, roi = np.concatenate(rings), ImagejRoi()
-    roi.left, roi.top = (int(edge) for edge in points.min(0))
-    roi.right, roi.bottom = (int(np.ceil(edge)) for edge in points.max(0))
-    if len(rings) > 1 or len(points) > _MAX_SHORT:
-        steps = []
-        for ring in rings:
-            kinds = np.where(np.arange(len(ring)), _LINE, _MOVE)
-            steps += [np.column_stack((kinds, ring)).ravel(), np.array([_CLOSE])]
-        roi.roitype, roi.multi_coordinates = ROI_TYPE.RECT, np.concatenate(steps, dtype=np.float32)
-        roi.shape_roi_size = len(roi.multi_coordinates)
-        return roi
-    is_traced = points.dtype.kind == "i" and max(roi.right, roi.bottom) <= _MAX_SHORT
-    roi.roitype = ROI_TYPE.TRACED if is_traced else ROI_TYPE.POLYGON
-    roi.n_coordinates = len(points)
-    roi.integer_coordinates = np.rint(points - (roi.left, roi.top)).astype(np.int32)
-    if not is_traced:  # these also reach past the 16 bits of whole coordinates
-        roi.options |= ROI_OPTIONS.SUB_PIXEL_RESOLUTION
-        roi.subpixel_coordinates = points.astype(np.float32)
-    return roi
 
 
 def rois_provenance(path: Path) -> Provenance | None:
@@ -104,7 +76,7 @@ def read_rois(path: Path, progress: Progress = unwatched) -> Drawings:
     try:
         for data in _files(found, progress):
             roi = ImagejRoi.frombytes(data)
-            rings = [np.array(ring, np.float64, order="C").reshape(-1, 2) for ring in _rings(roi)]
+            rings = [np.array(ring, np.float64, order="C").reshape(-1, 2) for ring in rings_of(roi)]
             check_limits(path, vertices=(vertices := vertices + sum(map(len, rings))))
             label = roi.props.partition(_OURS)[2].partition("\n")[0]
             z, t = roi.z_position or roi.position, roi.t_position
@@ -154,62 +126,3 @@ def _files(found: Drawings, progress: Progress) -> Iterator[bytes]:
         for done, entry in enumerate(entries):
             progress(done / len(entries))
             yield archive.read(entry)
-
-
-def _rings(roi: ImagejRoi) -> list[Any]:
-    if roi.multi_coordinates is not None:
-        return _path_rings(roi.multi_coordinates.tolist())
-    if roi.roitype in (ROI_TYPE.POLYGON, ROI_TYPE.FREEHAND, ROI_TYPE.TRACED):
-        points = np.asarray(roi.coordinates())
-        is_spline = roi.options & ROI_OPTIONS.SPLINE_FIT and len(points) > 2
-        return [_spline(points) if is_spline else points]
-    is_area = roi.subtype not in (ROI_SUBTYPE.TEXT, ROI_SUBTYPE.IMAGE)
-    if roi.roitype not in (ROI_TYPE.RECT, ROI_TYPE.OVAL) or not is_area:
-        return []
-    corner, size = (
-        np.array([(roi.xd, roi.yd), (roi.widthd, roi.heightd)])
-        if roi.subpixelrect
-        else np.array([(roi.left, roi.top), (roi.right - roi.left, roi.bottom - roi.top)])
-    )
-    # An oval is a rectangle whose corners are rounded all the way.
-    arc = size if roi.roitype == ROI_TYPE.OVAL else np.minimum(roi.rounded_rect_arc_size, size)
-    angles = np.linspace(0, np.pi / 2, 2 * _POINTS_PER_CURVE if arc.any() else 1)
-    quarters = []
-    for turn, side in enumerate([(1, 1), (0, 1), (0, 0), (1, 0)]):
-        turned = angles + turn * np.pi / 2
-        around = np.column_stack((np.cos(turned), np.sin(turned)))
-        quarters.append(corner + (size - arc) * side + arc / 2 * (1 + around))
-    return [np.concatenate(quarters)]
-
-
-def _path_rings(path: list[float]) -> list[list[Any]]:
-    """roifile's own `path2coords` refuses curves, which any union of ovals has."""
-    rings: list[list[Any]] = []
-    at = 0
-    while at < len(path):
-        step, at = int(path[at]), at + 1
-        if not _MOVE <= step <= _CLOSE:
-            raise ValueError("a composite ROI is damaged")
-        if step == _CLOSE:
-            continue
-        points = [path[i : i + 2] for i in range(at, at + 2 * max(step, 1), 2)]
-        at += 2 * len(points)
-        if step == _MOVE:
-            rings.append([])
-        elif step > _LINE:
-            t = np.linspace(0, 1, _POINTS_PER_CURVE + 1)[1:]
-            shares = [comb(step, k) * t**k * (1 - t) ** (step - k) for k in range(step + 1)]
-            points = (np.transpose(shares) @ [rings[-1][-1], *points]).tolist()
-        rings[-1] += points
-    return rings
-
-
-def _spline(points: NDArray[Any]) -> NDArray[np.float64]:
-    """The file holds only the handles. ImageJ spaces them by the root of their distance."""
-    from scipy.interpolate import CubicSpline
-
-    closed = np.concatenate((points, points[:1]), dtype=float)
-    steps = np.maximum(np.hypot(*np.diff(closed, axis=0).T) ** 0.5, 1e-3)
-    places = np.concatenate(([0], np.cumsum(steps)))
-    curve = CubicSpline(places, closed, bc_type="periodic")
-    return np.asarray(curve(np.linspace(0, places[-1], 8 * len(closed) + 100)))

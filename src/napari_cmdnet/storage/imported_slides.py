@@ -23,10 +23,16 @@ _UNUSED = Labelling(core_threshold=0.5, contour_threshold=0.5, min_core_area=0, 
 
 
 def store_imported(
-    labels: Any, file: Path, source: ImageSource, project: Path, progress: Progress
+    labels: Any,
+    file: Path,
+    are_nuclei: bool,
+    source: ImageSource,
+    project: Path,
+    progress: Progress,
 ) -> ZarrResult:
     """The same file on the same slide gives the same result, and so finds its corrections."""
     digest = _digest(file)
+    objects = f"imported {'nuclei' if are_nuclei else 'objects'} {digest[:6]}"  # corrected apart
     provenance = Provenance(
         image=source.name,
         image_identity=source.identity,
@@ -35,7 +41,7 @@ def store_imported(
         grid_shape=labels.shape,
         model=IMPORTED,
         model_sha256=digest,
-        objects=f"imported objects {digest[:6]}",  # each import is corrected apart
+        objects=objects,
         tta=False,
         precision="auto",
         labelling=_UNUSED,

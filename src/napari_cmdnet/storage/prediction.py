@@ -17,7 +17,7 @@ from napari_cmdnet.storage.chunked import CHUNK, ChunkedArray, cell_of
 from napari_cmdnet.storage.label_index import LabelIndex
 from napari_cmdnet.storage.planes import read_plane, write_plane
 from napari_cmdnet.storage.project import Versioned, read_record, write_record
-from napari_cmdnet.storage.provenance import Provenance
+from napari_cmdnet.storage.provenance import FORMAT_VERSION, Provenance
 from napari_cmdnet.storage.pyramid import Pyramid
 from napari_cmdnet.storage.result import ResultArrays
 from napari_cmdnet.storage.zarr_result import ZarrResult
@@ -28,6 +28,8 @@ IMPORTED = "imported"
 
 
 class PredictionRecord(Versioned):
+    format_version: int = FORMAT_VERSION
+    """That of its provenance."""
     image_shape: tuple[int, int]
     shape: tuple[int, int]
     """Of the labels: the image's or, on a slide, the model's grid."""
@@ -119,8 +121,9 @@ class Prediction:
 
     def box_of(self, label: int) -> Box | None:
         """A whole object is followed from where it was seen; others need one pass over all."""
-        whole, boxes = Box.of(self.record.shape), self.index.boxes
+        boxes = self.index.boxes
         while not self._is_indexed and 0 < label <= self.record.highest_label:
+            whole = Box.of(self.record.shape)
             seen = boxes.get(label) if self.has_whole_objects else None
             cells = (seen.grown(1) & whole if seen else whole).tiles(*CHUNK)
             keys = ((cell.top // CHUNK[0], cell.left // CHUNK[1]) for cell in cells)
@@ -143,7 +146,7 @@ class Prediction:
             return
         if is_needed:
             self._save_planes(folder)
-        write_record(self.record, folder / RECORD)
+        write_record(self.record.changed(format_version=FORMAT_VERSION), folder / RECORD)
         self.folder = folder
         if self.record.is_slide:
             self.release()
@@ -206,6 +209,10 @@ class _OnDemand:
 
     def __setitem__(self, key: tuple[int, int], chunk: NDArray[Any], /) -> None:
         raise TypeError("A prediction's maps never change.")
+
+
+def run_folder(corrections_folder: Path, id: str = "") -> Path:
+    return corrections_folder / "runs" / id
 
 
 def new_id() -> str:

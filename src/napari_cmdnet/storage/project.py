@@ -54,7 +54,8 @@ def read_record(
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
         raise StorageError(f"{path} is damaged: {error}. {remedy}") from None
-    refuse_newer(isinstance(fields, dict) and fields.get("format_version"), FORMAT_VERSION, path)
+    known = kind.model_fields["format_version"].default
+    refuse_newer(isinstance(fields, dict) and fields.get("format_version"), known, path)
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError
+from pydantic import ValidationError, field_serializer
 
 from napari_cmdnet.errors import StorageError
 from napari_cmdnet.files import refuse_newer
@@ -15,7 +15,8 @@ from napari_cmdnet.models.card import Labelling, Record, first_fault
 from napari_cmdnet.storage.notes import Notes, Vertices
 from napari_cmdnet.storage.portable_paths import located, portable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""2 added `labelling.vetting`, and paths that start from the result."""
 KEY = "cmdnet"
 """The key under which every output format keeps its provenance."""
 
@@ -38,6 +39,10 @@ class Provenance(Record):
     notes: Notes = Notes()
     """No digest depends on them."""
 
+    @field_serializer("format_version")
+    def _as_written(self, version: int) -> int:
+        return FORMAT_VERSION
+
     @property
     def grid(self) -> Grid:
         return Grid(self.image_shape, self.grid_shape)
@@ -53,7 +58,11 @@ class Provenance(Record):
         return self.digest_without()
 
     def digest_without(self, *ignored: str) -> str:
+        """A run that format 1 could describe has the digest that it had then."""
         fields = self.model_dump(mode="json", exclude={"image", "notes", *ignored})
+        fields["format_version"] = 1
+        if "labelling" in fields and not self.labelling.vetting:
+            del fields["labelling"]["vetting"]
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
     def seen_from(self, result: Path | None) -> Self:

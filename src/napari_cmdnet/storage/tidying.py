@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from napari_cmdnet.storage.prediction import RECORD
+from napari_cmdnet.storage.prediction import RECORD, run_folder
 
 _ABANDONED_SECONDS = 24 * 3600
 """Anything younger may be a run in progress, or on its way from another computer."""
@@ -20,7 +20,7 @@ def tidy(folder: Path, needed: Collection[str], superseded: Collection[str]) -> 
         superseded: The others that the journal names. It still needs their records.
     """
     with suppress(OSError):
-        for run in list((folder / "runs").iterdir()):
+        for run in list(run_folder(folder).iterdir()):
             if run.name in superseded:
                 for part in list(run.glob("*")):
                     if part.name != RECORD:

@@ -80,6 +80,12 @@ class Outlines:
             yield label, polygons
 
 
+def rings_round(runs: Runs) -> list[NDArray[np.int32]]:
+    """The shells and holes of one object, along the edges of its pixels."""
+    corners, rings = _rings(runs)
+    return [corners[first:end] for _, first, end in rings.tolist()]
+
+
 @njit(nogil=True, cache=True)
 def _links(runs: Runs, pieces: NDArray[np.int32]) -> NDArray[np.int64]:
     """The side that follows each along its ring. Run i has sides 2i, going up, and 2i + 1, down.

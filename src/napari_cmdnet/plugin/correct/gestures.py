@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from napari_cmdnet.errors import InputError, PixelSizeNeeded
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference.job import Job, Settings
-from napari_cmdnet.plugin.controls import JobBar
 from napari_cmdnet.plugin.correct.catalogue import APPROVE, SEGMENT_AGAIN, SPLIT, Tool
 from napari_cmdnet.plugin.correct.opening import adopt_later
 from napari_cmdnet.plugin.correct.session import Session
+from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.tasks import Task
 
 if TYPE_CHECKING:
@@ -63,20 +63,15 @@ class Gestures:
             corrections.apply(getattr(tools, tool.function)(corrections.scene(), stroke), tool.name)
 
     def _segment_again(self, session: Session, region: Stroke) -> None:
-        corrections, workspace = session.corrections, session.workspace
+        corrections = session.corrections
         if self._bar.is_busy:
             raise InputError("Wait for the job that is running, or cancel it.")
-        job, project, is_slide = _job(session, region), workspace.project, corrections.is_slide
+        job, is_slide, folder = _job(session, region), corrections.is_slide, corrections.folder
 
         def work(task: Task) -> Any:
-            from napari_cmdnet.editing.adoption import prediction_of
-            from napari_cmdnet.inference import segmenting
-            from napari_cmdnet.storage.locations import result_path
+            from napari_cmdnet.editing.adoption import prediction_of_region
 
-            if not is_slide:
-                return prediction_of(segmenting.segment_in_memory(job, task.monitor))
-            path = result_path(job.provenance, project)
-            return prediction_of(segmenting.segment_to_disk(job, path, task.monitor))
+            return prediction_of_region(job, folder if is_slide else None, task.monitor)
 
         def done(prediction: Any) -> None:
             if corrections.read_only:  # their layer was removed meanwhile

@@ -9,11 +9,12 @@ from qtpy.QtWidgets import QFileDialog, QVBoxLayout, QWidget
 
 from napari_cmdnet.errors import CmdnetError
 from napari_cmdnet.images.image import MAX_PIXELS_IN_MEMORY
-from napari_cmdnet.plugin.controls import Fold, JobBar, Text, button
+from napari_cmdnet.plugin.controls import Fold, Text, button
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.opening import EarlierCorrections
 from napari_cmdnet.plugin.correct.origins import NotInMemory
 from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS
 from napari_cmdnet.plugin.tasks import describe
 from napari_cmdnet.storage.locations import remember_project

@@ -4,27 +4,35 @@ Layers would do it too, but they would crowd the layer list and take tens of ms 
 """
 
 import time
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
-from qtpy.QtCore import QEvent, QObject, QPointF, QRectF, Qt, QTimer
+from numpy.typing import NDArray
+from qtpy.QtCore import QEvent, QObject, QPointF, QRectF, Qt
 from qtpy.QtGui import QColor, QPainter, QPainterPath, QPen, QPolygonF, QTransform
 from qtpy.QtWidgets import QWidget
 
 from napari_cmdnet.geometry import Box
+from napari_cmdnet.plugin.controls import single_shot
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.session import Session
+from napari_cmdnet.plugin.qt_parts import canvas_of, main_window
 
 APPROVED, CORRECTED, UNDER_REVIEW, STROKE = "#00e676", "#40c4ff", "#ffea00", "#ffffff"
 _TRACING_SECONDS, _TRACING_DELAY_MS = 0.02, 20
 _REGION_TINT, _GLAND_TINT = 28, 45
 _DOT_BELOW = 8
 """A gland of fewer screen pixels across is marked with a dot."""
+_MOST_OUTLINES, _MOST_DOTS = 200, 2000
+"""In one frame. The largest glands get the outlines."""
 
 
 class Marks(QWidget):
     def __init__(self, viewer: Any) -> None:
-        canvas = viewer.window._qt_viewer.canvas.native  # napari has no public name for it
+        window = main_window(viewer)
+        assert window is not None
+        canvas = canvas_of(window)
         super().__init__(canvas)
         self.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
         self.setGeometry(canvas.rect())
@@ -34,22 +42,27 @@ class Marks(QWidget):
         self.under_review: Box | None = None
         self._outlines: dict[int, QPainterPath] = {}
         self._untraced: list[int] = []
-        self._tracer = QTimer(self)
-        self._tracer.setSingleShot(True)
-        self._tracer.timeout.connect(self._trace)
+        self._trusted: NDArray[np.int64] | None = None
+        """A row for each marked gland: its label, whether it is approved, and its box."""
+        self._tracer = single_shot(self, self._trace)
         canvas.installEventFilter(self)
         for events in (viewer.scene.camera.events, viewer.layers.events, viewer.dims.events):
             events.connect(self._view_changed)
 
     def follow(self, session: Session | None) -> None:
         self.session, self.stroke, self.under_review = session, [], None
-        self._outlines, self._untraced = {}, []
+        self._outlines, self._untraced, self._trusted = {}, [], None
         self.setVisible(session is not None)
         self.update()
 
     def forget(self, changed: Any) -> None:
-        for label in list(self._outlines) if changed.everything else changed.labels:
-            self._outlines.pop(label, None)
+        if changed.everything or self.session is None:
+            self._outlines, self._trusted = {}, None
+        elif self._trusted is not None:
+            for label in changed.labels:
+                self._outlines.pop(label, None)
+            others = self._trusted[~np.isin(self._trusted[:, 0], list(changed.labels))]
+            self._trusted = np.concatenate((others, _rows(self.session, changed.labels)))
         self.update()
 
     def eventFilter(self, watched: QObject | None, event: QEvent | None) -> bool:
@@ -88,24 +101,26 @@ class Marks(QWidget):
         _draw(painter, path, APPROVED, _REGION_TINT)
 
     def _draw_glands(self, painter: QPainter, session: Session) -> None:
-        state, transform = session.corrections, painter.transform()
+        if self._trusted is None:
+            self._trusted = _rows(session, session.corrections.trusted)
+        transform, rows = painter.transform(), self._trusted
         view = transform.inverted()[0].mapRect(QRectF(self.rect()))
+        first, last = (view.top(), view.left()), (view.bottom() + 1, view.right() + 1)
+        rows = rows[((rows[:, 2:4] < last) & (rows[:, 4:] > first)).all(1)]
         zoom, self._untraced = abs(transform.determinant()) ** 0.5, []
-        dots: dict[str, list[Any]] = {APPROVED: [], CORRECTED: []}
-        for label, gland in state.glands.items():
-            box = state.overlay.extent(label) if gland.is_trusted else None
-            if box is None or not view.intersects(_rectangle(box)):
-                continue
-            colour = APPROVED if gland.approved else CORRECTED
-            if max(box.shape) * zoom < _DOT_BELOW:
-                dots[colour].append(box.centre)
-            elif label in self._outlines:
+        sizes = (rows[:, 4:] - rows[:, 2:4]).max(1)
+        is_outlined = sizes * zoom >= _DOT_BELOW
+        is_outlined[np.argsort(-sizes, kind="stable")[_MOST_OUTLINES:]] = False
+        for label, is_approved in rows[is_outlined, :2].tolist():
+            if label in self._outlines:
+                colour = APPROVED if is_approved else CORRECTED
                 _draw(painter, self._outlines[label], colour, _GLAND_TINT)
             else:
                 self._untraced.append(label)
                 self._tracer.start(_TRACING_DELAY_MS)
-        for colour, points in dots.items():
-            _dots(painter, points, colour)
+        for is_approved, colour in enumerate((CORRECTED, APPROVED)):
+            boxes = rows[~is_outlined & (rows[:, 1] == is_approved), 2:]
+            _dots(painter, _thinned((boxes[:, :2] + boxes[:, 2:]) / 2, _DOT_BELOW / zoom), colour)
 
     def _trace(self) -> None:
         """After the edit is on screen, and a few at a time."""
@@ -114,12 +129,28 @@ class Marks(QWidget):
         deadline = time.monotonic() + _TRACING_SECONDS
         while self.session and self._untraced and time.monotonic() < deadline:
             overlay, label = self.session.corrections.overlay, self._untraced.pop()
-            box = overlay.extent(label)
-            self._outlines[label] = _path(traced(overlay.read(box) == label, box) if box else [])
+            self._outlines[label] = _path(traced(overlay.pixels_of(label)))
         self.update()
 
     def _view_changed(self, event: Any = None) -> None:
         self.update()
+
+
+def _rows(session: Session, labels: Set[int]) -> NDArray[np.int64]:
+    state = session.corrections
+    boxes = ((label, state.overlay.extent(label)) for label in state.trusted & labels)
+    rows = [(label, state.gland(label).approved, *box) for label, box in boxes if box]
+    return np.array(rows, np.int64).reshape(-1, 6)
+
+
+def _thinned(points: NDArray[np.float64], spacing: float) -> NDArray[np.float64]:
+    """One in each square, and larger squares if there are too many to draw in a frame."""
+    while True:
+        rows, columns = (points // spacing).astype(np.int64).T
+        points = points[np.unique(rows << 32 | columns, return_index=True)[1]]
+        if len(points) <= _MOST_DOTS:
+            return points
+        spacing *= 1.5
 
 
 def _is_drawn_plainly(session: Session) -> bool:
@@ -178,7 +209,7 @@ def _draw(painter: QPainter, path: QPainterPath, colour: str, tint: int = 0) -> 
         painter.strokePath(path, pen)
 
 
-def _dots(painter: QPainter, points: list[Any], colour: str) -> None:
-    for pen in _pens(colour, 6) if points else ():
+def _dots(painter: QPainter, points: Any, colour: str) -> None:
+    for pen in _pens(colour, 6) if len(points) else ():
         painter.setPen(pen)
         painter.drawPoints(_polygon(points))

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from napari.settings import get_settings
-from napari.utils.notifications import show_error
 from numpy.typing import NDArray
-from qtpy.QtCore import QObject, QTimer
+from qtpy.QtCore import QObject
 
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box
+from napari_cmdnet.plugin.controls import single_shot
 from napari_cmdnet.plugin.correct import planes
+from napari_cmdnet.plugin.notices import show_error
 from napari_cmdnet.plugin.placement import Frame
 
 if TYPE_CHECKING:
@@ -37,9 +38,7 @@ class Mirror(QObject):
         self._state, self._painted = state, painted
         self._dirty: Box | None = None
         self._is_writing = self.is_in_stroke = False
-        self._timer = QTimer(self)
-        self._timer.setSingleShot(True)
-        self._timer.timeout.connect(self._collect_between_strokes)
+        self._timer = single_shot(self, self._collect_between_strokes)
         self.layer.mouse_drag_callbacks.append(self._on_drag)
         for emitter, callback in self._links():
             emitter.connect(callback)

@@ -5,15 +5,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from napari.layers import Labels
-from napari.utils.notifications import show_error, show_info
 from qtpy.QtCore import QObject, Signal
 
+from napari_cmdnet.editing.saver import wait_for_saves
 from napari_cmdnet.errors import CmdnetError
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.session import shown_levels
 from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE, OUTPUT, Input
+from napari_cmdnet.plugin.notices import show_error, show_info
+from napari_cmdnet.plugin.overlying import keep_on
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.result_layers import LABEL_OPACITY, LABELS, dress
 from napari_cmdnet.plugin.tasks import Task, describe
@@ -40,6 +42,7 @@ class Offers(QObject):
         self._found: list[Offer] = []
         self._searched: tuple[Any, ...] = ()
         self._restoring: set[Path] = set()
+        self._faults: set[str] = set()
         self._workspace.inputs_changed.connect(self._search)
         self._workspace.project_changed.connect(self._search)
         self._search()
@@ -50,7 +53,10 @@ class Offers(QObject):
         return [o for o in self._found if o.input == chosen and o.folder not in shown]
 
     def has_corrections(self, source: ImageSource) -> bool:
-        return bool(Project(self._workspace.project).corrected(source.identity))
+        try:
+            return bool(Project(self._workspace.project).corrected(source.identity))
+        except CmdnetError:  # the search for offers has reported it
+            return False
 
     def restore(self, offer: Offer) -> None:
         path = offer.input.path
@@ -68,6 +74,8 @@ class Offers(QObject):
             is_shown = any(s.corrections.folder == offer.folder for s in self._sessions.all)
             if offer.input in self._workspace.inputs and not is_shown:
                 self._add_layer(offer, *outcome)
+            else:
+                self._sessions.retire(outcome[0])
 
         def failed(error: Exception) -> None:
             self._restoring.discard(offer.folder)
@@ -97,8 +105,8 @@ class Offers(QObject):
         )
         dress(layer, LABELS)
         self._workspace.viewer.layers.append(layer)
-        session = self._sessions.bind(planes.plane_on_show(self._workspace, layer), corrections)
-        session.stay_on(frame)
+        self._sessions.bind(planes.plane_on_show(self._workspace, layer), corrections)
+        keep_on(frame, layer)
 
     def search_again(self) -> None:
         self._searched = ()
@@ -114,19 +122,17 @@ class Offers(QObject):
             with suppress(CmdnetError):
                 images[entry] = entry.image()
 
-        def done(found: list[Offer]) -> None:
+        def done(outcome: tuple[list[Offer], list[str]]) -> None:
             if self._searched is key:
-                self._announce(found)
+                self._announce(outcome[0])
+                for fault in set(outcome[1]) - self._faults:
+                    show_error(f"This image has saved corrections that cannot be read. {fault}")
+                self._faults = set(outcome[1])
 
         if images and (project.path / "corrections").exists():
-            Task(
-                self,
-                lambda task: _matches(project, images),
-                done,
-                lambda e: show_error(describe(e)),
-            )
+            Task(self, lambda task: _matches(project, images), done, _show_failure)
         else:
-            done([])
+            done(([], []))
 
     def _announce(self, found: list[Offer]) -> None:
         known = {offer.folder for offer in self._found}
@@ -136,26 +142,32 @@ class Offers(QObject):
                 if session.corrections.folder == offer.folder and not session.corrections.source:
                     session.corrections.attach(offer.source, offer.input.path)
         if any(offer.folder not in known and offer in self.of(offer.input) for offer in found):
-            # Without its name, which napari's notices would read as markup.
             show_info("This image has saved corrections. The Correct widget restores them.")
         self.changed.emit()
 
 
-def _matches(project: Project, images: dict[Input, Image]) -> list[Offer]:
-    """An image is only digested if the project has corrections of one of its shape."""
-    from napari_cmdnet.editing.saver import wait_for_saves
+def _show_failure(error: Exception) -> None:
+    show_error(describe(error))
 
+
+def _matches(project: Project, images: dict[Input, Image]) -> tuple[list[Offer], list[str]]:
+    """Also why some cannot be read. An image is only digested if it may have corrections."""
     wait_for_saves()
-    offers = []
+    offers, faults = [], []
     sources: dict[tuple[Input, tuple[int, ...]], ImageSource] = {}
     for folder in project.corrected():
-        with suppress(CmdnetError):  # a damaged record is reported when its image is corrected
+        try:
             subject = read_record(Subject, folder / SUBJECT)
-            for entry, image in images.items():
-                stack, plane = image.stack_shape, subject.plane
-                has_plane = len(plane) == len(stack) and all(map(int.__lt__, plane, stack))
+        except CmdnetError as error:
+            if any(folder.name.startswith(f"{image.identity}-") for image in images.values()):
+                faults.append(str(error))
+            continue
+        for entry, image in images.items():
+            stack, plane = image.stack_shape, subject.plane
+            has_plane = len(plane) == len(stack) and all(map(int.__lt__, plane, stack))
+            with suppress(CmdnetError):  # an image that cannot be read
                 if image.shape == subject.shape and has_plane:
                     source = sources.setdefault((entry, plane), image.plane(plane))
                     if source.identity == subject.identity:
                         offers.append(Offer(entry, source, folder, subject))
-    return offers
+    return offers, faults

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from napari.utils.notifications import show_error, show_info
 from qtpy.QtCore import QObject
 
 from napari_cmdnet.errors import CmdnetError, InputError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.plugin.correct import planes
-from napari_cmdnet.plugin.correct.origins import Origin, origin_reader
+from napari_cmdnet.plugin.correct.origins import CLASSES, Origin, origin_reader
 from napari_cmdnet.plugin.correct.session import Session
+from napari_cmdnet.plugin.notices import show_error, show_info
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.storage.prediction import Prediction
@@ -63,6 +63,8 @@ class Opening:
     def _begin(self) -> None:
         workspace, name = self._sessions.workspace, str(self._frame.layer.name)
         self._made_from = self._inputs()
+        classes = self._frame.layer.metadata.get(CLASSES)
+        self._adopt |= bool(classes)
         try:
             read, project = origin_reader(workspace, self._frame), workspace.project
         except CmdnetError as error:
@@ -75,6 +77,8 @@ class Opening:
             first, source, path = origin = read()
             corrections = Corrections.of_prediction(first, project, source, path, name)
             corrections.prepare()
+            if classes and not corrections.entries:  # or it was imported before, and corrected
+                corrections.set_classes(classes)
             return origin, corrections
 
         Task(self._sessions, work, self._read, self._failed)
@@ -94,9 +98,10 @@ class Opening:
         return False
 
     def _read(self, outcome: "tuple[Origin, Corrections]") -> None:
-        if not self._is_still_wanted():
-            return
         (prediction, source, path), corrections = outcome
+        if not self._is_still_wanted():
+            self._sessions.retire(corrections)
+            return
         live = [s for s in self._sessions.all if s.corrections.folder == corrections.folder]
         is_shown = bool(live and live[0].corrections.entries)
         if is_shown:
@@ -122,9 +127,7 @@ class Opening:
             waiting.append(partial(self._bind, corrections, prediction))
             return
         if not self._is_still_wanted():
-            if corrections.entries and all(
-                s.corrections is not corrections for s in self._sessions.all
-            ):
+            if all(s.corrections is not corrections for s in self._sessions.all):
                 self._sessions.retire(corrections)
             return
         frame, origin, stroke = self._frame, prediction.labels[0], None

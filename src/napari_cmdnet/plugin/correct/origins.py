@@ -12,11 +12,15 @@ from napari_cmdnet.inference.segmentation import StackSegmentation, open_result
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.inputs import Input
 from napari_cmdnet.plugin.outputs import Output
+from napari_cmdnet.plugin.overlying import covers
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.readers import RESULT_PATH
 from napari_cmdnet.plugin.workspace import Workspace
 from napari_cmdnet.storage.prediction import Prediction
 from napari_cmdnet.storage.zarr_result import ZarrResult
+
+CLASSES = "cmdnet_classes"
+"""In a layer's metadata: the class with which each label was imported."""
 
 
 class NotInMemory(InputError):
@@ -87,13 +91,14 @@ def _of_result(path: Path, images: list[tuple[ImageSource, Path | None]]) -> Cal
 
 
 def _images_under(workspace: Workspace, frame: Frame) -> list[tuple[ImageSource, Path | None]]:
-    """The likeliest first: those on show, and of those the nearest below the labels."""
+    """The likeliest first: those that the labels cover, on show, and nearest below them."""
     viewer = workspace.viewer
     height = viewer.layers.index(frame.layer)
 
     def distance(entry: Input) -> tuple[int, ...]:
         place = viewer.layers.index(entry.layer)
-        return not entry.layer.visible, -len(entry.layers), place > height, abs(place - height)
+        is_aside, is_hidden = not covers(frame.layer, entry), not entry.layer.visible
+        return is_aside, is_hidden, -len(entry.layers), place > height, abs(place - height)
 
     found = []
     for entry in sorted(workspace.inputs, key=distance):

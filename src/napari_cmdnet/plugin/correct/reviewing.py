@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from qtpy.QtCore import QTimer, Signal
+from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
 from napari_cmdnet.plugin.camera import bring_into_view
-from napari_cmdnet.plugin.controls import JobBar, Text, button, row
+from napari_cmdnet.plugin.controls import Text, button, row, single_shot
 from napari_cmdnet.plugin.correct.catalogue import APPROVE_KEY, BACK_KEY, NEXT_KEY
 from napari_cmdnet.plugin.correct.session import Session
+from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.tasks import Task
 
 if TYPE_CHECKING:
@@ -35,9 +36,7 @@ class Review(QWidget):
         layout.addLayout(row(self.back_button, self.next_button, self.approve_button))
         layout.addWidget(self.note)
         layout.addWidget(self.bar)
-        self._timer = QTimer(self)
-        self._timer.setSingleShot(True)
-        self._timer.timeout.connect(self._rescore)
+        self._timer = single_shot(self, self._rescore)
         self.follow(None)
 
     def follow(self, session: Session | None) -> None:

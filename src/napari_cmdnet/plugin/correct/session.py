@@ -13,7 +13,7 @@ from napari_cmdnet.lazy import Computed
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.mirror import Mirror
 from napari_cmdnet.plugin.correct.window import Window
-from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, Frame
+from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Session(QObject):
     changed = Signal(object)
     """A `Changed`, once the layer shows it."""
     refused = Signal(object)
-    """The `CmdnetError` that says why an edit was not made."""
+    """The exception that says why an edit was not made."""
     layers_changed = Signal()
 
     def __init__(self, workspace: Workspace, frame: Frame, corrections: "Corrections") -> None:
@@ -37,7 +37,6 @@ class Session(QObject):
         self._result = self.output.result if self.output else None
         self.window: Window | None = None
         self._mirror: Mirror | None = None
-        self._image: Frame | None = None
         if planes.is_in_memory(self.layer):
             self._mirror = Mirror(frame, corrections, Box.of(planes.shape_of(frame)), self._painted)
         corrections.changed.connect(self._show)
@@ -70,12 +69,6 @@ class Session(QObject):
         if (mirror := self._paintable) and not self.is_outdated:
             mirror.collect(everywhere)
 
-    def stay_on(self, image: Frame) -> None:
-        """Move with the image's layer, as a Segment output does."""
-        self._image = image
-        for name in TRANSFORM_EVENTS:
-            getattr(image.layer.events, name).connect(self._follow_image)
-
     def open_window(self) -> None:
         if not (self._mirror or self.window):
             self.window = Window(self.workspace.viewer, self.frame, self.corrections, self._painted)
@@ -93,7 +86,6 @@ class Session(QObject):
     def close(self) -> None:
         """Stop following. The corrections stay open."""
         self.collect()
-        self._image = None
         self.corrections.changed.disconnect(self._show)
         if self._mirror:
             self._mirror.close()
@@ -102,14 +94,10 @@ class Session(QObject):
     def _paintable(self) -> Mirror | None:
         return self.window.mirror if self.window else self._mirror
 
-    def _follow_image(self, event: object) -> None:
-        if self._image:
-            self._image.place(self.layer, self.corrections.grid.step)
-
     def _try(self, edit: "Callable[[Corrections], object]") -> bool:
         try:
             edit(self.corrections)
-        except CmdnetError as error:
+        except (CmdnetError, MemoryError) as error:
             self.refused.emit(error)
             return False
         return True

@@ -16,15 +16,16 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from napari.layers import Labels, Layer
-from napari.utils.notifications import show_error, show_info
 from qtpy.QtCore import QObject, Qt, Signal
 
-from napari_cmdnet.errors import CmdnetError, StorageError
+from napari_cmdnet.editing.saver import wait_for_saves
+from napari_cmdnet.errors import StorageError
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.offers import Offers
 from napari_cmdnet.plugin.correct.opening import Opening
 from napari_cmdnet.plugin.correct.session import Session
 from napari_cmdnet.plugin.inputs import OUTPUT
+from napari_cmdnet.plugin.notices import show_error, show_info
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.tasks import describe
 from napari_cmdnet.plugin.unsaved import UnsavedWarning
@@ -64,7 +65,7 @@ class Sessions(QObject):
         """What waits for the mouse button to be released, while it is down."""
         self._closing: list[Corrections] = []
         self._watched: dict[Layer, object] = {}
-        self._warning = UnsavedWarning(workspace, "corrections")
+        self._warning = UnsavedWarning(workspace, "corrections", self._save_now)
         self.offers = Offers(self)
         self._soon.connect(self._call, Qt.ConnectionType.QueuedConnection)
         workspace.outputs_changed.connect(self._outputs_changed)
@@ -179,10 +180,16 @@ class Sessions(QObject):
         self.changed.emit(session, changed)
         self.saving_changed.emit()
 
-    def _session_refused(self, error: CmdnetError) -> None:
+    def _session_refused(self, error: Exception) -> None:
         if isinstance(error, StorageError):
             show_error(describe(error))
         self.refused.emit(error)
+
+    def _save_now(self) -> str | None:
+        for session in self.all:
+            session.collect()
+        wait_for_saves()
+        return self.save_error
 
     def _report_saving(self) -> None:
         with suppress(RuntimeError):  # the window has closed, and the saver goes on without it
@@ -192,7 +199,8 @@ class Sessions(QObject):
         for corrections in [c for c in self._closing if c.is_saved]:
             self._closing.remove(corrections)
             corrections.close()
-            self._soon.emit(self.offers.search_again)
+            if corrections.entries:
+                self._soon.emit(self.offers.search_again)
         self._warning.show(self.save_error)
         self.saving_changed.emit()
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 from napari.layers import Labels
-from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QCheckBox, QPushButton
 
 from napari_cmdnet.errors import StorageError
-from napari_cmdnet.plugin.controls import Fold, JobBar, Panel, Text, button, form, row
+from napari_cmdnet.plugin.controls import Fold, Text, button, form, row, single_shot
 from napari_cmdnet.plugin.correct import catalogue, planes
 from napari_cmdnet.plugin.correct.catalogue import TOOLS, Tool
 from napari_cmdnet.plugin.correct.gestures import Gestures
@@ -21,7 +20,9 @@ from napari_cmdnet.plugin.correct.reviewing import Review
 from napari_cmdnet.plugin.correct.session import Session
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.correct.toolbox import Toolbox
+from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.labels_picker import LabelsPicker
+from napari_cmdnet.plugin.panel import Panel
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -53,8 +54,7 @@ class CorrectWidget(Panel):
             self._keys(), self._drawing, self._drawn, partial(self.toolbox.pick, None)
         )
         self._is_warm = False
-        self._reporter = QTimer(self)
-        self._reporter.setSingleShot(True)
+        self._reporter = single_shot(self, self._show_state)
         self._lay_out()
         self._connect()
 
@@ -86,7 +86,6 @@ class CorrectWidget(Panel):
     def _connect(self) -> None:
         sessions = self.sessions
         self.picker.refreshed.connect(self._refresh)
-        self._reporter.timeout.connect(self._show_state)
         for signal in (sessions.listed, sessions.offers.changed, self.workspace.inputs_changed):
             signal.connect(self.picker.refresh_soon)
         sessions.changed.connect(self._changed)
@@ -259,8 +258,6 @@ class CorrectWidget(Panel):
 
 
 def _warm_up(task: Task) -> None:
-    from napari_cmdnet.editing import approving, outlines, tools  # noqa: F401
-    from napari_cmdnet.geometry import Box
+    from napari_cmdnet.editing import approving, tools  # noqa: F401
 
     tools.warm_up()
-    outlines.traced(np.ones((2, 2), bool), Box(0, 0, 2, 2))

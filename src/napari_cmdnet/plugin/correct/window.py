@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Labels
-from qtpy.QtCore import QObject, QTimer
+from qtpy.QtCore import QObject
 
 from napari_cmdnet.geometry import Box
+from napari_cmdnet.plugin.controls import single_shot
 from napari_cmdnet.plugin.correct.mirror import Mirror
 from napari_cmdnet.plugin.inputs import OUTPUT
+from napari_cmdnet.plugin.layer_list import insert_unselected
 from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, Frame
 
 if TYPE_CHECKING:
@@ -34,7 +36,7 @@ class Window(QObject):
         self._viewer, self._frame, self._state = viewer, frame, state
         self.is_active = False
         self._is_stale = True
-        pyramid, selected = frame.layer, viewer.layers.selection.active
+        pyramid = frame.layer
         self.layer = Labels(
             frame.shaped(np.zeros((2, 2), np.uint32)),
             name=f"{pyramid.name} (zoomed in)",
@@ -43,13 +45,10 @@ class Window(QObject):
             **frame.transform(),
         )
         self._copy_looks(pyramid, self.layer)
-        viewer.layers.insert(viewer.layers.index(pyramid) + 1, self.layer)
-        viewer.layers.selection.active = selected
+        insert_unselected(viewer.layers, viewer.layers.index(pyramid) + 1, self.layer)
         own = Frame(self.layer, frame.axes[-self.layer.ndim :], (0,) * (self.layer.ndim - 2))
         self.mirror = Mirror(own, state, Box(0, 0, 0, 0), painted)
-        self._timer = QTimer(self)
-        self._timer.setSingleShot(True)
-        self._timer.timeout.connect(self.follow)
+        self._timer = single_shot(self, self.follow)
         for emitter, callback in self._links():
             emitter.connect(callback)
         self.follow()
