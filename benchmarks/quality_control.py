@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
-import PIL.ImageDraw
 from common import GLAS_PIXEL_SIZE, parser_for
 from scipy import ndimage
+from spoiling import inked
 
 from napari_cmdnet import measure, score, segment
 from napari_cmdnet.inference.monitor import Monitor
@@ -22,7 +22,6 @@ from napari_cmdnet.measuring.specimen import Specimen
 from napari_cmdnet.storage.folders import labelled_pairs
 from napari_cmdnet.storage.label_images import read_label_image
 
-PENS = {"green": (40, 130, 90), "blue": (40, 80, 180), "black": (35, 35, 40), "red": (210, 35, 45)}
 FAILED_DICE = 0.7
 
 
@@ -32,19 +31,6 @@ def blurred(pixels, rng):
     spoilt = pixels.copy()
     spoilt[:, :columns] = ndimage.gaussian_filter(pixels, (sigma, sigma, 0))[:, :columns]
     return spoilt, f"blur of {sigma:.1f} px over {columns / pixels.shape[1]:.0%}"
-
-
-def inked(pixels, rng):
-    """A translucent stroke, 50 to 125 µm wide, which absorbs light as ink does."""
-    pen, strength = rng.choice(list(PENS)), rng.uniform(0.6, 1)
-    stroke = PIL.Image.new("L", pixels.shape[1::-1])
-    path = (np.column_stack((np.linspace(0, 1, 4), rng.random(4))) * stroke.size).ravel().tolist()
-    PIL.ImageDraw.Draw(stroke).line(
-        path[: 2 * rng.integers(2, 5)], 255, rng.integers(80, 200), "curve"
-    )
-    cover = ndimage.gaussian_filter(np.array(stroke) / 255, 5)[..., None] * strength
-    spoilt = pixels * (np.array(PENS[pen]) / 255) ** cover
-    return spoilt.round().astype(np.uint8), f"{pen} ink at {strength:.0%}"
 
 
 def judged(pixels, name, device):

@@ -20,6 +20,7 @@ from napari_cmdnet.evaluation import Errors
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.measuring.measure import measure
 from napari_cmdnet.measuring.measurement import Measurement
+from napari_cmdnet.measuring.plane_rows import PlaneRows
 from napari_cmdnet.measuring.specimen import Specimen
 from napari_cmdnet.measuring.tables import Tables
 from napari_cmdnet.storage.notes import NamedRegion
@@ -143,7 +144,10 @@ def test_measuring_only_what_an_edit_touched_gives_the_same():
         corrections.apply(painted(corrections, box, label))
         measured = measured.updated(specimen(), changes[-1].labels, changes[-1].box)
         for live, afresh in zip(
-            *(vars(Tables.of(m)).values() for m in (measured, Measurement.of(specimen()))),
+            *(
+                vars(Tables.of([PlaneRows.of(m)])).values()
+                for m in (measured, Measurement.of(specimen()))
+            ),
             strict=True,
         ):
             pd.testing.assert_frame_equal(live, afresh)

@@ -11,7 +11,7 @@ from support.window import add_sample, canvas_of, click, on_canvas, press_segmen
 
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.measuring.measure import measure
-from napari_cmdnet.plugin.launch import add_layers
+from napari_cmdnet.plugin.layer_list import add_layers
 from napari_cmdnet.plugin.measure.widget import MeasureWidget
 from napari_cmdnet.plugin.named_regions import NamedRegions
 from napari_cmdnet.plugin.readers import read_layers

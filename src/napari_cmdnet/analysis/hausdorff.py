@@ -123,7 +123,7 @@ def _reach(
     return reach
 
 
-@njit(nogil=True, cache=True, inline="always")
+@njit(nogil=True, cache=True)
 def _near(objects: Objects, index: int, row: int, column: int, reach: int) -> tuple[int, int, int]:
     """The object's run that is nearest to a pixel, or any within `reach` of it.
 

@@ -1,6 +1,6 @@
 """Read labels of any size, a tile at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ MAX_SIDE = 1 << 20
 _MOST_THREADS = 8
 
 T = TypeVar("T")
+Tile = TypeVar("Tile")
 Report = Callable[[float], object]
 """Told the share of the work that is done. It stops the work by raising."""
 
@@ -32,7 +33,7 @@ def check_size(shape: Shape) -> None:
         )
 
 
-def over_tiles(work: Callable[[Box], T], tiles: list[Box], report: Report) -> list[T]:
+def over_tiles(work: Callable[[Tile], T], tiles: Sequence[Tile], report: Report) -> list[T]:
     pool = ThreadPoolExecutor(min(core_count(), _MOST_THREADS), "cmdnet-measure")
     results = []
     try:

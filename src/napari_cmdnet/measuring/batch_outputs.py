@@ -40,12 +40,13 @@ def write_geojson(path: Path, result: Result, provenance: Provenance) -> None:
 
 def write_csv(path: Path, result: Result, provenance: Provenance) -> None:
     """The last column has the run's record in its first row or, with no rows, in its heading."""
-    from napari_cmdnet.measuring.tables import Tables
+    from napari_cmdnet.measuring.plane_rows import PlaneRows
+    from napari_cmdnet.measuring.tables import objects_table
 
-    table = Tables.joined(
-        [Tables.of(measured) for measured in _measured(result, provenance)]
-    ).objects
-    record = provenance.model_dump_json(exclude={"notes": {"regions", "tissue", "values"}})
+    table = objects_table([PlaneRows.of(measured) for measured in _measured(result, provenance)])
+    stored = provenance.seen_from(path)
+    table["image_path"] = stored.notes.image_path or ""
+    record = stored.model_dump_json(exclude={"notes": {"regions", "tissue", "values"}})
     cells = [record, *[""] * len(table)][: len(table)]
     write_table(path, table.assign(**{_RECORD + ("" if cells else record): cells}))
 

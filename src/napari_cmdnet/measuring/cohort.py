@@ -1,5 +1,6 @@
 """Find what there is to measure in a project or a folder of results. Each is opened in its turn."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from napari_cmdnet.analysis.tiles import TILE
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.editing.saver import wait_for_saves
 from napari_cmdnet.errors import CmdnetError, InputError, StorageError
+from napari_cmdnet.geometry import Box, Shape
 from napari_cmdnet.images.image import Image, as_image
 from napari_cmdnet.imports import import_labels
 from napari_cmdnet.inference.segmentation import open_result
@@ -25,6 +28,8 @@ from napari_cmdnet.storage.label_tiff import tiff_record
 from napari_cmdnet.storage.project import SUBJECT, Project, Subject, is_project, read_record
 from napari_cmdnet.storage.provenance import KEY, Provenance, parse_provenance
 
+_DAMAGED = "{} is damaged, or was saved by another program."
+
 
 class Member(NamedTuple):
     image: Path
@@ -33,6 +38,8 @@ class Member(NamedTuple):
     objects: str
     place: Path
     open: Callable[[], list[Specimen]]
+    is_small: bool = False
+    """Whether several such fit in memory at once."""
 
 
 @dataclass
@@ -59,7 +66,7 @@ class Cohort:
         path = path.expanduser().absolute()
         for folder in (path, project, images):
             if folder and not folder.expanduser().exists():
-                raise InputError(f"There is no folder {folder}.")
+                raise InputError(f"There is no folder or result {folder}.")
         wait_for_saves()
         in_project = is_project(path) or (not results_in(path) and (path / "results").is_dir())
         chosen = Project.at(path if in_project else project)
@@ -98,11 +105,14 @@ class Cohort:
                 continue
             opener = partial(self._open_corrected, folder)
             image = _path_of(subject.name, subject.path)
-            yield Member(image, subject.identity, subject.objects, folder, opener)
+            yield Member(
+                image, subject.identity, subject.objects, folder, opener, _is_small(subject.shape)
+            )
 
     def _results(self, folder: Path) -> Iterator[Member]:
         """The latest first but, in a project, whole slides before parts of them."""
         found = []
+        self.failures += map(_DAMAGED.format, _without_record(folder))
         for path in results_in(folder):
             try:
                 if provenance := self._provenance(path):
@@ -115,7 +125,9 @@ class Cohort:
             if runs.setdefault((run.digest, run.image), path) == path:  # not its other format
                 image = _path_of(run.image, run.notes.image_path)
                 opener = partial(self._open_result, path, run)
-                yield Member(image, run.image_identity, run.objects, path, opener)
+                yield Member(
+                    image, run.image_identity, run.objects, path, opener, _is_small(run.image_shape)
+                )
 
     def _provenance(self, path: Path) -> Provenance | None:
         if path.suffix == zarr_result.PARTIAL:
@@ -123,7 +135,7 @@ class Cohort:
         elif path.is_dir():
             return open_result(path).provenance
         elif not export_record(record := tiff_record(path), path):
-            raise StorageError(f"{path} is damaged, or was saved by another program.")
+            raise StorageError(_DAMAGED.format(path))
         elif KEY in record:
             return parse_provenance(record[KEY], path)
         else:
@@ -170,6 +182,20 @@ class Cohort:
                 ).identity == specimen.identity:
                     return path, image
         return None, None
+
+
+def _without_record(folder: Path) -> Iterator[Path]:
+    """Results that can only be known by their folders, since they have lost their metadata."""
+    for path in (folder, *folder.glob("[!.]*.[zZ][aA][rR][rR]")):
+        if (path / "labels/objects/0/c").is_dir():
+            try:
+                json.loads((path / "zarr.json").read_bytes())
+            except (OSError, ValueError):
+                yield path
+
+
+def _is_small(shape: Shape) -> bool:
+    return Box.of(shape).area <= TILE**2
 
 
 def _path_of(name: str, path: str | None) -> Path:

@@ -1,5 +1,6 @@
 """`measure`, for Python."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,17 +13,22 @@ import numpy as np
 from napari_cmdnet.editing.state import State
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.exports import Result
-from napari_cmdnet.images.pixel_size import PixelSize, given
+from napari_cmdnet.images.pixel_size import given
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.regions import checked_polygon
-from napari_cmdnet.measuring.cohort import Cohort
+from napari_cmdnet.measuring.cohort import Cohort, Member
+from napari_cmdnet.measuring.description import Description
+from napari_cmdnet.measuring.groups import in_groups
 from napari_cmdnet.measuring.measurement import Measurement
+from napari_cmdnet.measuring.plane_rows import PlaneRows
 from napari_cmdnet.measuring.specimen import Specimen
 from napari_cmdnet.measuring.tables import Tables
-from napari_cmdnet.storage.manifest import Manifest, read_manifest
+from napari_cmdnet.measuring.zones import regions_in
+from napari_cmdnet.storage.manifest import read_manifest
 from napari_cmdnet.storage.notes import NamedRegion
-from napari_cmdnet.storage.region_files import Regions, read_regions
+from napari_cmdnet.storage.region_files import Regions
 
+MAX_PLANES = 100_000
 PathLike = str | os.PathLike[str]
 
 
@@ -56,56 +62,39 @@ def measure(
     own_regions = regions is None and ignore is None
     polygons = () if isinstance(regions, str | os.PathLike) else _named(regions, "Region")
     polygons += _named(ignore, "Ignore", ignore=True)
-    if isinstance(source, str | os.PathLike):
+    if is_cohort := isinstance(source, str | os.PathLike):
         saved, moved = (None if folder is None else Path(folder) for folder in (project, images))
         cohort = Cohort.at(Path(source), saved, moved, own_regions)
         if cohort.failures:
             raise InputError(cohort.failures[0])
-        groups = [(member.image, member.open) for member in cohort.members]
-        doubts = cohort.warnings
+        members, doubts = cohort.members, cohort.warnings
     else:
         planes = _specimens(source)
-        groups, doubts = [(planes[0].path or Path(planes[0].name), lambda: planes)], []
-    if sheet:
-        doubts += sheet.mismatches(
-            [image for image, _ in groups], isinstance(source, str | os.PathLike)
+        image = planes[0].path or Path(planes[0].name)
+        members, doubts = (
+            [Member(image, planes[0].identity, planes[0].objects, image, lambda: planes)],
+            [],
         )
-    parts = []
-    for index, (image, opened) in enumerate(groups):
-        for specimen in opened():
+    description = Description([member.image for member in members], size, sheet, is_cohort)
+
+    def measured(member: Member, part: Monitor) -> list[PlaneRows]:
+        rows = []
+        for specimen in member.open():
             if isinstance(regions, str | os.PathLike):
-                specimen = replace(specimen, regions=_in_file(Path(regions), specimen) + polygons)
+                in_file = regions_in(Path(regions), specimen.image_shape)
+                specimen = replace(specimen, regions=in_file + polygons)
             elif not own_regions:
                 specimen = replace(specimen, regions=polygons)
-            specimen = described(specimen, image, size, sheet, doubts)
-            part = monitor.part(index / len(groups), 1 / len(groups))
-            parts.append(Tables.of(Measurement.of(specimen, part)))
-    for doubt in dict.fromkeys(doubts):
+            specimen = description.applied(specimen, member.image)
+            rows.append(PlaneRows.of(Measurement.of(specimen, part)))
+        return rows
+
+    groups = in_groups(members, measured, monitor)
+    parts = [rows for group in groups for _, own in group for rows in own]
+    tables = Tables.of(parts)
+    for doubt in doubts + description.doubts(tables.images):
         warnings.warn(doubt, stacklevel=2)
-    return Tables.joined(parts)
-
-
-def described(
-    specimen: Specimen,
-    image: Path,
-    pixel_size: PixelSize | None,
-    manifest: Manifest | None,
-    doubts: list[str],
-) -> Specimen:
-    """With what the user says of it. Adds to `doubts` if that is not how it was segmented."""
-    specimen = specimen.sized(pixel_size, "given")
-    if manifest:
-        row = manifest.row_for(image)
-        columns = row.columns if row else dict.fromkeys(manifest.columns, "")
-        specimen = replace(specimen, columns=columns)
-        specimen = specimen.sized(row.pixel_size if row else None, "manifest")
-    used, size = specimen.runs[0].pixel_size if specimen.runs else None, specimen.pixel_size
-    if used and size and not np.allclose(used, size, rtol=0.02):
-        doubts.append(
-            f"{specimen.name} is measured at {size[1]:g} µm per pixel, but was segmented at "
-            f"{used[1]:g}. If that was wrong, segment it again."
-        )
-    return specimen
+    return tables
 
 
 def _specimens(source: Any) -> list[Specimen]:
@@ -122,6 +111,8 @@ def _specimens(source: Any) -> list[Specimen]:
         raise InputError(
             f"An array of shape {shape} is not labels. Give one plane, or a stack of planes."
         )
+    if math.prod(shape[:-2]) > MAX_PLANES:
+        raise InputError(f"An array of shape {shape} is past the limit of {MAX_PLANES:,} planes.")
     return [
         Specimen("labels", [source[index] if index else source], shape[-2:], plane=index)
         for index in np.ndindex(shape[:-2])
@@ -136,9 +127,3 @@ def _named(polygons: Any, word: str, ignore: bool = False) -> Regions:
         NamedRegion(name=str(name), vertices=checked_polygon(polygon).tolist(), ignore=ignore)
         for name, polygon in polygons.items()
     )
-
-
-def _in_file(path: Path, specimen: Specimen) -> Regions:
-    if not (regions := read_regions(path.expanduser(), specimen.image_shape)):
-        raise InputError(f"{path} has no regions: only annotations with an area count.")
-    return regions

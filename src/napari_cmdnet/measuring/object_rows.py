@@ -17,6 +17,13 @@ IN_MICRONS = ("area_um2", *(f"{name}_um" for name in LENGTHS))
 IN_PIXELS = ("area_px", *(f"{name}_px" for name in LENGTHS))
 RATIOS = ("circularity", "solidity", "confidence")
 
+Columns = dict[str, NDArray[Any]]
+
+
+def as_table(columns: Columns) -> pd.DataFrame:
+    text = {name: pd.Series(columns[name], dtype=str) for name in ("class", "region")}
+    return pd.DataFrame(columns | text, copy=False)
+
 
 class ObjectRows:
     def __init__(self, measured: Measurement) -> None:
@@ -32,52 +39,60 @@ class ObjectRows:
 
         in_pixels = scaled = shapes.shapes(found, grid.step)
         gaps = shapes.nearest_neighbour(centres)
-        in_microns: tuple[Any, ...] = (np.nan,) * len(IN_MICRONS)
+        in_microns: tuple[Any, ...] = tuple(np.full((len(IN_MICRONS), len(found)), np.nan))
         if size:
             scaled = shapes.shapes(found, (size[0] * grid.step[0], size[1] * grid.step[1]))
             is_square = size[0] == size[1]
             apart = gaps * size[0] if is_square else shapes.nearest_neighbour(centres * size)
             in_microns = (*scaled[:4], apart, rate * np.mean(size))
-        categories, approved, corrected = _said(specimen, found.labels, centres)
-        self.table = pd.DataFrame(
-            {
-                "label": found.labels,
-                "class": categories,
-                "region": _region_names(list(zones.named), self.counted[1:], len(found)),
-                "counted": self.counted[0],
-                "cut_by_edge": shapes.cut_by_edge(found, grid.shape),
-                "approved": approved,
-                "corrected": corrected,
-                "x_px": centres[:, 1],
-                "y_px": centres[:, 0],
-                **dict(zip(IN_MICRONS, in_microns, strict=True)),
-                **dict(zip(RATIOS, (scaled.circularity, scaled.solidity, confidence), strict=True)),
-                **dict(zip(IN_PIXELS, (*in_pixels[:4], gaps, rate), strict=True)),
-            }
+        self.classes, self.class_numbers, approved, corrected = _said(
+            specimen, found.labels, centres
         )
+        self.columns: Columns = {
+            "label": found.labels.copy(),
+            "class": np.array(["", *self.classes], object)[self.class_numbers],
+            "region": _region_names(list(zones.named), self.counted[1:], len(found)),
+            "counted": self.counted[0],
+            "cut_by_edge": shapes.cut_by_edge(found, grid.shape),
+            "approved": approved,
+            "corrected": corrected,
+            "x_px": centres[:, 1],
+            "y_px": centres[:, 0],
+            **dict(zip(IN_MICRONS, in_microns, strict=True)),
+            **dict(zip(RATIOS, (scaled.circularity, scaled.solidity, confidence), strict=True)),
+            **dict(zip(IN_PIXELS, (*in_pixels[:4], gaps, rate), strict=True)),
+        }
 
     @property
+    def table(self) -> pd.DataFrame:
+        return as_table(self.columns)
+
+    @cached_property
     def measures(self) -> list[str]:
         """The columns of sizes and shapes that have values, in µm if they can be."""
         sizes = IN_MICRONS if self.specimen.pixel_size else IN_PIXELS
-        lacking = {name for name in (sizes[-1], "confidence") if self.table[name].isna().all()}
+        lacking = {name for name in (sizes[-1], "confidence") if np.isnan(self.columns[name]).all()}
         return [name for name in (*sizes[:-1], *RATIOS, sizes[-1]) if name not in lacking]
 
-    @cached_property
-    def classes(self) -> list[str]:
-        return sorted(set(self.table["class"].unique()) - {""})
+    @property
+    def review(self) -> str:
+        state, approved = self.specimen.state, self.columns["approved"]
+        if approved.all() and (len(approved) or (state and state.regions)):
+            return "approved"
+        return "partly reviewed" if self.specimen.is_edited else "unreviewed"
 
     @cached_property
     def confidence(self) -> float:
         """The mean over the pixels of all objects that have one."""
-        values, areas = self.table[["confidence", "area_px"]].dropna().to_numpy().T
-        return float(np.average(values, weights=areas)) if len(values) else np.nan
+        values, areas = self.columns["confidence"], self.columns["area_px"]
+        known = ~np.isnan(values)
+        return float(np.average(values[known], weights=areas[known])) if known.any() else np.nan
 
     def by_label(self) -> dict[int, dict[str, float]]:
         """For a format that keeps numbers with each outline."""
         names = [*self.measures, "counted", "cut_by_edge", "approved"]
-        rows = self.table[names].to_numpy(float).round(4).tolist()
-        labels = self.table["label"].tolist()
+        rows = np.column_stack([self.columns[name] for name in names]).round(4).tolist()
+        labels = self.columns["label"].tolist()
         return {n: dict(zip(names, row, strict=True)) for n, row in zip(labels, rows, strict=True)}
 
 
@@ -97,22 +112,29 @@ def _model_values(
 
 def _said(
     specimen: Specimen, labels: NDArray[np.int64], centres: shapes.Values
-) -> tuple[Any, NDArray[np.bool_], NDArray[np.bool_]]:
-    """Each object's class, and whether the user has approved it and corrected it."""
-    categories = np.full(len(labels), "", object)
+) -> tuple[list[str], NDArray[np.intp], NDArray[np.bool_], NDArray[np.bool_]]:
+    """The classes, each object's among them from 1, and whether it is approved and corrected."""
+    numbers, classes = np.zeros(len(labels), np.intp), []
     approved, corrected = np.zeros((2, len(labels)), bool)
     if state := specimen.state:
-        for label, gland in state.glands.items():
-            if (at := np.searchsorted(labels, label)) < len(labels) and labels[at] == label:
-                categories[at] = gland.category
-                approved[at], corrected[at] = gland.approved, gland.corrected
+        known = np.fromiter(state.glands, np.int64)
+        _, rows, listed = np.intersect1d(labels, known, assume_unique=True, return_indices=True)
+        glands = [state.glands[label] for label in known[listed].tolist()]
+        classes = sorted({gland.category for gland in glands} - {""})
+        number_of = {name: number for number, name in enumerate(["", *classes])}
+        numbers[rows] = [number_of[gland.category] for gland in glands]
+        approved[rows] = [gland.approved for gland in glands]
+        corrected[rows] = [gland.corrected for gland in glands]
         if state.regions:
             approved |= state.in_approved_region((centres + 0.5) / state.grid.step - 0.5)
-    return pd.array(categories, "str"), approved, corrected
+    return classes, numbers, approved, corrected
 
 
-def _region_names(names: list[str], members: list[NDArray[np.bool_]], count: int) -> Any:
-    text = np.full(count, "", object)
+def _region_names(names: list[str], members: list[NDArray[np.bool_]], count: int) -> NDArray[Any]:
+    """Each combination of regions is put into words once."""
+    texts, numbers = [""], np.zeros(count, np.intp)
     for name, inside in zip(names, members, strict=True):
-        text[inside] = [f"{earlier}; {name}" if earlier else name for earlier in text[inside]]
-    return pd.array(text, "str")
+        earlier, places = np.unique(numbers[inside], return_inverse=True)
+        numbers[inside] = len(texts) + places
+        texts += [f"{texts[number]}; {name}" if number else name for number in earlier]
+    return np.array(texts, object)[numbers]

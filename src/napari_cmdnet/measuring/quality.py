@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from napari_cmdnet.analysis import artefacts
 from napari_cmdnet.analysis.overview import Overview, colours_at, shape_at
 from napari_cmdnet.analysis.tiles import nearest
+from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.measuring.measurement import Measurement
 from napari_cmdnet.measuring.object_rows import ObjectRows
-from napari_cmdnet.measuring.tables import review_of
 from napari_cmdnet.measuring.thumbnail import thumbnail
 
 # As `benchmarks/quality_control.py --fit` sets them, on GlaS train.
@@ -41,6 +41,8 @@ class Verdict:
     ink: float
     """In mm²."""
     has_image: bool
+    damage: str
+    """Why an image that was found could not be read."""
     picture: bytes
     """JPEG."""
 
@@ -71,20 +73,24 @@ class Verdict:
 def judge(measured: Measurement, rows: ObjectRows, monitor: Monitor) -> Verdict:
     specimen = measured.specimen
     source = specimen.source and replace(specimen.source, pixel_size=specimen.pixel_size)
-    sharpness = ink = np.nan
-    if source and (overview := Overview(source)).is_brightfield:
-        analysed = measured.zones.mask(specimen.grid.shape, overview.colours.shape[:2])
-        sharpness, ink = signs(source, overview, analysed, monitor)
+    sharpness, ink, damage = np.nan, np.nan, ""
+    try:
+        if source and (overview := Overview(source)).is_brightfield:
+            analysed = measured.zones.mask(specimen.grid.shape, overview.colours.shape[:2])
+            sharpness, ink = signs(source, overview, analysed, monitor)
+    except InputError as error:
+        damage = str(error)
     return Verdict(
         " ".join([specimen.name, *(f"plane {index}" for index in specimen.plane)]),
         specimen.objects,
-        int(rows.table["counted"].sum()),
-        len(rows.table),
-        review_of(rows),
+        int(rows.columns["counted"].sum()),
+        len(rows.columns["label"]),
+        rows.review,
         rows.confidence,
         sharpness,
         ink,
         source is not None,
+        damage,
         thumbnail(measured),
     )
 

@@ -9,6 +9,7 @@ from napari_cmdnet.errors import StorageError
 from napari_cmdnet.files import replacing, writing
 from napari_cmdnet.measuring import quality
 from napari_cmdnet.measuring.quality import Verdict
+from napari_cmdnet.wording import counted
 
 NAME = "quality.html"
 _START = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="napari-cmdnet">\n'
@@ -42,11 +43,12 @@ def check_replaceable(path: Path) -> None:
 
 def write_page(path: Path, verdicts: list[Verdict], failures: list[str]) -> None:
     flagged = sum(bool(verdict.flags) for verdict in verdicts)
+    images = counted(len(verdicts), "images")
     with (
         replacing(path) as temporary,
         temporary.open("w", encoding="utf-8", errors="replace") as file,
     ):
-        file.write(f"{_START}{_HEAD}<h1>{flagged} of {len(verdicts)} images flagged</h1>\n")
+        file.write(f"{_START}{_HEAD}<h1>{flagged:,} of {images} flagged</h1>\n")
         file.write(
             "<p>The most doubtful come first. Objects are green; what was not analysed is grey. "
             f"An image is flagged for confidence below {quality.LEAST_CONFIDENCE} "
@@ -73,6 +75,8 @@ def _card(verdict: Verdict) -> str:
     ]
     if not verdict.has_image:
         signs.append("image not found, so not checked for blur and ink")
+    elif verdict.damage:
+        signs.append("image damaged, so not checked for blur and ink")
     flags = " ".join(f"<mark>{flag}</mark>" for flag in verdict.flags)
     picture, name = base64.b64encode(verdict.picture).decode(), escape(verdict.name)
     counts = f"{verdict.objects}: {verdict.count:,} counted, {verdict.visible:,} visible"

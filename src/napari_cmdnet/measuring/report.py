@@ -1,21 +1,32 @@
-"""Write the tables and the quality page of a cohort, one image at a time."""
+"""Write the tables and the quality page of a cohort, a few images at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from napari_cmdnet.errors import Cancelled, CmdnetError, InputError
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.measuring import quality_page
-from napari_cmdnet.measuring.cohort import Cohort
-from napari_cmdnet.measuring.measure import described
+from napari_cmdnet.measuring.cohort import Cohort, Member
+from napari_cmdnet.measuring.description import Description
+from napari_cmdnet.measuring.groups import in_groups
 from napari_cmdnet.measuring.measurement import Measurement
 from napari_cmdnet.measuring.object_rows import ObjectRows
+from napari_cmdnet.measuring.plane_rows import PlaneRows
 from napari_cmdnet.measuring.quality import Verdict, judge
-from napari_cmdnet.measuring.tables import IMAGES, REGIONS, Tables, check_replaceable, objects_path
+from napari_cmdnet.measuring.specimen import Specimen
+from napari_cmdnet.measuring.tables import (
+    IMAGES,
+    REGIONS,
+    Tables,
+    check_replaceable,
+    objects_path,
+    objects_table,
+)
 from napari_cmdnet.storage.manifest import Manifest
 from napari_cmdnet.storage.spreadsheet import table_writer
+from napari_cmdnet.wording import counted
 
 
 @dataclass(frozen=True)
@@ -28,12 +39,13 @@ class Report:
 
     def __str__(self) -> str:
         images = self.tables.images
-        kinds = " and ".join(images["objects"].unique())
-        parts = [f"{len(images)} measured", f"{len(self.failures)} failed"]
+        parts = [f"{len(images):,} measured", f"{len(self.failures):,} failed"]
         if "flags" in images:
-            parts.append(f"{(images['flags'] != '').sum()} flagged")
+            parts.append(f"{(images['flags'] != '').sum():,} flagged")
+        totals = images.groupby("objects")["count"].sum().items()
+        counts = " and ".join(counted(count, str(objects)) for objects, count in totals)
         names = ", ".join(path.name for path in self.files)
-        return f"{', '.join(parts)}; {images['count'].sum():,} {kinds} counted -> {names}"
+        return f"{', '.join(parts)}; {counts} counted -> {names}"
 
 
 def write_report(
@@ -51,51 +63,67 @@ def write_report(
     check_replaceable(path, out / IMAGES, out / REGIONS)
     if quality:
         quality_page.check_replaceable(page)
-    doubts, failures = list(cohort.warnings), list(cohort.failures)
-    doubts += manifest.mismatches([member.image for member in members]) if manifest else []
-    parts: list[Tables] = []
+    description = Description([member.image for member in members], pixel_size, manifest)
+    failures = list(cohort.failures)
+    planes: list[PlaneRows] = []
     verdicts: list[Verdict] = []
+
+    def measured(member: Member, part: Monitor) -> list[tuple[PlaneRows, Verdict | None]] | str:
+        try:
+            specimens = [description.applied(one, member.image) for one in member.open()]
+            return [_measured(specimen, quality, part) for specimen in specimens]
+        except Cancelled:
+            raise
+        except (CmdnetError, MemoryError) as error:
+            return f"{member.image.name}: {str(error) or 'Out of memory.'}"
+
     with table_writer(path) as add:
-        for index, member in enumerate(members):
-            part, planes = monitor.part(index / len(members), 1 / len(members)), []
-            try:
-                for specimen in member.open():
-                    specimen = described(specimen, member.image, pixel_size, manifest, doubts)
-                    planes.append(_tables(Measurement.of(specimen, part), quality, part))
-            except Cancelled:
-                raise
-            except CmdnetError as error:
-                failures.append(f"{member.image.name}: {error}")
-                continue
-            for tables, verdict in planes:
-                add(tables.objects)
-                parts.append(replace(tables, objects=tables.objects[:0].copy()))
-                verdicts += [verdict] if verdict else []
-            count, visible = (
-                sum(tables.images[column].sum() for tables, _ in planes)
-                for column in ("count", "visible_count")
-            )
-            review = planes[0][0].images["review"][0]
-            tell(
-                f"{member.image.name}: {count:,} counted of {visible:,} {member.objects}, {review}"
-            )
-        if not parts:
+        for group in in_groups(members, measured, monitor):
+            fresh = []
+            for member, outcome in group:
+                if isinstance(outcome, str):
+                    failures.append(outcome)
+                    continue
+                fresh += (own := [rows for rows, _ in outcome])
+                verdicts += [verdict for _, verdict in outcome if verdict]
+                tell(_in_words(member, own))
+            if fresh:
+                add(objects_table(fresh))
+                planes += map(PlaneRows.without_objects, fresh)
+        if not planes:
             raise InputError(f"Nothing could be measured. {failures[0]}")
-    tables = Tables.joined(parts)
+    tables = Tables.of(planes)
     files = [path, *tables.save_summaries(out / IMAGES, out / REGIONS)]
+    if quality:
+        quality_page.write_page(page, verdicts, failures)
+    doubts = [*cohort.warnings, *description.doubts(tables.images), *_unchecked(verdicts)]
+    return Report(files + [page] * quality, tables, doubts, failures)
+
+
+def _measured(
+    specimen: Specimen, quality: bool, monitor: Monitor
+) -> tuple[PlaneRows, Verdict | None]:
+    measured = Measurement.of(specimen, monitor)
+    rows = ObjectRows(measured)
+    verdict = judge(measured, rows, monitor) if quality else None
+    return PlaneRows.of(measured, rows, verdict.columns() if verdict else {}), verdict
+
+
+def _in_words(member: Member, planes: list[PlaneRows]) -> str:
+    count, visible = (sum(rows.image[n] for rows in planes) for n in ("count", "visible_count"))
+    review = planes[0].last["review"]
+    return f"{member.image.name}: {count:,} counted of {counted(visible, member.objects)}, {review}"
+
+
+def _unchecked(verdicts: list[Verdict]) -> list[str]:
+    doubts = [
+        f"{verdict.name} is not checked for blur and ink. {verdict.damage}"
+        for verdict in verdicts
+        if verdict.damage
+    ]
     if lost := sum(not verdict.has_image for verdict in verdicts):
         doubts.append(
             f"{lost} of the images cannot be found, so they are not checked for blur and ink. "
             "Say where they are now (--images on the command line)."
         )
-    if quality:
-        quality_page.write_page(page, verdicts, failures)
-    return Report(files + [page] * quality, tables, list(dict.fromkeys(doubts)), failures)
-
-
-def _tables(
-    measured: Measurement, quality: bool, monitor: Monitor
-) -> tuple[Tables, Verdict | None]:
-    rows = ObjectRows(measured)
-    verdict = judge(measured, rows, monitor) if quality else None
-    return Tables.of(measured, rows, verdict.columns() if verdict else {}), verdict
+    return doubts

@@ -1,27 +1,22 @@
-"""The tables of objects, images and regions, each row with where it came from."""
+"""The tables of objects, images and regions, and their files."""
 
 import csv
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from napari_cmdnet.errors import StorageError
-from napari_cmdnet.measuring.measurement import Measurement
-from napari_cmdnet.measuring.object_rows import ObjectRows
-from napari_cmdnet.measuring.summaries import CLASS_COUNT, summaries
-from napari_cmdnet.storage.provenance import Provenance
+from napari_cmdnet.measuring.object_rows import as_table
+from napari_cmdnet.measuring.plane_rows import VERSION_COLUMN, PlaneRows, Row
+from napari_cmdnet.measuring.summaries import CLASS_COUNT
 from napari_cmdnet.storage.spreadsheet import ENCODING, write_table
+from napari_cmdnet.wording import counted
 
-FORMAT_VERSION = 1
-VERSION_COLUMN = "cmdnet_table_version"
 IMAGES, REGIONS = "images.csv", "regions.csv"
-_SOFTWARE = f"napari-cmdnet {version('napari-cmdnet')}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,41 +27,9 @@ class Tables:
     """A row for each named region of each image."""
 
     @classmethod
-    def of(
-        cls,
-        measured: Measurement,
-        rows: ObjectRows | None = None,
-        checks: Mapping[str, Any] | None = None,
-    ) -> "Tables":
-        """`checks` are more columns for the image."""
-        specimen, rows = measured.specimen, rows or ObjectRows(measured)
-        image, *regions = summaries(measured, rows)
-        image |= checks or {}
-        origin = _origin(measured, rows)
-        taken = {"image", "plane", *origin, *image, *rows.table}
-        before = {
-            "image": specimen.name,
-            "plane": " ".join(map(str, specimen.plane)),
-            **{
-                f"manifest_{name}" if name in taken or name.startswith(CLASS_COUNT) else name: value
-                for name, value in specimen.columns.items()
-            },
-        }
-
-        def framed(table: pd.DataFrame) -> pd.DataFrame:
-            first, last = (pd.DataFrame(part, table.index) for part in (before, origin))
-            return pd.concat([first, table, last], axis=1)
-
-        by_region = pd.DataFrame(regions) if regions else pd.DataFrame(columns=["region"])
-        return cls(framed(rows.table), framed(pd.DataFrame([image])), framed(by_region))
-
-    @classmethod
-    def joined(cls, parts: Sequence["Tables"]) -> "Tables":
-        objects, images, regions = (
-            _stacked([getattr(part, name) for part in parts])
-            for name in ("objects", "images", "regions")
-        )
-        return cls(objects, images, regions)
+    def of(cls, planes: Sequence[PlaneRows]) -> "Tables":
+        images, regions = [[plane.image] for plane in planes], [plane.regions for plane in planes]
+        return cls(objects_table(planes), _summary(planes, images), _summary(planes, regions))
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """As `cmdnet measure` does. Returns the files."""
@@ -93,7 +56,7 @@ class Tables:
         return list(tables)
 
     def __repr__(self) -> str:
-        counts = (f"{len(table):,} {name}" for name, table in vars(self).items())
+        counts = (counted(len(table), name) for name, table in vars(self).items())
         return f"<Tables: {', '.join(counts)}>"
 
 
@@ -115,48 +78,28 @@ def check_replaceable(*paths: Path) -> None:
             )
 
 
-def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:
-    """Images differ in their classes, and have none of those that they lack."""
-    table = pd.concat([t for t in tables if len(t)] or tables[:1], ignore_index=True)
-    classes = sorted(name for name in table if name.startswith(CLASS_COUNT))
-    others = [name for name in table if name not in classes]
-    table[classes] = table[classes].fillna(0).astype(int)
-    origin = others.index("objects")
-    return table[[*others[:origin], *classes, *others[origin:]]]
-
-
-def _origin(measured: Measurement, rows: ObjectRows) -> dict[str, Any]:
-    specimen = measured.specimen
-    height, width = specimen.pixel_size or (np.nan, np.nan)
-
-    def of_runs(values: Any) -> str:
-        return " + ".join(dict.fromkeys(values))
-
-    return {
-        "objects": specimen.objects,
-        "model": of_runs(run.model for run in specimen.runs),
-        "model_sha256": of_runs(run.model_sha256 for run in specimen.runs),
-        "settings": of_runs(map(_settings, specimen.runs)),
-        "pixel_width_um": width,
-        "pixel_height_um": height,
-        "pixel_size_source": (specimen.pixel_size and specimen.pixel_size_source) or "unknown",
-        "review": review_of(rows),
-        "image_id": specimen.identity,
-        "image_path": str(specimen.path or ""),
-        "software": _SOFTWARE,
-        VERSION_COLUMN: FORMAT_VERSION,
+def objects_table(planes: Sequence[PlaneRows]) -> pd.DataFrame:
+    columns = {
+        name: np.concatenate([plane.objects[name] for plane in planes])
+        for name in planes[0].objects
     }
+    return _framed(planes, as_table(columns), [len(plane.objects["label"]) for plane in planes])
 
 
-def review_of(rows: ObjectRows) -> str:
-    state, approved = rows.specimen.state, rows.table["approved"]
-    if approved.all() and (len(approved) or (state and state.regions)):
-        return "approved"
-    return "partly reviewed" if rows.specimen.is_edited else "unreviewed"
+def _summary(planes: Sequence[PlaneRows], rows: list[list[Row]]) -> pd.DataFrame:
+    """Images differ in their classes, and have none of those that they lack."""
+    records = [row for own in rows for row in own]
+    table = pd.DataFrame(records) if records else pd.DataFrame(columns=["region"])
+    classes = sorted(name for name in table if name.startswith(CLASS_COUNT))
+    counts = table[classes].fillna(0).astype(int)
+    table = pd.concat([table.drop(columns=classes), counts], axis=1)
+    return _framed(planes, table, list(map(len, rows)))
 
 
-def _settings(run: Provenance) -> str:
-    settings = {**dict(run.labelling), "tta": run.tta, "precision": run.precision}
-    if run.pixel_size:
-        settings["pixel_size"] = "x".join(dict.fromkeys(f"{side:g}" for side in run.pixel_size))
-    return " ".join(f"{name}={value}" for name, value in settings.items())
+def _framed(planes: Sequence[PlaneRows], table: pd.DataFrame, counts: list[int]) -> pd.DataFrame:
+    owners = np.repeat(np.arange(len(planes)), counts)
+    first, last = (
+        pd.DataFrame(rows).take(owners).reset_index(drop=True)
+        for rows in ([plane.first for plane in planes], [plane.last for plane in planes])
+    )
+    return pd.concat([first, table, last], axis=1)

@@ -14,8 +14,8 @@ from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box, Shape
 from napari_cmdnet.measuring.measurement import Measurement
 
-SIDE = 512
-_OUTLINE, _BLANK = np.array([0, 230, 60]), 235
+SIDE = 384
+_OUTLINE, _BLANK = np.array([0, 230, 60], np.float32), 235
 
 
 def thumbnail(measured: Measurement) -> bytes:
@@ -25,7 +25,7 @@ def thumbnail(measured: Measurement) -> bytes:
     height, width = (max(round(side * scale), 1) for side in specimen.image_shape)
     colours = np.full((height, width, 3), _BLANK, np.float32)
     if specimen.source:
-        with suppress(InputError):  # a standardised image has no white to be shown against
+        with suppress(InputError):  # a damaged image, or a standardised one, which has no white
             colours = colours_at(specimen.source, (height, width))
     fine_enough = [a for a in specimen.levels if a.shape[1] >= width] or [specimen.levels[0]]
     labels = _sampled(fine_enough[-1], (height, width))
@@ -35,7 +35,7 @@ def thumbnail(measured: Measurement) -> bytes:
         marks[:-1] |= view[1:] != view[:-1]
     is_tiny = (edges & (labels > 0)).sum() > (labels > 0).sum() / 2
     strength = 0.55 * (labels > 0) if is_tiny else np.where(edges, 0.9, 0.1 * (labels > 0))
-    colours += strength[..., None] * (_OUTLINE - colours)
+    colours += strength.astype(np.float32)[..., None] * (_OUTLINE - colours)
     outside = ~measured.zones.mask(specimen.grid.shape, (height, width))
     colours[outside] = colours[outside].mean(1, keepdims=True) * 0.4 + 60
     file = io.BytesIO()

@@ -1,6 +1,7 @@
 """The pixels that are analysed, those of each named region, and how much of them is covered."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +10,23 @@ from numpy.typing import NDArray
 from napari_cmdnet import runs as rle
 from napari_cmdnet.analysis.tiles import nearest, read_labels
 from napari_cmdnet.editing import pixels
+from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box, Grid, Shape
 from napari_cmdnet.measuring.specimen import Specimen
 from napari_cmdnet.runs import ROW, Runs
 from napari_cmdnet.storage.drawings import Drawing
 from napari_cmdnet.storage.notes import Vertices
+from napari_cmdnet.storage.region_files import Regions, read_regions
 
 # So that no pixel centre lies on an edge, and regions that share an edge share no pixel.
 _NUDGE = np.sqrt([7, 5]) * 1e-5
+
+
+def regions_in(path: Path, image_shape: Shape) -> Regions:
+    """Of a file that the user has named, which must have some."""
+    if not (regions := read_regions(path.expanduser(), image_shape)):
+        raise InputError(f"{path} has no regions: only annotations with an area count.")
+    return regions
 
 
 class Cover(NamedTuple):
@@ -58,6 +68,8 @@ class Zones:
 
     def mask(self, shape: Shape, coarse: Shape) -> NDArray[np.bool_]:
         """The analysed part of labels of `shape`, in a picture of the shape `coarse`."""
+        if self.is_whole:
+            return np.ones(coarse, bool)
         rows, columns = nearest(Box.of(coarse), coarse, shape)
         return pixels.contains(
             self.analysed, np.stack(np.meshgrid(rows, columns, indexing="ij"), 2)

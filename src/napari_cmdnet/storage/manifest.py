@@ -4,9 +4,12 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.images.formats import stem_of
@@ -17,8 +20,15 @@ _FILE_HEADINGS = (
     *("file", "filename", "filepath", "path", "image", "imagename", "imagefile"),
     *("slide", "slidename", "name"),
 )
-_SIZE_HEADING = re.compile(r"pixelsize.*|mpp|(μm|um|microns?)(per)?(pixel|px)")
-_SIZE_UNIT = re.compile(r"\s*(μm|um|microns?)(\s*(/|per)\s*(px|pixel))?$")
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+_MICRONS = {"μm": 1, "um": 1, "micron": 1, "nm": 1e-3, "mm": 1e3}
+_UNIT = f"({'|'.join(_MICRONS)})s?"
+_SIZE_HEADING = re.compile(
+    rf"pixelsize(?!source).*|mpp[xy]?|{_UNIT}(per)?(pixel|px)|pixel(width|height)(in)?{_UNIT}"
+)
+_ONE_SIDE = re.compile(r"(?:pixelsize|mpp|pixel)(x|y|width|height)")
+_UNIT_AS_WORD = re.compile(rf"(?<![a-z]){_UNIT}(?![a-z])")
+_SIZE_UNIT = re.compile(rf"\s*{_UNIT}(\s*(/|per)\s*(px|pixel))?$")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
 _NOT_STATED = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 
@@ -38,25 +48,39 @@ class Manifest:
     rows: dict[str, Row]
     """By `_key` of the file."""
 
-    def row_for(self, image: Path) -> Row | None:
-        """The row that says most of the image's path, with or without its extension."""
-        folders = _key(str(image.parent)).split("/")
-        for first in range(len(folders) + 1):
-            for name in (image.name, stem_of(image)):
-                if row := self.rows.get("/".join([*folders[first:], _key(name)])):
-                    return row
-        # A path on another computer, or with other folders.
-        moved = [row for key, row in self.rows.items() if key.endswith(f"/{_key(image.name)}")]
-        return moved[0] if len(moved) == 1 else None
+    def rows_for(self, images: Sequence[Path]) -> list[Row | None]:
+        """For each image, the row that says most of its path, with or without its extension.
 
-    def mismatches(self, images: list[Path], is_whole_cohort: bool = True) -> list[str]:
-        """A sentence for the images without a row, and one for the rows without an image."""
-        found = [self.row_for(image) for image in images]
-        used = {row.line for row in found if row}
+        A row with other folders, as from another computer, goes only to the image it fits best.
+        """
+        by_name = defaultdict(list)
+        for key, row in self.rows.items():
+            *folders, name = key.split("/")
+            by_name[name].append((folders, row))
+        matches = [_best_match(image, by_name) for image in images]
+        claims = defaultdict(list)
+        for fit, row in filter(None, dict(zip(images, matches, strict=True)).values()):
+            claims[row.line].append(fit)
+
+        def is_its_own(fit: _Fit, row: Row) -> bool:
+            return fit.is_whole or sum(other >= fit for other in claims[row.line]) == 1
+
+        return [match[1] if match and is_its_own(*match) else None for match in matches]
+
+    def row_for(self, image: Path) -> Row | None:
+        return self.rows_for([image])[0]
+
+    def mismatches(self, images: Sequence[Path], is_whole_cohort: bool = True) -> list[str]:
+        """A sentence for the images without a row, and for rows without exactly one image."""
+        found = dict(zip(images, self.rows_for(images), strict=True))
+        uses = Counter(row.line for row in found.values() if row)
         lists = {
-            "has no row for": [i.name for i, row in zip(images, found, strict=True) if not row],
+            "has no row for": [image.name for image, row in found.items() if not row],
             "has rows that match no image:": [
-                row.file for row in self.rows.values() if is_whole_cohort and row.line not in used
+                row.file for row in self.rows.values() if is_whole_cohort and not uses[row.line]
+            ],
+            "has rows that match several images:": [
+                row.file for row in self.rows.values() if uses[row.line] > 1
             ],
         }
         return [
@@ -64,11 +88,32 @@ class Manifest:
         ]
 
 
+class _Fit(NamedTuple):
+    is_whole: bool
+    """Whether the image is in all the folders that the row names."""
+    folders: int
+    has_extension: bool
+
+
+def _best_match(
+    image: Path, by_name: Mapping[str, list[tuple[list[str], Row]]]
+) -> tuple[_Fit, Row] | None:
+    own, fits = _key(str(image.parent)).split("/")[::-1], []
+    for name in {image.name, stem_of(image)}:
+        for folders, row in by_name.get(_key(name), ()):
+            shared = len(list(takewhile(bool, map(str.__eq__, reversed(folders), own))))
+            fits.append((_Fit(shared == len(folders), shared, name == image.name), row))
+    fits.sort(key=lambda match: match[0], reverse=True)
+    return fits[0] if fits and not (fits[1:] and fits[1][0] == fits[0][0]) else None
+
+
 def read_manifest(path: Path) -> Manifest:
     path = path.expanduser()
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than a manifest may be, {MAX_BYTES >> 20} MB.")
+        if path.suffix.lower() in _WORKBOOKS:
+            raise InputError(f"{path} is a workbook. Save its sheet as 'CSV UTF-8'.")
         return _parsed(path, path.read_text("utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -81,9 +126,11 @@ def _parsed(path: Path, text: str) -> Manifest:
     plain = [_plain(heading) for heading in header]
     file_at = plain.index(next(name for name in _FILE_HEADINGS if name in plain))
     sizes_at = [at for at, name in enumerate(plain) if _SIZE_HEADING.fullmatch(name)]
+    sides = {_side(plain[at]): at for at in sizes_at}
     names = {at: "_".join(re.findall(r"\w+", cell.lower())) for at, cell in enumerate(header)}
     names = {at: name for at, name in names.items() if name and at not in (file_at, *sizes_at)}
-    if len(sizes_at) > 1 or len(set(names.values())) < len(names):
+    is_twice = len(sides) < len(sizes_at) or ("" in sides and len(sides) > 1)
+    if is_twice or len(set(names.values())) < len(names):
         raise InputError(f"{path}, line {first_line}: two columns have the same meaning. Keep one.")
     rows: dict[str, Row] = {}
     for line, cells in _lines(path, text, delimiter):
@@ -93,12 +140,14 @@ def _parsed(path: Path, text: str) -> Manifest:
         if any(cells[max(at for at, heading in enumerate(header) if heading) + 1 :]):
             raise InputError(
                 f"{where} has more cells than there are headings. Put a value that holds "
-                f"{delimiter!r} in quotes."
+                f"{delimiter!r} in quotes; from R, write it with row.names = FALSE."
             )
         if not cells[file_at]:
             raise InputError(f"{where} names no file in the column '{header[file_at]}'.")
         columns = {name: _value(cells[at], delimiter) for at, name in names.items()}
-        size = _pixel_size(cells[sizes_at[0]], where) if sizes_at else None
+        size = _pixel_size(
+            {s: _microns(cells[at], header[at], where) for s, at in sides.items()}, where
+        )
         row = Row(cells[file_at], columns, size, line)
         earlier = rows.setdefault(_key(row.file), row)
         if (earlier.columns, earlier.pixel_size) != (columns, size):
@@ -145,15 +194,32 @@ def _value(cell: str, delimiter: str) -> str:
     return cell.replace(",", ".") if delimiter == ";" and _DECIMAL_COMMA.fullmatch(cell) else cell
 
 
-def _pixel_size(cell: str, where: str) -> PixelSize | None:
-    if cell.casefold() in _NOT_STATED:
+def _side(heading: str) -> str:
+    """Of a heading for pixel sizes: "x", "y", or "" for both."""
+    match = _ONE_SIDE.match(heading)
+    return "" if not match else "x" if match[1] in ("x", "width") else "y"
+
+
+def _microns(cell: str, heading: str, where: str) -> float | None:
+    """The unit is the cell's, or else the heading's."""
+    if (text := cell.casefold()) in _NOT_STATED:
         return None
+    unit = _SIZE_UNIT.search(text) or _UNIT_AS_WORD.search(heading.casefold())
     try:
-        return given(float(_SIZE_UNIT.sub("", cell.casefold()).replace(",", ".")))
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
+        number = float(_SIZE_UNIT.sub("", text).replace(",", "."))
     except ValueError:
         raise InputError(f"{where}: '{cell}' is not a pixel size in µm, such as 0.5.") from None
+    return float(f"{number * _MICRONS[unit[1] if unit else 'um']:.9g}")
+
+
+def _pixel_size(sides: dict[str, float | None], where: str) -> PixelSize | None:
+    known = {side: size for side, size in sides.items() if size is not None}
+    if not known:
+        return None
+    try:
+        return given((known["y"], known["x"]) if len(known) > 1 else next(iter(known.values())))
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def _few(names: list[str]) -> str:

@@ -7,7 +7,8 @@ from qtpy.QtCore import QUrl
 from qtpy.QtGui import QDesktopServices
 from qtpy.QtWidgets import QFileDialog, QLineEdit
 
-from napari_cmdnet.plugin.controls import Choice, Fold, JobBar, button, row
+from napari_cmdnet.plugin.controls import Choice, Fold, button, row
+from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.plugin.workspace import Workspace
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QFileDialog, QLineEdit, QListWidget
 
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.plugin.controls import Fold, JobBar, button, row
+from napari_cmdnet.plugin.controls import Fold, button, row
 from napari_cmdnet.plugin.export_panel import Kind, ask_where_to_save
 from napari_cmdnet.plugin.inputs import Input
+from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.measure.live import LiveMeasurement
 from napari_cmdnet.plugin.measure.specimens import image_under
 from napari_cmdnet.plugin.measure.table import as_words
@@ -50,11 +50,9 @@ class RegionsFold(Fold):
         shape = image.image().shape
 
         def work(task: Task) -> region_files.Regions:
-            if not (regions := region_files.read_regions(path, shape)):
-                raise InputError(
-                    f"{path.name} has no regions: only annotations with an area count."
-                )
-            return regions
+            from napari_cmdnet.measuring.zones import regions_in
+
+            return regions_in(path, shape)
 
         def done(regions: region_files.Regions) -> None:
             if image in self._live.workspace.inputs:

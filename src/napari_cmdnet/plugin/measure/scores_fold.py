@@ -10,9 +10,10 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QLabel
 
 from napari_cmdnet.geometry import Box
-from napari_cmdnet.plugin.controls import Choice, Fold, JobBar, button, row
+from napari_cmdnet.plugin.controls import Choice, Fold, button, row
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.inputs import OUTPUT
+from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.measure.live import LiveMeasurement, Shown
 from napari_cmdnet.plugin.measure.specimens import plane_of
 from napari_cmdnet.plugin.tasks import Task

@@ -9,10 +9,11 @@ from napari.layers import Labels
 from qtpy.QtCore import QTimer
 
 from napari_cmdnet.plugin.camera import bring_into_view
-from napari_cmdnet.plugin.controls import Fold, JobBar, Panel, Text, button, form
+from napari_cmdnet.plugin.controls import Fold, Text, button, form
 from napari_cmdnet.plugin.correct.marks import Marks
 from napari_cmdnet.plugin.correct.opening import EarlierCorrections
 from napari_cmdnet.plugin.export_panel import ExportPanel, Kind, Measurer, ask_where_to_save
+from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.labels_picker import LabelsPicker
 from napari_cmdnet.plugin.measure.classes import ClassButtons
 from napari_cmdnet.plugin.measure.cohort_fold import CohortFold
@@ -23,6 +24,7 @@ from napari_cmdnet.plugin.measure.regions_fold import RegionsFold
 from napari_cmdnet.plugin.measure.scores_fold import ScoresFold
 from napari_cmdnet.plugin.measure.specimens import measurer_of
 from napari_cmdnet.plugin.measure.table import Columns, ObjectTable, as_words
+from napari_cmdnet.plugin.panel import Panel
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -97,9 +99,10 @@ class MeasureWidget(Panel):
 
         def start(shown: Shown) -> None:
             def work(task: Task) -> list[Path]:
+                from napari_cmdnet.measuring.plane_rows import PlaneRows
                 from napari_cmdnet.measuring.tables import Tables
 
-                return Tables.joined([Tables.of(shown.measured, shown.rows)]).save_as(path)
+                return Tables.of([PlaneRows.of(shown.measured, shown.rows)]).save_as(path)
 
             self.bar.start("Saving…", work, self._saved)
 
@@ -199,7 +202,7 @@ def _columns(shown: Shown) -> Columns:
     area, *others = shown.rows.measures
     states = ["counted", "cut_by_edge", "approved", "corrected"]
     names = ["label", area, "class", *others, *states, *["region"] * (len(shown.summaries) > 1)]
-    return {name: shown.rows.table[name].to_numpy() for name in names}
+    return {name: shown.rows.columns[name] for name in names}
 
 
 def _in_words(shown: Shown) -> str:
