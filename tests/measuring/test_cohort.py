@@ -69,7 +69,7 @@ def test_every_way_gives_the_same_values(run, images, tmp_path, formats):
     assert (row["model"], len(row["model_sha256"]), row["review"]) == ("glands", 64, "unreviewed")
     assert (row["pixel_size_source"], "tta=False" in row["settings"]) == ("given", True)
     if "geojson" in formats:
-        assert "area_um2" in (tmp_path / "out/a.geojson").read_text()
+        assert "area_um2" in (tmp_path / "out/a.geojson").read_text("utf-8")
     assert "1 skipped" in run(options, None)[1]
 
 
@@ -148,7 +148,7 @@ def test_our_own_outlines_are_never_regions(capsys, images):
     arguments = ("segment", images, "--out", images, "--format", "geojson", *SIZE)
     assert "1 done" in cmdnet(capsys, *arguments)[1]
     assert "1 skipped" in cmdnet(capsys, *arguments)[1]
-    through_qupath = json.loads((images / "a.geojson").read_text())["features"]
+    through_qupath = json.loads((images / "a.geojson").read_text("utf-8"))["features"]
     write_features(images / "a.geojson", *through_qupath)
     assert read_regions(images / "a.geojson", (512, 512)) == ()
 
@@ -198,7 +198,7 @@ def test_blur_and_ink_come_first_on_the_page(run, images, sample, tmp_path):
     run()
     clean, marked, soft = table(tmp_path, "images")["flags"].fillna("")
     assert ("blur" in clean, "ink" in clean, "pen ink" in marked, "blur" in soft) == (0, 0, 1, 1)
-    page = (tmp_path / "quality.html").read_text()
+    page = (tmp_path / "quality.html").read_text("utf-8")
     assert max(page.index("<h2>b &amp; ink.png"), page.index("<h2>c.png")) < page.index("<h2>a.png")
     assert page.count("data:image/jpeg") == 3
 
@@ -215,7 +215,7 @@ def test_a_damaged_result_fails_alone_and_users_files_stay(run, images, sample, 
     (tmp_path / "images.csv").write_text("file,patient\n")
     status, _, errors = run(None)
     assert (status, "not a table of ours" in errors) == (1, True)
-    assert (tmp_path / "images.csv").read_text() == "file,patient\n"
+    assert (tmp_path / "images.csv").read_text("utf-8") == "file,patient\n"
     (tmp_path / "images.csv").unlink()
     status, out, errors = run(None)
     assert (status, "1 measured, 1 failed" in out, "b_cmdnet.tif" in errors) == (1, True, True)
@@ -223,11 +223,17 @@ def test_a_damaged_result_fails_alone_and_users_files_stay(run, images, sample, 
         measure(tmp_path / "out")
 
 
-def test_a_stack_has_a_row_for_each_plane(run, images, sample, tmp_path):
+@pytest.mark.parametrize("output", ["tiff", "zarr"])
+def test_a_stack_has_a_row_for_each_plane(run, images, sample, tmp_path, output):
     (images / "a.png").unlink()
     tifffile.imwrite(images / "z.tif", np.stack([sample[:256], sample[256:]]), photometric="rgb")
-    assert run()[::2] == (0, "")
+    assert run((*SIZE, "--format", output))[::2] == (0, "")
     assert table(tmp_path, "images")["plane"].tolist() == [0, 1]
+    place = {"out": tmp_path / "z.ome.zarr"} if output == "zarr" else {}
+    result = segment(images / "z.tif", pixel_size=0.62, **place)
+    objects = measure(result).objects
+    assert objects["label"].tolist() == list(range(1, result.count + 1))
+    assert sorted(objects["area_px"]) == sorted(table(tmp_path, "glands")["area_px"])
     assert table(tmp_path, "glands")["confidence"].min() > 0.5
 
 

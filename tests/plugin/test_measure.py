@@ -1,4 +1,5 @@
 import json
+import threading
 
 import dask.array
 import numpy as np
@@ -11,6 +12,7 @@ from support.window import add_sample, canvas_of, click, on_canvas, press_segmen
 
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.measuring.measure import measure
+from napari_cmdnet.measuring.measurement import Measurement
 from napari_cmdnet.plugin.layer_list import add_layers
 from napari_cmdnet.plugin.measure.widget import MeasureWidget
 from napari_cmdnet.plugin.named_regions import NamedRegions
@@ -92,7 +94,9 @@ def test_keys_set_classes_that_are_saved_and_exported(
     widget.export.export(tmp_path / "a.geojson")
     widget.save_tables(tmp_path / "a.csv")
     settle(qtbot, widget)
-    properties = json.loads((tmp_path / "a.geojson").read_text())["features"][1]["properties"]
+    properties = json.loads((tmp_path / "a.geojson").read_text("utf-8"))["features"][1][
+        "properties"
+    ]
     assert properties["classification"]["name"] == "tumour"
     assert properties["measurements"]["area_um2"] == pytest.approx(np.pi * 20**2, rel=0.01)
     assert pd.read_csv(tmp_path / "a.csv")["class"][2] == "'=<b>mine</b>"
@@ -230,3 +234,61 @@ def test_a_cohort_is_measured_from_the_window(widget, qtbot, tmp_path, project_f
     settle(qtbot, widget)
     assert widget.cohort.bar.message.text().startswith("1 measured, 0 failed")
     assert len(pd.read_csv(tmp_path / "tables/objects.csv")) == 12
+
+
+def test_a_layer_that_is_rescaled_is_measured_again_and_its_marks_follow(viewer, dock, qtbot):
+    layer = viewer.add_labels(discs(SHAPE), name="outlines", **MICRONS)
+    viewer.add_labels(discs(SHAPE, 20), name="truth", **MICRONS)
+    viewer.layers.selection.active = layer
+    widget = dock(MeasureWidget)
+    before = settle(qtbot, widget)
+    widget.colouring.choose("area_um2")
+    widget.scores.compare_button.click()
+    settle(qtbot, widget)
+    layer.translate, layer.rotate = (-30, 7), 90
+    for marks in (widget.colouring.layer, widget.scores.layer):
+        assert marks.data_to_world((3, 4)) == pytest.approx(layer.data_to_world((3, 4)))
+    layer.scale = (0.5, 1)
+    after = settle(qtbot, widget)
+    np.testing.assert_allclose(after["area_um2"], 2 * before["area_um2"])
+    np.testing.assert_allclose(after["major_axis_um"], 2 * after["minor_axis_um"])
+    np.testing.assert_allclose(after["nearest_neighbour_um"], 64)
+    widget.go_to(12)
+    assert viewer.scene.camera.center[-2:] == pytest.approx(layer.data_to_world((320, 448)))
+
+
+@pytest.mark.parametrize("event", ["deleted", "renamed", "closed"])
+def test_what_happens_to_a_layer_while_it_is_measured(viewer, dock, qtbot, monkeypatch, event):
+    begun, may_end, measured = threading.Event(), threading.Event(), Measurement.of
+
+    def slowly(*arguments):
+        begun.set()
+        may_end.wait(60)
+        return measured(*arguments)
+
+    monkeypatch.setattr(Measurement, "of", slowly)
+    layer, widget = viewer.add_labels(discs(SHAPE), name="outlines"), dock(MeasureWidget)
+    wait_for(qtbot, begun.is_set)
+    if event == "renamed":
+        layer.name = "<b>mine"
+    elif event == "deleted":
+        viewer.layers.remove(layer)
+    else:
+        viewer.close()
+    may_end.set()
+    wait_for(qtbot, lambda: not Task.running)
+    if event != "closed":
+        settle(qtbot, widget)
+        expected = (12, "<b>mine") if event == "renamed" else (0, "")
+        assert (len(widget.table.labels), widget.picker.currentText()) == expected
+        assert not widget.live.problem
+
+
+def test_sorting_keeps_ties_in_order_and_gaps_last_and_no_column_is_cut(widget):
+    ends = np.cumsum([widget.table.columnWidth(at) for at in range(6)])
+    assert widget.table.viewport().width() in ends
+    areas = np.array([2, np.nan, 1, 2, np.nan, 1] * 50)
+    widget.table.show_columns({"label": np.arange(300), "area_px": areas})
+    for order, sign in ((Qt.SortOrder.AscendingOrder, 1), (Qt.SortOrder.DescendingOrder, -1)):
+        widget.table.sortByColumn(1, order)
+        np.testing.assert_array_equal(widget.table.labels, np.argsort(sign * areas, kind="stable"))

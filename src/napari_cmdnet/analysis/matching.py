@@ -8,10 +8,11 @@ from numba import njit
 from numpy.typing import NDArray
 
 from napari_cmdnet import runs as rle
-from napari_cmdnet.analysis.tiles import TILE, check_size, label_runs, read_labels
+from napari_cmdnet.analysis.tiles import TILE, check_size, read_labels
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box, Shape
 from napari_cmdnet.runs import ROW, START, STOP, Runs
+from napari_cmdnet.storage.label_index import label_runs
 
 MAX_RUNS = 100_000_000
 _BAND_PIXELS = 8 * TILE**2
@@ -94,13 +95,13 @@ def _read(labels: Any, name: str) -> tuple[Runs, NDArray[np.uint32]]:
     runs, names = [np.empty((0, 3), np.int32)], [np.empty(0, np.uint32)]
     for top in range(0, height, step):
         band = Box(top, 0, min(top + step, height), width)
-        own, values = label_runs(read_labels(labels, band, name))
+        own, values = label_runs(read_labels(labels, band, name), band)
         if (count := count + len(own)) > MAX_RUNS:
             raise InputError(
                 f"{name} changes its value over {MAX_RUNS:,} times along its rows, which is past "
                 "the limit. Is it a picture, and not labels?"
             )
-        runs.append(rle.moved(own, top, 0))
+        runs.append(own)
         names.append(values)
     return np.concatenate(runs), np.concatenate(names)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from napari_cmdnet.files import replacing
 
 MAX_POINTS = 5000
 """For each model. Of more objects, an even sample is drawn; the correlation is of all."""
-_COLOURS = ("#dd8500", "#2f95d8")
+_ON_DARK, _ON_LIGHT = ("#dd8500", "#2f95d8"), ("#a55a00", "#176bab")
 _FONT, _LONGEST_NAME = 8, 22
 
 
@@ -31,7 +32,8 @@ def drawn_objects(field: RateStatistics) -> NDArray[np.intp]:
 def draw_plots(figure: Figure, fields: list[RateStatistics], unit: Unit, ink: str) -> Plots:
     figure.clear()
     plots = Plots(figure.add_axes((0.2, 0.63, 0.74, 0.3)), figure.add_axes((0.2, 0.1, 0.74, 0.31)))
-    for field, colour in zip(fields, _COLOURS, strict=False):
+    colours = _ON_DARK if np.mean(to_rgb(ink)) > 0.5 else _ON_LIGHT
+    for field, colour in zip(fields, colours, strict=False):
         name = field.name[:_LONGEST_NAME] + "…" * (len(field.name) > _LONGEST_NAME)
         _draw_histogram(plots.histogram, field, unit, colour, field is fields[0])
         shown = drawn_objects(field)

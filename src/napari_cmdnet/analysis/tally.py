@@ -18,7 +18,6 @@ from napari_cmdnet.analysis.tiles import (
     TILE,
     Report,
     check_size,
-    label_runs,
     nearest,
     over_tiles,
     read_labels,
@@ -27,6 +26,7 @@ from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.runs import ROW, START, STOP
 from napari_cmdnet.storage.chunked import ChunkedArray
+from napari_cmdnet.storage.label_index import label_runs
 from napari_cmdnet.storage.result import CERTAIN, ResultArrays
 
 MAX_OBJECTS = 10_000_000
@@ -131,9 +131,7 @@ def _part(
 ) -> _Part | None:
     extent = tile.grown(k.HALO)
     window = read_labels(labels, extent)
-    if not window.any():
-        return None
-    runs, names = label_runs(window)
+    runs, names = label_runs(window, Box.of(window.shape))
     runs[:, START:] = runs[:, START:].clip(k.HALO, window.shape[1] - k.HALO)
     rows = runs[:, ROW]
     own = (rows >= k.HALO) & (rows < len(window) - k.HALO) & (rle.lengths(runs) > 0)

@@ -7,10 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet import runs as rle
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box, Shape
-from napari_cmdnet.runs import ROW, STOP, Runs
 from napari_cmdnet.storage.chunked import ChunkedArray
 from napari_cmdnet.storage.label_images import checked_labels
 from napari_cmdnet.threads import core_count
@@ -56,14 +54,6 @@ def read_labels(labels: Any, box: Box, name: str = "The array") -> NDArray[np.ui
     window = np.zeros(box.shape, np.uint32)
     window[inside.within(box)] = values
     return window
-
-
-def label_runs(window: NDArray[np.uint32]) -> tuple[Runs, NDArray[np.uint32]]:
-    """Each stretch of one label along a row, and its label."""
-    lines = np.zeros((len(window), 3), np.int32)
-    lines[:, ROW], lines[:, STOP] = np.arange(len(window)), window.shape[1]
-    runs, begins = rle.split(lines, window.ravel())
-    return runs, window.ravel()[begins]
 
 
 def nearest(

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -94,7 +94,7 @@ class Cohort:
                     f"{member.image.name} has several results. {first.place.name} is measured, "
                     f"and not {member.place.name}."
                 )
-        self.members = sorted(kept.values(), key=lambda m: (m.image.name.casefold(), m[:3]))
+        self.members = sorted(kept.values(), key=_order)
 
     def _corrected(self) -> Iterator[Member]:
         for folder in self.project.corrected():
@@ -155,7 +155,9 @@ class Cohort:
     def _on_image(self, specimens: list[Specimen]) -> list[Specimen]:
         """With the image, if it can be found, and with its regions as they are now."""
         first = specimens[0]
-        path, image = self._image(first, is_stack=len(specimens) > 1)
+        path, image, plane = self._image(first, is_stack=len(specimens) > 1)
+        if plane != first.plane:
+            specimens = [first := replace(first, plane=plane)]
         identity = image.identity if image and first.plane else first.identity
         drawn = region_files.path_in_project(self.project.path, identity)
         placed = []
@@ -170,18 +172,24 @@ class Cohort:
             )
         return placed
 
-    def _image(self, specimen: Specimen, is_stack: bool) -> tuple[Path | None, Image | None]:
-        """A file of the right name counts only if it has the same pixels."""
+    def _image(
+        self, specimen: Specimen, is_stack: bool
+    ) -> tuple[Path | None, Image | None, tuple[int, ...]]:
+        """A file of the right name counts only if it has the same pixels, or a plane of them."""
         folders = filter(None, (self.images, self.path, self.path.parent))
         for path in filter(None, (specimen.path, *(folder / specimen.name for folder in folders))):
             with suppress(CmdnetError, OSError, ValueError, IndexError):
                 image = as_image(path, channel=specimen.notes.channel)
-                is_whole = is_stack or len(specimen.plane) != len(image.stack_shape)
-                if (
-                    image if is_whole else image.plane(specimen.plane)
-                ).identity == specimen.identity:
-                    return path, image
-        return None, None
+                if not is_stack and len(specimen.plane) == len(image.stack_shape):
+                    if image.plane(specimen.plane).identity == specimen.identity:
+                        return path, image, specimen.plane
+                elif image.identity == specimen.identity:
+                    return path, image, specimen.plane
+                elif not is_stack:  # a plane of a slide has a result of its own
+                    for plane in np.ndindex(image.stack_shape):
+                        if image.plane(plane).identity == specimen.identity:
+                            return path, image, plane
+        return None, None, specimen.plane
 
 
 def _without_record(folder: Path) -> Iterator[Path]:
@@ -192,6 +200,12 @@ def _without_record(folder: Path) -> Iterator[Path]:
                 json.loads((path / "zarr.json").read_bytes())
             except (OSError, ValueError):
                 yield path
+
+
+def _order(member: Member) -> tuple[Any, ...]:
+    """By name; the shorter name of a result first, so that plane 2 comes before plane 10."""
+    place = member.place.name
+    return member.image.name.casefold(), member.image, len(place), place
 
 
 def _is_small(shape: Shape) -> bool:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from napari_cmdnet.editing.state import State
 from napari_cmdnet.exports import SMALL_SLIDE_PIXELS
@@ -73,8 +75,19 @@ class Specimen:
 
         if isinstance(result, Segmentation):
             return [of_plane(result, result.arrays.labels if result.path else [result.labels], ())]
-        planes = zip(result.planes, np.ndindex(result.stack_shape), strict=True)
-        return [of_plane(plane, [result.labels[index]], index) for plane, index in planes]
+        firsts = accumulate((plane.count for plane in result.planes), initial=0)
+        return [
+            of_plane(
+                plane,
+                [_raised(level, first) for level in plane.arrays.labels]
+                if plane.path
+                else [result.labels[index]],
+                index,
+            )
+            for plane, index, first in zip(
+                result.planes, np.ndindex(result.stack_shape), firsts, strict=False
+            )
+        ]
 
     @classmethod
     def of_state(cls, state: State, source: ImageSource | None = None) -> "Specimen":
@@ -139,6 +152,16 @@ class Specimen:
 def name_of(name: str, path: str | None) -> str:
     """A file's name, and not what its layer was called."""
     return PureWindowsPath(path).name if path else name  # it takes either kind of slash
+
+
+def _raised(labels: Any, offset: int) -> Computed:
+    """As a stack numbers them."""
+
+    def read(box: Box) -> NDArray[np.uint32]:
+        own = labels[box.slices]
+        return np.where(own > 0, own + np.uint32(offset), own)
+
+    return Computed(labels.shape, np.uint32, read)
 
 
 def _measured_first(levels: Sequence[Any], image_shape: Shape) -> Sequence[Any]:

@@ -67,9 +67,6 @@ class Manifest:
 
         return [match[1] if match and is_its_own(*match) else None for match in matches]
 
-    def row_for(self, image: Path) -> Row | None:
-        return self.rows_for([image])[0]
-
     def mismatches(self, images: Sequence[Path], is_whole_cohort: bool = True) -> list[str]:
         """A sentence for the images without a row, and for rows without exactly one image."""
         found = dict(zip(images, self.rows_for(images), strict=True))

@@ -21,6 +21,7 @@ from napari_cmdnet.lazy import Computed
 from napari_cmdnet.plugin.controls import Choice, form
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.inputs import OUTPUT
+from napari_cmdnet.plugin.layer_list import insert_unselected
 from napari_cmdnet.plugin.measure.live import LiveMeasurement, Shown
 from napari_cmdnet.plugin.measure.table import Columns, as_words, title_of
 from napari_cmdnet.plugin.tasks import Task, describe
@@ -66,6 +67,7 @@ class Colouring(QWidget):
         layout.addRow("Colour by", self.choice)
         layout.addRow(self.legend)
         self.choice.currentIndexChanged.connect(self._paint)
+        live.moved.connect(self._follow)
         live.workspace.viewer.layers.events.removed.connect(self._removed)
 
     @property
@@ -119,9 +121,7 @@ class Colouring(QWidget):
                 metadata={OUTPUT: ROLE},
                 **frame.transform(),
             )
-            selected = viewer.layers.selection.active
-            viewer.layers.insert(viewer.layers.index(frame.layer), self.layer)
-            viewer.layers.selection.active = selected
+            insert_unselected(viewer.layers, viewer.layers.index(frame.layer), self.layer)
             self._faded, frame.layer.opacity = (frame.layer, frame.layer.opacity), 0
         else:
             self.layer.data = data
@@ -131,6 +131,10 @@ class Colouring(QWidget):
         self.layer.name = f"{self.choice.currentText()} · {frame.layer.name}"
         self.legend.setText(painting.legend)
         self.legend.show()
+
+    def _follow(self) -> None:
+        if self.layer is not None and (shown := self._live.shown):
+            shown.frame.place(self.layer)
 
     def _clear(self) -> None:
         layer, self.layer, layers = self.layer, None, self._live.workspace.viewer.layers

@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from napari.layers import Labels
-from qtpy.QtCore import QObject, QTimer, Signal
+from qtpy.QtCore import QObject, Signal
 
 from napari_cmdnet.errors import Cancelled, CmdnetError
 from napari_cmdnet.geometry import Box
+from napari_cmdnet.plugin.controls import single_shot
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.session import Session
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.measure.specimens import description_of, specimen_reader
 from napari_cmdnet.plugin.named_regions import NamedRegions
-from napari_cmdnet.plugin.placement import Frame
+from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, Frame
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -52,6 +53,8 @@ class LiveMeasurement(QObject):
 
     changed = Signal()
     """`shown` or `problem`."""
+    moved = Signal()
+    """The layer has another scale, shift or turn."""
 
     def __init__(self, parent: QObject, workspace: Workspace) -> None:
         super().__init__(parent)
@@ -67,9 +70,7 @@ class LiveMeasurement(QObject):
         self._box: Box | None = None
         self._is_stale = self._must_start_over = False
         self._waiting: list[Callable[[Shown], object]] = []
-        self._timer = QTimer(self)
-        self._timer.setSingleShot(True)
-        self._timer.timeout.connect(self._advance)
+        self._timer = single_shot(self, self._advance)
         self.sessions.changed.connect(self._edited)
         regions = NamedRegions.of(workspace)
         for signal in (self.sessions.listed, workspace.inputs_changed, regions.changed):
@@ -82,10 +83,22 @@ class LiveMeasurement(QObject):
 
     def follow(self, layer: Labels | None) -> None:
         if layer is not self.layer:
-            for one, verb in ((self.layer, "disconnect"), (layer, "connect")):
-                for name in ("paint", "data") if one is not None else ():
-                    getattr(getattr(one.events, name), verb)(self._changed_directly)  # type: ignore[union-attr]
+            for emitter, callback in self._listeners():
+                emitter.disconnect(callback)
             self.layer = layer
+            for emitter, callback in self._listeners():
+                emitter.connect(callback)
+        self.check()
+
+    def _listeners(self) -> list[tuple[Any, Callable[[Any], None]]]:
+        if self.layer is None:
+            return []
+        callbacks = dict.fromkeys(("paint", "data"), self._changed_directly)
+        callbacks |= dict.fromkeys(TRANSFORM_EVENTS, self._moved)
+        return [(getattr(self.layer.events, name), call) for name, call in callbacks.items()]
+
+    def _moved(self, event: Any) -> None:
+        self.moved.emit()
         self.check()
 
     def check(self, *_: object) -> None:

@@ -1,5 +1,7 @@
 """Score the measured labels against another Labels layer, and mark the mistakes."""
 
+from collections.abc import Callable
+from functools import partial
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -14,6 +16,7 @@ from napari_cmdnet.plugin.controls import Choice, Fold, button, row
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.inputs import OUTPUT
 from napari_cmdnet.plugin.job_bar import JobBar
+from napari_cmdnet.plugin.layer_list import insert_unselected
 from napari_cmdnet.plugin.measure.live import LiveMeasurement, Shown
 from napari_cmdnet.plugin.measure.specimens import plane_of
 from napari_cmdnet.plugin.tasks import Task
@@ -32,6 +35,7 @@ class ScoresFold(Fold):
         self._live = live
         self._offered: list[Labels] = []
         self.layer: Labels | None = None
+        self._place: Callable[[], None] = lambda: None
         self.result: Comparison | None = None
         self.reference, self.bar, self.scores = Choice(), JobBar(), QLabel()
         self.reference.setPlaceholderText("No other Labels layer")
@@ -42,6 +46,7 @@ class ScoresFold(Fold):
         self.form.addRow(row(self.reference, self.compare_button))
         self.form.addRow(self.bar)
         self.form.addRow(self.scores)
+        live.moved.connect(self._follow)
         live.changed.connect(self._outdated)
 
     def offer(self, layers: list[Labels]) -> None:
@@ -104,9 +109,12 @@ class ScoresFold(Fold):
             **frame.transform((step[0], step[1]), found.box[:2]),
         )
         self.layer.editable = False
-        selected = viewer.layers.selection.active
-        viewer.layers.append(self.layer)
-        viewer.layers.selection.active = selected
+        insert_unselected(viewer.layers, len(viewer.layers), self.layer)
+        self._place = partial(frame.place, self.layer, (step[0], step[1]), found.box[:2])
+
+    def _follow(self) -> None:
+        if self.layer in self._live.workspace.viewer.layers:
+            self._place()
 
     def _outdated(self) -> None:
         if self.result:

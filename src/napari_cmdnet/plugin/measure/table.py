@@ -53,6 +53,18 @@ def as_words(value: Any) -> str:
     return str(value)
 
 
+def _order(values: NDArray[Any], is_descending: bool) -> NDArray[np.intp]:
+    """Ties keep their order. Two quick sorts take a fraction of the time of a stable one."""
+    if values.dtype == object:
+        import pandas as pd
+
+        values = pd.factorize(values, sort=True)[0]
+    keys = np.nan_to_num(values * (-1.0 if is_descending else 1.0), nan=1e300)
+    order = np.argsort(keys)
+    ranks = np.cumsum(np.diff(keys[order], prepend=-np.inf) > 0)
+    return np.sort(ranks << 32 | order) & 0xFFFFFFFF
+
+
 class _Model(QAbstractTableModel):
     def __init__(self, parent: QTableView) -> None:
         super().__init__(parent)
@@ -63,12 +75,7 @@ class _Model(QAbstractTableModel):
     def fill(self, columns: Columns, by: str, is_descending: bool) -> None:
         self.beginResetModel()
         self.columns, self.names = columns, list(columns)
-        values = columns.get(by, columns.get("label", np.empty(0)))
-        if values.dtype == object:
-            import pandas as pd
-
-            values = pd.factorize(values, sort=True)[0]
-        self.order = np.argsort(values * (-1.0 if is_descending else 1.0), kind="stable")
+        self.order = _order(columns.get(by, columns.get("label", np.empty(0))), is_descending)
         self.endResetModel()
 
     def rowCount(self, parent: Any = None) -> int:
@@ -153,9 +160,7 @@ class ObjectTable(QTableView):
         places = [bar.value() for bar in bars]
         self._rows.fill(columns, *self._sorting)
         if names != list(columns):
-            for at, name in enumerate(columns):
-                width = self.fontMetrics().horizontalAdvance(title_of(name))
-                self.setColumnWidth(at, max(width + 28, 60))
+            self._fit_columns()
             by, is_descending = self._sorting
             order = Qt.SortOrder.DescendingOrder if is_descending else Qt.SortOrder.AscendingOrder
             self._header.blockSignals(True)
@@ -179,6 +184,23 @@ class ObjectTable(QTableView):
             self._selection.setCurrentIndex(index, QItemSelectionModel.SelectionFlag.NoUpdate)
         self._selection.select(chosen, QItemSelectionModel.SelectionFlag.ClearAndSelect)
         self._is_quiet = False
+
+    def resizeEvent(self, event: Any) -> None:
+        super().resizeEvent(event)
+        if event.size().width() != event.oldSize().width():
+            self._fit_columns()
+
+    def _fit_columns(self) -> None:
+        """The first ones fill the width, since a number that its edge cuts reads as another."""
+        titles = map(title_of, self._rows.names)
+        widths = np.array(
+            [max(self.fontMetrics().horizontalAdvance(t) + 28, 60) for t in titles], int
+        )
+        room = self.viewport().width()  # type: ignore[union-attr]
+        if whole := int(np.searchsorted(widths.cumsum(), room, "right")):
+            widths[:whole] += (room - widths[:whole].sum() + np.arange(whole)) // whole
+        for at, width in enumerate(widths.tolist()):
+            self.setColumnWidth(at, width)
 
     def currentChanged(self, current: Any, previous: Any) -> None:
         super().currentChanged(current, previous)

@@ -27,6 +27,7 @@ from napari_cmdnet.plugin.measure.table import Columns, ObjectTable, as_words
 from napari_cmdnet.plugin.panel import Panel
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.wording import counted
 
 MOST_CLASSED_AT_ONCE = 1000
 _PROGRESS_MS = 300
@@ -207,9 +208,8 @@ def _columns(shown: Shown) -> Columns:
 
 def _in_words(shown: Shown) -> str:
     specimen, image = shown.measured.specimen, shown.summaries[0]
-    lines = [
-        f"{image['count']:,} {specimen.objects} counted, of {image['visible_count']:,} visible"
-    ]
+    count = counted(image["count"], specimen.objects)
+    lines = [f"{count} counted, of {image['visible_count']:,} visible"]
     if not math.isnan(share := image["area_share"]):
         density = as_words(image["density_per_mm2"])
         lines.append(f"{density} per mm², " * bool(density) + f"{share:.0%} of the tissue")
