@@ -75,11 +75,11 @@ def _fill(
 ) -> None:
     """Two objects are at least as far apart as the matching edges of their boxes."""
     for index in range(start, stop):
-        best = _between(own, index, other, guesses[index], np.int64(_FAR))
+        best = _between(own, index, other, guesses[index], _FAR)
         if is_alone[index]:
             top, left, bottom, right = own.boxes[index]
             most = int(math.sqrt(best)) + 1
-            first = _first_from(tops, np.int64(0), len(tops), top - most)
+            first = _first_from(tops, 0, len(tops), top - most)
             for at in range(first, _first_from(tops, first, len(tops), top + most)):
                 down = max(abs(boxes[at, 0] - top), abs(boxes[at, 2] - bottom))
                 across = max(abs(boxes[at, 1] - left), abs(boxes[at, 3] - right))
@@ -93,11 +93,11 @@ def _fill(
 @njit(nogil=True, cache=True)
 def _between(own: Objects, index: int, other: Objects, partner: int, enough: int) -> int:
     """It may stop at any value from `enough` on."""
-    reach = np.int64(0)
+    reach = 0
     for is_sample in (True, False):  # the larger the reach is early, the more is skipped
         reach = _reach(own, index, other, partner, reach, enough, is_sample)
         reach = _reach(other, partner, own, index, reach, enough, is_sample)
-    return int(reach)
+    return reach
 
 
 @njit(nogil=True, cache=True)

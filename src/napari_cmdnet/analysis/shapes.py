@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 from napari_cmdnet.analysis import tally_kernels as k
 from napari_cmdnet.analysis.tally import Tally
 from napari_cmdnet.geometry import Shape
+from napari_cmdnet.threads import core_count
+
+_FEW = 5000
 
 Values = NDArray[np.floating]
 Spacing = tuple[float, float]
@@ -22,6 +25,16 @@ class Shapes(NamedTuple):
     minor_axis: Values
     circularity: Values
     solidity: Values
+
+    def times(self, factor: float) -> "Shapes":
+        return Shapes(
+            self.area * factor**2,
+            self.perimeter * factor,
+            self.major_axis * factor,
+            self.minor_axis * factor,
+            self.circularity,
+            self.solidity,
+        )
 
 
 def shapes(found: Tally, spacing: Spacing) -> Shapes:
@@ -45,8 +58,8 @@ def _perimeter(found: Tally, spacing: Spacing) -> Values:
 
 def _axes(found: Tally, spacing: Spacing) -> tuple[Values, Values]:
     """Of the ellipse with the same second moments."""
-    n, y, x, yy, xy, xx = found.sums[:, k.AREA : k.XX + 1].T
-    top, left = found.boxes[:, :2].T
+    n, y, x, yy, xy, xx = found.sums[:, k.AREA : k.XX + 1].T.copy()
+    top, left, bottom, right = found.boxes.T.copy()
     # Moved to the object's corner while still whole numbers, which loses no digits on a slide.
     yy, xx = yy - top * (2 * y - n * top), xx - left * (2 * x - n * left)
     xy = xy - top * x - left * y + n * top * left
@@ -54,9 +67,8 @@ def _axes(found: Tally, spacing: Spacing) -> tuple[Values, Values]:
     down = (yy / n - y * y + 1 / 12) * spacing[0] ** 2
     across = (xx / n - x * x + 1 / 12) * spacing[1] ** 2
     spread = np.hypot(down - across, 2 * (xy / n - x * y) * spacing[0] * spacing[1])
-    spread[n * (found.boxes[:, 2:] - found.boxes[:, :2]).max(1) ** 2.0 >= 2.0**63] = (
-        np.nan
-    )  # the sums overflow
+    has_overflowed = n * np.maximum(bottom - top, right - left) ** 2.0 >= 2.0**63
+    spread[has_overflowed] = np.nan
     return np.sqrt(8 * (down + across + spread)), np.sqrt(8 * (down + across - spread))
 
 
@@ -66,7 +78,9 @@ def nearest_neighbour(centres: Values) -> Values:
 
     if len(centres) < 2:
         return np.full(len(centres), np.nan)
-    distances: Values = KDTree(centres, balanced_tree=False).query(centres, [2])[0][:, 0]
+    tree = KDTree(centres, balanced_tree=False, compact_nodes=False)
+    workers = core_count() if len(centres) > _FEW else 1
+    distances: Values = tree.query(centres, [2], workers=workers)[0][:, 0]
     return distances
 
 

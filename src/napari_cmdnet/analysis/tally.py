@@ -73,7 +73,7 @@ class Tally:
         return self.sums[:, k.RATE] / np.where(rated, rated * k.RATE_UNIT, np.nan)
 
     def chosen(self, which: NDArray[np.bool_]) -> "Tally":
-        return Tally(self.sums[which])
+        return self if which.all() else Tally(self.sums[which])
 
     def updated(
         self, labels: Any, maps: ResultArrays | None, changed: Iterable[int], box: Box
@@ -84,8 +84,10 @@ class Tally:
         for earlier in self.boxes[stale].tolist():
             box = box | Box(*earlier) if box.area else Box(*earlier)
         fresh = tally(labels, maps, box)
-        sums = np.concatenate((self.sums[~stale], fresh.sums[np.isin(fresh.labels, names)]))
-        return Tally(sums[np.argsort(sums[:, k.LABEL], kind="stable")])
+        pool = np.concatenate((self.labels, fresh.labels))
+        rows = np.flatnonzero(np.concatenate((~stale, np.isin(fresh.labels, names))))
+        rows = rows[np.argsort(pool[rows], kind="stable")]
+        return Tally(np.concatenate((self.sums, fresh.sums))[rows])
 
 
 class _Part(NamedTuple):
@@ -166,6 +168,21 @@ def _firsts(names: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def _merged(parts: _Part) -> k.Sums:
+    """Most objects lie in one tile, and only need putting in order."""
+    order = np.argsort(parts.sums[:, k.LABEL], kind="stable")
+    firsts = _firsts(parts.sums[order, k.LABEL])
+    merged, pieces = parts.sums[order[firsts[:-1]]], np.diff(firsts)
+    if (is_split := pieces > 1).any():
+        was_split = np.zeros(len(order), bool)
+        was_split[order] = np.repeat(is_split, pieces)
+        corners = parts.corners[np.repeat(was_split, parts.corner_counts)]
+        merged[is_split] = _joined(
+            _Part(parts.sums[was_split], corners, parts.corner_counts[was_split])
+        )
+    return merged
+
+
+def _joined(parts: _Part) -> k.Sums:
     sums = parts.sums[np.lexsort(parts.sums[:, [k.TOP_START, k.TOP, k.LABEL]].T)]
     firsts = _firsts(sums[:, k.LABEL])
     begins, pieces = firsts[:-1], np.diff(firsts)
@@ -176,10 +193,7 @@ def _merged(parts: _Part) -> k.Sums:
     sums[sums[:, k.TOP] != np.repeat(merged[:, k.TOP], pieces), k.TOP_STOP] = 0
     far = [k.BOTTOM, k.RIGHT, k.TOP_STOP]
     merged[:, far] = np.maximum.reduceat(sums[:, far], begins)
-    if (is_split := pieces > 1).any():
-        was_split = np.isin(parts.sums[:, k.LABEL], merged[is_split, k.LABEL])
-        owners = np.repeat(parts.sums[was_split, k.LABEL], parts.corner_counts[was_split])
-        corners = parts.corners[np.repeat(was_split, parts.corner_counts)]
-        order = np.lexsort((corners[:, 1], corners[:, 0], owners))
-        merged[is_split, k.HULL] = k.hulls(corners[order], _firsts(owners[order]))[2]
+    owners = np.repeat(parts.sums[:, k.LABEL], parts.corner_counts)
+    order = np.lexsort((parts.corners[:, 1], parts.corners[:, 0], owners))
+    merged[:, k.HULL] = k.hulls(parts.corners[order], _firsts(owners[order]))[2]
     return merged

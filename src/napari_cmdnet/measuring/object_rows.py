@@ -25,42 +25,57 @@ def as_table(columns: Columns) -> pd.DataFrame:
     return pd.DataFrame(columns | text, copy=False)
 
 
-class ObjectRows:
-    def __init__(self, measured: Measurement) -> None:
-        specimen, zones = measured.specimen, measured.zones
-        found = measured.tally.chosen(measured.is_listed)
-        self.specimen = specimen
-        grid, size = specimen.grid, specimen.pixel_size
-        points, is_own = shapes.counting_points(found, grid.shape)
-        self.counted = [is_own & pixels.contains(zone, points.astype(float)) for zone in zones.all]
-        """Which objects count in the analysed area, and then in each region."""
-        centres = (found.centres + 0.5) * grid.step - 0.5
-        confidence, rate = _model_values(specimen, found.labels, found.confidence, found.mean_rate)
+class _Geometry:
+    """What follows from the pixels and the regions alone."""
 
-        in_pixels = scaled = shapes.shapes(found, grid.step)
-        gaps = shapes.nearest_neighbour(centres)
-        in_microns: tuple[Any, ...] = tuple(np.full((len(IN_MICRONS), len(found)), np.nan))
-        if size:
+    def __init__(self, measured: Measurement) -> None:
+        self.tally, self.zones = measured.tally, measured.zones
+        found = self.listed = measured.tally.chosen(measured.is_listed)
+        grid, size = measured.specimen.grid, measured.specimen.pixel_size
+        points, is_own = shapes.counting_points(found, grid.shape)
+        self.counted = [is_own & pixels.contains(z, points.astype(float)) for z in self.zones.all]
+        self.regions = _region_names(list(self.zones.named), self.counted[1:], len(found))
+        self.cut_by_edge = shapes.cut_by_edge(found, grid.shape)
+        self.centres = (found.centres + 0.5) * grid.step - 0.5
+        plain, gaps = shapes.shapes(found, grid.step), shapes.nearest_neighbour(self.centres)
+        if size and size[0] != size[1]:
             scaled = shapes.shapes(found, (size[0] * grid.step[0], size[1] * grid.step[1]))
-            is_square = size[0] == size[1]
-            apart = gaps * size[0] if is_square else shapes.nearest_neighbour(centres * size)
-            in_microns = (*scaled[:4], apart, rate * np.mean(size))
-        self.classes, self.class_numbers, approved, corrected = _said(
-            specimen, found.labels, centres
-        )
+            apart = shapes.nearest_neighbour(self.centres * size)
+        else:
+            microns = size[0] if size else np.nan
+            scaled, apart = plain.times(microns), gaps * microns
+        self.in_pixels, self.in_microns = (*plain[:4], gaps), (*scaled[:4], apart)
+        self.ratios = scaled.circularity, scaled.solidity
+
+
+class ObjectRows:
+    def __init__(self, measured: Measurement, earlier: "ObjectRows | None" = None) -> None:
+        """`earlier` saves the work if only classes or approvals have changed since."""
+        specimen, kept = measured.specimen, earlier._geometry if earlier else None
+        is_same = kept and kept.tally is measured.tally and kept.zones is measured.zones
+        geometry: _Geometry = kept if kept and is_same else _Geometry(measured)
+        self.specimen = specimen
+        self._geometry: _Geometry = geometry
+        self.counted = geometry.counted
+        """Which objects count in the analysed area, and then in each region."""
+        found, centres = geometry.listed, geometry.centres
+        labels = found.labels.copy()
+        confidence, rate = _model_values(specimen, labels, found.confidence, found.mean_rate)
+        in_microns = (*geometry.in_microns, rate * np.mean(specimen.pixel_size or np.nan))
+        self.classes, self.class_numbers, approved, corrected = _said(specimen, labels, centres)
         self.columns: Columns = {
-            "label": found.labels.copy(),
+            "label": labels,
             "class": np.array(["", *self.classes], object)[self.class_numbers],
-            "region": _region_names(list(zones.named), self.counted[1:], len(found)),
+            "region": geometry.regions,
             "counted": self.counted[0],
-            "cut_by_edge": shapes.cut_by_edge(found, grid.shape),
+            "cut_by_edge": geometry.cut_by_edge,
             "approved": approved,
             "corrected": corrected,
             "x_px": centres[:, 1],
             "y_px": centres[:, 0],
             **dict(zip(IN_MICRONS, in_microns, strict=True)),
-            **dict(zip(RATIOS, (scaled.circularity, scaled.solidity, confidence), strict=True)),
-            **dict(zip(IN_PIXELS, (*in_pixels[:4], gaps, rate), strict=True)),
+            **dict(zip(RATIOS, (*geometry.ratios, confidence), strict=True)),
+            **dict(zip(IN_PIXELS, (*geometry.in_pixels, rate), strict=True)),
         }
 
     @property

@@ -161,7 +161,7 @@ class LiveMeasurement(QObject):
         except CmdnetError as error:
             self._failed(error)
             return
-        earlier = None if self._must_start_over or not self.shown else self.shown.measured
+        earlier = None if self._must_start_over or not self.shown else self.shown
         labels, box, key = self._labels, self._box, self._key
         self._labels, self._box, self._description = set(), None, description
         self._is_stale = self._must_start_over = False
@@ -173,10 +173,10 @@ class LiveMeasurement(QObject):
 
             specimen = replace(read(), **description)
             if earlier:
-                measured = earlier.updated(specimen, labels, box, task.monitor)
+                measured = earlier.measured.updated(specimen, labels, box, task.monitor)
             else:
                 measured = Measurement.of(specimen, task.monitor)
-            rows = ObjectRows(measured)
+            rows = ObjectRows(measured, earlier.rows if earlier else None)
             return Shown(frame, measured, rows, summaries(measured, rows))
 
         def done(shown: Shown) -> None:
