@@ -61,6 +61,14 @@ def test_a_pixel_size_that_overrides_the_files_own_is_pointed_out(run, images):
     assert run()[1].count("at 1.24 µm per pixel, although the file states 0.5") == 1
 
 
+def test_files_that_are_read_ahead_keep_their_own_results(run, images, tmp_path, monkeypatch):
+    monkeypatch.setattr("napari_cmdnet.batch.running._WORTH_READING_AHEAD", range(1 << 30))
+    (images / "b.png").write_bytes(b"broken")
+    PIL.Image.fromarray(tissue(1, 1)[:200]).save(images / "c.png")
+    assert "b.png: FAILED" in run()[2]
+    assert [len(tifffile.imread(tmp_path / f"out/{n}_cmdnet.tif")) for n in "ac"] == [256, 200]
+
+
 def test_a_bad_file_fails_alone(run, images, tmp_path):
     (images / "0 broken.tif").write_bytes(b"II*\0 not really")
     status, out, errors = run()

@@ -25,6 +25,7 @@ from napari_cmdnet import (
     open_result,
     segment,
 )
+from napari_cmdnet.batch import parts
 from napari_cmdnet.errors import Cancelled
 from napari_cmdnet.inference import devices, engine
 from napari_cmdnet.models.model import save_model
@@ -61,11 +62,11 @@ def failing(error):
 def test_two_runs_at_once_neither_collide_nor_repeat(image, tmp_path, is_same_image, monkeypatch):
     (other := tmp_path / "other/a.png").parent.mkdir()
     PIL.Image.fromarray(tissue(1, 1)[: None if is_same_image else 200]).save(other)
-    model, together, claiming = load_model(), threading.Barrier(2, timeout=60), batch.claiming
+    model, together, claiming = load_model(), threading.Barrier(2, timeout=60), parts.claiming
     request = batch.Request(
         tmp_path / "out", "glands", model.card.labelling, pixel_size=(1.24,) * 2
     )
-    monkeypatch.setattr(batch, "claiming", lambda *given: (together.wait(), claiming(*given))[1])
+    monkeypatch.setattr(parts, "claiming", lambda *given: (together.wait(), claiming(*given))[1])
     with ThreadPoolExecutor(2) as pool:
         items = [batch.plan([path], request)[0] for path in (image, other)]
         statuses = sorted(o.status for o in pool.map(batch.process, items, [request] * 2))

@@ -46,7 +46,7 @@ def reporting_memory() -> Iterator[None]:
         raise
     except MemoryError as error:
         raise OutOfMemory from error
-    except RuntimeError as error:
-        if "start new thread" not in str(error):  # there was no room for its stack
+    except (RuntimeError, ImportError) as error:
+        if not any(sign in str(error) for sign in ("start new thread", "failed to map segment")):
             raise
         raise OutOfMemory from error

@@ -5,7 +5,7 @@ from support.nuclei import nuclei_field
 from support.slides import tissue
 
 from napari_cmdnet import Monitor, load_model, score, segment
-from napari_cmdnet.errors import Cancelled, InputError, ModelError, PixelSizeNeeded
+from napari_cmdnet.errors import Cancelled, InputError, ModelError, PixelSizeNeeded, StorageError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference import engine, predictor
 from napari_cmdnet.inference.preview import Preview
@@ -97,6 +97,14 @@ def test_relabelling_needs_no_network_and_leaves_the_first_result(field, untiled
     assert 0 < fewer.count < untiled.count
     np.testing.assert_array_equal(fewer.labels, expected.labels)
     np.testing.assert_array_equal(untiled.arrays.labels[0][...], before)
+
+
+def test_labels_that_were_replaced_on_disk_do_not_pass_for_the_old_ones(sample, tmp_path):
+    first = segment(sample, pixel_size=0.62, out=tmp_path / "a.ome.zarr")
+    assert first.labels[...].any()
+    assert not first.relabel(min_area=1e9, vetting=False).labels[...].any()
+    with pytest.raises(StorageError, match="has replaced"):
+        first.labels[...]
 
 
 def limit_memory(monkeypatch, job, pixels):

@@ -68,7 +68,7 @@ def has_edges(blocks: Iterable[NDArray[np.float32]], brightness: float, rounding
             across.add(grey.T)
     every = [steps for pair in scales for steps in pair]
     is_small = scales[_SIDES.index(_CROWDED_SIDE)][0].count < _FEWEST_TO_JUDGE
-    if is_small and any(steps.squares > steps.count * rounding**2 for steps in every):
+    if is_small and any(steps.largest_square > (2 * rounding) ** 2 for steps in every):
         return True
     return any(steps.show_edges(brightness, rounding) for steps in every)
 

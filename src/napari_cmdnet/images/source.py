@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet.errors import CmdnetError, InputError
-from napari_cmdnet.geometry import Box, Shape
+from napari_cmdnet.geometry import Box, Shape, round_up
 from napari_cmdnet.images.intensity import Extremes, Intensity, measure_extremes, measure_intensity
 from napari_cmdnet.images.padding import inside_frame
 from napari_cmdnet.images.pixel_size import PixelSize
@@ -19,7 +19,7 @@ from napari_cmdnet.images.pixel_size import PixelSize
 _LEVEL_TOLERANCE = 1.02
 _SAMPLE_ALL_BELOW = 1 << 25
 _DIGEST_ALL_BELOW = 1 << 28
-_STRIP = 2048
+_STRIP_PIXELS = 1 << 20
 _SAMPLE_BLOCK = 256
 _SAMPLES_PER_SIDE = 12
 
@@ -76,7 +76,7 @@ class ImageSource:
         except Exception as error:  # any library may be behind the array
             place = box.finer(round(self.shape[0] / level.shape[0]))
             raise InputError(f"Cannot read {self.name} at {place}: {error}") from error
-        if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
+        if pixels.dtype.kind == "f" and not np.isfinite([pixels.min(), pixels.max()]).all():
             row, column, _ = np.argwhere(~np.isfinite(pixels))[0]
             raise InputError(
                 f"{self.name} holds NaN or infinite values, first at x {box.left + column}, "
@@ -108,8 +108,7 @@ class ImageSource:
         index = tuple(map(int, self.index)) if any(self.index) else ()
         digest, whole = hashlib.sha256(repr((self.shape, index)).encode()), Box.of(self.shape)
         if len(self.levels) == 1 and whole.area <= _DIGEST_ALL_BELOW:
-            strips = whole.tiles(_STRIP, whole.right)
-            blocks = (self.read(self.levels[0], strip & whole) for strip in strips)
+            blocks = (self.read(self.levels[0], strip) for strip in self._strips(whole))
         else:
             ends = dict.fromkeys((self.levels[0], self.levels[-1]))
             blocks = (block for level in ends for block in self._samples(level))
@@ -117,11 +116,17 @@ class ImageSource:
             digest.update(np.ascontiguousarray(block).data)
         return digest.hexdigest()[:32]
 
+    def _strips(self, box: Box) -> list[Box]:
+        """In memory, few enough rows to stay in the cache. On disk, many whole chunks."""
+        in_memory = isinstance(self.levels[0].array, np.ndarray)
+        rows = round_up(_STRIP_PIXELS // box.right + 1, 128) if in_memory else 2048
+        return [strip & box for strip in box.tiles(rows, box.right)]
+
     def _samples(self, level: Level, part: Box | None = None) -> Iterator[NDArray[Any]]:
         """The whole level in strips or, if it is large, a lattice of blocks."""
         whole = part or Box.of(level.shape)
         if whole.area <= _SAMPLE_ALL_BELOW:
-            boxes = list(whole.tiles(_STRIP, whole.right))
+            boxes = self._strips(whole)
         else:
             middles = (np.arange(_SAMPLES_PER_SIDE) + 0.5) / _SAMPLES_PER_SIDE
             rows, columns = (np.unique(middles * side // _SAMPLE_BLOCK) for side in level.shape)

@@ -14,6 +14,8 @@ from napari_cmdnet.images.source import ImageSource, Level
 _BIT_DEPTHS = (8, 10, 12, 14, 16, 32)
 # Resampling and sharpening leave floats a little outside their range.
 _OVERSHOOT = 1.25
+# Floats for a few rows stay in the cache.
+_ROWS_AT_ONCE = 16
 
 
 def read_brightfield(source: ImageSource, level: Level, box: Box) -> NDArray[np.uint8]:
@@ -31,13 +33,15 @@ def read_brightfield(source: ImageSource, level: Level, box: Box) -> NDArray[np.
     return pixels.astype(np.uint8, copy=False)
 
 
-def _in_eight_bits(pixels: NDArray[Any], white: float) -> NDArray[Any]:
+def _in_eight_bits(pixels: NDArray[Any], white: float) -> NDArray[np.uint8]:
     """Low bits are dropped, which undoes every usual way of widening eight."""
-    if white == 65535 and pixels.dtype == np.uint16:
-        return pixels >> 8
-    values = np.multiply(pixels, np.float32(256 / (white + 1) if white > 255 else 255 / white))
-    (np.floor if white > 255 else np.rint)(values, out=values)
-    return np.asarray(values.clip(0, 255, out=values))
+    scale = np.float32(256 / (white + 1) if white > 255 else 255 / white)
+    result = np.empty(pixels.shape, np.uint8)
+    for top in range(0, len(pixels), _ROWS_AT_ONCE):
+        values = pixels[top : top + _ROWS_AT_ONCE] * scale
+        (np.floor if white > 255 else np.rint)(values, out=values)
+        result[top : top + _ROWS_AT_ONCE] = values.clip(0, 255, out=values)
+    return result
 
 
 def read_standardised(source: ImageSource, level: Level, box: Box) -> NDArray[np.float32]:

@@ -1,5 +1,6 @@
 """What `segment` returns."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from napari_cmdnet.errors import InputError, reporting_memory
+from napari_cmdnet.errors import InputError, StorageError, reporting_memory
 from napari_cmdnet.geometry import Box, Grid
 from napari_cmdnet.inference.enlarging import enlarge_labels, enlarge_map
 from napari_cmdnet.inference.job import Job
@@ -36,6 +37,7 @@ class Segmentation:
 
     def __init__(self, grid: Grid, arrays: ResultArrays, count: int, job: Job | None) -> None:
         self.grid, self.arrays, self.count, self.job = grid, arrays, count, job
+        self._replaced = threading.Event()
 
     @property
     def path(self) -> Path | None:
@@ -51,8 +53,16 @@ class Segmentation:
     @cached_property
     def labels(self) -> Any:
         """uint32; 0 is background."""
-        labels, grid = self.arrays.labels[0], self.grid
-        return self._at_image_size(np.uint32, lambda box: enlarge_labels(labels, grid, box))
+        labels, grid, replaced = self.arrays.labels[0], self.grid, self._replaced
+
+        def read(box: Box) -> NDArray[np.uint32]:
+            if replaced.is_set():
+                raise StorageError(
+                    "relabel() has replaced these labels on disk. Use the result that it returned."
+                )
+            return enlarge_labels(labels, grid, box)
+
+        return self._at_image_size(np.uint32, read)
 
     @cached_property
     def probability(self) -> Any:
@@ -70,7 +80,10 @@ class Segmentation:
         return self._map(rate, stride, 1) if rate and stride else None
 
     def relabel(self, monitor: Monitor | None = None, **labelling: Any) -> "Segmentation":
-        """Objects under other thresholds or areas, without running the network again."""
+        """Objects under other thresholds or areas, without running the network again.
+
+        On disk, they take the place of this result's labels.
+        """
         from napari_cmdnet.inference.segmenting import relabel
 
         if self.job is None:
@@ -79,7 +92,10 @@ class Segmentation:
                 "It reuses the stored probabilities."
             )
         job = replace(self.job, labelling=self.job.labelling.changed(**labelling))
-        return relabel(job, self.arrays, monitor or Monitor())
+        result = relabel(job, self.arrays, monitor or Monitor())
+        if self.path and job.labelling != self.job.labelling:
+            self._replaced.set()
+        return result
 
     def _map(self, pyramid: Pyramid, stride: int, scale: float) -> Any:
         grid = self.grid
