@@ -79,6 +79,7 @@ def large_project(viewer, widget):
     report("Offer from 1,000 images", lambda: viewer.add_image(pixels), button.isVisible)
     report("Restore", button.click, lambda: widget.session)
     viewer.layers.clear()
+    until(lambda: not widget.session)
 
 
 def many_objects(viewer, widget, folder, side=316):

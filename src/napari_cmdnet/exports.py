@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.errors import InputError, reporting_memory
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference.enlarging import enlarge_labels
 from napari_cmdnet.inference.monitor import Monitor
@@ -52,6 +52,8 @@ def label_set(source: "Result | State | LabelSet | Any") -> LabelSet:
         )
     if isinstance(source, Segmentation | StackSegmentation):
         first = source if isinstance(source, Segmentation) else source.planes[0]
+        if first.path and first is not source:
+            raise InputError("This result has several planes on disk. Export each of its `planes`.")
         labels = first.arrays.labels[0] if first.path else source.labels
         return LabelSet(
             labels, first.grid.image_shape, first.provenance.pixel_size, first.provenance
@@ -82,6 +84,7 @@ _WRITERS: dict[str, Writer] = {
 }
 
 
+@reporting_memory()
 def export_labels(
     source: Any,
     path: str | os.PathLike[str],

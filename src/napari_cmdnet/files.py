@@ -71,7 +71,7 @@ def link_tree(source: Path, target: Path) -> None:
         copy = target / entry.name
         if entry.is_dir():
             link_tree(Path(entry), copy)
-        elif not entry.name.startswith("."):
+        elif not (entry.name.startswith(".") or (copy.exists() and copy.samefile(entry))):
             copy.unlink(missing_ok=True)
             try:
                 os.link(entry, copy)

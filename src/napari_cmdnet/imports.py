@@ -1,6 +1,7 @@
 """Labels from other programs' files, laid on an image."""
 
 import os
+import struct
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.errors import InputError, reporting_memory
 from napari_cmdnet.exports import SMALL_SLIDE_PIXELS, progress_of
 from napari_cmdnet.geometry import Box, Grid, Shape
 from napari_cmdnet.images.formats import TIFFS, ZARR, open_image
@@ -20,7 +21,12 @@ from napari_cmdnet.storage.drawings import Drawing, Drawings
 from napari_cmdnet.storage.drawn_labels import DrawnLabels, pieces_of_mask
 from napari_cmdnet.storage.geojson_reading import read_geojson
 from napari_cmdnet.storage.imagej_rois import read_rois, zipped_kind
-from napari_cmdnet.storage.label_images import checked_labels, plane_of_labels, read_values
+from napari_cmdnet.storage.label_images import (
+    checked_labels,
+    plane_of_labels,
+    read_label_image,
+    read_values,
+)
 from napari_cmdnet.storage.label_set import export_record, z_and_t
 from napari_cmdnet.storage.label_tiff import tiff_record
 from napari_cmdnet.storage.label_zarr import zarr_record
@@ -61,6 +67,7 @@ class Imported:
         return " ".join((f"Imported {what}.", *self.notes))
 
 
+@reporting_memory()
 def import_labels(
     path: str | os.PathLike[str],
     shape: Shape | Target | None = None,
@@ -178,8 +185,10 @@ def _label_plane(path: Path, target: Target | None) -> tuple[Any, dict[str, Any]
         return _loaded(Computed(level.shape, np.uint32, read)), export
     values = read_values(path)
     if target and target.stack_shape and values.shape[:-2] == target.stack_shape:
-        values = values[target.index]
-    return plane_of_labels(values, str(path)), export
+        return plane_of_labels(values[target.index], str(path)), export
+    labels = plane_of_labels(values, str(path))
+    may_be_soft = not export and labels.max() == 255  # a mask from a paint program
+    return read_label_image(path) if may_be_soft else labels, export
 
 
 def _is_large(path: Path) -> bool:
@@ -189,7 +198,7 @@ def _is_large(path: Path) -> bool:
         with tifffile.TiffFile(path) as tiff:
             page = tiff.pages.first
             return page.is_tiled and page.imagelength * page.imagewidth > SMALL_SLIDE_PIXELS
-    except (OSError, ValueError, IndexError):
+    except (OSError, ValueError, IndexError, struct.error):
         return False  # reading it will say what is wrong
 
 

@@ -10,7 +10,7 @@ import pytest
 from support.corrections import discs, painted, picture, result_of, source_of
 from support.crashing import crash
 
-from napari_cmdnet.editing import corrections as corrections_module
+from napari_cmdnet.editing import regions
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections, saved_corrections
 from napari_cmdnet.editing.entries import Gland
@@ -91,7 +91,9 @@ def test_damage_in_the_middle_is_reported_and_the_file_kept(folder):
 @pytest.mark.parametrize("name", ["project.json", "image.json", "run.json"])
 def test_newer_and_damaged_records_get_a_message(folder, project_folder, name):
     path = next(project_folder.rglob(name))
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 9, "new": 1}))
+    path.write_text(
+        json.dumps({**json.loads(path.read_text("utf-8")), "format_version": 9, "new": 1})
+    )
     with pytest.raises(StorageError, match="newer napari-cmdnet"):
         list(saved_corrections())
     path.write_text("{")
@@ -146,7 +148,7 @@ def test_moving_never_overwrites_another_project(folder, result, tmp_path, proje
 
 
 def test_a_huge_region_is_refused(result, monkeypatch):
-    monkeypatch.setattr(corrections_module, "MAX_APPROVED_PIXELS", 1000)
+    monkeypatch.setattr(regions, "MAX_APPROVED_PIXELS", 1000)
     with pytest.raises(InputError, match="Approve only the part"):
         Corrections.of_segmentation(result).approve_region()
 

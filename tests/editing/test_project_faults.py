@@ -4,18 +4,23 @@ import errno
 import os
 import shutil
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.corrections import discs, painted, picture, result_of, source_of
 
+from napari_cmdnet import segment
 from napari_cmdnet.editing import tools
-from napari_cmdnet.editing.adoption import prediction_of
+from napari_cmdnet.editing.adoption import plan_adoption, prediction_of, prediction_of_region
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections, saved_corrections
+from napari_cmdnet.editing.entries import Entry, Step
+from napari_cmdnet.editing.regions import corners_of
 from napari_cmdnet.errors import StorageError
 from napari_cmdnet.geometry import Box
+from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.storage import prediction
 from napari_cmdnet.storage.imported_slides import store_imported
 from napari_cmdnet.storage.label_set import unwatched
@@ -60,7 +65,7 @@ def everything_in(project):
         for _ in range(2):
             planes = saved.labels[0], saved.arrays.object[0], saved.arrays.contour[0]
             found += [saved.summary(), *(plane[...].tobytes() for plane in planes)]
-            saved.play(type(saved.entries[0])(saved.entries[0].step.changed(kind="undo")))
+            saved.play(Entry(Step(kind="undo")))  # in memory only
     return found
 
 
@@ -150,6 +155,19 @@ def test_only_runs_that_nothing_can_reach_are_dropped(folder, run, project_folde
     corrections.move_to(tmp_path / "other")  # without its image
     corrections.close()
     assert everything_in(tmp_path / "other") == expected
+
+
+def test_segmenting_a_slides_region_again_leaves_no_copy(sample, tmp_path, project_folder):
+    result = segment(sample[256:, 192:448], pixel_size=0.62, out=tmp_path / "a.ome.zarr")
+    corrections = Corrections.of_segmentation(result)
+    job = replace(result.job, regions=(corners_of(Box(0, 0, 250, 250)),))
+    fresh = prediction_of_region(job, corrections.folder, Monitor())
+    corrections.commit(plan_adoption(corrections, fresh))
+    corrections.close()
+    assert len(list(project_folder.rglob("*.ome.zarr"))) == 2
+    saved = next(saved_corrections())
+    assert saved.predictions[1].arrays.object[0][...].any()
+    np.testing.assert_array_equal(saved.labels[0][...] > 0, result.arrays.labels[0][...] > 0)
 
 
 def test_a_first_save_that_fails_halfway_is_made_good(run, monkeypatch):

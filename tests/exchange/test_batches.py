@@ -42,5 +42,5 @@ def test_a_users_file_of_the_same_name_is_kept(run, tmp_path, kind, name):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / name).write_text("[]")
     assert "1 done" in run(kind)
-    assert (tmp_path / "out" / name).read_text() == "[]"
+    assert (tmp_path / "out" / name).read_text("utf-8") == "[]"
     assert len(list((tmp_path / "out").iterdir())) == 2

@@ -182,10 +182,10 @@ def test_an_export_of_another_image_or_a_newer_version_is_refused(tmp_path):
     export_labels(np.ones((4, 5), int), path)
     with pytest.raises(InputError, match="5 × 4 pixels, but this one has 9 × 8"):
         import_labels(path, (8, 9))
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
+    path.write_text(path.read_text("utf-8").replace('"format_version": 1', '"format_version": 2'))
     with pytest.raises(StorageError, match="newer"):
         import_labels(path)
-    path.write_text(path.read_text().replace('"format_version": 2, ', ""))
+    path.write_text(path.read_text("utf-8").replace('"format_version": 2, ', ""))
     with pytest.raises(StorageError, match="damaged: format_version"):
         import_labels(path)
 
@@ -229,9 +229,10 @@ def test_imagejs_shapes_have_their_areas(tmp_path, shape, area):
     assert "1 shape without an area" in str(imported)
 
 
+@pytest.mark.parametrize("data", [b"", b"Iout, but no more", b"II*\0\x08\0"])
 @pytest.mark.parametrize("name", ["a.roi", "a.zip", "a.png", "a.tif"])
-def test_damaged_files_are_named(tmp_path, name):
-    (tmp_path / name).write_bytes(b"Iout, but no more")
+def test_damaged_files_are_named(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
     with pytest.raises(InputError, match=f"Cannot read .*{name}"):
         import_labels(tmp_path / name, (8, 9))
 
@@ -249,6 +250,14 @@ def test_a_palette_gives_its_indices(tmp_path):
 def test_the_pieces_of_a_mask_become_objects(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.array([[255, 0, 255]] * 2, np.uint8))
     assert import_labels(tmp_path / "a.tif").labels.tolist() == [[1, 0, 2]] * 2
+
+
+def test_a_mask_with_soft_edges_is_one_object(tmp_path):
+    distance = np.hypot(*np.ogrid[-40:40, -40:40])
+    PIL.Image.fromarray(((25.5 - distance).clip(0, 1) * 255).astype("u1")).save(tmp_path / "a.PNG")
+    imported = import_labels(tmp_path / "a.PNG")
+    assert imported.count == 1
+    assert imported.labels.sum() == pytest.approx(np.pi * 25**2, rel=0.02)
 
 
 def test_the_pieces_of_a_slides_mask_become_objects(tmp_path, monkeypatch):

@@ -318,6 +318,7 @@ def test_segment_a_region_again(qtbot, viewer, dock, segment_widget):
     session.do(lambda corrections: corrections.approve([1]))
     viewer.reset_view()
     press(qtbot, viewer, "T")
+    assert [shown for shown in viewer.layers if shown.visible] == [image, layer]
     drag(qtbot, viewer, *(image.data_to_world(p) for p in [(1, 1), (200, 200), (510, 510)]))
     wait_for(qtbot, lambda: session.corrections.step_count == 2)
     np.testing.assert_array_equal(layer.data == 1, before == 1)

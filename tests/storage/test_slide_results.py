@@ -234,7 +234,7 @@ def test_a_folder_of_the_users_is_never_replaced(slide, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(StorageError, match="not a napari-cmdnet result"):
         segment(slide, out=tmp_path)
-    assert (tmp_path / "notes.txt").read_text() == "mine"
+    assert (tmp_path / "notes.txt").read_text("utf-8") == "mine"
 
 
 def test_a_result_is_not_an_image_and_a_newer_one_is_refused(result, tmp_path):

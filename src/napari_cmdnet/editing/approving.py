@@ -2,19 +2,15 @@
 
 import numpy as np
 import shapely
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from napari_cmdnet.editing import outlines
 from napari_cmdnet.editing.change import NothingChanged
 from napari_cmdnet.editing.corrections import Corrections
+from napari_cmdnet.editing.regions import corners_of
 from napari_cmdnet.editing.review import Doubt
 from napari_cmdnet.editing.state import State
 from napari_cmdnet.geometry import Box
-
-
-def corners_of(box: Box) -> NDArray[np.float64]:
-    top, left, bottom, right = box
-    return np.array([(top, left), (top, right), (bottom, right), (bottom, left)]) - 0.5
 
 
 def toggle_at(corrections: Corrections, point: ArrayLike) -> None:

@@ -7,7 +7,6 @@
 `State` documents what can be read.
 """
 
-import secrets
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -18,7 +17,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from psygnal import Signal
 
-from napari_cmdnet.editing import outlines
 from napari_cmdnet.editing.adoption import Adoption, plan_adoption, prediction_of
 from napari_cmdnet.editing.change import Change, NothingChanged
 from napari_cmdnet.editing.copier import Copier
@@ -26,6 +24,7 @@ from napari_cmdnet.editing.entries import Entry, Gland, Region, Step
 from napari_cmdnet.editing.history import Changed, History
 from napari_cmdnet.editing.logbook import InUse, Logbook
 from napari_cmdnet.editing.painting import storable
+from napari_cmdnet.editing.regions import region_to_approve
 from napari_cmdnet.editing.saver import wait_for_saves
 from napari_cmdnet.editing.subjects import subject_of
 from napari_cmdnet.errors import InputError, StorageError
@@ -42,8 +41,6 @@ from napari_cmdnet.storage.project import (
     read_record,
 )
 
-MAX_APPROVED_PIXELS = 1 << 26
-"""In one region, all of which is copied into the project."""
 Where = str | Path | Project | None
 
 
@@ -169,20 +166,7 @@ class Corrections(History):
 
     def approve_region(self, vertices: ArrayLike | None = None) -> Region:
         """A polygon of (row, column) in *image* pixels, by default the whole image."""
-        height, width = self.grid.image_shape
-        corners = np.array([(0, 0), (0, width), (height, width), (height, 0)]) - 0.5
-        points = corners if vertices is None else np.asarray(vertices, float)
-        if points.ndim != 2 or points.shape[1] != 2 or not np.isfinite(points).all():
-            raise InputError("A region is a list of (row, column) vertices.")
-        area = outlines.outline_of([points], self.grid).area if len(points) > 2 else 0
-        if area < 1:
-            raise NothingChanged("Draw round the part of the image that is right.")
-        if area > MAX_APPROVED_PIXELS:
-            raise InputError(
-                f"That is {area / 1e6:.0f} million pixels, and one region may have "
-                f"{MAX_APPROVED_PIXELS // 10**6}. Approve only the part that you have checked."
-            )
-        region = Region(id=secrets.token_hex(8), vertices=points.tolist())
+        region = region_to_approve(vertices, self.grid)
         self._commit(Entry(Step(name="Approve region", added_regions=(region,))))
         return region
 
@@ -216,8 +200,7 @@ class Corrections(History):
     def commit(self, adoption: Adoption) -> bool:
         """False, with nothing changed, if there were edits since it was planned: plan again."""
         if adoption.revision == self.revision:
-            self.runs[adoption.prediction.id] = adoption.prediction
-            self._commit(adoption.entry)
+            self._commit(adoption.entry, adoption.prediction)
             return True
         return False
 
@@ -254,11 +237,10 @@ class Corrections(History):
             if self.source:
                 self._copier.copy_all(self, self.source)
 
-    def close(self, discard_unsaved: bool = False) -> None:
+    def close(self) -> None:
         """Let other processes edit. If saving fails it raises, and stays open to try again."""
-        if not discard_unsaved:
-            self.flush()
-            self._logbook.tidy(self.runs.keys(), self.superseded_runs)
+        self.flush()
+        self._logbook.tidy(self.runs.keys(), self.superseded_runs)
         self.read_only = True
         self._stop_saving()
 
@@ -277,14 +259,15 @@ class Corrections(History):
         if glands:
             self._commit(Entry(self.step_for(name, glands)))
 
-    def _commit(self, entry: Entry) -> None:
+    def _commit(self, entry: Entry, run: Prediction | None = None) -> None:
         if self.read_only:
             raise StorageError(f"The corrections of {self.subject.name} are open only for reading.")
         if self._logbook.claim():
             self._logbook.tidy(self.runs.keys(), self.superseded_runs)
+        if run:  # only now, or tidying would take it for one that nothing reaches
+            self.runs[run.id] = run
         changed = self.played(entry)
-        needed = [self._first, *([self.runs[entry.step.run]] if entry.step.run else [])]
-        self._logbook.add(self.subject, needed, [entry])
+        self._logbook.add(self.subject, [self._first, run] if run else [self._first], [entry])
         if self.source:
             self._copier.follow(self, self.source, changed)
         self.changed.emit(changed)

@@ -86,7 +86,7 @@ def new_labels(scene: Scene, count: int) -> NDArray[Any]:
     if first + count - 1 > np.iinfo(kind).max:
         raise InputError(
             f"These labels are {kind.name}, which has no room for a label above "
-            f"{np.iinfo(kind).max:,}. Convert the layer to a wider integer type."
+            f"{np.iinfo(kind).max:,}. Number them from 1, or convert them to a wider type."
         )
     return np.array(range(first, first + count), kind)
 

@@ -62,7 +62,7 @@ def traced(runs: Runs) -> list[NDArray[np.float64]]:
         heading = np.sign(np.diff(corners, axis=0)) / 2
         points = np.stack((corners[:-1] + heading, corners[1:] - heading), 1).reshape(-1, 2)
         line = shapely.simplify(
-            shapely.linestrings(np.vstack((points, points[0]))), 0.7, preserve_topology=False
+            shapely.linestrings(np.vstack((points, points[0]))), 0.5, preserve_topology=False
         )
         lines.append(shapely.get_coordinates(line)[:, ::-1] - 0.5)
     return lines

@@ -42,7 +42,7 @@ def paint(
     values: NDArray[np.uint32], box: Box, runs: Runs, labels: NDArray[Any], level: int = 0
 ) -> None:
     """Write the part of each run that lies in `box`, of a pyramid's `level`, into `values`."""
-    runs, labels = np.require(runs, np.int32, "CW"), np.require(labels, np.uint32, "CW")
+    runs, labels = np.require(runs, np.int32, ["C", "W"]), np.require(labels, np.uint32, ["C", "W"])
     _fill(values, box.top, box.left, runs, labels, level)
 
 

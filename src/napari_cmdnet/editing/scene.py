@@ -68,8 +68,6 @@ class Scene:
     next_label: Callable[[], int]
     """This label and all above it have never been used. Asking does not use it up."""
     maps: ModelMaps | None = None
-    pixel_size: float | None = None
-    """The side of a label pixel in µm."""
     pixels: Callable[[int], Runs] | None = None
     """Every pixel of a label, if there is a quicker way than reading all of its `bounds`."""
 
@@ -82,7 +80,6 @@ class Scene:
         cls,
         labels: NDArray[Any],
         maps: ModelMaps | None = None,
-        pixel_size: float | None = None,
         next_label: int = 1,
     ) -> "Scene":
         """The labels as they are now: make another scene after changing them.
@@ -101,9 +98,7 @@ class Scene:
             return rle.bounds(own) if len(own) else None
 
         shape = labels.shape[0], labels.shape[1]
-        return cls(
-            shape, lambda box: labels[box.slices], bounds, lambda: first_free, maps, pixel_size
-        )
+        return cls(shape, lambda box: labels[box.slices], bounds, lambda: first_free, maps)
 
 
 def runs_of(labels: NDArray[Any], box: Box) -> tuple[Runs, NDArray[Any]]:

@@ -85,14 +85,13 @@ class State:
 
     def scene(self) -> Scene:
         """What the tools read. It follows edits, but not a new run."""
-        arrays, size = self.arrays, self.pixel_size
+        arrays = self.arrays
         return Scene(
             self.grid.shape,
             self.overlay.read,
             self.overlay.extent,
             lambda: self.next_label,
             ModelMaps.of_result(arrays, Grid(self.grid.shape, arrays.shape)) if arrays else None,
-            sum(size) / 2 if size else None,
             self.overlay.pixels_of,
         )
 

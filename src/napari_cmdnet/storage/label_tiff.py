@@ -1,6 +1,7 @@
 """Labels as a TIFF: a plain one for an image, and a tiled OME-TIFF pyramid for a slide."""
 
 import json
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -125,7 +126,7 @@ def tiff_record(path: Path) -> Any:
             if tiff.is_ome:
                 text = ElementTree.fromstring(text).findtext("{*}Image/{*}Description", "")
         return json.loads(text)
-    except (OSError, ValueError, IndexError, ElementTree.ParseError):
+    except (OSError, ValueError, IndexError, struct.error, ElementTree.ParseError):
         return None
 
 

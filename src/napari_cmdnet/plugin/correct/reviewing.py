@@ -28,7 +28,9 @@ class Review(QWidget):
         self.back_button = button("Back", self.back, f"The one before ({BACK_KEY})")
         self.next_button = button(f"Next ({NEXT_KEY})", self.next, "Go to the most doubtful one")
         self.approve_button = button(
-            f"Right ({APPROVE_KEY})", self.approve, "Approve it as it is now, and go to the next"
+            f"It is right ({APPROVE_KEY})",
+            self.approve,
+            "Approve it as it is now, and go to the next",
         )
         self.note, self.bar = Text(), JobBar()
         layout = QVBoxLayout(self)
@@ -111,7 +113,8 @@ class Review(QWidget):
         self.current = doubt
         if doubt and self._session and self._queue is not None:
             bring_into_view(self._session.workspace.viewer, self._session.frame, doubt.box)
-            text = f"{len(self._seen):,} of {len(self._queue):,}: {doubt.reason}"
+            reason = doubt.reason if doubt.label else f"something here {doubt.reason}"
+            text = f"{len(self._seen):,} of {len(self._queue):,}: {reason}"
         self.note.say(text)
         self.back_button.setEnabled(len(self._seen) > 1)
         self.next_button.setEnabled(self._session is not None)

@@ -20,9 +20,11 @@ from napari_cmdnet.plugin.correct.reviewing import Review
 from napari_cmdnet.plugin.correct.session import Session
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.correct.toolbox import Toolbox
+from napari_cmdnet.plugin.inputs import OUTPUT
 from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.labels_picker import LabelsPicker
 from napari_cmdnet.plugin.panel import Panel
+from napari_cmdnet.plugin.result_layers import RATE
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -157,6 +159,9 @@ class CorrectWidget(Panel):
 
     def _select_labels(self) -> None:
         """napari sends the mouse and the keys to the selected layer."""
+        for other in self.workspace.viewer.layers:  # a rate field would hide the tissue
+            if other.metadata.get(OUTPUT) == RATE and other.visible:
+                other.visible = False
         if layer := self.session.front if self.session else self.layer:
             if not layer.visible:
                 layer.visible = True
