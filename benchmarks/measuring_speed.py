@@ -26,13 +26,13 @@ def timed(title, work):
 
 
 def command(*words):
-    """In a new process, whose peak memory is printed. POSIX only."""
+    """In a new process. Returns its peak memory in GB, or this one's if that is more (Linux)."""
     line = [sys.executable, "-m", "napari_cmdnet", "measure", *map(str, words)]
     process = subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     title = " ".join(["cmdnet measure", *(word for word in line if word.startswith("--no"))])
     _, status, usage = timed(title, lambda: os.wait4(process.pid, 0))
     assert status == 0, line
-    print(f"    peak memory {usage.ru_maxrss / 1e6:.2f} GB")
+    return usage.ru_maxrss / 1e6
 
 
 def slides(arguments):
@@ -40,7 +40,8 @@ def slides(arguments):
         path = simulated_slide(arguments.scratch, objects)
         result = napari_cmdnet.open_result(path)
         print(result)
-        command(path, "--out", arguments.scratch / "tables")
+        peak = command(path, "--out", arguments.scratch / "tables")
+        print(f"    peak memory {peak:.2f} GB")
         napari_cmdnet.measure(result.arrays.labels[0][:2560, :2560])  # loads the kernels
         timed("measure()", lambda result=result: napari_cmdnet.measure(result))
 

@@ -34,7 +34,7 @@ def test_statistics_of_a_known_field():
     table = object_table([found], microns((0.5, 0.5)))
     assert table["area_um2"].tolist() == [64, 128, 192]
     assert table["mean_rate_um"].tolist() == [10.5, 11, 11.5]
-    assert table[["x_px", "y_px"]].iloc[0].tolist() == [8, 40]
+    assert table[["x_px", "y_px"]].iloc[0].tolist() == [7.5, 39.5]
     assert histogram_table([found, found], microns((0.5, 0.5)))["area_inside_um2"].sum() == 768
 
 

@@ -133,8 +133,8 @@ def object_table(fields: list[RateStatistics], unit: Unit) -> "DataFrame":
             {
                 "model": field.name,
                 "label": field.labels,
-                "x_px": field.centres[:, 1] + 0.5,
-                "y_px": field.centres[:, 0] + 0.5,
+                "x_px": field.centres[:, 1],
+                "y_px": field.centres[:, 0],
                 "area_{}2": field.areas * unit.area,
                 "mean_rate_{}": field.mean_rates * unit.length,
             }

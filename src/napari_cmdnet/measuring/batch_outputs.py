@@ -31,10 +31,9 @@ def write_tiff(name: str, path: Path, result: Result, provenance: Provenance) ->
 
 
 def write_geojson(path: Path, result: Result, provenance: Provenance) -> None:
-    from napari_cmdnet.measuring.object_rows import ObjectRows
+    from napari_cmdnet.measuring.object_rows import ObjectRows, by_label_of_planes
 
-    planes = (ObjectRows(measured).by_label() for measured in _measured(result, provenance))
-    values = {label: row for plane in planes for label, row in plane.items()}
+    values = by_label_of_planes([ObjectRows(m).by_label() for m in _measured(result, provenance)])
     export_labels(replace(label_set(result), provenance=provenance, measurements=values), path)
 
 

@@ -1,5 +1,6 @@
 """A row for each object. docs/measurements.md defines the columns."""
 
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +9,6 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from napari_cmdnet.analysis import shapes
-from napari_cmdnet.editing import pixels
 from napari_cmdnet.measuring.measurement import Measurement
 from napari_cmdnet.measuring.specimen import Specimen
 
@@ -18,6 +18,7 @@ IN_PIXELS = ("area_px", *(f"{name}_px" for name in LENGTHS))
 RATIOS = ("circularity", "solidity", "confidence")
 
 Columns = dict[str, NDArray[Any]]
+ByLabel = Mapping[int, Mapping[str, float]]
 
 
 def as_table(columns: Columns) -> pd.DataFrame:
@@ -33,7 +34,7 @@ class _Geometry:
         found = self.listed = measured.tally.chosen(measured.is_listed)
         grid, size = measured.specimen.grid, measured.specimen.pixel_size
         points, is_own = shapes.counting_points(found, grid.shape)
-        self.counted = [is_own & pixels.contains(z, points.astype(float)) for z in self.zones.all]
+        self.counted = [inside[is_own[inside]] for inside in self.zones.members(points)]
         self.regions = _region_names(list(self.zones.named), self.counted[1:], len(found))
         self.cut_by_edge = shapes.cut_by_edge(found, grid.shape)
         self.centres = (found.centres + 0.5) * grid.step - 0.5
@@ -57,7 +58,7 @@ class ObjectRows:
         self.specimen = specimen
         self._geometry: _Geometry = geometry
         self.counted = geometry.counted
-        """Which objects count in the analysed area, and then in each region."""
+        """The rows that count in the analysed area, and then in each region."""
         found, centres = geometry.listed, geometry.centres
         labels = found.labels.copy()
         confidence, rate = _model_values(specimen, labels, found.confidence, found.mean_rate)
@@ -67,7 +68,7 @@ class ObjectRows:
             "label": labels,
             "class": np.array(["", *self.classes], object)[self.class_numbers],
             "region": geometry.regions,
-            "counted": self.counted[0],
+            "counted": np.bincount(self.counted[0], minlength=len(labels)) > 0,
             "cut_by_edge": geometry.cut_by_edge,
             "approved": approved,
             "corrected": corrected,
@@ -103,12 +104,40 @@ class ObjectRows:
         known = ~np.isnan(values)
         return float(np.average(values[known], weights=areas[known])) if known.any() else np.nan
 
-    def by_label(self) -> dict[int, dict[str, float]]:
+    def by_label(self) -> ByLabel:
         """For a format that keeps numbers with each outline."""
         names = [*self.measures, "counted", "cut_by_edge", "approved"]
-        rows = np.column_stack([self.columns[name] for name in names]).round(4).tolist()
-        labels = self.columns["label"].tolist()
-        return {n: dict(zip(names, row, strict=True)) for n, row in zip(labels, rows, strict=True)}
+        values = np.column_stack([self.columns[name] for name in names]).round(4)
+        return _Lookup(self.columns["label"], names, values)
+
+
+class _Lookup(ByLabel):
+    """A million dictionaries would take a gigabyte, so each is made when it is asked for."""
+
+    def __init__(self, labels: NDArray[np.int64], names: list[str], values: NDArray[Any]) -> None:
+        self._labels, self._names, self._values = labels, names, values
+
+    def __getitem__(self, label: int) -> dict[str, float]:
+        row = self._labels.searchsorted(label)
+        if row == len(self._labels) or self._labels[row] != label:
+            raise KeyError(label)
+        return dict(zip(self._names, self._values[row].tolist(), strict=True))
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._labels.tolist())
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+
+def by_label_of_planes(planes: list[ByLabel]) -> ByLabel:
+    """A label that several planes share has no one set of values."""
+    if len(planes) == 1:
+        return planes[0]
+    values: dict[int, Mapping[str, float]] = {}
+    for plane in planes:
+        values |= {label: {} if label in values else row for label, row in plane.items()}
+    return values
 
 
 def _model_values(
@@ -145,7 +174,7 @@ def _said(
     return classes, numbers, approved, corrected
 
 
-def _region_names(names: list[str], members: list[NDArray[np.bool_]], count: int) -> NDArray[Any]:
+def _region_names(names: list[str], members: list[NDArray[np.intp]], count: int) -> NDArray[Any]:
     """Each combination of regions is put into words once."""
     texts, numbers = [""], np.zeros(count, np.intp)
     for name, inside in zip(names, members, strict=True):

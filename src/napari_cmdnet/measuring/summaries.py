@@ -22,7 +22,7 @@ def summaries(measured: Measurement, rows: ObjectRows) -> list[dict[str, Any]]:
     for zone, counted, (tissue, objects) in zip(
         measured.zones.all, rows.counted, measured.covered.tolist(), strict=True
     ):
-        count = int(counted.sum())
+        count = len(counted)
         by_class = np.bincount(rows.class_numbers[counted], minlength=len(rows.classes) + 1)[1:]
         if measured.tissue.source == UNKNOWN:
             tissue = np.nan
@@ -35,8 +35,8 @@ def summaries(measured: Measurement, rows: ObjectRows) -> list[dict[str, Any]]:
                 "analysed_area_mm2": pixels.area(zone) * per_pixel * in_mm2,
                 "tissue_area_px": tissue * per_pixel,
                 "tissue_source": measured.tissue.source,
-                "approved_count": int((counted & columns["approved"]).sum()),
-                **_shapes(columns, counted & ~columns["cut_by_edge"]),
+                "approved_count": int(columns["approved"][counted].sum()),
+                **_shapes(columns, counted[~columns["cut_by_edge"][counted]]),
                 **{CLASS_COUNT + name: int(by_class[at]) for at, name in enumerate(rows.classes)},
             }
         )
@@ -49,9 +49,9 @@ def summaries(measured: Measurement, rows: ObjectRows) -> list[dict[str, Any]]:
     return [{"count": 0, **seen, **found[0]}, *({"region": name, **row} for name, row in named)]
 
 
-def _shapes(columns: Columns, uncut: NDArray[np.bool_]) -> dict[str, float]:
+def _shapes(columns: Columns, uncut: NDArray[np.intp]) -> dict[str, float]:
     def quantiles(column: str, shares: dict[str, float]) -> dict[str, float]:
-        values = columns[column][uncut] if uncut.any() else np.array([np.nan])
+        values = columns[column][uncut] if len(uncut) else np.array([np.nan])
         return dict(zip(shares, np.quantile(values, list(shares.values())).tolist(), strict=True))
 
     def areas(unit: str) -> dict[str, float]:
@@ -59,7 +59,7 @@ def _shapes(columns: Columns, uncut: NDArray[np.bool_]) -> dict[str, float]:
         return {f"uncut_area_{name}_{unit}": value for name, value in found.items()}
 
     return {
-        "uncut_count": int(uncut.sum()),
+        "uncut_count": len(uncut),
         **areas("um2"),
         **quantiles("circularity", {"uncut_circularity_median": 0.5}),
         **quantiles("solidity", {"uncut_solidity_median": 0.5}),

@@ -1,5 +1,6 @@
 """The pixels that are analysed, those of each named region, and how much of them is covered."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,14 +58,23 @@ class Zones:
         if self.wanted is not None:
             self.analysed = pixels.both(self.analysed, self.wanted)
         self.is_whole = pixels.area(self.analysed) == pixels.area(whole)
-        self.named = {
-            name: pixels.both(_runs(polygons, (), grid), self.analysed)
-            for name, polygons in pieces.items()
-        }
+        self.named: dict[str, Runs] = {}
+        for name, polygons in pieces.items():
+            runs = _runs(polygons, (), grid)
+            self.named[name] = pixels.both(runs, _rows_of(self.analysed, _bounds(runs)))
+        self.all = [self.analysed, *self.named.values()]
+        self._boxes = np.array([_bounds(zone) for zone in self.all])
 
-    @property
-    def all(self) -> list[Runs]:
-        return [self.analysed, *self.named.values()]
+    def members(self, points: NDArray[np.int64]) -> list[NDArray[np.intp]]:
+        """For each of `all`, which of these pixels it holds."""
+        order = np.argsort(points[:, 0]) if self.named else np.arange(0)
+        rows, columns = points[order].T.copy()
+        found = [np.flatnonzero(pixels.contains(self.analysed, points.astype(float)))]
+        for zone, (top, left, bottom, right) in zip(self.all[1:], self._boxes[1:], strict=True):
+            band = slice(*np.searchsorted(rows, (top, bottom)))
+            near = order[band][(columns[band] >= left) & (columns[band] < right)]
+            found.append(np.sort(near[pixels.contains(zone, points[near].astype(float))]))
+        return found
 
     def mask(self, shape: Shape, coarse: Shape) -> NDArray[np.bool_]:
         """The analysed part of labels of `shape`, in a picture of the shape `coarse`."""
@@ -83,8 +93,10 @@ class Zones:
             rows, columns = nearest(tile, labels.shape, tissue.shape)
             covered = tissue[rows[0] : rows[-1] + 1, columns][rows - rows[0]] | objects
         counts = np.zeros((len(self.all), 2), np.int64)
-        for count, zone in zip(counts, self.all, strict=True):
-            if len(runs := _within(zone, tile)):
+        is_near = ((self._boxes[:, :2] < tile[2:]) & (self._boxes[:, 2:] > tile[:2])).all(1)
+        for at in np.flatnonzero(is_near):
+            count = counts[at]
+            if len(runs := _within(self.all[at], tile)):
                 places = rle.positions(runs, tile), rle.lengths(runs)
                 count[:] = [
                     np.count_nonzero(rle.take(m.ravel(), *places)) for m in (covered, objects)
@@ -98,9 +110,17 @@ class Zones:
         return Cover(counts, reaching)
 
 
+def _bounds(runs: Runs) -> Box:
+    return rle.bounds(runs) if len(runs) else Box(0, 0, 0, 0)
+
+
+def _rows_of(runs: Runs, box: Box) -> Runs:
+    rows = runs[:, ROW]  # np.searchsorted would copy this column
+    return runs[bisect_left(rows, box.top) : bisect_left(rows, box.bottom)]
+
+
 def _within(runs: Runs, tile: Box) -> Runs:
-    first, last = np.searchsorted(runs[:, ROW], (tile.top, tile.bottom))
-    return pixels.both(runs[first:last], pixels.of_box(tile))
+    return pixels.both(_rows_of(runs, tile), pixels.of_box(tile))
 
 
 def _runs(included: Iterable[Vertices] | None, ignored: Iterable[Vertices], grid: Grid) -> Runs:

@@ -22,6 +22,7 @@ from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.workspace import Workspace
 
 if TYPE_CHECKING:
+    from napari_cmdnet.measuring.object_rows import ByLabel
     from napari_cmdnet.measuring.specimen import Specimen
     from napari_cmdnet.plugin.measure.live import Shown
 
@@ -114,16 +115,15 @@ def measurer_of(workspace: Workspace, layer: Labels, shown: "Shown | None") -> M
         for f in frames
     ]
 
-    def measure(monitor: Monitor) -> dict[int, dict[str, float]]:
+    def measure(monitor: Monitor) -> "ByLabel":
         from napari_cmdnet.measuring.measurement import Measurement
-        from napari_cmdnet.measuring.object_rows import ObjectRows
+        from napari_cmdnet.measuring.object_rows import ObjectRows, by_label_of_planes
 
-        values: dict[int, dict[str, float]] = {}
+        values = []
         for index, (read, description) in enumerate(readers):
             part = monitor.part(index / len(readers), 1 / len(readers))
-            found = ObjectRows(Measurement.of(replace(read(), **description), part)).by_label()
-            # A label that several planes share has no one set of values.
-            values |= {label: {} if label in values else row for label, row in found.items()}
-        return values
+            measured = Measurement.of(replace(read(), **description), part)
+            values.append(ObjectRows(measured).by_label())
+        return by_label_of_planes(values)
 
     return measure
