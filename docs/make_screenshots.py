@@ -8,14 +8,12 @@ import tempfile
 import time
 from pathlib import Path
 
-import napari
 import numpy as np
 import PIL.Image
 from qtpy.QtCore import QEventLoop, QTimer
 
 from napari_cmdnet.plugin.correct.sessions import Sessions
-from napari_cmdnet.plugin.launch import PLUGIN, add_layers
-from napari_cmdnet.plugin.readers import sample_layers
+from napari_cmdnet.plugin.launch import open_window
 from napari_cmdnet.plugin.result_layers import RATE
 from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.storage.locations import PROJECT_VARIABLE
@@ -52,18 +50,19 @@ def save(viewer, name):
 
 def main():
     IMAGES.mkdir(exist_ok=True)
-    viewer = napari.Viewer(title="napari-cmdnet")
-    viewer.window.resize(1280, 780)
+    viewer = open_window([])
+    viewer.window.resize(1366, 768)
+    settle()
+    viewer.fit_to_view()
 
     def show(name):
-        dock, widget = viewer.window.add_plugin_dock_widget(PLUGIN, name)
+        dock, widget = viewer.window.add_plugin_dock_widget("napari-cmdnet", name)
         dock.raise_()
         settle()
         viewer.fit_to_view()
         return widget
 
-    add_layers(viewer, sample_layers())
-    image, segmenter = viewer.layers[0], show("Segment")
+    image, (segmenter,) = viewer.layers[0], viewer.window.dock_widgets.values()
     segmenter.segment()
     save(viewer, "segment")
     output = segmenter.workspace.output
