@@ -9,7 +9,7 @@ from support.maps import PLAIN, label_whole, random_maps
 from napari_cmdnet.inference.painting import renumber
 from napari_cmdnet.storage.result import Maps
 
-VETTED = PLAIN.changed(vetting=True)
+VETTED = PLAIN.changed(vetting=True, min_area=100)
 
 
 def bar(ridge, chance=255):
@@ -29,6 +29,7 @@ def bar(ridge, chance=255):
         (bar(0, 210), {"vetting": False}, 1),
         (bar(0, 210), {}, 0),
         (bar(0, 225), {}, 1),
+        (bar(0, 210), {"min_area": 40}, 1),
         (bar(0, 210), {"core_threshold": 0.7}, 1),
     ],
 )
@@ -56,7 +57,11 @@ def test_vetting_matches_its_plain_definition(seed):
         np.add.at(lengths, pair, pair[0] > 0)
     groups = connected_components(totals < 0.45 * 255 * lengths, directed=False)[1][grown]
     means = ndimage.mean(maps.object, groups, np.arange(groups.max() + 1))
-    kept = np.unique(groups * (means >= 0.86 * 255)[groups], return_inverse=True)[1]
+    areas = np.bincount(groups.ravel())
+    is_kept = ((means >= 0.86 * 255) & (areas >= 30)) | (areas > 300)
+    kept = np.unique(groups * is_kept[groups], return_inverse=True)[1]
     renumber(expected := kept.reshape(grown.shape).astype(np.uint32), kept.max())
     assert expected.max() < grown.max()
-    np.testing.assert_array_equal(label_whole(maps, bare.changed(vetting=True)), expected)
+    np.testing.assert_array_equal(
+        label_whole(maps, bare.changed(vetting=True, min_area=30)), expected
+    )

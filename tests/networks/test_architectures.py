@@ -17,6 +17,7 @@ from napari_cmdnet.models.model import build_network, save_model
 from napari_cmdnet.networks.frozen import freeze
 from napari_cmdnet.networks.host import SharedRateUnit
 from napari_cmdnet.networks.portable import portable
+from napari_cmdnet.training.imitation import Teacher, recording
 from napari_cmdnet.training.loop import Budget, Group, fit
 from napari_cmdnet.training.loss import segmentation_loss, targets_of
 
@@ -105,6 +106,14 @@ class TestEveryArchitecture:
             assert rate.shape == (2, 1, 64 // stride, 96 // stride)
         else:
             assert rate is None
+
+    def test_a_teacher_is_nearest_to_its_own_network(self, layout, trained):
+        teacher, pixels, distances = Teacher(trained, CPU), noise(1, 3, 64, 96), []
+        for network in (trained, network_of(layout).eval()):
+            with recording(network) as features:
+                network(pixels)
+            distances.append(teacher.distance(pixels, features))
+        assert distances[0] < 0.02 < distances[1]
 
     def test_every_parameter_gets_a_gradient(self, layout):
         network = network_of(layout)

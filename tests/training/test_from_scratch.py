@@ -26,9 +26,10 @@ from napari_cmdnet.models.card import CMDNetLayout, DeepLabLayout, Standardised
 from napari_cmdnet.models.model import build_network, bundled_names
 from napari_cmdnet.storage.splits import scoring_pairs
 from napari_cmdnet.training import lessons
-from napari_cmdnet.training.blemishes import blemished
+from napari_cmdnet.training.blemishes import blanked, spoilt
 from napari_cmdnet.training.crops import Atlas, Batch
 from napari_cmdnet.training.destination import Destination
+from napari_cmdnet.training.imitation import Teacher, recording
 from napari_cmdnet.training.items import Item
 from napari_cmdnet.training.pretrained import load_encoder
 from napari_cmdnet.training.progress import TrainingMonitor
@@ -174,6 +175,18 @@ def test_training_goes_on_from_a_parent_and_its_anchor_holds_it_back(recipe):
     recipe.write_text(FURTHER.replace("depth = 7", "depth = 3"))
     with pytest.raises(InputError, match="depth = 7"):
         train(recipe, overwrite=True)
+
+
+def test_imitation_holds_a_network_to_its_parent(recipe):
+    pixels = torch.randn(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    teacher, distances = Teacher(load_model("pap-smear-small").network(), torch.device("cpu")), []
+    for weight in (0, 100):
+        recipe.write_text(f"{FURTHER}imitation = {weight}".replace("steps = 4", "steps = 30"))
+        network = train(recipe, overwrite=True).model.network()
+        with recording(network) as features:
+            network(pixels)
+        distances.append(teacher.distance(pixels, features))
+    assert distances[1] < distances[0] / 4
 
 
 def test_a_checkpoint_of_other_data_is_left_alone(recipe, monkeypatch):
@@ -343,8 +356,9 @@ def test_only_glass_hides_objects(blemish):
     pixels = torch.rand(16, 3, 64, 64, generator=torch.Generator().manual_seed(0))
     batch = Batch(pixels, torch.ones(16, 2, 64, 64), torch.ones(16, 1, 64, 64))
     changes = Augmentation(**{blemish: 0.5 if blemish != "blur" else 2})
-    after = blemished(batch, IMAGENET_COLOURS, changes, np.random.default_rng(0))
-    changed = (after.pixels != pixels).any(1)
+    settings = IMAGENET_COLOURS, changes, np.random.default_rng(0)
+    after = blanked(batch, *settings)
+    changed = (spoilt(after.pixels, *settings) != pixels).any(1)
     assert 0 < changed.flatten(1).any(1).sum() < 16
     assert (after.target[:, 0] == 0).equal(changed & (blemish == "glass"))
 
@@ -353,7 +367,7 @@ def test_tears_whiten_only_what_lies_between_objects():
     target = torch.zeros(8, 2, 64, 64)
     target[:, 0, :32] = 1
     batch = Batch(torch.zeros(8, 3, 64, 64), target, torch.ones(8, 1, 64, 64))
-    after = blemished(batch, IMAGENET_COLOURS, Augmentation(tears=1), np.random.default_rng(0))
+    after = blanked(batch, IMAGENET_COLOURS, Augmentation(tears=1), np.random.default_rng(0))
     assert not after.pixels[:, :, :32].any()
     assert 0.2 < (after.pixels[:, :, 32:] > 1).float().mean() < 0.9
     assert after.target.equal(target)

@@ -66,7 +66,7 @@ def _grown(foreground: Foreground, labelling: Labelling, unit: float) -> Objects
     names = labels[begins]
     if labelling.vetting and len(names):
         names = vetting.joined_names(pieces, begins, names, foreground.contour, labelling)
-        kept = vetting.is_sure(pieces, begins, names, foreground.object, labelling)
+        kept = vetting.is_kept(pieces, begins, names, foreground.object, labelling, unit)
         pieces, names = pieces[kept], names[kept]
         pieces, is_first = rle.joined(pieces, rle.touch_next(pieces) & (names[1:] == names[:-1]))
         names = names[is_first]

@@ -33,17 +33,18 @@ def joined_names(
     return _roots(weak >> 32, weak & 0xFFFFFFFF, names.max() + 1)[names]
 
 
-def is_sure(
+def is_kept(
     pieces: Runs,
     begins: NDArray[np.int64],
     names: NDArray[np.int32],
     chance: NDArray[np.uint8],
     labelling: Labelling,
+    unit: float,
 ) -> NDArray[np.bool_]:
-    """For each piece, whether its object is likely enough on the mean."""
+    """For each piece, whether its object is likely on the mean, or too large to be all wrong."""
     totals, counts = _likely_sums(begins, rle.lengths(pieces), names, chance)
-    sure: NDArray[np.bool_] = totals >= labelling.least_mean * CERTAIN * counts
-    return sure[names]
+    is_sure: NDArray[np.bool_] = totals >= labelling.least_mean * CERTAIN * counts
+    return (is_sure | (counts > labelling.trusted_area / unit**2))[names]
 
 
 @njit(nogil=True, cache=True)

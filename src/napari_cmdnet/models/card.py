@@ -162,6 +162,11 @@ class Labelling(Record):
         """Of the mean object probability within one."""
         return 1 - 0.7 * (1 - self.core_threshold)
 
+    @property
+    def trusted_area(self) -> float:
+        """A larger object is kept whatever its mean."""
+        return 10 * self.min_area
+
 
 class Score(Record):
     """Object measures are pooled over the set; pixel Dice is the mean over its images."""

@@ -48,6 +48,10 @@ class Network(nn.Module):
         """The layer whose mean output best describes a picture as a whole."""
         raise NotImplementedError
 
+    def imitated_layers(self) -> list[nn.Module]:
+        """Those whose outputs are worth learning from a teacher of the same architecture."""
+        return [self.describing_layer()]
+
     def encoder_parameters(self) -> list[nn.Parameter]:
         return []
 

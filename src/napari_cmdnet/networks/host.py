@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from napari_cmdnet.networks.base import Network, Output
-from napari_cmdnet.networks.cmdc import DenseEncoder
+from napari_cmdnet.networks.cmdc import DenseDecoder, DenseEncoder
 from napari_cmdnet.networks.layers import AdaptiveUnit, RateNet, Unit
 
 # The rate field of the pass in progress, so that the host's blocks need not hand it down.
@@ -38,6 +38,7 @@ class SharedRateUnit(nn.Module):
 class Host(Network):
     alignment = 32
     encoder: DenseEncoder
+    decoder: DenseDecoder
 
     def __init__(self, contour: bool) -> None:
         super().__init__()
@@ -64,6 +65,9 @@ class Host(Network):
 
     def describing_layer(self) -> nn.Module:
         return self.encoder.stages[3]
+
+    def imitated_layers(self) -> list[nn.Module]:
+        return [*list(self.encoder.stages)[2:4], *self.decoder]
 
     def encoder_parameters(self) -> list[nn.Parameter]:
         return list(self.encoder.parameters())

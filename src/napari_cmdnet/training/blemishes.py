@@ -25,24 +25,32 @@ Shade = Callable[[NDArray[np.float64]], Tensor]
 """From tones between 0 and 1, for each crop, to normalised values."""
 
 
-def blemished(
+def blanked(
     batch: Batch,
     colours: FixedColours | Standardised,
     changes: Augmentation,
     random: np.random.Generator,
 ) -> Batch:
-    """Only glass hides objects. Without a set white there is only blur."""
+    """With tears, and glass that hides the objects. Both need a set white."""
     if isinstance(colours, FixedColours):
         shade = partial(_normalised, colours, batch.pixels.device)
         if changes.tears:
             batch = _torn(batch, shade, changes.tears, random)
         if changes.glass:
             batch = _bared(batch, shade, changes.glass, random)
-        if changes.ink:
-            batch = batch._replace(pixels=_inked(batch.pixels, shade, changes.ink, random))
-    if changes.blur:
-        batch = batch._replace(pixels=_blurred(batch.pixels, changes.blur, random))
     return batch
+
+
+def spoilt(
+    pixels: Tensor,
+    colours: FixedColours | Standardised,
+    changes: Augmentation,
+    random: np.random.Generator,
+) -> Tensor:
+    """With ink and blur, through which the objects must still be found."""
+    if changes.ink and isinstance(colours, FixedColours):
+        pixels = _inked(pixels, partial(_normalised, colours, pixels.device), changes.ink, random)
+    return _blurred(pixels, changes.blur, random) if changes.blur else pixels
 
 
 def _normalised(colours: FixedColours, device: torch.device, tones: NDArray[np.float64]) -> Tensor:

@@ -103,7 +103,7 @@ def _file_item(image: Path, labels: Path, reading: Reading) -> Item:
 
     def load() -> Annotation:
         source = _source(image, image.name, reading)
-        return _annotation(source, read_label_image(labels), None, labels.name, reading)
+        return _annotation(source, read_label_image(labels, image), None, labels.name, reading)
 
     return Item(key, image.name, key, load)
 

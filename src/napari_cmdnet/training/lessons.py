@@ -16,9 +16,10 @@ from napari_cmdnet.models.card import Card
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.layers import RateNet
 from napari_cmdnet.training.adapting import mixed_precision
-from napari_cmdnet.training.blemishes import blemished
+from napari_cmdnet.training.blemishes import blanked, spoilt
 from napari_cmdnet.training.colours import recoloured
 from napari_cmdnet.training.crops import Atlas, Batch
+from napari_cmdnet.training.imitation import Teacher, recording
 from napari_cmdnet.training.loop import Budget, Fitted, Group, State, fit
 from napari_cmdnet.training.loss import segmentation_loss
 from napari_cmdnet.training.progress import TrainingMonitor
@@ -39,6 +40,7 @@ class Lessons:
         device: torch.device,
     ) -> None:
         self._card, self._recipe, self._feeds, self._device = card, recipe, feeds, device
+        self._teacher = Teacher(network, device) if recipe.training.imitation else None
         self._network = network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         if recipe.training.parent:  # its statistics are from larger batches, and are kept
             for module in network.modules():
@@ -64,7 +66,7 @@ class Lessons:
                 self._logits = torch.cuda.make_graphed_callables(self._logits, (example,))
             return fit(
                 self._network,
-                lambda: self._loss(self.batch(next(steps))),
+                lambda: self._loss(next(steps)),
                 self._groups(),
                 Budget(schedule.seconds or math.inf, schedule.most_steps or math.inf),
                 validate=partial(_pixel_dice, held_out) if held_out else None,
@@ -75,12 +77,12 @@ class Lessons:
             )
 
     def batch(self, step: int) -> Batch:
-        """Its weight has one plane for each output."""
+        """Before ink and blur. Its weight has one plane for each output."""
         random = np.random.default_rng([self._recipe.training.seed, step])
         changes, colours, parts = self._recipe.augmentation, self._card.normalisation, []
         for feed, atlas in self._feeds:
             crops = atlas.draw(feed.batch, changes, random)
-            pixels, target, weight = blemished(crops, colours, changes, random)
+            pixels, target, weight = blanked(crops, colours, changes, random)
             inner = target[:, :1] * (1 - target[:, 1:])
             doubt = feed.merged * (1 - _MERGED_CONTOUR_WEIGHT) * inner
             parts.append((pixels, target, torch.cat((weight, weight * (1 - doubt)), 1)))
@@ -90,10 +92,20 @@ class Lessons:
             pixels = recoloured(pixels, colours, strengths, random, changes.odd_colours)
         return Batch(pixels, target, weight)
 
-    def _loss(self, batch: Batch) -> Tensor:
+    def _loss(self, step: int) -> Tensor:
+        recipe, batch = self._recipe, self.batch(step)
+        random = np.random.default_rng([recipe.training.seed, step, 1])
+        pixels = spoilt(batch.pixels, self._card.normalisation, recipe.augmentation, random)
+        if self._teacher is None:
+            return self._label_loss(self._logits(pixels), batch)
+        with recording(self._network) as features:
+            loss = self._label_loss(self._logits(pixels), batch)
+        return loss + recipe.training.imitation * self._teacher.distance(batch.pixels, features)
+
+    def _label_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         logits, target, weight = (
             planes[:, : 1 + self._network.has_contour]
-            for planes in (self._logits(batch.pixels), batch.target, batch.weight)
+            for planes in (logits, batch.target, batch.weight)
         )
         if self._recipe.training.loss == "cross-entropy":
             return F.binary_cross_entropy_with_logits(logits, target, weight.clamp(max=1))

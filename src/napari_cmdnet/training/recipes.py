@@ -81,6 +81,8 @@ class Schedule(Record):
     """A model of the same architecture to go on from: a bundled one's name, or a file."""
     anchor: Share = 0
     """The share of the parent's weights that is blended back into the result."""
+    imitation: float = Field(default=0, ge=0, le=1000)
+    """The weight of matching, on crops with ink and blur, the parent's features without them."""
     checkpoint_seconds: float = Field(default=120, ge=0)
     cuda_graph: bool = False
 
@@ -140,8 +142,11 @@ class TrainingRecipe(Record):
             raise ValueError("training.parent brings its own encoder, so leave pretrained out")
         if self.training.parent and not (self.sizing and self.normalisation):
             raise ValueError("training.parent needs [sizing] and [normalisation]")
-        if self.training.anchor and not self.training.parent:
-            raise ValueError("training.anchor needs training.parent")
+        for key in ("anchor", "imitation"):
+            if getattr(self.training, key) and not self.training.parent:
+                raise ValueError(f"training.{key} needs training.parent")
+        if self.training.imitation and self.training.cuda_graph:
+            raise ValueError("training.imitation does not work with training.cuda_graph")
         return self
 
     def card(self) -> Card:

@@ -44,6 +44,7 @@ _LEAST_BYTES_PER_FLOAT = 6
 _LATER_KEYS = (
     ("training", "parent"),
     ("training", "anchor"),
+    ("training", "imitation"),
     ("augmentation", "odd_colours"),
     ("augmentation", "tears"),
 )
