@@ -102,13 +102,13 @@ def many_objects(viewer, widget, folder, side=316):
 
     def delete():
         session.do(lambda c: c.apply(tools.delete(c.scene(), (5, 5))))
-        widget.marks.repaint()
+        widget.marks.grab()
 
-    widget.marks.repaint()
-    report("  draw the marks of 20,000 approved", widget.marks.repaint, is_idle)
+    widget.marks.grab()
+    report("  draw the marks of 20,000 approved", widget.marks.grab, is_idle)
     report("  delete one and draw", delete, is_idle)
     report("  first Next", widget.review.next, lambda: widget.review.current)
-    report("  Right, and the next", widget.review.approve, is_idle)
+    report("  approve it, and the next", widget.review.approve, is_idle)
     for title, kind in KINDS.items():
         path = folder / f"out{kind.ending}"
         report(f"  export {title}", lambda p=path: panel.export(p), is_idle)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from napari_cmdnet.editing.signs import GLAND_SIGNS, MISS_SIGNS
 from napari_cmdnet.geometry import Box
@@ -85,19 +86,22 @@ class Doubt(NamedTuple):
         return self.label or self.place
 
 
-def of_gland(signs: list[float], with_maps: bool) -> tuple[float, str]:
-    return _weighed(
-        dict(zip(GLAND_SIGNS, signs, strict=True)), WITH_MAPS if with_maps else SHAPE_ONLY
-    )
+def of_glands(signs: NDArray[np.float64], with_maps: bool) -> tuple[list[float], list[str]]:
+    """The score and the reason for each row of signs."""
+    return _weighed(signs, GLAND_SIGNS, WITH_MAPS if with_maps else SHAPE_ONLY)
 
 
 def of_miss(signs: list[float]) -> float:
-    return _weighed(dict(zip(MISS_SIGNS, signs, strict=True)), MISSES)[0]
+    return _weighed(np.array([signs]), MISS_SIGNS, MISSES)[0][0]
 
 
-def _weighed(signs: dict[str, float], faults: dict[str, dict[str, float]]) -> tuple[float, str]:
+def _weighed(
+    signs: NDArray[np.float64], names: tuple[str, ...], faults: dict[str, dict[str, float]]
+) -> tuple[list[float], list[str]]:
     """A score that rises with the number of wrong objects to expect, and the likeliest fault."""
-    odds = [sum(w * signs.get(name, 1) for name, w in fault.items()) for fault in faults.values()]
-    chances = 1 / (1 + np.exp(-np.array(odds)))
-    score = float(1 - np.exp(-chances @ [_WORTH.get(fault, 1) for fault in faults]))
-    return score, [*faults][chances.argmax()] if score >= _WORTH_A_REASON else FINE
+    weights = np.array([[fault.get(name, 0) for name in names] for fault in faults.values()])
+    odds = (signs[:, None] * weights).sum(2) + [fault["bias"] for fault in faults.values()]
+    chances = 1 / (1 + np.exp(-odds))
+    scores = 1 - np.exp(-(chances * [_WORTH.get(fault, 1) for fault in faults]).sum(1))
+    reasons = np.where(scores >= _WORTH_A_REASON, chances.argmax(1), len(faults))
+    return scores.tolist(), [(*faults, FINE)[reason] for reason in reasons.tolist()]

@@ -6,18 +6,20 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+FAR = 1e6
+
 
 def depth(mask: NDArray[np.bool_], edge_is_outside: bool = False) -> NDArray[np.float32]:
     """Each pixel's distance to the nearest one outside the mask, to within 3%."""
-    field = np.full(np.add(mask.shape, 4), 0 if edge_is_outside else 1e6, np.float32)
-    np.multiply(mask, np.float32(1e6), out=field[2:-2, 2:-2])
-    _chamfer(field)
+    field = np.full(np.add(mask.shape, 4), 0 if edge_is_outside else FAR, np.float32)
+    np.multiply(mask, np.float32(FAR), out=field[2:-2, 2:-2])
+    chamfer(field)
     return field[2:-2, 2:-2]
 
 
 @njit(nogil=True, cache=True, fastmath=True)
-def _chamfer(field: NDArray[np.float32]) -> None:
-    """Several times faster than SciPy's exact transform."""
+def chamfer(field: NDArray[np.float32]) -> None:
+    """Distances to the zeros, within a border of 2. Several times faster than SciPy's."""
     height, width = field.shape
     straight, diagonal, knight = np.float32(1), np.float32(2**0.5), np.float32(5**0.5)
     for way in (1, -1):

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import reduce
-from operator import or_
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,21 @@ from napari_cmdnet import runs as rle
 from napari_cmdnet.editing import doubts, glands, pixels, signs
 from napari_cmdnet.editing.change import Change
 from napari_cmdnet.editing.doubts import Doubt
+from napari_cmdnet.editing.gland_kernels import RIM
 from napari_cmdnet.editing.scene import Scene, runs_of
-from napari_cmdnet.editing.signs import RIM, Patch
+from napari_cmdnet.editing.signs import Patch
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.runs import ROW, START
 from napari_cmdnet.storage.label_index import note_boxes
-
-__all__ = ["Doubt", "ReviewQueue"]
+from napari_cmdnet.threads import core_count
 
 _TILE, _CELL, _MARGIN = 1024, 128, 64
 """In lattice pixels. A miss belongs to the cell of its peak, and is seen with a margin round it."""
 _LARGE = 512
 """A gland that is longer than this is read alone, on a coarser lattice."""
 _LEAST_MISS = 0.05
+_MOST_THREADS = 4
 _ENTRY = np.dtype(
     [("label", object), ("score", "f4"), ("place", "i4", 2), ("box", "i4", 4), ("reason", "u1")]
 )
@@ -48,12 +48,21 @@ class ReviewQueue:
         homes: dict[tuple[int, int], dict[int, Box]] = defaultdict(dict)
         for label, box in _boxes(scene, monitor.part(0, 0.15)):
             homes[box.top // side, box.left // side][label] = box
-        tiles, found = list(scene.box.tiles(side, side)), [_packed([])]
-        for index, tile in enumerate(tiles):
+
+        def score(tile: Box) -> NDArray[Any]:
+            monitor.check()
             boxes = homes.pop((tile.top // side, tile.left // side), {})
             cells = (tile & scene.box).coarser(lattice_stride(scene)).tiles(_CELL, _CELL)
-            found.append(_packed(_scored(scene, boxes, list(cells), monitor)))
-            monitor.progress(0.15 + 0.85 * (index + 1) / len(tiles))
+            return _packed(_scored(scene, boxes, list(cells), monitor))
+
+        tiles, found = list(scene.box.tiles(side, side)), [_packed([])]
+        pool = ThreadPoolExecutor(min(core_count(), _MOST_THREADS), "cmdnet-review")
+        try:
+            for done, entries in enumerate(pool.map(score, tiles), 1):
+                found.append(entries)
+                monitor.progress(0.15 + 0.85 * done / len(tiles))
+        finally:
+            pool.shutdown(cancel_futures=True)
         return cls(np.concatenate(found))
 
     def rescore(self, scene: Scene, *changes: Change) -> None:
@@ -128,29 +137,41 @@ def _scored(
 ) -> Iterator[Doubt]:
     """These glands, and the misses of these cells. What lies together is read once."""
     stride, cells = lattice_stride(scene), cells if scene.maps else []
-    around = {label: box.coarser(stride).grown(RIM) for label, box in boxes.items()}
-    usual = [box for box in around.values() if max(box.shape) <= _LARGE]
-    windows = [*usual, *(cell.grown(_MARGIN) for cell in cells)]
-    common = reduce(or_, windows) if windows else Box(0, 0, 0, 0)
-    shared = Patch.of(scene, common, stride) if 0 < common.area <= (2 * _TILE) ** 2 else None
-
-    def patch_of(box: Box) -> Patch:
-        return shared.part(box) if shared else Patch.of(scene, box, stride)
-
-    for label, box in boxes.items():
+    edges, labels = np.array(list(boxes.values()), np.int64).reshape(-1, 4), list(boxes)
+    around = np.hstack((edges[:, :2] // stride - RIM, RIM - -edges[:, 2:] // stride))
+    sides = (around[:, 2:] - around[:, :2]).max(1)
+    (usual,) = np.nonzero(sides <= _LARGE)
+    windows = np.array([*around[usual].tolist(), *(cell.grown(_MARGIN) for cell in cells)])
+    common = (
+        Box(*windows.min(0)[:2].tolist(), *windows.max(0)[2:].tolist()) if len(windows) else None
+    )
+    shared = Patch.of(scene, common, stride) if common and common.area <= (2 * _TILE) ** 2 else None
+    if shared:
+        yield from _glands(
+            scene, shared, {labels[n]: boxes[labels[n]] for n in usual}, around[usual]
+        )
+    for n in np.flatnonzero(sides > _LARGE * bool(shared)).tolist():
         monitor.check()
-        if (coarser := -(-max(around[label].shape) // _LARGE)) == 1:
-            patch = patch_of(around[label])
-        else:
-            patch = Patch.of(scene, box.coarser(stride * coarser).grown(RIM), stride * coarser)
-        if seen := signs.gland_signs(patch, label):
-            score, reason = doubts.of_gland(seen[0], scene.maps is not None)
-            yield Doubt(label, score, seen[1], box, reason)
-        elif len(runs := glands.gland_of(scene, label)):  # a speck between the lattice's pixels
-            yield Doubt(label, 1, (int(runs[0, ROW]), int(runs[0, START])), box, doubts.FALSE)
+        own = stride * -(-int(sides[n]) // _LARGE)
+        patch = Patch.of(scene, boxes[labels[n]].coarser(own).grown(RIM), own)
+        yield from _glands(scene, patch, {labels[n]: boxes[labels[n]]}, np.array([patch.box]))
     for cell in cells:
         monitor.check()
-        yield from _misses(scene, patch_of(cell.grown(_MARGIN)), cell)
+        window = cell.grown(_MARGIN)
+        patch = shared.part(window) if shared else Patch.of(scene, window, stride)
+        yield from _misses(scene, patch, cell)
+
+
+def _glands(
+    scene: Scene, patch: Patch, boxes: dict[int, Box], windows: NDArray[np.int64]
+) -> Iterator[Doubt]:
+    seen, places = signs.signs_of(patch, list(boxes), windows)
+    scored = zip(*doubts.of_glands(seen, scene.maps is not None), places.tolist(), strict=True)
+    for (label, box), (score, reason, (row, column)) in zip(boxes.items(), scored, strict=True):
+        if row >= 0:
+            yield Doubt(label, score, (row, column), box, reason)
+        elif len(runs := glands.gland_of(scene, label)):  # a speck between the lattice's pixels
+            yield Doubt(label, 1, (int(runs[0, ROW]), int(runs[0, START])), box, doubts.FALSE)
 
 
 def _misses(scene: Scene, patch: Patch, cell: Box) -> Iterator[Doubt]:

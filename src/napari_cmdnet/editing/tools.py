@@ -42,5 +42,5 @@ def warm_up() -> None:
     merge(scene, [(14, 20), (14, 40)])
     add(scene, [(46, 30)])
     reshape(scene, [(20, 8), (30, 16), (20, 24)])
-    ReviewQueue.of(scene)
     traced(gland_of(scene, 1))
+    ReviewQueue.of(scene)
