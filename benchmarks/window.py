@@ -1,20 +1,27 @@
-"""How the real window behaves during a run: its longest stall, cancelling, and opening a slide.
+"""The real window: opening the widgets, runs and their stalls, cancelling, and memory.
 
 Needs a display: `xvfb-run -a -s "-screen 0 1600x1000x24" python benchmarks/window.py`.
 """
 
+import gc
 import os
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
 
 import napari
+import psutil
 from common import GLAS_PIXEL_SIZE, glas_fields, mosaic, parser_for
 from qtpy.QtCore import QEventLoop, QTimer
 from slides_making import make_slide
 
-from napari_cmdnet.storage.locations import PROJECT_VARIABLE
+WIDGETS = ("Segment", "Correct", "Fine-tune", "Rate field", "Measure and export")
+MICRONS = {"scale": (GLAS_PIXEL_SIZE,) * 2, "units": "µm"}
+REPEATS = 5
 
 
 def wait_until(condition):
@@ -37,13 +44,58 @@ def pause(seconds):
     return wait_until(lambda: time.perf_counter() > end)
 
 
-def run(title, widget):
+def open_viewer():
+    viewer = napari.Viewer()
+    viewer.window.resize(1366, 768)
+    pause(0.3)
+    return viewer
+
+
+def dock(viewer, name):
+    return viewer.window.add_plugin_dock_widget("napari-cmdnet", name)[1]
+
+
+def open_cold(name, data):
+    """In a process that has yet to import any of the plugin."""
+    viewer = open_viewer()
+    viewer.add_image(glas_fields(data)[0], **MICRONS)
+    pause(0.3)
+    assert "napari_cmdnet.plugin" not in sys.modules
+    start = time.perf_counter()
+    dock(viewer, name).repaint()
+    pause(0)
+    print(f"{name} opens in {time.perf_counter() - start:.2f} s")
+    assert "torch" not in sys.modules
+    viewer.close()
+
+
+def opening(arguments, folder):
+    for name in WIDGETS:
+        command = [sys.executable, __file__, "--data", arguments.data, "--cold", name]
+        subprocess.run(command, check=True)
+
+
+def press_segment(widget):
+    """Seconds until the labels are drawn and until the last layer is, and the longest stall."""
     pause(0.5)
+    start, drawn, workspace = time.perf_counter(), [], widget.workspace
+
+    def is_over():
+        if workspace.output and workspace.output.result and workspace.output.labels.visible:
+            drawn.append(time.perf_counter() - start)
+        return len(drawn) > 1 and widget.runner.is_idle
+
     QTimer.singleShot(0, widget.segment_button.click)
-    seconds, gaps = wait_until(lambda: widget.runner.is_idle and widget.workspace.output)
+    seconds, gaps = wait_until(is_over)
+    return drawn[1], seconds, gaps[0]
+
+
+def report(title, times):
+    labels, last, stalls = zip(*times, strict=True)
     print(
-        f"{title}: {seconds:.2f} s to layers, longest stalls",
-        *(f"{gap * 1000:.0f}" for gap in gaps[:4]),
+        f"{title}: labels in {statistics.median(labels):.2f} s, "
+        f"all layers in {statistics.median(last):.2f} s, longest stalls",
+        *(f"{stall * 1000:.0f}" for stall in stalls),
         "ms",
     )
 
@@ -57,27 +109,32 @@ def cancel(title, widget, after):
     pause(0.5)
 
 
-def main(arguments, folder):
-    os.environ[PROJECT_VARIABLE] = str(folder)
-    viewer = napari.Viewer()
-    viewer.window.resize(1366, 768)
-    pause(0.5)
-    start = time.perf_counter()
-    _, widget = viewer.window.add_plugin_dock_widget("napari-cmdnet", "Segment")
-    print(f"The widget opens in {time.perf_counter() - start:.2f} s")
-    small = glas_fields(arguments.data)[0]
-    for title, pixels in (
-        ("First run, loading torch", small),
-        ("775 × 522", small),
-        ("14 Mpx", mosaic(arguments.data, 7, 5)),
-    ):
-        viewer.layers.clear()
-        viewer.add_image(pixels, scale=(GLAS_PIXEL_SIZE,) * 2, units="µm")
-        run(title, widget)
+def runs(arguments, folder):
+    from napari_cmdnet import segment
+
+    viewer = open_viewer()
+    widget, small = dock(viewer, "Segment"), glas_fields(arguments.data)[0]
+    viewer.add_image(small, **MICRONS)
+    report("First run, loading torch", [press_segment(widget)])
+    for title, pixels in (("775 × 522", small), ("14 Mpx", mosaic(arguments.data, 7, 5))):
+        in_window, in_python = [], []
+        for _ in range(REPEATS):
+            viewer.layers.clear()
+            viewer.add_image(pixels, **MICRONS)
+            in_window.append(press_segment(widget))
+            pause(0.5)
+            start = time.perf_counter()
+            assert segment(pixels, pixel_size=GLAS_PIXEL_SIZE).labels.any()
+            in_python.append(time.perf_counter() - start)
+        report(title, in_window)
+        print(f"{title} in Python: {statistics.median(in_python):.2f} s")
     cancel("14 Mpx", widget, 0.3)
-    start = time.perf_counter()
-    viewer.screenshot(flash=False)
-    print(f"Drawing this canvas once takes {(time.perf_counter() - start) * 1000:.0f} ms")
+    viewer.close()
+
+
+def slides(arguments, folder):
+    viewer = open_viewer()
+    widget = dock(viewer, "Segment")
     for side in (arguments.side, 10_000):
         viewer.layers.clear()
         path = make_slide(folder / f"{side}.ome.tif", arguments.data, side)
@@ -88,12 +145,42 @@ def main(arguments, folder):
         print(f"A slide of {side}² is on screen in {time.perf_counter() - start:.2f} s")
         if side == arguments.side:
             cancel("Slide", widget, 3)
-    run("Slide of 10000²", widget)
+    report("Slide of 10000²", [press_segment(widget)])
     viewer.close()
+
+
+def memory(arguments, folder):
+    """A new image for each run, with all five widgets open."""
+    viewer, fields = open_viewer(), glas_fields(arguments.data)
+    widget, *_ = [dock(viewer, name) for name in WIDGETS]
+    for run in range(1, 111):
+        viewer.layers.clear()
+        viewer.add_image(fields[run % len(fields)].copy(), **MICRONS)
+        widget.segment()
+        wait_until(lambda: widget.runner.is_idle)
+        assert widget.workspace.output.result
+        if run % 25 == 10:
+            pause(0.5)
+            gc.collect()
+            size, objects = psutil.Process().memory_info().rss / 1e6, len(gc.get_objects())
+            print(f"After {run} runs: {size:.0f} MB, {objects:,} objects")
+    viewer.close()
+
+
+def main(parser, parts):
+    parser.add_argument("parts", nargs="*", help=f"by default all: {', '.join(parts)}")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["CMDNET_PROJECT"] = str(Path(scratch) / "project")
+        for name in arguments.parts or parts:
+            parts[name](arguments, Path(scratch))
 
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--side", type=int, default=31_632)
-    with tempfile.TemporaryDirectory() as scratch:
-        main(parser.parse_args(), Path(scratch))
+    parser.add_argument("--cold", choices=WIDGETS, help="only open this widget")
+    if (options := parser.parse_known_args()[0]).cold:
+        open_cold(options.cold, options.data)
+    else:
+        main(parser, {part.__name__: part for part in (opening, runs, slides, memory)})

@@ -65,7 +65,7 @@ contributions:
       filename_extensions: [.zarr]
   readers:
     - command: napari-cmdnet.read_outlines
-      filename_patterns: ["*.geojson", "*.roi", "*.zip"]
+      filename_patterns: ["*.geojson", "*.json", "*.gz", "*.roi", "*.zip"]
     - command: napari-cmdnet.read
       accepts_directories: true
       filename_patterns:

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -58,10 +59,17 @@ def test_from_the_menus_to_the_layers(make_napari_viewer, npe2pm, qtbot, sample)
     assert (viewer.screenshot(flash=False) != shown).any(2).mean() > 0.2
 
 
-def test_the_command_opens_the_menus_own_dock_on_the_whole_sample(viewer, npe2pm, monkeypatch):
+def test_the_command_opens_the_menus_dock_and_puts_outlines_on_their_image(
+    viewer, npe2pm, monkeypatch, sample, tmp_path
+):
+    PIL.Image.fromarray(sample).save(tmp_path / "a.png")
+    square = {"type": "Polygon", "coordinates": [[[0, 0], [30, 0], [30, 20], [0, 20], [0, 0]]]}
+    (tmp_path / "a.geojson").write_text(json.dumps({"type": "Feature", "geometry": square}))
     npe2pm.register(PluginManifest.from_distribution("napari-cmdnet"))
     monkeypatch.setattr(napari, "Viewer", lambda title: viewer)
-    open_window([])
+    open_window([tmp_path / "a.geojson", tmp_path / "a.png"])
+    labels = viewer.layers[1].data
+    assert (labels.shape, np.count_nonzero(labels)) == ((512, 512), 600)
     trigger(viewer.window.plugins_menu, "CMD-Net", "Segment")
     (widget,) = viewer.window.dock_widgets.values()
     assert widget.workspace.input.frame(viewer).view_box(viewer).shape == (512, 512)
@@ -70,13 +78,13 @@ def test_the_command_opens_the_menus_own_dock_on_the_whole_sample(viewer, npe2pm
 def test_opening_the_widgets_does_not_import_torch():
     script = (
         "import sys; from qtpy.QtWidgets import QApplication; application = QApplication([]);"
-        "from napari.components import ViewerModel; viewer = ViewerModel();"
+        "import napari; viewer = napari.Viewer(show=False);"
         "from npe2 import PluginManifest; from npe2.manifest.utils import import_python_name;"
         "commands = PluginManifest.from_distribution('napari-cmdnet').contributions.commands;"
         "names = [c.python_name for c in commands if c.python_name.endswith('Widget')];"
         "widgets = [import_python_name(name)(viewer) for name in names]; assert len(widgets) == 5;"
         "[widget.show() for widget in widgets]; application.processEvents();"
-        "sys.exit('torch' in sys.modules)"
+        "viewer.close(); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 

@@ -3,6 +3,7 @@
 import numpy as np
 import tifffile
 from napari.utils.notifications import notification_manager
+from qtpy.QtWidgets import QScrollBar, QWidget
 from support.gestures import drag, press
 from support.window import add_sample, click, press_segment, wait_for
 
@@ -12,6 +13,7 @@ from napari_cmdnet.plugin.correct.widget import CorrectWidget
 from napari_cmdnet.plugin.finetune.widget import FineTuneWidget
 from napari_cmdnet.plugin.measure.widget import MeasureWidget
 from napari_cmdnet.plugin.rates.widget import RateFieldWidget
+from napari_cmdnet.plugin.result_layers import RATE
 from napari_cmdnet.plugin.segment.widget import SegmentWidget
 from napari_cmdnet.plugin.tasks import Task
 
@@ -27,6 +29,10 @@ def assert_fits_a_laptop(qtbot, viewer):
             fold.heading.setChecked(True)
         qtbot.wait(20)
         assert panel.widget().width() <= panel.viewport().width(), type(panel)
+        for part in panel.widget().findChildren(QWidget):
+            is_laid_out = part.parent().layout() and not isinstance(part, QScrollBar)
+            if is_laid_out and part.isVisible():
+                assert part.parent().rect().contains(part.geometry()), part
     assert viewer.window.geometry()[2:] == (1366, 768)
     assert min(viewer.canvas.size) > 600
 
@@ -75,6 +81,9 @@ def test_the_whole_loop(qtbot, viewer, dock, make_napari_viewer, project_folder,
         click(qtbot, button)
         settle(qtbot, tune)
         assert shown_model() == tune.workspace.model.card.name == model
+        (shaded,) = [o for o in tune.workspace.outputs if o.layers[RATE].visible]
+        assert shaded.job.model.card.name == model
+    assert shaded.layers[RATE].name.endswith("Colon glands · glands-tuned-1")
     assert notification_manager.records[notices:] == []
     applied = sessions.all[0].layer.data.copy()
     count = len(np.unique(applied)) - 1

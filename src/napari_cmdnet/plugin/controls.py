@@ -172,11 +172,3 @@ def single_shot(owner: QObject, action: Callable[[], object]) -> QTimer:
     timer.setSingleShot(True)
     timer.timeout.connect(action)
     return timer
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("Panel", "JobBar"):
-        raise AttributeError(name)
-    from napari_cmdnet.plugin import job_bar, panel
-
-    return getattr(panel if name == "Panel" else job_bar, name)

@@ -92,8 +92,8 @@ class JobBar(QWidget):
             return
         self._first_progress = began, first = self._first_progress or (now, share)
         left = (now - began) * (1 - share) / (share - first) if share > first else 0
-        self.progress.setValue(int(100 * share))
         self.progress.setFormat(f"%p%, {_in_words(left)} left" if left >= 1 else "%p%")
+        self.progress.setValue(int(100 * share))  # last, because it repaints at once
 
 
 def _in_words(seconds: float) -> str:

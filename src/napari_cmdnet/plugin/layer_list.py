@@ -1,4 +1,4 @@
-"""Add layers to the viewer's list."""
+"""Add and show layers, with no more work for napari than it takes."""
 
 from napari.components import LayerList, ViewerModel
 from napari.layers import Layer
@@ -21,3 +21,9 @@ def insert_unselected(layers: LayerList, index: int, layer: Layer) -> None:
         layers.insert(index, layer)
     finally:
         layers._activate_on_insert = selects
+
+
+def set_visible(layer: Layer, is_visible: bool) -> None:
+    """napari goes through a layer's pixels again even if nothing changes."""
+    if layer.visible != is_visible:
+        layer.visible = is_visible

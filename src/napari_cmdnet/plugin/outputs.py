@@ -27,6 +27,8 @@ class Output:
     """None while a slide is unfinished."""
     layers: dict[str, Layer] = field(default_factory=dict)
     """By role: `LABELS`, `RATE`, `OBJECT` and `CONTOUR` of `result_layers`."""
+    tag: str = ""
+    """Ends its layers' names, to tell them from another model's."""
     edited: bool = False
     """Once true, no run changes the labels layer. Set it before changing that layer in any way."""
     task: Task | None = None
@@ -90,7 +92,9 @@ class Output:
         self, viewer: ViewerModel, role: str, content: Content, data: Any
     ) -> Iterator[None]:
         arguments = {**content.style, **self.frame.transform(content.step)}
-        arguments["name"] = f"{content.style['name']} · {self.input.layer.name}"
+        arguments["name"] = f"{content.style['name']} · {self.input.layer.name}{self.tag}"
+        # Hidden, napari does not go through its pixels: its controls come first.
+        is_visible, arguments["visible"] = arguments.get("visible", True), False
         layer = Layer.create(data, arguments, content.kind)
         if role == LABELS:
             dress(layer, role)
@@ -99,7 +103,6 @@ class Output:
             layer.events.data.connect(self._touched)
             yield
         self.layers[role] = layer
-        is_visible, layer.visible = layer.visible, False  # its controls first, then its pixels
         insert_unselected(viewer.layers, self._place_for(viewer, role), layer)
         self.frame.place(layer, content.step)  # the image may have moved in that breath
         yield

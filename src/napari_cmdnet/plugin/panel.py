@@ -6,7 +6,9 @@ from typing import Any
 from qtpy.QtCore import QEvent, QSize, Qt, Signal
 from qtpy.QtWidgets import QDockWidget, QFrame, QScrollArea, QSizePolicy, QVBoxLayout, QWidget
 
-_DOCK_WIDTH = 300
+_LEAST_WIDTH = 300
+_WIDTH = 356
+"""Room for the titles of five tabs."""
 
 
 class Panel(QScrollArea):
@@ -23,7 +25,7 @@ class Panel(QScrollArea):
         self.setWidgetResizable(True)
         self.setFrameShape(QFrame.Shape.NoFrame)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-        self.setMinimumWidth(_DOCK_WIDTH)
+        self.setMinimumWidth(_LEAST_WIDTH)
         self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Expanding)
         self.setWidget(content := QWidget())
         outer = QVBoxLayout(content)
@@ -33,7 +35,7 @@ class Panel(QScrollArea):
         outer.addStretch()
 
     def sizeHint(self) -> QSize:
-        return QSize(_DOCK_WIDTH + 10, 2000)
+        return QSize(_WIDTH, 2000)
 
     def changeEvent(self, event: QEvent | None) -> None:
         """A dock that is closed hands its widget back without a parent, and sends no close."""

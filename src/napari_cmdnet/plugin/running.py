@@ -14,9 +14,17 @@ from napari_cmdnet.inference.job import Job
 from napari_cmdnet.models.card import Labelling
 from napari_cmdnet.plugin.inputs import Input
 from napari_cmdnet.plugin.job_bar import JobBar
+from napari_cmdnet.plugin.layer_list import set_visible
 from napari_cmdnet.plugin.outputs import Output
 from napari_cmdnet.plugin.placement import Frame
-from napari_cmdnet.plugin.result_layers import LABELS, Content, contents, lazy_contents, warm_up
+from napari_cmdnet.plugin.result_layers import (
+    LABELS,
+    RATE,
+    Content,
+    contents,
+    lazy_contents,
+    warm_up,
+)
 from napari_cmdnet.plugin.steps import Steps
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.plugin.workspace import OTHER_PROJECT, Workspace
@@ -60,10 +68,7 @@ class Runner(QObject):
         if not self.is_idle:
             return
         image, project = chosen.image(), self._workspace.project
-        earlier = (
-            o for o in reversed(self._workspace.outputs) if o.is_repeated_by(chosen, frame, job)
-        )
-        output = next(earlier, None) or Output(chosen, frame, job)
+        output = self._output_for(chosen, frame, job)
         if output.is_being_made:
             self._bar.message.say("Another widget is segmenting this image. Wait for it.", True)
             return
@@ -99,6 +104,12 @@ class Runner(QObject):
                 maps=False,
             )
 
+    def _output_for(self, chosen: Input, frame: Frame, job: Job) -> Output:
+        own = [output for output in reversed(self._workspace.outputs) if output.input == chosen]
+        tag = f" · {job.model.card.name}" * any(output.job.model != job.model for output in own)
+        earlier = (output for output in own if output.is_repeated_by(chosen, frame, job))
+        return next(earlier, None) or Output(chosen, frame, job, tag=tag)
+
     def _start(
         self, title: str, output: Output, job: Job, work: Callable[[Task], Any], maps: bool
     ) -> None:
@@ -108,6 +119,7 @@ class Runner(QObject):
             result = work(task)
             prepared = contents(result, objects, maps)
             output.notice_edits()
+            _ = job.source.identity  # or the window's thread would digest the image, for Correct
             task.monitor.check()
             return result, prepared
 
@@ -151,6 +163,8 @@ class Runner(QObject):
             output = self._output = output.successor()
         output.job, output.result = job, result
         try:
+            if RATE in prepared:
+                self._take_the_view(output, prepared)
             for role, content in prepared.items():
                 is_known = role != LABELS
                 for _ in output.showing(workspace.viewer, role, content):
@@ -165,6 +179,17 @@ class Runner(QObject):
                         return
         except (MemoryError, CmdnetError) as error:
             self._bar.message.say(describe(error), is_error=True)
+
+    def _take_the_view(self, output: Output, prepared: dict[str, Content]) -> None:
+        """Two rate fields on one plane would hide the tissue and each other."""
+        others = (o for o in self._workspace.outputs if o.frame == output.frame and o is not output)
+        if rates := [other.layers[RATE] for other in others if RATE in other.layers]:
+            is_wanted = any(layer.visible for layer in rates)
+            for layer in rates:
+                set_visible(layer, False)
+            prepared[RATE].style["visible"] = is_wanted
+            if is_wanted and RATE in output.layers:
+                set_visible(output.layers[RATE], True)
 
     def _watch(self) -> None:
         """Steer the run to where the user looks, and show what has been added to a slide."""

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 
 from qtpy.QtCore import QObject, QTimer, Signal
 
+_BREATH_MS = 1
+
 
 class Steps(QObject):
     idle_changed = Signal()
@@ -23,7 +25,7 @@ class Steps(QObject):
         """It is advanced once for each turn, after all that was added before."""
         self._queue.append(steps)
         if not self.timer.isActive():
-            self.timer.start(0)
+            self.timer.start(_BREATH_MS)
             self.idle_changed.emit()
 
     def call(self, function: Callable[[], object]) -> None:
@@ -32,6 +34,7 @@ class Steps(QObject):
     def _step(self) -> None:
         try:
             next(self._queue[0])
+            self.timer.start(_BREATH_MS)  # from now, so that what is overdue goes first
         except StopIteration:  # also in the turn after one has raised
             self._queue.popleft()
             if not self._queue:

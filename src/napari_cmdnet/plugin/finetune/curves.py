@@ -8,7 +8,7 @@ from qtpy.QtWidgets import QWidget
 
 from napari_cmdnet.training.progress import Progress
 
-_LOSS, _SCORE = QColor("#d9822b"), QColor("#2f9e8f")
+_ON_DARK, _ON_LIGHT = ("#e8963f", "#3dbfad"), ("#a14f00", "#116e62")
 _SMOOTHING = 0.25
 _MOST_POINTS = 600
 
@@ -44,22 +44,24 @@ class Curves(QWidget):
     def paintEvent(self, event: Any) -> None:
         painter = QPainter(self)
         painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+        is_dark = self.palette().windowText().color().lightness() > 127
+        loss_colour, score_colour = map(QColor, _ON_DARK if is_dark else _ON_LIGHT)
         heading = QRectF(0, 0, self.width(), self.fontMetrics().height())
         plot = QRectF(self.rect()).adjusted(1, heading.height() + 2, -1, -1)
         painter.setPen(QColor(128, 128, 128, 110))
         painter.drawRect(plot)
         plot.adjust(5, 6, -5, -6)
         if self.losses:
-            painter.setPen(_LOSS)
+            painter.setPen(loss_colour)
             painter.drawText(heading, Qt.AlignmentFlag.AlignLeft, f"Loss {self.losses[-1][1]:.2f}")
             top = max(loss for _, loss in self.losses)
-            _draw(painter, plot, self.losses, (0, max(top, 1e-3)), _LOSS)
+            _draw(painter, plot, self.losses, (0, max(top, 1e-3)), loss_colour)
         if scores := [score for _, score in self.scores]:
-            painter.setPen(_SCORE)
+            painter.setPen(score_colour)
             text = f"Held out {scores[0]:.3f} → {scores[-1]:.3f}"
             painter.drawText(heading, Qt.AlignmentFlag.AlignRight, text)
-            points = _draw(painter, plot, self.scores, (min(*scores, 0.98) - 0.02, 1), _SCORE)
-            painter.setBrush(_SCORE)
+            points = _draw(painter, plot, self.scores, (min(*scores, 0.98) - 0.02, 1), score_colour)
+            painter.setBrush(score_colour)
             for point in points:
                 painter.drawEllipse(point, 1.5, 1.5)
         painter.end()

@@ -68,12 +68,13 @@ def approved_items(project: Path, kind: str, reading: "Reading") -> "list[Item]"
     return of_kind([region_item(r, reading) for r in approved_regions(project)], kind)[0]
 
 
-def approved_entries(project: Path, kind: str, monitor: Monitor) -> list[Entry]:
-    """For a background thread."""
+def approved_entries(project: Path, kind: str, monitor: Monitor) -> tuple[list[Entry], list[str]]:
+    """And sentences on what cannot be learned from. For a background thread."""
     from napari_cmdnet.editing.approved import approved_regions
     from napari_cmdnet.training.items import Reading, of_kind, region_item
 
-    regions = {region.id: region for region in approved_regions(project)}
+    left_out: list[str] = []
+    regions = {region.id: region for region in approved_regions(project, left_out=left_out.append)}
     entries = []
     for item in of_kind([region_item(r, Reading()) for r in regions.values()], kind)[0]:
         monitor.check()
@@ -83,7 +84,7 @@ def approved_entries(project: Path, kind: str, monitor: Monitor) -> list[Entry]:
         place = "" if is_whole else f" near x {x * step[1]:.0f}, y {y * step[0]:.0f}"
         what = f"{count} outlined" if (count := region.count) else "background"
         entries.append(Entry(item.id, f"{item.name}{place}: {what}"))
-    return sorted(entries, key=lambda entry: entry.title)
+    return sorted(entries, key=lambda entry: entry.title), left_out
 
 
 def _extent(is_partial: bool) -> str:

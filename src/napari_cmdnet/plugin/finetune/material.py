@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 SOME, ALL = "Only some objects are outlined", "Every object is outlined"
 _SETTLE_MS = 600
+_MOST_NOTES = 3
 
 
 class Material(QWidget):
@@ -31,6 +32,7 @@ class Material(QWidget):
         super().__init__()
         self._workspace, self._sessions = workspace, Sessions.of(workspace)
         self._approved: list[Entry] = []
+        self._left_out: list[str] = []
         self._added: list[Entry] = []
         self._dropped: set[str] = set()
         self._listing: Task | None = None
@@ -93,8 +95,8 @@ class Material(QWidget):
             self._timer.start(_SETTLE_MS)
 
     def refresh(self) -> None:
-        def done(approved: list[Entry]) -> None:
-            self._listing, self._approved = None, approved
+        def done(found: tuple[list[Entry], list[str]]) -> None:
+            self._listing, (self._approved, self._left_out) = None, found
             self._show()
 
         def failed(error: Exception) -> None:
@@ -141,7 +143,10 @@ class Material(QWidget):
             line.setCheckState(Qt.CheckState.Unchecked if is_dropped else Qt.CheckState.Checked)
         self.list.blockSignals(False)
         hint = "Nothing yet. What you correct or approve in the Correct widget appears here."
-        self.note.say("" if self.list.count() else hint)
+        if self._left_out:
+            self.note.say("\n".join(self._left_out[:_MOST_NOTES]), is_error=True)
+        else:
+            self.note.say("" if listed else hint)
 
     def _ticked(self, line: QListWidgetItem) -> None:
         key = line.data(Qt.ItemDataRole.UserRole)

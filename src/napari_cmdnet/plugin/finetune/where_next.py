@@ -14,7 +14,7 @@ from napari_cmdnet.plugin.finetune.listing import ShortList
 from napari_cmdnet.plugin.finetune.options import Options
 from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE, OUTPUT, Input
 from napari_cmdnet.plugin.job_bar import JobBar
-from napari_cmdnet.plugin.layer_list import add_layers, insert_unselected
+from napari_cmdnet.plugin.layer_list import add_layers, insert_unselected, set_visible
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.readers import read_layers
 from napari_cmdnet.plugin.tasks import Task
@@ -126,7 +126,7 @@ class WhereNext(QWidget):
         self.bar.message.say(
             f"The most useful regions first{sample}. Correct and approve each."
             if self.places
-            else "There is no tissue left that is not approved."
+            else "There is nothing to suggest: every part is empty or has approvals."
         )
         self.list.setCurrentRow(0)
 
@@ -149,9 +149,9 @@ class WhereNext(QWidget):
             }
             others = {layer for o in workspace.outputs for layer in o.layers.values()} - own
             for layer in others | {layer for entry in workspace.inputs for layer in entry.layers}:
-                layer.visible = layer in chosen.layers
+                set_visible(layer, layer in chosen.layers)
             if (output := workspace.output) and output.labels:
-                output.labels.visible = True
+                set_visible(output.labels, True)
         frame.centre_on(viewer, box.centre)
         seen = np.ptp(frame.view(viewer), axis=0)
         viewer.scene.camera.zoom *= float((seen / box.shape).min()) / _ROOM
@@ -170,7 +170,8 @@ def _outline(viewer: ViewerModel, frame: Frame, place: "Place") -> None:
         insert_unselected(layers, len(layers), layer)
     layers.move(layers.index(layer), len(layers))
     frame.place(layer)
-    corners = np.array([(top, left), (top, right), (bottom, right), (bottom, left)]) - 0.5
+    # Within the image's outermost centres: a wider world has napari redo every layer.
+    corners = np.array([(top, left), (top, right - 1), (bottom - 1, right - 1), (bottom - 1, left)])
     layer.data = []
     layer.add_rectangles(
         np.pad(corners, ((0, 0), (ndim - 2, 0))),
@@ -178,4 +179,5 @@ def _outline(viewer: ViewerModel, frame: Frame, place: "Place") -> None:
         edge_color="cyan",
         edge_width=max(place.box.shape) / 200,
     )
-    layer.visible, layer.editable = True, False
+    layer.editable = False
+    set_visible(layer, True)

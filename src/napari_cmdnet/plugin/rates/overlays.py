@@ -11,11 +11,11 @@ from napari.layers import Image, Layer
 from napari.utils.colormaps import Colormap
 
 from napari_cmdnet.analysis.rates import Unit
-from napari_cmdnet.analysis.tally import nearest
+from napari_cmdnet.analysis.tiles import nearest
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.lazy import Computed
 from napari_cmdnet.plugin.inputs import OUTPUT
-from napari_cmdnet.plugin.layer_list import insert_unselected
+from napari_cmdnet.plugin.layer_list import insert_unselected, set_visible
 from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS
 from napari_cmdnet.plugin.rates.fields import Field
 from napari_cmdnet.plugin.result_layers import IN_MICRONS, IN_PIXELS
@@ -51,7 +51,7 @@ class Overlay:
             self._follow()
             for name in style.keys() & {"name", "contrast_limits"}:
                 setattr(layer, name, style[name])
-            layer.visible = True
+            set_visible(layer, True)
             return layer
         self.remove()
         arguments = {"name": self._name, "metadata": {OUTPUT: self._name}, **style}
@@ -65,8 +65,8 @@ class Overlay:
 
     def hide(self) -> None:
         """Quicker than removing it, after which napari collects garbage for 0.2 s."""
-        if (layer := self.layer) is not None and layer.visible:
-            layer.visible = False
+        if (layer := self.layer) is not None:
+            set_visible(layer, False)
 
     def remove(self) -> None:
         if self._place:

@@ -14,12 +14,14 @@ from napari_cmdnet.plugin.controls import Choice, Fold, Text, form, row, single_
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.export_panel import Kind, ask_where_to_save
 from napari_cmdnet.plugin.job_bar import JobBar
+from napari_cmdnet.plugin.layer_list import set_visible
 from napari_cmdnet.plugin.panel import Panel
 from napari_cmdnet.plugin.rates import overlays
 from napari_cmdnet.plugin.rates.choices import FieldChoices
 from napari_cmdnet.plugin.rates.counting import Counting
 from napari_cmdnet.plugin.rates.fields import Field, what_is_missing
 from napari_cmdnet.plugin.rates.probe import Probe
+from napari_cmdnet.plugin.result_layers import RATE, dress
 from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -57,25 +59,27 @@ class RateFieldWidget(Panel):
         self.canvas: Any = None
         self._counting = Counting(self, workspace)
         self._looks: tuple[Any, ...] = ()
-        self._timer = single_shot(self, self._update)
+        self._plotted: tuple[Any, ...] = ()
+        self._timer, self._plotter = single_shot(self, self._update), single_shot(self, self._plot)
         self._lay_out()
         self._connect()
         self.refresh()
 
     def _lay_out(self) -> None:
         self._body = QWidget()
-        self._plots = QVBoxLayout()
+        self._rows = QVBoxLayout(self._body)
+        self._rows.setContentsMargins(0, 0, 0, 0)
         menu = QMenu(self.save_button)
         for title in _SAVED:
             menu.addAction(f"{title}…", partial(self._ask_where, title))
         self.save_button.setMenu(menu)
-        self._form = layout = form(self._body)
+        layout = form()
         layout.addRow("Result", self.choices.shown)
         layout.addRow("Compare", self.choices.compared)
-        layout.addRow(self.difference)
         layout.addRow("Unit", row(self.unit, self.save_button))
-        for part in (self.probing, self.probe.reading, self.probe.note, self._plots):
-            layout.addRow(part)
+        self._rows.addLayout(layout)
+        for part in (self.difference, self.probing, self.probe.reading, self.probe.note):
+            self._rows.addWidget(part)
         self._body.hide()
         about = Fold("What is a rate field?")
         about.form.addRow(Text(_ABOUT))
@@ -112,7 +116,7 @@ class RateFieldWidget(Panel):
     @property
     def is_idle(self) -> bool:
         is_working = self._counting.task or self.probe.task or self._timer.isActive()
-        return not is_working and self.choices.runner.is_idle
+        return not is_working and not self._plotter.isActive() and self.choices.runner.is_idle
 
     def refresh(self, *_: object) -> None:
         """Not at once: napari may be in the middle of changing its layers."""
@@ -143,7 +147,7 @@ class RateFieldWidget(Panel):
         fields = self.choices.update()
         self._body.setVisible(bool(fields))
         self.message.say(what_is_missing(self.workspace, bool(fields)))
-        self._form.setRowVisible(self.difference, len(fields) == 2)
+        self.difference.setVisible(len(fields) == 2)
         self._counting.follow(fields)
         if not fields:
             self._clear_image()
@@ -153,11 +157,11 @@ class RateFieldWidget(Panel):
         self.unit.offer(["px", "µm"], self.unit.currentIndex() if has_microns else 0)
         self.probe.unit = self._unit()
         self.probe.watch(fields[0] if self.probing.isChecked() else None)
-        looks = fields, self._unit(), self.difference.isChecked(), self.workspace.viewer.theme
+        looks = fields, self._unit(), self.difference.isChecked()
         if looks != self._looks:
             self._looks = looks
             self._dress(fields)
-            self._plot()
+        self._plotter.start(_SETTLE_MS)  # in a turn of its own
 
     def _unit(self) -> Unit:
         size = self.choices.fields[0].pixel_size if self.choices.fields else None
@@ -170,32 +174,32 @@ class RateFieldWidget(Panel):
         self.differences.hide()
         for field in self.choices.alike:
             overlays.show_in(field, self._unit())
-            field.layer.colorbar.visible = True
-            field.layer.visible = field == first and not shows_difference
+            dress(field.layer, RATE)
+            set_visible(field.layer, field == first and not shows_difference)
         if shows_difference:
             overlays.show_difference(self.differences, first, others[0], self._unit())
 
     def _counted(self) -> None:
         self.save_button.setEnabled(bool(self.statistics))
         self.highlighted.hide()
-        if self.statistics:  # until then the old plots stay, or they would blink at each edit
-            self._plot()
+        self._plotted = ()
+        self._plot()
 
     def _refuse(self, message: str) -> None:
         self.message.say(message, is_error=True)
 
     def _plot(self) -> None:
-        if self.canvas:
-            self.canvas.setVisible(bool(self.statistics))
-        if not self.statistics:
+        """While the fields are counted the old plots stay, or they would blink at each edit."""
+        if not self.statistics or self._plotted == (self._unit(), self.workspace.viewer.theme):
             return
+        self._plotted = self._unit(), self.workspace.viewer.theme
         if self.canvas is None:
             from napari_cmdnet.plugin.rates.plots import PlotCanvas
 
             self.canvas = PlotCanvas()
             self.canvas.range_dragged.connect(self.highlight)
             self.canvas.object_clicked.connect(self.go_to)
-            self._plots.addWidget(self.canvas)
+            self._rows.addWidget(self.canvas)
         theme = get_theme(self.workspace.viewer.theme)
         self.highlighted.hide()
         colours = (colour.as_hex() for colour in (theme.text, theme.background))

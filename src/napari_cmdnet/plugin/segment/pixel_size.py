@@ -101,3 +101,4 @@ class Ruler(QWidget):
             painter.fillRect(0, self.height() // 2 - 1, length, 3, self.palette().windowText())
             label = self.rect().adjusted(length + 6, 0, 0, 0)
             painter.drawText(label, Qt.AlignmentFlag.AlignVCenter, f"{bar[0]:g} µm")
+            painter.end()

@@ -33,6 +33,13 @@ _NUMBERS = {
     "min_core_area": ("Smallest core", 1e7, 25, 2, "Smaller cores do not become objects."),
     "smoothing": ("Smoothing", 50, 1, 1, "Radius of the disk filter of the CMD-Net paper."),
 }
+_SWITCHES = {
+    "fill_holes": ("Fill holes (lumens)", "What an object encloses belongs to it."),
+    "vetting": (
+        "Drop the doubtful",
+        "Undo cuts that follow no contour, and drop objects that are unsure as a whole.",
+    ),
+}
 
 
 class Thresholds(Fold):
@@ -46,9 +53,12 @@ class Thresholds(Fold):
             box.setToolTip(tip)
             box.valueChanged.connect(self._edited)
             self.form.addRow(title, box)
-        self.fill_holes = QCheckBox("Fill holes (lumens)")
-        self.fill_holes.toggled.connect(self._edited)
-        self.form.addRow(self.fill_holes)
+        self.switches = {}
+        for name, (title, tip) in _SWITCHES.items():
+            switch = self.switches[name] = QCheckBox(title)
+            switch.setToolTip(tip)
+            switch.toggled.connect(self._edited)
+            self.form.addRow(switch)
         self.form.addRow(button("Back to the model's own", self._reset))
         self.start_from(card)
 
@@ -56,7 +66,8 @@ class Thresholds(Fold):
     def labelling(self) -> Labelling:
         """Only what the user changed differs from the card, whatever the boxes round."""
         changes = {n: box.value() for n, box in self.numbers.items() if box.value() != self._own[n]}
-        return self._card.labelling.changed(**changes, fill_holes=self.fill_holes.isChecked())
+        switches = {name: switch.isChecked() for name, switch in self.switches.items()}
+        return self._card.labelling.changed(**changes, **switches)
 
     def start_from(self, card: Card) -> None:
         """Show a model's own settings, without a signal."""
@@ -66,7 +77,8 @@ class Thresholds(Fold):
         for name, box in self.numbers.items():
             box.setSuffix(("", unit, unit + "²")[_NUMBERS[name][3]])
             box.setValue(getattr(card.labelling, name))
-        self.fill_holes.setChecked(card.labelling.fill_holes)
+        for name, switch in self.switches.items():
+            switch.setChecked(getattr(card.labelling, name))
         self.blockSignals(False)
         self._own = {name: box.value() for name, box in self.numbers.items()}
 
