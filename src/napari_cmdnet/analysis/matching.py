@@ -106,27 +106,18 @@ def _read(labels: Any, name: str) -> tuple[Runs, NDArray[np.uint32]]:
     return np.concatenate(runs), np.concatenate(names)
 
 
-@njit(nogil=True, cache=True)
 def _pieces(runs: Runs, names: NDArray[np.uint32]) -> Numbers:
     """For each run, the first run of its 8-connected piece of one name."""
-    parent, above = np.arange(len(runs)), 0
-    for run in range(len(runs)):
-        row, start, stop = runs[run]
-        while runs[above, ROW] < row - 1 or (runs[above, ROW] < row and runs[above, STOP] < start):
-            above += 1
-        root, other = run, above
-        while runs[other, ROW] < row and runs[other, START] <= stop:
-            if names[other] == names[run]:
-                found = other
-                while parent[found] != found:
-                    parent[found] = parent[parent[found]]
-                    found = parent[found]
-                parent[max(found, root)] = min(found, root)
-                root = min(found, root)
-            other += 1
-    for run in range(len(runs)):  # a parent comes before its child
-        parent[run] = parent[parent[run]]
-    return parent
+    order = np.argsort(names, kind="stable")
+    apart = runs[order]
+    steps = np.diff(apart[:, ROW], prepend=0).clip(0, 2)
+    # Each name gets rows of its own, and a pixel more makes runs that meet at a corner overlap.
+    apart[:, ROW] = np.cumsum(np.where(np.diff(names[order], prepend=0) > 0, 2, steps))
+    apart[:, STOP] += 1
+    numbers = rle.components(apart)[0]
+    pieces = np.empty(len(runs), np.int64)
+    pieces[order] = order[np.unique(numbers, return_index=True)[1]][numbers]
+    return pieces
 
 
 @njit(nogil=True, cache=True)
