@@ -3,23 +3,22 @@
 import tempfile
 from pathlib import Path
 
-from common import GLAS_PIXEL_SIZE, mosaic, parser_for
+from common import EBHI_PIXEL_SIZE, GLAND_TEST_SETS, GLAS_PIXEL_SIZE, mosaic, parser_for
 from convert_starter import convert
 
 from napari_cmdnet import evaluate, load_model, score, segment
+from napari_cmdnet.analysis.scores import Scores
+from napari_cmdnet.storage.folders import labelled_pairs
+from napari_cmdnet.storage.label_images import read_label_image
 
-GLAND_SETS = {"glas/testA": GLAS_PIXEL_SIZE, "glas/testB": GLAS_PIXEL_SIZE, "ebhi/test": 1.55}
 
-
-def scores(arguments, scratch):
-    name = "glands-glas-only.safetensors"
-    glas_only = convert(arguments.starter / name, scratch / name)
+def scores(arguments, glas_only):
     runs = [
         (model, folder, size, tta)
-        for model in ("glands", glas_only)
+        for model in ("glands", glas_only, "glands-open")
         for tta in (False, True)
-        for folder, size in GLAND_SETS.items()
-        if not (tta and "ebhi" in folder)
+        for folder, size in GLAND_TEST_SETS.values()
+        if not (tta and ("ebhi" in folder or model == "glands-open"))
     ]
     runs += [("nuclei", "dsb2018/test", None, False)]
     runs += [(model, "herlev/test", None, False) for model in ("pap-smear", "pap-smear-small")]
@@ -33,6 +32,22 @@ def scores(arguments, scratch):
             f"{result.mean('hausdorff'):.1f}; {result.pixel_dice:.3f}",
             flush=True,
         )
+
+
+def vetting(arguments, glas_only):
+    """On training images that the models have not learned from."""
+    for model, folder, size, every in (
+        ("glands-open", "glas/train", GLAS_PIXEL_SIZE, 1),
+        (glas_only, "ebhi/train", EBHI_PIXEL_SIZE, 8),
+    ):
+        pairs = labelled_pairs(arguments.data / folder)[::every]
+        for is_on in (False, True):
+            total = Scores()
+            for image, truth in pairs:
+                result = segment(image, model, size, device=arguments.device, vetting=is_on)
+                total += score(result.labels, read_label_image(truth), hausdorff=False)
+            name = load_model(model).card.name
+            print(f"{name}, {folder}, vetting {is_on}: {total.f1:.3f} / {total.dice:.3f}")
 
 
 def tiling(arguments):
@@ -54,5 +69,8 @@ def tiling(arguments):
 if __name__ == "__main__":
     arguments = parser_for(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        scores(arguments, Path(scratch))
+        name = "glands-glas-only.safetensors"
+        glas_only = convert(arguments.starter / name, Path(scratch) / name)
+        scores(arguments, glas_only)
+        vetting(arguments, glas_only)
     tiling(arguments)

@@ -13,6 +13,12 @@ import PIL.Image
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 GLAS_PIXEL_SIZE = 0.62
+EBHI_PIXEL_SIZE = 1.55
+GLAND_TEST_SETS = {
+    "GlaS testA": ("glas/testA", GLAS_PIXEL_SIZE),
+    "GlaS testB": ("glas/testB", GLAS_PIXEL_SIZE),
+    "EBHI test": ("ebhi/test", EBHI_PIXEL_SIZE),
+}
 
 
 def parser_for(description):

@@ -2,8 +2,9 @@
 
     python benchmarks/convert_starter.py SOURCE TARGET
 
-SOURCE is one starter file and TARGET the model file to write, or both are folders. A folder's
-`glands-glas-only` is converted too, unless TARGET is the package's own folder of weights.
+SOURCE is one starter file and TARGET the model file to write, or both are folders. The gland
+models are left out if TARGET is the package's own folder: the starter `glands` is only the first
+stage of the bundled one.
 """
 
 import argparse
@@ -64,6 +65,7 @@ CARDS = [
     GLANDS,
     GLANDS.changed(
         name="glands-glas-only",
+        labelling=GLANDS.labelling.changed(vetting=True),
         training_data="GlaS train, from an ImageNet ResNet-18",
         scores=(
             Score(test_set="GlaS testA", f1=0.91, dice=0.899, hausdorff=50.0),
@@ -85,7 +87,7 @@ CARDS = [
         ),
         training_data="2018 Data Science Bowl train",
         scores=(Score(test_set="DSB 2018 test", f1=0.893, dice=0.894, hausdorff=6.2),),
-        limits="Works at the image's own size. Blotchy, empty fields can yield false nuclei.",
+        limits="Works at the image's own size.",
         terms="The training data is CC0.",
     ),
     PAP_SMEAR,
@@ -159,7 +161,7 @@ def main():
     source, target = arguments.source, arguments.target
     into_folder = source.is_dir() or target.is_dir()
     for path in sorted(source.glob(f"*{SUFFIX}")) if source.is_dir() else [source]:
-        if path.stem != "glands-glas-only" or target.resolve() != BUNDLED:
+        if not path.stem.startswith("glands") or target.resolve() != BUNDLED:
             print(convert(path, target / path.name if into_folder else target).path)
 
 
