@@ -87,7 +87,7 @@ CARDS = [
         ),
         training_data="2018 Data Science Bowl train",
         scores=(Score(test_set="DSB 2018 test", f1=0.893, dice=0.894, hausdorff=6.2),),
-        limits="Works at the image's own size.",
+        limits="Works at the image's own size. Blotchy, empty fields can yield false nuclei.",
         terms="The training data is CC0.",
     ),
     PAP_SMEAR,
