@@ -133,7 +133,7 @@ def nuclei(folder, side):
 
 
 def long_outline(folder):
-    print("One object with a million vertices")
+    print("One object with two million vertices")
     rows, columns = np.ogrid[:4000, :4000]
     comb = ((rows + columns) % 30 < 15) & (columns > 0) | (columns == 0) | (rows == 3999)
     there_and_back(comb.astype(np.uint32), folder, NAMES[:2])

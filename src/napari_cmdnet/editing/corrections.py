@@ -281,7 +281,7 @@ class Corrections(History):
                 if run := entry.step.run:
                     self.runs[run] = Prediction.stored(run_folder(self.folder, run))
                 self.play(entry)
-            except (ValueError, IndexError, zlib.error) as error:
+            except (ValueError, IndexError, TypeError, AttributeError, zlib.error) as error:
                 raise StorageError(
                     f"Step {number} of {self.folder / JOURNAL} is damaged."
                 ) from error

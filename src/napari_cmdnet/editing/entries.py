@@ -2,10 +2,12 @@
 
 import zlib
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Annotated, Literal
 
 import numpy as np
+import orjson
 from pydantic import Field
 
 from napari_cmdnet.editing.change import Change
@@ -30,6 +32,8 @@ class Gland(Record):
 
 
 UNREVIEWED = Gland()
+_gland = lru_cache(1024)(Gland)
+"""A million objects share a few states."""
 
 
 class Region(Record):
@@ -73,8 +77,10 @@ class Entry:
     @classmethod
     def decoded(cls, data: bytes) -> "Entry":
         line, _, packed = data.partition(b"\n")
-        step = Step.model_validate_json(line)
+        fields = orjson.loads(line)
+        glands = {label: _gland(**said) for label, said in fields.pop("glands", {}).items()}
+        step = Step.model_validate({**fields, "glands": glands})
         rows = np.frombuffer(zlib.decompress(packed), "<u4").reshape(sum(step.run_counts), 5)
-        parts = (rows[a:b] for a, b in pairwise(np.cumsum((0, *step.run_counts))))
+        parts = (rows[a:b] for a, b in pairwise(accumulate((0, *step.run_counts))))
         changes = (Change(p[:, :3].astype(np.int32), p[:, 3].copy(), p[:, 4].copy()) for p in parts)
         return cls(step, tuple(changes))

@@ -26,7 +26,7 @@ class Erasures:
     def __init__(self) -> None:
         self._all: list[Erasure] = []
         self._boxes: dict[Shape, NDArray[np.int64]] = {}
-        """Of the first so many, in labels of each shape."""
+        """Of the first so many, in labels of each shape: a row for each of the four edges."""
 
     def __len__(self) -> int:
         return len(self._all)
@@ -36,7 +36,7 @@ class Erasures:
 
     def keep_first(self, count: int) -> None:
         del self._all[count:]
-        self._boxes = {shape: boxes[:count] for shape, boxes in self._boxes.items()}
+        self._boxes = {shape: boxes[:, :count] for shape, boxes in self._boxes.items()}
 
     def copy(self) -> "Erasures":
         twin = Erasures()
@@ -44,26 +44,29 @@ class Erasures:
         return twin
 
     def boxes(self, shape: Shape) -> list[Box]:
-        return list(map(Box._make, self._edges(shape).tolist()))
+        return list(map(Box._make, self._edges(shape).T.tolist()))
 
     def mask(self, shape: Shape, box: Box) -> NDArray[np.bool_]:
         """Of `box`, in labels of `shape`."""
         edges, erased = self._edges(shape), np.zeros(box.shape, np.uint32)
-        (near,) = np.nonzero(((edges[:, :2] < box[2:]) & (edges[:, 2:] > box[:2])).all(1))
+        top, left, bottom, right = edges
+        near = np.flatnonzero(
+            (top < box.bottom) & (left < box.right) & (bottom > box.top) & (right > box.left)
+        )
         for number in near.tolist():
             own, _, runs = self._all[number]
             if own == shape:
                 paint(erased, box, runs, np.ones(len(runs), np.uint32))
-            elif (part := Box(*edges[number].tolist()) & box).area:
+            elif (part := Box(*edges[:, number].tolist()) & box).area:
                 erased[part.within(box)] |= outlines.resampled(
                     partial(_ones, runs), own, shape, part
                 )
         return erased > 0
 
     def _edges(self, shape: Shape) -> NDArray[np.int64]:
-        edges = self._boxes.get(shape, np.empty((0, 4), np.int64))
-        if new := [outlines.rescaled(e.box, e.shape, shape) for e in self._all[len(edges) :]]:
-            edges = self._boxes[shape] = np.concatenate((edges, new))
+        edges = self._boxes.get(shape, np.empty((4, 0), np.int64))
+        if new := [outlines.rescaled(e.box, e.shape, shape) for e in self._all[edges.shape[1] :]]:
+            edges = self._boxes[shape] = np.ascontiguousarray(np.hstack((edges, np.transpose(new))))
         return edges
 
 

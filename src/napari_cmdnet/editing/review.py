@@ -27,9 +27,7 @@ _LARGE = 512
 """A gland that is longer than this is read alone, on a coarser lattice."""
 _LEAST_MISS = 0.05
 _MOST_THREADS = 4
-_ENTRY = np.dtype(
-    [("label", object), ("score", "f4"), ("place", "i4", 2), ("box", "i4", 4), ("reason", "u1")]
-)
+_FIELDS: list[Any] = [("score", "f4"), ("place", "i4", 2), ("box", "i4", 4), ("reason", "u1")]
 
 
 class ReviewQueue:
@@ -53,9 +51,9 @@ class ReviewQueue:
             monitor.check()
             boxes = homes.pop((tile.top // side, tile.left // side), {})
             cells = (tile & scene.box).coarser(lattice_stride(scene)).tiles(_CELL, _CELL)
-            return _packed(_scored(scene, boxes, list(cells), monitor))
+            return _packed(scene, _scored(scene, boxes, list(cells), monitor))
 
-        tiles, found = list(scene.box.tiles(side, side)), [_packed([])]
+        tiles, found = list(scene.box.tiles(side, side)), [_packed(scene, [])]
         pool = ThreadPoolExecutor(min(core_count(), _MOST_THREADS), "cmdnet-review")
         try:
             for done, entries in enumerate(pool.map(score, tiles), 1):
@@ -76,16 +74,15 @@ class ReviewQueue:
         cells = _cells_near(changed, stride, scene.box.coarser(stride))
 
         entries, keys = self._entries, [cell.top << 32 | cell.left for cell in cells]
-        top, left = entries["place"].T.astype(np.int64) // (stride * _CELL) * _CELL
-        stale = (entries["reason"] == doubts.REASONS.index(doubts.MISSED)) & np.isin(
-            top << 32 | left, keys
-        )
-        stale |= np.fromiter(map(labels.__contains__, entries["label"]), bool, len(entries))
-        fresh = _sorted(_packed(_scored(scene, boxes, cells, Monitor())))
-        entries = entries[~stale]
-        self._entries = np.insert(
-            entries, np.searchsorted(-entries["score"], -fresh["score"]), fresh
-        )
+        (misses,) = np.nonzero(entries["label"] == 0)
+        top, left = entries["place"][misses].T.astype(np.int64) // (stride * _CELL) * _CELL
+        stale = np.isin(entries["label"], np.array(list(labels), entries.dtype["label"]))
+        stale[misses] = np.isin(top << 32 | left, keys)
+        fresh = _sorted(_packed(scene, _scored(scene, boxes, cells, Monitor())))
+        places = np.searchsorted(-entries["score"][~stale], -fresh["score"])
+        plain = f"V{entries.itemsize}"  # NumPy copies records field by field, which is slow
+        kept = entries.view(plain)[~stale]
+        self._entries = np.insert(kept, places, fresh.view(plain)).view(entries.dtype)
 
     def first(self, skip: Callable[[Doubt], bool] = lambda doubt: False) -> Doubt | None:
         """The most doubtful one that is not skipped, as approved or seen."""
@@ -105,8 +102,10 @@ def lattice_stride(scene: Scene) -> int:
     return max(round(scene.maps.step), 1) if scene.maps else 1
 
 
-def _packed(found: Iterable[Doubt]) -> NDArray[Any]:
-    return np.array([(*doubt[:4], doubts.REASONS.index(doubt.reason)) for doubt in found], _ENTRY)
+def _packed(scene: Scene, found: Iterable[Doubt]) -> NDArray[Any]:
+    label = "u8" if glands.label_type(scene) == np.uint64 else "i8"
+    rows = [(*doubt[:4], doubts.REASONS.index(doubt.reason)) for doubt in found]
+    return np.array(rows, np.dtype([("label", label), *_FIELDS]))
 
 
 def _sorted(entries: NDArray[Any]) -> NDArray[Any]:
