@@ -129,6 +129,13 @@ def test_each_plane_of_a_slide_gets_its_own_outputs(run, images, tmp_path):
             assert score(labels, expected).dice == pytest.approx(1)
 
 
+def test_a_stack_too_large_for_memory_is_written_plane_by_plane(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("napari_cmdnet.inference.job.MAX_RESULT_PIXELS", 256 * 256)
+    tifffile.imwrite(tmp_path / "z.tif", np.stack([tissue(1, 1)] * 2))
+    assert run(paths=[tmp_path / "z.tif"])[0] == 0
+    assert names(tmp_path / "out") == ["z_plane0_cmdnet.tif", "z_plane1_cmdnet.tif"]
+
+
 def test_a_missing_pixel_size_is_asked_for(capsys, images, tmp_path):
     status, _, errors = cmdnet(capsys, "segment", images, "--out", tmp_path / "out")
     assert (status, "--pixel-size" in errors, "Traceback" in errors) == (1, True, False)

@@ -167,7 +167,11 @@ def test_a_png_that_claims_too_many_pixels_is_refused(tmp_path, rgb):
 
 @pytest.mark.parametrize(
     ("options", "side", "cause"),
-    [({"rowsperstrip": 999}, 100_000, "limit of 4 GB"), ({"tile": (256, 256)}, 500_000, "limit")],
+    [
+        ({"rowsperstrip": 999}, 100_000, "limit of 4 GB"),
+        ({"tile": (256, 256)}, 500_000, "limit"),
+        ({"tile": (256, 256)}, 15_000, "ends early"),
+    ],
 )
 def test_a_tiff_that_claims_too_many_pixels_is_refused(tmp_path, rgb, options, side, cause):
     tifffile.imwrite(path := tmp_path / "a.tif", rgb, compression="zlib", metadata=None, **options)

@@ -101,6 +101,12 @@ def test_a_frame_changes_nothing(field, value, save):
     assert score(segment(padded, "nuclei").labels, framed(truth, 0, 43)).f1 == 1
 
 
+@pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(257), 1 / 255])
+def test_tissue_that_is_wholly_transparent_is_not_seen(sample, scale):
+    hidden = np.dstack((sample[:256, :256], np.zeros((256, 256), np.uint8))) * scale
+    assert segment(hidden, pixel_size=0.62).count == 0
+
+
 def test_a_mosaics_missing_field_changes_nothing(field):
     pixels, truth = (np.block([[a, a], [a, 0 * a]]) for a in field)
     assert as_image(pixels).plane().intensity.mean == pytest.approx(field[0].mean())

@@ -4,7 +4,7 @@ import torch
 from support.nuclei import nuclei_field
 from support.slides import tissue
 
-from napari_cmdnet import Monitor, load_model, score, segment
+from napari_cmdnet import Monitor, load_model, open_result, score, segment
 from napari_cmdnet.errors import Cancelled, InputError, ModelError, PixelSizeNeeded, StorageError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference import engine, predictor
@@ -105,6 +105,18 @@ def test_labels_that_were_replaced_on_disk_do_not_pass_for_the_old_ones(sample, 
     assert not first.relabel(min_area=1e9, vetting=False).labels[...].any()
     with pytest.raises(StorageError, match="has replaced"):
         first.labels[...]
+
+
+@pytest.mark.parametrize("regions", [None, [[(330, 330), (330, 380), (380, 380)]]])
+def test_a_stored_result_is_relabelled_without_its_weights(field, tmp_path, regions, monkeypatch):
+    first = segment(field, pixel_size=1.24, regions=regions, out=tmp_path / "a.ome.zarr")
+    expected = segment(field, pixel_size=1.24, regions=regions, min_area=20_000)
+    monkeypatch.delattr(engine, "run")
+    open_result(first.path).relabel(min_area=20_000)
+    stored = open_result(first.path)
+    assert (stored.count, stored.provenance.digest) == (expected.count, expected.provenance.digest)
+    assert dice(stored.labels[...], expected.labels) == pytest.approx(1)
+    assert stored.relabel(min_area=first.job.labelling.min_area).count == first.count > 0
 
 
 def limit_memory(monkeypatch, job, pixels):

@@ -55,6 +55,8 @@ class Part:
         result: exports.Result
         if self.plane is None:
             result = segmenting.segment_image(image, job, monitor, out)
+        elif not (out or image.is_slide):
+            result = segmenting.segment_in_memory(job, monitor)
         else:
             path = out or result_path(job.provenance)
             result = segmenting.segment_to_disk(job, path, monitor, image.is_slide)

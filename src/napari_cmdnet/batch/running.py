@@ -108,7 +108,7 @@ def _process(
     formats = request.formats or ("zarr" if image.is_slide else "tiff",)
     planes = math.prod(image.stack_shape)
     whole = Part(item, request, formats, image, job)
-    if planes > 1 and (image.is_slide or "zarr" in formats):  # a result on disk holds one plane
+    if planes > 1 and (image.is_slide or "zarr" in formats or not job.fits_in_memory(planes)):
         parts = (
             replace(whole, job=replace(job, source=plane), plane=index)
             for index, plane in enumerate(image.planes())

@@ -32,7 +32,7 @@ def train(
     from napari_cmdnet.training import scratch
     from napari_cmdnet.training.progress import Progress, TrainingMonitor
 
-    monitor = TrainingMonitor()
+    monitor, tenths = TrainingMonitor(), {0}
 
     def pause(*_: object) -> None:
         monitor.cancel.set()
@@ -45,9 +45,13 @@ def train(
         if not monitor.cancel.is_set():
             for number in usual:
                 signal.signal(number, pause)
-        if progress.score is not None and progress.loss is not None:
-            scores = f"loss {progress.loss:.3f}, held-out pixel Dice {progress.score:.3f}"
-            tell(f"Step {progress.step}: {scores}")
+        tenth = int(10 * progress.done)
+        if progress.loss is not None and (progress.score is not None or tenth not in tenths):
+            tenths.add(tenth)
+            held_out = (
+                "" if progress.score is None else f", held-out pixel Dice {progress.score:.3f}"
+            )
+            tell(f"Step {progress.step}: loss {progress.loss:.3f}{held_out}")
 
     # A cluster's scheduler ends a job with SIGTERM.
     usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -1,5 +1,6 @@
 """TIFF and its dialects: OME, ImageJ, Aperio, Hamamatsu."""
 
+import math
 import re
 from collections.abc import Callable
 from functools import partial
@@ -67,7 +68,8 @@ def _whole(series: tifffile.TiffPageSeries) -> NDArray[Any]:
     if series.dataoffset is None and not series.is_multifile:
         size = series.parent.filehandle.size if series.parent else 0
         for page in filter(None, series):
-            if (np.add(page.dataoffsets, page.databytecounts) > size).any():
+            ends = np.add(page.dataoffsets, page.databytecounts)
+            if len(ends) < math.prod(series.keyframe.chunked) or (ends > size).any():
                 raise ValueError("the file ends early")
     return series.asarray(maxworkers=core_count())
 

@@ -27,7 +27,7 @@ def read_brightfield(source: ImageSource, level: Level, box: Box) -> NDArray[np.
     else:
         white = _white(source, dtype)
         pixels, alpha = _read_despeckled(source, level, box, -white, _OVERSHOOT * white)
-        pixels, opaque = _in_eight_bits(pixels, white), source.extremes.opaque
+        pixels, opaque = _in_eight_bits(pixels, white), source.extremes.opaque or 1
     if alpha is not None and alpha.min() < opaque:
         pixels = np.rint(_over(pixels, alpha / np.float32(opaque), 255))
     return pixels.astype(np.uint8, copy=False)

@@ -1,4 +1,4 @@
-"""OME-Zarr 0.3 and later, and plain Zarr arrays."""
+"""OME-Zarr 0.4 and later, and plain Zarr arrays."""
 
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,6 @@ def open_zarr(path: Path) -> Image:
     multiscale = _metadata(group)["multiscales"][0]
     levels = [group[dataset["path"]] for dataset in multiscale["datasets"]]
     axes = multiscale.get("axes") or multiscale["coordinateSystems"][0]["axes"]
-    axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in axes]  # as in 0.3
     letters = "".join("C" if a.get("type") == "channel" else a["name"][0].upper() for a in axes)
     scale = _scale(multiscale, len(axes)) * _scale(multiscale["datasets"][0], len(axes))
     spatial = [letters.index(letter) for letter in "YX"]

@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import chain, repeat
 from typing import TypeVar
 
 import numpy as np
@@ -24,8 +25,9 @@ from napari_cmdnet.threads import core_count
 
 T = TypeVar("T")
 
-# An object that leaves the planned tiles is followed this many cells at a time.
-_FOLLOW_CELLS = 6
+# An object that leaves the planned tiles is followed this many cells in each round. Thin strips
+# cost mostly halo, so one that goes on is given much more room.
+_FOLLOW_CELLS = (6, 18, 54)
 # Labelling stored maps takes about this share of the time that making them does.
 _STORED_COST = 0.1
 _MOST_THREADS = 12
@@ -60,10 +62,10 @@ class _Run:
     def run(self) -> int:
         try:
             taken = np.zeros_like(self.area.wanted)
-            wanted = self.area.wanted
+            wanted, reaches = self.area.wanted, chain(_FOLLOW_CELLS, repeat(_FOLLOW_CELLS[-1]))
             while wanted.any():
                 taken |= self._round(wanted, taken)
-                wanted = dilated(self.labeller.stitcher.awaited(), _FOLLOW_CELLS)
+                wanted = dilated(self.labeller.stitcher.awaited(), next(reaches))
                 wanted &= self.area.allowed & ~taken
             count = self.labeller.finish(self.turn)
         finally:

@@ -27,6 +27,8 @@ from napari_cmdnet.storage.provenance import Provenance
 
 MAX_GRID_SIDE = 1 << 19
 MAX_GRID_PIXELS = 1 << 36
+MAX_RESULT_PIXELS = 1 << 30
+"""In a result that is held in memory, over all its planes."""
 
 Polygon = NDArray[np.float64]
 """Vertices as (row, column) in image pixels, with pixel centres at whole numbers as in napari."""
@@ -82,6 +84,9 @@ class Job:
             case Native(zoom=zoom):
                 height, width = (max(round(side * zoom), 1) for side in shape)
                 return Grid(shape, (height, width))
+
+    def fits_in_memory(self, planes: int) -> bool:
+        return planes * max(Box.of(shape).area for shape in self.grid) <= MAX_RESULT_PIXELS
 
     @property
     def is_blank(self) -> bool:

@@ -16,6 +16,7 @@ from napari_cmdnet.geometry import Box, Grid
 from napari_cmdnet.inference.enlarging import enlarge_labels, enlarge_map
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.inference.stored_maps import relabel_stored
 from napari_cmdnet.lazy import Computed, Planes
 from napari_cmdnet.storage.provenance import Provenance
 from napari_cmdnet.storage.pyramid import Pyramid
@@ -84,16 +85,17 @@ class Segmentation:
 
         On disk, they take the place of this result's labels.
         """
-        from napari_cmdnet.inference.segmenting import relabel
+        before = self.job.labelling if self.job else self.provenance.labelling
+        after, monitor = before.changed(**labelling), monitor or Monitor()
+        if self.job:
+            from napari_cmdnet.inference.segmenting import relabel
 
-        if self.job is None:
-            raise InputError(
-                "Call segment() on the image with out= this result and the new settings. "
-                "It reuses the stored probabilities."
-            )
-        job = replace(self.job, labelling=self.job.labelling.changed(**labelling))
-        result = relabel(job, self.arrays, monitor or Monitor())
-        if self.path and job.labelling != self.job.labelling:
+            result = relabel(replace(self.job, labelling=after), self.arrays, monitor)
+        else:
+            assert isinstance(self.arrays, ZarrResult)
+            arrays = relabel_stored(self.arrays, after, monitor)
+            result = Segmentation(self.grid, arrays, arrays.count or 0, None)
+        if self.path and after != before:
             self._replaced.set()
         return result
 

@@ -11,9 +11,9 @@ from napari_cmdnet.errors import InputError, reporting_memory
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images import pixel_size as pixel_sizes
 from napari_cmdnet.images.formats import stem_of
-from napari_cmdnet.images.image import MAX_PIXELS_IN_MEMORY, Image, as_image
+from napari_cmdnet.images.image import Image, as_image
 from napari_cmdnet.inference import engine
-from napari_cmdnet.inference.job import Job, Settings
+from napari_cmdnet.inference.job import MAX_RESULT_PIXELS, Job, Settings
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.painting import renumber
 from napari_cmdnet.inference.regions import area_of, checked_polygon, of_file
@@ -26,9 +26,6 @@ from napari_cmdnet.storage.locations import result_path
 from napari_cmdnet.storage.notes import Notes
 from napari_cmdnet.storage.result import ResultArrays
 from napari_cmdnet.storage.zarr_result import ZarrResult
-
-MAX_RESULT_PIXELS = 4 * MAX_PIXELS_IN_MEMORY
-"""In a result that is held in memory, over all its planes."""
 
 
 @reporting_memory()
@@ -113,7 +110,7 @@ def segment_image(
 
 
 def _check_fits(job: Job, planes: int) -> None:
-    if planes * max(Box.of(shape).area for shape in job.grid) > MAX_RESULT_PIXELS:
+    if not job.fits_in_memory(planes):
         raise InputError(
             f"The result for {job.source.name} would pass the limit of {MAX_RESULT_PIXELS:,} "
             "pixels in memory. Check the pixel size, or write to "
