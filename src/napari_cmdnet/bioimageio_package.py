@@ -148,8 +148,8 @@ def _readme(card: Card) -> str:
     steps, unit = card.labelling, "µm²" if card.pixel_size else "pixels"
     vetting = steps.vetting * (
         f"\n   Two are joined if their border's mean contour is < {steps.least_border:g}."
-        f"\n   One of up to {steps.trusted_area:g} {unit} is dropped if its mean object, where that "
-        f"is > 0.5, is < {steps.least_mean:g}."
+        f"\n   One of up to {steps.trusted_area:g} {unit} is dropped if its mean object, where "
+        f"that is > 0.5, is < {steps.least_mean:g}."
     )
     papers = "\n".join(f"- {citation}" for citation in _CITATIONS)
     return f"""# {_plain(card.name)}
