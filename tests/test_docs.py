@@ -8,6 +8,7 @@ import socket
 import sys
 import tomllib
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,9 @@ from support.examples import LANGUAGES, PAGES, ROOT, Reader, examples_in
 from support.study import make_study
 
 import napari_cmdnet
+from napari_cmdnet.bioimageio_package import can_check
 from napari_cmdnet.cli import app
+from napari_cmdnet.networks.asc.triton_loading import load_triton
 
 DASK_PORT = "8786"
 # Starts the first job that is submitted, on this computer.
@@ -96,6 +99,8 @@ def test_examples_run(page, monkeypatch, tmp_path):
         stand_in_for_slurm(monkeypatch, tmp_path)
     train_briefly(monkeypatch)
     close_windows_at_once(monkeypatch)
+    if can_check() and find_spec("triton"):  # bioimageio imports it, perhaps after a window
+        load_triton()
     reader = Reader(page)
     try:
         reader.follow(examples)
