@@ -89,6 +89,12 @@ class Matching:
         return 2 * shared > self.truth.areas[partner] if len(self.truth.areas) else shared > 0
 
 
+def pieces_of(labels: Any, name: str) -> Side:
+    """Each connected piece of a label as an object, in raster order."""
+    runs, names = _read(labels, name)
+    return Side(labels.shape, runs, _pieces(runs, names))
+
+
 def _read(labels: Any, name: str) -> tuple[Runs, NDArray[np.uint32]]:
     height, width = labels.shape
     step, count = max(_BAND_PIXELS // max(width, 1), 1), 0

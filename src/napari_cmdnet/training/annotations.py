@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
-from skimage.measure import label
 
+from napari_cmdnet.analysis.matching import Side, pieces_of
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
@@ -33,14 +33,17 @@ class Annotation:
         return ~(self.known if self.vouched is None else self.vouched)
 
     @cached_property
+    def _pieces(self) -> Side:
+        return pieces_of(self.labels * self.known, f"The labels of {self.source.name}")
+
+    @property
     def objects(self) -> NDArray[np.int32]:
         """The known objects, numbered from 1. Separate pieces of a label are separate objects."""
-        objects: NDArray[np.int32] = label(self.labels * self.known).astype(np.int32, copy=False)
-        return objects
+        return self._pieces.labels
 
-    @cached_property
+    @property
     def areas(self) -> NDArray[np.int64]:
-        return np.bincount(self.objects.ravel())[1:]
+        return self._pieces.areas
 
     @property
     def count(self) -> int:

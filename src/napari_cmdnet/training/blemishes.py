@@ -18,8 +18,7 @@ _BLURRED_SHARE = 0.3
 _BLACK_SHARE = 0.15
 """Of bare areas: scanners leave what they skipped black."""
 _STROKES = 2
-_STROKE_WIDTHS = (5, 160)
-_THIN = 24
+_NARROWEST, _THIN, _WIDEST = 5, 24, 160
 
 Shade = Callable[[NDArray[np.float64]], Tensor]
 """From tones between 0 and 1, for each crop, to normalised values."""
@@ -89,7 +88,7 @@ def _inked(pixels: Tensor, shade: Shade, share: float, random: np.random.Generat
     count, device, each = len(pixels), pixels.device, (len(pixels), 1, 1, 1)
     cover, is_inked = torch.zeros_like(pixels[:, :1]), _chosen(count, share, random)
     for stroke in range(_STROKES):
-        width = np.exp(random.uniform(*np.log(_STROKE_WIDTHS), each))
+        width = np.exp(random.uniform(math.log(_NARROWEST), math.log(_WIDEST), each))
         edge = np.exp(random.uniform(0, 2, each))
         inward = on_device(width / 2, device) - _distances(pixels, random).abs_()
         drawn = (inward / on_device(edge, device) + 0.5).clamp_(0, 1)
