@@ -1,4 +1,4 @@
-"""The Rate field widget in a real window: the probe's delay and error, and the longest stalls.
+"""The Rate field widget in a real window: the probe's delay and error.
 
 Needs a display: `xvfb-run -a -s "-screen 0 1600x1000x24" python benchmarks/probe.py`.
 """
@@ -10,12 +10,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-import napari
 import numpy as np
 from qtpy.QtCore import QEvent, QPointF, Qt
 from qtpy.QtGui import QMouseEvent
 from qtpy.QtWidgets import QApplication
-from window import pause, wait_until
+from window import dock, open_viewer, pause, wait_until
 
 from napari_cmdnet.inference.job import Settings
 from napari_cmdnet.plugin.layer_list import add_layers
@@ -74,27 +73,14 @@ def largest_error(widget, image, job):
     print(f"Scaled and translated: largest error {max(errors):.4f} px at {len(errors)} places")
 
 
-def report(title, widget):
-    seconds, gaps = wait_until(lambda: widget.is_idle)
-    gaps += pause(0.3)[1]
-    print(f"{title}: {seconds:.2f} s, longest stall {max(gaps) * 1000:.0f} ms")
-
-
 def main(folder):
     os.environ[PROJECT_VARIABLE] = str(folder / "project")
-    viewer = napari.Viewer()
-    viewer.window.resize(1366, 768)
-    image = add_sample(viewer)
-    segmenter = viewer.window.add_plugin_dock_widget("napari-cmdnet", "Segment")[1]
+    viewer = open_viewer()
+    image, segmenter = add_sample(viewer), dock(viewer, "Segment")
     job = segment(segmenter)
-    start = time.perf_counter()
-    widget = viewer.window.add_plugin_dock_widget("napari-cmdnet", "Rate field")[1]
-    print(f"The widget opens in {time.perf_counter() - start:.2f} s")
-    report("Plots", widget)
+    widget = dock(viewer, "Rate field")
+    wait_until(lambda: widget.is_idle)
     follow("Sample", viewer, widget, image, (0, 0), 512)
-    for title in ("First receptive field", "Next receptive field"):
-        widget.probe.click_at(image.data_to_world((250, 250)))
-        report(title, widget)
     image.scale, image.translate = (3, 2), (-500, 70)
     largest_error(widget, image, job)
 
@@ -102,7 +88,7 @@ def main(folder):
     pixels = on_glass(tissue(3, 3), (3000, 9000), (1000, 6000))
     add_layers(viewer, read_layers(write_slide(folder / "slide.ome.tif", pixels)))
     segment(segmenter)
-    report("Plots of a slide", widget)
+    wait_until(lambda: widget.is_idle)
     image = viewer.layers[0]
     viewer.scene.camera.center = image.data_to_world((1384, 6384))
     viewer.scene.camera.zoom = 0.6

@@ -14,7 +14,7 @@ from qtpy.QtCore import QTimer
 from window import dock, main, open_viewer, pause, wait_until
 
 from napari_cmdnet import load_model, segment
-from napari_cmdnet.plugin.segment.widget import ALL_PLANES, REGIONS, VIEW, WHOLE
+from napari_cmdnet.plugin.segment.scope import ALL_PLANES, REGIONS, VIEW, WHOLE
 from napari_cmdnet.plugin.tasks import Task
 
 ZOOM = 3

@@ -6,7 +6,7 @@ from support.slides import tissue
 from support.window import press_segment, wait_for
 
 from napari_cmdnet.plugin.result_layers import RATE
-from napari_cmdnet.plugin.segment.widget import ALL_PLANES, REGIONS
+from napari_cmdnet.plugin.segment.scope import ALL_PLANES, REGIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Non-orthogonal slicing")
 SKEWED = {

@@ -72,6 +72,7 @@ def test_the_whole_loop(qtbot, viewer, dock, make_napari_viewer, project_folder,
         assert not session.layer.data[predicted == deleted].any()
         return session.corrections.provenance.model
 
+    tune.workspace.output.layers[RATE].visible = True
     notices = len(notification_manager.records)
     for button, model in (
         (tune.apply_button, "glands-tuned-1"),

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakMethod
 
 from qtpy.QtCore import QObject, Qt, QTimer
 from qtpy.QtWidgets import (
@@ -150,20 +151,41 @@ def row(*widgets: QWidget, parent: QWidget | None = None) -> QHBoxLayout:
     return layout
 
 
+class _Button(QPushButton):
+    def __init__(self, text: str, action: Callable[[], object]) -> None:
+        super().__init__(text)
+        self._action = action  # not in the connection, where PySide would keep it alive for ever
+        self.clicked.connect(self._act)
+
+    def _act(self) -> None:
+        self._action()
+
+
 def button(text: str, action: Callable[[], object], tip: str = "") -> QPushButton:
-    result = QPushButton(text)
+    result = _Button(text, action)
     result.setToolTip(tip)
-    result.clicked.connect(lambda: action())
     return result
 
 
 def main_button(text: str, action: Callable[[], object]) -> QPushButton:
     """It takes the focus, even on macOS, so that a number that is being typed counts."""
-    result = QPushButton(text)
+    result = button(text, action)
     result.setStyleSheet("font-weight: bold; padding: 7px;")
     result.pressed.connect(result.setFocus)
-    result.clicked.connect(lambda: action())
     return result
+
+
+def listen(method: Any, *events: Any) -> None:
+    """Have napari's events call a method of a QObject, for as long as that exists."""
+    reference = WeakMethod(method)
+
+    def stop(*_: object) -> None:
+        for event in events if (alive := reference()) else ():
+            event.disconnect(alive)
+
+    method.__self__.destroyed.connect(stop)
+    for event in events:
+        event.connect(method)
 
 
 def single_shot(owner: QObject, action: Callable[[], object]) -> QTimer:

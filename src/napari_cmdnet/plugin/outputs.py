@@ -106,13 +106,13 @@ class Output:
         insert_unselected(viewer.layers, self._place_for(viewer, role), layer)
         self.frame.place(layer, content.step)  # the image may have moved in that breath
         yield
+        if role == RATE:
+            dress(layer, role)
+            yield
         if is_visible and layer in viewer.layers:
             layer.visible = True
             if role == LABELS:
                 viewer.layers.selection.active = layer
-            yield
-        if role == RATE:
-            dress(layer, role)
             yield
 
     def _note_labels(self, layer: Layer, content: Content) -> None:

@@ -10,7 +10,7 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QFileDialog, QListWidgetItem, QMenu, QPushButton, QVBoxLayout, QWidget
 
 from napari_cmdnet.errors import CmdnetError, InputError
-from napari_cmdnet.plugin.controls import Text, row, single_shot
+from napari_cmdnet.plugin.controls import Text, listen, row, single_shot
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.finetune import entries
 from napari_cmdnet.plugin.finetune.entries import Entry, Loader
@@ -57,10 +57,7 @@ class Material(QWidget):
         self.list.itemChanged.connect(self._ticked)
         for signal in (self._sessions.changed, workspace.project_changed, workspace.model_changed):
             signal.connect(self.outdate)
-        workspace.viewer.layers.events.removed.connect(self._layer_removed)
-        self.destroyed.connect(
-            partial(workspace.viewer.layers.events.removed.disconnect, self._layer_removed)
-        )
+        listen(self._layer_removed, workspace.viewer.layers.events.removed)
 
     def loader(self) -> Loader:
         """What is ticked, as it is now, even if the list has yet to show the latest approvals."""

@@ -44,7 +44,7 @@ class WhereNext(QWidget):
         layout.addWidget(self.bar)
         layout.addWidget(self.list)
         self.list.currentRowChanged.connect(self.go_to)
-        self.list.clicked.connect(lambda index: self.go_to(index.row()))
+        self.list.clicked.connect(self._go_again)
         self.bar.busy_changed.connect(self._enable)
         workspace.inputs_changed.connect(self._enable)
         self._enable()
@@ -80,6 +80,9 @@ class WhereNext(QWidget):
                     self.go_to(self.list.currentRow())
 
             self.bar.start(f"Opening {place.name}…", lambda task: read_layers(path), opened)
+
+    def _go_again(self) -> None:
+        self.go_to(self.list.currentRow())
 
     def _ask_for_folder(self) -> None:
         if folder := QFileDialog.getExistingDirectory(self, "A folder of images or slides"):

@@ -1,6 +1,5 @@
 """Explore where the network looks near and where it looks far."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from qtpy.QtWidgets import QCheckBox, QMenu, QPushButton, QVBoxLayout, QWidget
 
 from napari_cmdnet.analysis import rates
 from napari_cmdnet.analysis.rates import PIXELS, RateStatistics, Unit
-from napari_cmdnet.plugin.controls import Choice, Fold, Text, form, row, single_shot
+from napari_cmdnet.plugin.controls import Choice, Fold, Text, form, listen, row, single_shot
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.export_panel import Kind, ask_where_to_save
 from napari_cmdnet.plugin.job_bar import JobBar
@@ -71,7 +70,8 @@ class RateFieldWidget(Panel):
         self._rows.setContentsMargins(0, 0, 0, 0)
         menu = QMenu(self.save_button)
         for title in _SAVED:
-            menu.addAction(f"{title}…", partial(self._ask_where, title))
+            menu.addAction(f"{title}…")
+        menu.triggered.connect(self._ask_where)
         self.save_button.setMenu(menu)
         layout = form()
         layout.addRow("Result", self.choices.shown)
@@ -105,9 +105,8 @@ class RateFieldWidget(Panel):
         ):
             signal.connect(self.refresh)
         viewer = workspace.viewer
-        for event in (viewer.layers.events.inserted, viewer.dims.events.point, viewer.events.theme):
-            event.connect(self.refresh)
-            self.destroyed.connect(partial(event.disconnect, self.refresh))
+        listen(self.refresh, viewer.layers.events.inserted)
+        listen(self.refresh, viewer.dims.events.point, viewer.events.theme)
 
     @property
     def statistics(self) -> list[RateStatistics]:
@@ -245,8 +244,8 @@ class RateFieldWidget(Panel):
 
         self.bar.start("Saving…", work, lambda _: self.bar.message.say(f"Saved {path}"))
 
-    def _ask_where(self, what: str) -> None:
-        field = self.choices.fields[0]
+    def _ask_where(self, action: Any) -> None:
+        what, field = action.text().removesuffix("…"), self.choices.fields[0]
         file = field.output.input.path if field.output else field.result.path
         folder = file.parent if file else Path.home()
         if path := ask_where_to_save(self, what, folder, field.image, _SAVED[what]):

@@ -8,7 +8,7 @@ from qtpy.QtCore import Qt
 from qtpy.QtGui import QPainter
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
-from napari_cmdnet.plugin.controls import Microns, Text, button, row
+from napari_cmdnet.plugin.controls import Microns, Text, button, listen, row
 from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -75,9 +75,7 @@ class Ruler(QWidget):
         self._workspace = workspace
         self.setFixedHeight(self.fontMetrics().height() + 6)
         self.setToolTip("This length on the canvas")
-        zoomed = workspace.viewer.scene.camera.events.zoom
-        zoomed.connect(self._zoomed)
-        self.destroyed.connect(partial(zoomed.disconnect, self._zoomed))
+        listen(self._zoomed, workspace.viewer.scene.camera.events.zoom)
 
     def _zoomed(self) -> None:
         self.update()

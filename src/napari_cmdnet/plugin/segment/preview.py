@@ -10,7 +10,7 @@ from qtpy.QtWidgets import QCheckBox
 from napari_cmdnet.errors import Cancelled, CmdnetError
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference.job import Job
-from napari_cmdnet.plugin.controls import Text, single_shot
+from napari_cmdnet.plugin.controls import Text, listen, single_shot
 from napari_cmdnet.plugin.inputs import OUTPUT
 from napari_cmdnet.plugin.layer_list import insert_unselected
 from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, Frame
@@ -36,14 +36,8 @@ class LivePreview(QCheckBox):
         self._timer = single_shot(self, self._start)
         viewer = workspace.viewer
         camera = viewer.scene.camera.events
-        for event in (
-            camera.center,
-            camera.zoom,
-            viewer.canvas.events.size,
-            viewer.dims.events.point,
-        ):
-            event.connect(self.refresh)
-            self.destroyed.connect(partial(event.disconnect, self.refresh))
+        listen(self.refresh, camera.center, camera.zoom)
+        listen(self.refresh, viewer.canvas.events.size, viewer.dims.events.point)
         self.toggled.connect(self._toggled)
         workspace.inputs_changed.connect(self._start_afresh)
         workspace.model_changed.connect(self._start_afresh)

@@ -4,35 +4,31 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from qtpy.QtWidgets import QCheckBox, QFileDialog, QMenu, QPushButton
+from qtpy.QtWidgets import QCheckBox
 
 from napari_cmdnet.errors import CmdnetError, InputError, PixelSizeNeeded
-from napari_cmdnet.images.formats import SUFFIXES
 from napari_cmdnet.inference.job import Job, Polygon, Settings
 from napari_cmdnet.models.card import Labelling
-from napari_cmdnet.plugin import regions
-from napari_cmdnet.plugin.controls import Choice, Fold, Text, form, main_button, row, single_shot
+from napari_cmdnet.plugin.controls import Fold, Text, form, main_button, row, single_shot
 from napari_cmdnet.plugin.correct.sessions import Sessions
-from napari_cmdnet.plugin.inputs import IS_STACK, Input
+from napari_cmdnet.plugin.inputs import Input
 from napari_cmdnet.plugin.job_bar import JobBar
-from napari_cmdnet.plugin.layer_list import add_layers
 from napari_cmdnet.plugin.named_regions import NamedRegions
 from napari_cmdnet.plugin.panel import Panel
 from napari_cmdnet.plugin.pickers import ImagePicker, ModelPicker
 from napari_cmdnet.plugin.placement import Frame
-from napari_cmdnet.plugin.readers import read_layers
 from napari_cmdnet.plugin.result_layers import RATE, warm_up
 from napari_cmdnet.plugin.running import Runner
 from napari_cmdnet.plugin.segment.devices import DevicePicker
 from napari_cmdnet.plugin.segment.folder import FolderPanel
+from napari_cmdnet.plugin.segment.opener import OpenButton
 from napari_cmdnet.plugin.segment.pixel_size import PixelSizeControl
 from napari_cmdnet.plugin.segment.preview import LivePreview
+from napari_cmdnet.plugin.segment.scope import AreaPicker, PlanesPicker
 from napari_cmdnet.plugin.segment.thresholds import Thresholds
 from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.plugin.workspace import Workspace
 
-WHOLE, VIEW, REGIONS = "Whole image", "Current view", "Drawn regions"
-THIS_PLANE, ALL_PLANES, COLOURS = "This plane", "All planes", "They are red, green, blue"
 _SETTLE_MS = 120
 _LEGEND = "The shading is the rate field: how far apart the network samples the image."
 
@@ -44,14 +40,14 @@ class SegmentWidget(Panel):
         Sessions.of(workspace)  # from now on, paint on an output is saved
         self._named = NamedRegions.of(workspace)
         self.image = ImagePicker(workspace)
-        self.open_button = self._make_open_button()
+        self.bar = JobBar()
+        self.open_button = OpenButton(workspace, self.bar)
         self.model = ModelPicker(workspace)
         self.summary, self.card = Text(), Text()
         self.pixel_size = PixelSizeControl(workspace)
-        self.area = Choice(WHOLE, VIEW, REGIONS)
-        self.planes = Choice()
+        self.area = AreaPicker(workspace)
+        self.planes = PlanesPicker(workspace)
         self.segment_button = main_button("Segment", self.segment)
-        self.bar = JobBar()
         self.runner = Runner(workspace, self.bar)
         self.legend = Text()
         self.thresholds = Thresholds(workspace.model.card)
@@ -66,14 +62,6 @@ class SegmentWidget(Panel):
         self._connect()
         self._show_model()
         self._show_input()
-
-    def _make_open_button(self) -> QPushButton:
-        opener = QPushButton("Open")
-        menu = QMenu(opener)
-        menu.addAction("Slide or image…", self._ask_for_files)
-        menu.addAction("OME-Zarr image or result…", self._ask_for_folder)
-        opener.setMenu(menu)
-        return opener
 
     def _lay_out(self) -> None:
         self._form = form()
@@ -97,8 +85,6 @@ class SegmentWidget(Panel):
         self.workspace.model_changed.connect(self._show_model)
         self.workspace.inputs_changed.connect(self._show_input)
         self.model.refused.connect(self._refuse)
-        self.area.currentTextChanged.connect(self._area_chosen)
-        self.planes.currentTextChanged.connect(self._planes_chosen)
         self.runner.idle_changed.connect(self._enable)
         self.workspace.outputs_changed.connect(self._explain)
         self.docked_changed.connect(self._docked_changed)
@@ -113,9 +99,9 @@ class SegmentWidget(Panel):
 
     def segment(self) -> None:
         try:
-            chosen, viewer = self._input(), self.workspace.viewer
-            frame = chosen.frame(viewer, all_planes=self.planes.currentText() == ALL_PLANES)
-            job = self._named.applied(self._job(frame, self._regions(frame)), chosen)
+            chosen = self._input()
+            frame = self.planes.frame(chosen)
+            job = self._named.applied(self._job(frame, self.area.polygons(chosen, frame)), chosen)
         except CmdnetError as error:
             self._refuse(str(error))
         else:
@@ -123,25 +109,7 @@ class SegmentWidget(Panel):
             self.runner.segment(chosen, frame, job)
 
     def open(self, paths: list[Path]) -> None:
-        self.bar.start(
-            "Opening…",
-            lambda task: [layer for path in paths for layer in read_layers(path)],
-            self._add_opened,
-        )
-
-    def _add_opened(self, layers: list[Any]) -> None:
-        add_layers(self.workspace.viewer, layers)
-        if (chosen := self.workspace.input) and any(layer[2] != "labels" for layer in layers[-1:]):
-            self.workspace.viewer.fit_to_view(layers=[chosen.layer])
-
-    def _ask_for_files(self) -> None:
-        patterns = " ".join(f"*{suffix} *{suffix.upper()}" for suffix in SUFFIXES)
-        if paths := QFileDialog.getOpenFileNames(self, "Open", "", f"Images ({patterns})")[0]:
-            self.open([Path(path) for path in paths])
-
-    def _ask_for_folder(self) -> None:
-        if folder := QFileDialog.getExistingDirectory(self, "Open an OME-Zarr folder"):
-            self.open([Path(folder)])
+        self.open_button.open(paths)
 
     def _input(self) -> Input:
         if self.workspace.input is None:
@@ -165,29 +133,6 @@ class SegmentWidget(Panel):
     def _plane_job(self) -> tuple[Frame, Job]:
         frame = self._input().frame(self.workspace.viewer)
         return frame, self._job(frame, None)
-
-    def _regions(self, frame: Frame) -> tuple[Polygon, ...] | None:
-        viewer = self.workspace.viewer
-        if self.area.currentText() == WHOLE:
-            return None
-        if self.area.currentText() == VIEW:
-            return (frame.view(viewer),)
-        layers = regions.region_layers(viewer)
-        drawn = tuple(p for s in layers for p in regions.polygons_of(viewer, s, frame).values())
-        drawn = drawn or self._named.polygons(self._input(), ignore=False)
-        if not drawn:
-            regions.start_drawing(viewer, frame)
-            raise InputError("Draw one or more regions on the image, then press Segment.")
-        return drawn
-
-    def _area_chosen(self, area: str) -> None:
-        if area == REGIONS and (chosen := self.workspace.input):
-            regions.start_drawing(self.workspace.viewer, chosen.frame(self.workspace.viewer))
-
-    def _planes_chosen(self, planes: str) -> None:
-        if (chosen := self.workspace.input) and self.planes.count() == 3:
-            chosen.layer.metadata[IS_STACK] = planes != COLOURS
-            self.workspace.inputs_changed.emit()
 
     def _thresholds_changed(self) -> None:
         self.preview.refresh()
@@ -227,34 +172,16 @@ class SegmentWidget(Panel):
         self.thresholds.start_from(card)
 
     def _show_input(self) -> None:
-        chosen = self.workspace.input
-        entries = _plane_choices(chosen) if chosen else []
-        is_colour = chosen is not None and "S" in chosen.axes
-        current = self.planes.currentText()
-        wanted = (
-            COLOURS if is_colour and len(entries) == 3 else current if current != COLOURS else ""
-        )
-        self.planes.offer(entries, entries.index(wanted) if wanted in entries else 0)
-        self._form.setRowVisible(self.planes, bool(entries))
+        self.planes.refresh()
+        self._form.setRowVisible(self.planes, self.planes.count() > 0)
         self._enable()
 
     def _enable(self) -> None:
         """A run is not over until its layers are on show."""
         self.segment_button.setEnabled(self.workspace.input is not None and self.runner.is_idle)
-        self.open_button.setEnabled(not self.bar.is_busy)
 
 
 def _load_engine(task: Task) -> None:
     from napari_cmdnet.inference import segmenting  # noqa: F401
 
     warm_up()
-
-
-def _plane_choices(chosen: Input) -> list[str]:
-    """Three grey planes may be a stack or the channels of one picture; only the user knows."""
-    layer = chosen.layer
-    shape = tuple(layer.level_shapes[0])
-    if len(shape) == 3 and shape[0] == 3 and not layer.rgb and len(chosen.layers) == 1:
-        return [THIS_PLANE, ALL_PLANES, COLOURS]
-    sides = zip(shape, chosen.axes, strict=True)
-    return [THIS_PLANE, ALL_PLANES] * any(n > 1 and axis not in "YXSC" for n, axis in sides)

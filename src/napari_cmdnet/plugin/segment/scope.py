@@ -1,0 +1,75 @@
+"""Choose how much of the image is segmented: which area, and which planes."""
+
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.inference.job import Polygon
+from napari_cmdnet.plugin import regions
+from napari_cmdnet.plugin.controls import Choice
+from napari_cmdnet.plugin.inputs import IS_STACK, Input
+from napari_cmdnet.plugin.named_regions import NamedRegions
+from napari_cmdnet.plugin.placement import Frame
+from napari_cmdnet.plugin.workspace import Workspace
+
+WHOLE, VIEW, REGIONS = "Whole image", "Current view", "Drawn regions"
+THIS_PLANE, ALL_PLANES, COLOURS = "This plane", "All planes", "They are red, green, blue"
+
+
+class AreaPicker(Choice):
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(WHOLE, VIEW, REGIONS)
+        self._workspace = workspace
+        self.currentTextChanged.connect(self._chosen)
+
+    def polygons(self, chosen: Input, frame: Frame) -> tuple[Polygon, ...] | None:
+        """None for the whole image."""
+        viewer = self._workspace.viewer
+        if self.currentText() == WHOLE:
+            return None
+        if self.currentText() == VIEW:
+            return (frame.view(viewer),)
+        layers = regions.region_layers(viewer)
+        drawn = tuple(p for s in layers for p in regions.polygons_of(viewer, s, frame).values())
+        drawn = drawn or NamedRegions.of(self._workspace).polygons(chosen, ignore=False)
+        if not drawn:
+            regions.start_drawing(viewer, frame)
+            raise InputError("Draw one or more regions on the image, then press Segment.")
+        return drawn
+
+    def _chosen(self, area: str) -> None:
+        if area == REGIONS and (chosen := self._workspace.input):
+            regions.start_drawing(self._workspace.viewer, chosen.frame(self._workspace.viewer))
+
+
+class PlanesPicker(Choice):
+    """Empty for an image with one plane."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+        self.currentTextChanged.connect(self._chosen)
+
+    def frame(self, chosen: Input) -> Frame:
+        return chosen.frame(self._workspace.viewer, all_planes=self.currentText() == ALL_PLANES)
+
+    def refresh(self) -> None:
+        chosen, wanted = self._workspace.input, self.currentText()
+        entries = _plane_choices(chosen) if chosen else []
+        if chosen and "S" in chosen.axes and COLOURS in entries:
+            wanted = COLOURS
+        elif wanted == COLOURS:
+            wanted = THIS_PLANE
+        self.offer(entries, entries.index(wanted) if wanted in entries else 0)
+
+    def _chosen(self, planes: str) -> None:
+        if (chosen := self._workspace.input) and self.findText(COLOURS) >= 0:
+            chosen.layer.metadata[IS_STACK] = planes != COLOURS
+            self._workspace.inputs_changed.emit()
+
+
+def _plane_choices(chosen: Input) -> list[str]:
+    """Three grey planes may be a stack or the channels of one picture; only the user knows."""
+    layer = chosen.layer
+    shape = tuple(layer.level_shapes[0])
+    if len(shape) == 3 and shape[0] == 3 and not layer.rgb and len(chosen.layers) == 1:
+        return [THIS_PLANE, ALL_PLANES, COLOURS]
+    sides = zip(shape, chosen.axes, strict=True)
+    return [THIS_PLANE, ALL_PLANES] * any(n > 1 and axis not in "YXSC" for n, axis in sides)
