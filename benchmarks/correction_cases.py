@@ -32,7 +32,7 @@ class Case:
 
     @property
     def scene(self):
-        return Scene.of_arrays(self.labels, self.maps, PIXEL_SIZE, self.next_label)
+        return Scene.of_arrays(self.labels, self.maps, self.next_label)
 
 
 def add_options(parser):
