@@ -50,7 +50,7 @@ def test_a_slide_fills_in_from_the_view_stops_resumes_and_reopens(
 
     monkeypatch.setattr(Predictor, "predict", one_then_wait)
     monkeypatch.setattr(Predictor, "tile_size", 640)
-    viewer.scene.camera.center = (150, 1500)
+    viewer.scene.camera.center, viewer.scene.camera.zoom = (150, 1500), 0.3
     bare = viewer.screenshot(flash=False)
     click(qtbot, segment_widget.segment_button)
     workspace = segment_widget.workspace
@@ -59,6 +59,7 @@ def test_a_slide_fills_in_from_the_view_stops_resumes_and_reopens(
     for layer in output.layers.values():
         layer.visible = layer is output.labels
     wait_for(qtbot, lambda: (viewer.screenshot(flash=False) != bare).any())
+    assert output.labels.data_level == len(output.labels.data) - 1  # which napari keeps in memory
     assert boxes == [Box(0, 640, 256, 1280)]
 
     click(qtbot, segment_widget.bar.cancel_button)

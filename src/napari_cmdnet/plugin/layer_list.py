@@ -27,3 +27,10 @@ def set_visible(layer: Layer, is_visible: bool) -> None:
     """napari goes through a layer's pixels again even if nothing changes."""
     if layer.visible != is_visible:
         layer.visible = is_visible
+
+
+def read_again(layer: Layer) -> None:
+    """After a lazy layer's pixels changed. `refresh` alone keeps a pyramid's coarsest level."""
+    if coarsest := getattr(layer, "_level_materializer", None):
+        coarsest.cache_clear()
+    layer.refresh(extent=False, thumbnail=False)

@@ -14,7 +14,7 @@ from napari_cmdnet.inference.job import Job
 from napari_cmdnet.models.card import Labelling
 from napari_cmdnet.plugin.inputs import Input
 from napari_cmdnet.plugin.job_bar import JobBar
-from napari_cmdnet.plugin.layer_list import set_visible
+from napari_cmdnet.plugin.layer_list import read_again, set_visible
 from napari_cmdnet.plugin.outputs import Output
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.result_layers import (
@@ -200,8 +200,7 @@ class Runner(QObject):
             if output.result is None and task.share > self._share_shown:
                 self._share_shown = task.share
                 for layer in output.layers.values():
-                    if layer.visible:
-                        self.steps.call(partial(layer.refresh, extent=False, thumbnail=False))
+                    self.steps.call(partial(read_again, layer))
 
     def _stop_if_removed(self) -> None:
         if self._output and self._output.input not in self._workspace.inputs:
