@@ -52,7 +52,7 @@ def signs_in(
         top, left, bottom, right = windows[gland]
         own = labels[top:bottom, left:right]
         mask = own == names[gland]
-        area = np.count_nonzero(mask)
+        area = int(np.count_nonzero(mask))
         if area:
             likely = objects[top:bottom, left:right].copy()
             edge = contour[top:bottom, left:right].copy()

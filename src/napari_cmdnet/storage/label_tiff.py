@@ -18,7 +18,7 @@ from napari_cmdnet.storage import pyramid
 from napari_cmdnet.storage.chunked import CHUNK
 from napari_cmdnet.storage.label_set import LabelSet, Progress, batch_provenance, unwatched
 from napari_cmdnet.storage.provenance import Provenance
-from napari_cmdnet.threads import in_bands
+from napari_cmdnet.threads import core_count, in_bands
 
 _ZLIB_LEVEL = 1
 
@@ -31,6 +31,7 @@ def write_label_tiff(path: Path, labels: LabelSet, progress: Progress = unwatche
                 labels.labels,
                 compressionargs={"level": _ZLIB_LEVEL},
                 metadata=labels.record(path),
+                maxworkers=core_count(),
                 **_options(labels, 0),
             )
         else:
