@@ -1,6 +1,7 @@
 """A table of the objects that follows every edit, and all that leads from it to a file."""
 
 import math
+import weakref
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,7 @@ class MeasureWidget(Panel):
         self.on_show_changed.connect(self._mark_current)
         self.table.picked.connect(self.go_to)
         self.destroyed.connect(self.marks.deleteLater)
-        self.destroyed.connect(partial(_stop_listening, self._pointer))
+        self.destroyed.connect(partial(_stop_listening, weakref.ref(self._pointer)))
 
     def go_to(self, label: int) -> None:
         if (shown := self._mark(label)) is not None:
@@ -189,8 +190,10 @@ class MeasureWidget(Panel):
                 self.save_tables(path)
 
 
-def _stop_listening(pointer: Pointer, *_: object) -> None:
-    pointer.listen(False)
+def _stop_listening(reference: "weakref.ref[Pointer]", *_: object) -> None:
+    """Weakly, because PySide keeps a slot's arguments, and they would keep the widget."""
+    if pointer := reference():
+        pointer.listen(False)
 
 
 def _caveat(obstacle: Exception | None) -> str:
