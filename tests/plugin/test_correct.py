@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 from qtpy.QtCore import Qt
-from support.corrections import discs, picture, result_of
+from support.corrections import discs, painted, picture, result_of
 from support.gestures import drag, press, show_output, show_result
 from support.window import add_sample, canvas_of, click, press_segment, wait_for
 
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections, saved_corrections
+from napari_cmdnet.geometry import Box
 from napari_cmdnet.plugin.correct import catalogue
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.correct.widget import CorrectWidget
@@ -240,6 +241,12 @@ def test_a_slide(qtbot, viewer, dock, tmp_path):
     session = opened(qtbot, widget)
     window = session.window
     assert not window.is_active
+    look_at(qtbot, viewer, (2304, 2304), 0.05)
+    widget.show_approvals.setChecked(False)
+    whole_slide = viewer.screenshot(flash=False)
+    session.do(lambda corrections: corrections.apply(painted(corrections, Box(0, 0, 900, 900), 0)))
+    assert (viewer.screenshot(flash=False) != whole_slide).mean() > 1e-3
+    session.do(lambda corrections: corrections.undo())
     look_at(qtbot, viewer, (400, 400), 0.7)
     assert viewer.layers.selection.active is window.layer
     assert window.mirror.box.right < 2200

@@ -13,6 +13,7 @@ from napari_cmdnet.lazy import Computed
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.mirror import Mirror
 from napari_cmdnet.plugin.correct.window import Window
+from napari_cmdnet.plugin.layer_list import read_again
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.workspace import Workspace
 
@@ -126,8 +127,8 @@ class Session(QObject):
         elif changed.changes:
             if mirror := self._paintable:
                 mirror.show(changed.box, self._is_on_show())
-            if not self._mirror and self.layer.visible:
-                self.layer.refresh(extent=False, thumbnail=False)
+            if not self._mirror:
+                read_again(self.layer)
         self.changed.emit(changed)
 
     def _is_on_show(self) -> bool:
