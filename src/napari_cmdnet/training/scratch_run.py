@@ -11,7 +11,6 @@ from statistics import fmean
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic_core import to_json
 
 from napari_cmdnet.analysis.scores import Scores
 from napari_cmdnet.errors import Cancelled, InputError, PixelSizeNeeded
@@ -41,13 +40,10 @@ _ITEMS_TO_SIZE_BY = 32
 # Of those that inference holds at once. Training keeps every layer's, for the gradients.
 _LEAST_BYTES_PER_FLOAT = 6
 # Left out of a checkpoint's name while they are off, so that checkpoints from 0.1 are found.
-_LATER_KEYS = (
-    ("training", "parent"),
-    ("training", "anchor"),
-    ("training", "imitation"),
-    ("augmentation", "odd_colours"),
-    ("augmentation", "tears"),
-)
+_LATER_KEYS = {
+    "training": ("parent", "anchor", "imitation"),
+    "augmentation": ("odd_colours", "tears"),
+}
 
 
 class ScratchRun:
@@ -176,11 +172,12 @@ class ScratchRun:
             parent=self._parent and self._parent.sha256,
             pretrained=recipe.training.pretrained and Path(recipe.training.pretrained).name,
         )
-        settings = recipe.changed(training=schedule).model_dump(mode="json", include=steering)
-        for table, key in _LATER_KEYS:
-            if not settings[table][key]:
-                del settings[table][key]
-        digest.update(to_json(settings))
+        recipe = recipe.changed(training=schedule)
+        unused = {
+            table: {key for key in keys if not getattr(getattr(recipe, table), key)}
+            for table, keys in _LATER_KEYS.items()
+        }
+        digest.update(recipe.model_dump_json(include=steering, exclude=unused).encode())
         for source in self._sources:
             digest.update(source.feed.model_dump_json(include=set(Feed.model_fields)).encode())
         return digest.hexdigest()[:12]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from napari_cmdnet.networks.asc import layout
+from napari_cmdnet.networks.asc.triton_loading import load_triton
 
 _TILE_SIDE = 8  # as in `cuda_tiles`
 # Several waves on the largest cards, yet long runs of tiles that share their weights and sums.
@@ -31,6 +32,7 @@ def _works_on(device: torch.device) -> bool:
     x = torch.zeros(1, 8, 1, 1, dtype=torch.float16, device=device)
     weight = x.new_zeros(8, 8, 3, 3)
     try:
+        load_triton()
         forward(x, x[:, :1], weight, None, False)
     except Exception as error:  # no Triton, C compiler or matching driver: each has its own type
         _log.warning("Triton cannot run on %s, so ASC layers use plain torch: %s", device, error)
