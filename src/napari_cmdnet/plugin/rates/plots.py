@@ -11,7 +11,7 @@ from qtpy.QtCore import Signal
 from napari_cmdnet.analysis.rate_plots import Plots, draw_plots, drawn_objects
 from napari_cmdnet.analysis.rates import PIXELS, RateStatistics, Unit
 
-_HEIGHT, _REACH = 360, 12
+_HEIGHT, _REACH = 340, 12
 
 
 class PlotCanvas(FigureCanvasQTAgg):
