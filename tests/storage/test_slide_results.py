@@ -146,7 +146,9 @@ def test_a_finished_result_is_reused_and_relabelled_without_the_network(
     link_tree(result.path, copy := tmp_path / "copy.ome.zarr")
     again = segment(slide, out=copy, **TILE)
     assert again.count == result.count
-    assert 0 < again.relabel(min_area=25_000).count == open_result(copy).count < result.count
+    areas = np.bincount(result.labels[...].ravel())[1:] * np.prod(result.provenance.pixel_size)
+    middle = float(areas.min() + areas.max()) / 2
+    assert 0 < again.relabel(min_area=middle).count == open_result(copy).count < result.count
     assert not predicted
     assert len(np.unique(open_result(result.path).labels[...])) == result.count + 1
 
