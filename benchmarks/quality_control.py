@@ -3,6 +3,7 @@
 With --fit it prints the limits in measuring/quality.py instead, from the training images alone.
 """
 
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -45,21 +46,24 @@ def read(path):
 
 
 def fit(arguments):
-    rng, rows = np.random.default_rng(0), {"clean": [], "blurred": [], "inked": []}
+    rng, rows = np.random.default_rng(0), {"clean": [], "blurred": [], "inked": [], "wrecked": []}
+    sigmas = itertools.cycle(range(6, 17))
     for path, annotation in labelled_pairs(arguments.data / "glas/train"):
         clean, truth = read(path), read_label_image(annotation)
-        versions = clean, blurred(clean, rng)[0], inked(clean, rng)[0]
+        # The model withstands the usual blur and ink, and confidence must be fitted to failures.
+        wrecked = ndimage.gaussian_filter(clean, np.array([1, 1, 0]) * next(sigmas))
+        versions = clean, blurred(clean, rng)[0], inked(clean, rng)[0], wrecked
         for found, pixels in zip(rows.values(), versions, strict=True):
             verdict, labels = judged(pixels, path.name, arguments.device)
             dice = score(labels, truth, hausdorff=False).dice
             found.append((verdict.confidence, verdict.sharpness, verdict.ink, dice))
-    clean, soft, marked = (np.array(found).T for found in rows.values())
-    for name, signs in zip(rows, (clean, soft, marked), strict=True):
+    clean, soft, marked, wrecked = (np.array(found).T for found in rows.values())
+    for name, signs in zip(rows, (clean, soft, marked, wrecked), strict=True):
         for sign, values in zip(("confidence", "sharpness", "ink", "Dice"), signs, strict=True):
             spread = np.nanquantile(values, (0, 0.05, 0.5, 0.95, 1)).round(4)
             print(f"{name:8}{sign:11} least, 5 %, median, 95 %, most: {spread}")
     # The model has seen the clean images, so their confidence alone would set the limit too high.
-    confidence, *_, dice = np.hstack((clean, soft, marked))
+    confidence, *_, dice = np.hstack((clean, soft, marked, wrecked))
     limits = np.arange(0.5, 1, 0.005)
     errors = [((confidence < limit) != (dice < FAILED_DICE)).sum() for limit in limits]
     print(f"LEAST_CONFIDENCE {limits[np.argmin(errors)]:.3f}: best tells Dice under {FAILED_DICE}")
