@@ -48,8 +48,8 @@ def main():
         scores, count = rows[name] = measured(arguments.model, pairs, spoil, arguments.device)
         clean, clean_count = rows["Clean"]
         print(
-            f"{name}: F1 {scores.f1:.3f}, Dice {scores.dice:.3f} ({scores.dice - clean.dice:+.3f}), "
-            f"count {count} ({count / clean_count - 1:+.1%})",
+            f"{name}: F1 {scores.f1:.3f}, Dice {scores.dice:.3f} "
+            f"({scores.dice - clean.dice:+.3f}), count {count} ({count / clean_count - 1:+.1%})",
             flush=True,
         )
 

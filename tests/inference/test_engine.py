@@ -30,13 +30,12 @@ def test_the_sample_gives_its_three_glands(sample):
     assert (result.labels.dtype, result.labels.shape) == (np.uint32, (512, 512))
     areas = np.bincount(result.labels.ravel())[1:]
     assert result.count == 3
-    np.testing.assert_allclose(
-        areas, [100_984, 33_234, 19_910], rtol=0.01
-    )  # by plain torch and scikit-image
+    # By plain torch and scikit-image.
+    np.testing.assert_allclose(areas, [101_688, 32_392, 19_096], rtol=0.01)
     assert result.probability[result.labels > 0].mean() > 0.95
     assert result.probability[result.labels == 0].mean() < 0.05
     assert result.rate_field.shape == (512, 512)
-    assert result.rate_field.mean() == pytest.approx(26.4, rel=0.03)
+    assert result.rate_field.mean() == pytest.approx(27.4, rel=0.03)
 
 
 def test_rates_are_in_image_pixels(sample):

@@ -203,9 +203,7 @@ class Predictor:
     def _arena_for(self, x: Tensor) -> Arena:
         needed = x[:, 0].numel() * self._bytes_per_pixel if self.device.type == "cpu" else 0
         if needed > len((arena := self._arena).memory):
-            arena = self._arena = Arena(
-                needed * 5 // 4
-            )  # later tiles have more halo
+            arena = self._arena = Arena(needed * 5 // 4)  # later tiles have more halo
         return arena
 
     def _view(self, x: Tensor, turns: int, flip: bool) -> tuple[Tensor, Tensor | None]:

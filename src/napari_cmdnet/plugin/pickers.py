@@ -1,12 +1,13 @@
 """Choose the workspace's image and model. Every widget that shows one stays in step."""
 
 from collections import Counter
+from pathlib import Path
 
 from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QFileDialog
 
 from napari_cmdnet.errors import CmdnetError
-from napari_cmdnet.models.model import SUFFIX, load_model
+from napari_cmdnet.models.model import SUFFIX, Model, load_model
 from napari_cmdnet.plugin.controls import Choice
 from napari_cmdnet.plugin.tasks import describe
 from napari_cmdnet.plugin.workspace import Workspace
@@ -57,7 +58,7 @@ class ModelPicker(Choice):
 
     def _chosen(self, index: int) -> None:
         workspace = self._workspace
-        listed = [*workspace.models, *workspace.unusable]
+        listed: list[Model | Path] = [*workspace.models, *workspace.unusable]
         self._refresh()
         if chosen := listed[index] if index < len(listed) else self._ask_for_file():
             try:
