@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from common import EBHI_PIXEL_SIZE, SHARED
 from scipy import ndimage
 from skimage.measure import label
 from skimage.transform import resize
@@ -18,8 +19,6 @@ from napari_cmdnet.storage.folders import labelled_pairs
 from napari_cmdnet.storage.label_images import read_label_image
 
 PIXEL_SIZE = 0.62
-EBHI_PIXEL_SIZE = 1.55
-SHARED = Path(__file__).resolve().parents[2] / "shared"
 SETS = ("test", "ebhi-train", "glas-train")
 
 

@@ -24,6 +24,7 @@ from statistics import fmean
 
 import numpy as np
 import PIL.Image
+from common import EBHI_PIXEL_SIZE, GLAS_PIXEL_SIZE, SHARED
 from convert_starter import convert
 
 from napari_cmdnet import Monitor, load_model, score, segment
@@ -33,9 +34,7 @@ from napari_cmdnet.storage.label_images import read_label_image
 from napari_cmdnet.training.finetuning import fine_tune
 from napari_cmdnet.training.suggesting import choose, examine
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
-EBHI_SIZE, GLAS_SIZE = 1.55, 0.62
-TEST_SETS = {"ebhi/test": EBHI_SIZE, "glas/testA": GLAS_SIZE, "dsb2018/test": None}
+TEST_SETS = {"ebhi/test": EBHI_PIXEL_SIZE, "glas/testA": GLAS_PIXEL_SIZE, "dsb2018/test": None}
 GLAND_SETS = ("ebhi/test", "glas/testA")
 TILES = 10
 POOL, SIZES, SUGGESTION_STEPS = 150, (5, 10, 20), 120
@@ -114,7 +113,14 @@ class Bench:
 
     def glands(self, halved=False):
         title, runs = "half" if halved else "glands", []
-        options = ["--model", self.parent, "--pixel-size", EBHI_SIZE, "--seconds", self.seconds]
+        options = [
+            "--model",
+            self.parent,
+            "--pixel-size",
+            EBHI_PIXEL_SIZE,
+            "--seconds",
+            self.seconds,
+        ]
         for draw in self.draws:
             name = f"{title}-{draw}"
             tiles = lambda n=name, d=draw: self.drawn(n, "ebhi/train", d, TILES, halved)  # noqa: E731
@@ -152,13 +158,19 @@ class Bench:
                         tiles = self.copied(name, [pairs[tile] for tile in names])
                         settings = {"steps": SUGGESTION_STEPS, "hold_out": False}
                         fine_tune(
-                            tiles, self.parent, model, EBHI_SIZE, None, self.device, **settings
+                            tiles,
+                            self.parent,
+                            model,
+                            EBHI_PIXEL_SIZE,
+                            None,
+                            self.device,
+                            **settings,
                         )
                     results.setdefault(f"{size} {way}", []).append(self.scores(name, ["ebhi/test"]))
         return results
 
     def suggested(self, pool):
-        model, size = load_model(self.parent), (EBHI_SIZE, EBHI_SIZE)
+        model, size = load_model(self.parent), (EBHI_PIXEL_SIZE, EBHI_PIXEL_SIZE)
         candidates, _ = examine(pool, model, size, (), np.inf, self.device, Monitor())
         return {count: [c.place.name for c in choose(candidates, count)] for count in SIZES}
 

@@ -19,13 +19,12 @@ import numpy as np
 import PIL.Image
 import tifffile
 import zarr
-from common import GLAS_PIXEL_SIZE, mosaic, parser_for
+from common import EBHI_PIXEL_SIZE, GLAS_PIXEL_SIZE, mosaic, parser_for
 
 from napari_cmdnet import cli, evaluate, segment
 from napari_cmdnet.batch import FORMATS
 from napari_cmdnet.storage.folders import labelled_pairs
 
-EBHI_PIXEL_SIZE = 1.55
 FIELDS = {"14 Mpx": (7, 5), "151 Mpx": (22, 17)}
 WRITERS = {
     "a.jpg": lambda path, rgb: PIL.Image.fromarray(rgb).save(path, quality=90),

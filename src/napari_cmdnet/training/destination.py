@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
@@ -43,7 +43,7 @@ class Destination:
         return cls.checked(next(_free(file_in(folder.expanduser(), stem))), overwrite=False)
 
     @contextmanager
-    def claimed(self) -> Iterator[Path]:
+    def claimed(self, note: Callable[[str], object]) -> Iterator[Path]:
         """The path to save to: this one, unless another run has taken it since the check."""
         path = self.path
         with writing(path):
@@ -52,6 +52,8 @@ class Destination:
                     path.touch(exist_ok=False)
                     break
                 path = next(_free(path.with_stem(re.sub(r"(?<=.)-\d+$", "", path.stem))))
+        if path != self.path:
+            note(f"Another run took the name, so this model is {path.name}.")
         try:
             yield path
         except BaseException:

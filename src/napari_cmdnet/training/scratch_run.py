@@ -94,10 +94,8 @@ class ScratchRun:
         card = card.changed(training_data=self._training_data(fitted.steps))
         if self._parent:
             card = card.changed(parent=self._parent.card.name, parent_sha256=self._parent.sha256)
-        with target.claimed() as path:  # before anything else can go wrong
+        with target.claimed(self.notes.append) as path:  # before anything else can go wrong
             model = save_model(fitted.network, card, path)
-        if path != target.path:
-            self.notes.append(f"Another run took the name, so this model is {path.name}.")
         checkpoint.unlink(missing_ok=True)
         if fitted.is_earlier_state:
             self.notes.append("An earlier state did best on the held-out data, and was kept.")

@@ -96,10 +96,8 @@ class TuningRun:
             comparison = Comparison(before, after, sum(a.count for a in held_out), images)
         self._explain(comparison, fitted.is_earlier_state)
         self._monitor.check()
-        with target.claimed() as path:
+        with target.claimed(self.notes.append) as path:
             model = save_model(fitted.network, self._described(card, path, comparison), path)
-        if path != target.path:
-            self.notes.append(f"Another run took the name, so this model is {path.name}.")
         self._monitor.progress(1.0)
         seconds = time.monotonic() - self._began
         return Tuned(model, self._parent, comparison, fitted.steps, seconds, tuple(self.notes))
