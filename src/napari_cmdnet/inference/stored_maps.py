@@ -9,11 +9,20 @@ from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.regions import area_of
 from napari_cmdnet.inference.tiling import Area, cells_of, cover
 from napari_cmdnet.models.card import Labelling
-from napari_cmdnet.models.model import bundled_names, load_model
 from napari_cmdnet.storage.provenance import Provenance
 from napari_cmdnet.storage.zarr_result import ZarrResult, producing
 
 _TILE = 2048
+# Results of releases 0.1.0 and 0.2.0 do not record their unit. Those releases' models are known
+# here by the start of their SHA-256, because a name says nothing: anyone's model may have it.
+_UNITS_OF_EARLIER_MODELS = {
+    "5dfe71168fec851c": 1.24,  # glands of 0.1.0
+    "4be2dd71473bc5f9": 1.24,  # glands of 0.2.0
+    "1328052269486a56": 1.8,  # glands-open
+    "0edf099693ba3f39": 1.0,  # nuclei
+    "c78913fd70c19c7e": 1.0,  # pap-smear
+    "6f8c4acafd0de0a0": 1.0,  # pap-smear-small
+}
 
 
 def relabel_stored(earlier: ZarrResult, labelling: Labelling, monitor: Monitor) -> ZarrResult:
@@ -36,10 +45,12 @@ def relabel_stored(earlier: ZarrResult, labelling: Labelling, monitor: Monitor) 
 
 
 def _unit(made: Provenance) -> float:
-    """The side of a grid pixel in the thresholds' units, which only the model's card tells."""
-    if made.model not in bundled_names():
+    """The side of a grid pixel in the units of the thresholds."""
+    unit = made.labelling_unit or _UNITS_OF_EARLIER_MODELS.get(made.model_sha256[:16])
+    if unit is None:
         raise InputError(
-            "Call segment() on the image with its model, out= this result and the new settings. "
-            "It reuses the stored probabilities."
+            f"This result is from an earlier release, and does not say in which units the model "
+            f"'{made.model}' measures areas. Call segment() on the image with that model, out= "
+            "this result and the new settings. It reuses the stored probabilities."
         )
-    return load_model(made.model).card.pixel_size or 1
+    return unit

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from napari_cmdnet.errors import StorageError
+from napari_cmdnet.geometry import Box
 from napari_cmdnet.models.card import Record
 
 Vertices = tuple[tuple[float, float], ...]
@@ -45,11 +46,17 @@ class PackedMask(Record):
 class Notes(Record):
     image_path: str | None = None
     """Where the image was when it was segmented. Files store it as `portable_paths` says."""
+    scene: int | None = None
+    """Counted from 1, if the file has several."""
+    bounds: Box | None = None
+    """What QuPath shows of the slide, in its pixels; see `Image.bounds`."""
     channel: int | None = None
     pixel_size_source: str = ""
     regions: tuple[NamedRegion, ...] = ()
     tissue: PackedMask | None = None
     """So that densities need only the result."""
+    tissue_version: int = 1
+    """The `overview.TISSUE_VERSION` of the method that found `tissue`."""
     values: tuple[tuple[float | None, float | None], ...] = ()
     """Confidence and mean rate of label 1, 2 and so on, in a format that keeps no maps."""
     columns: dict[str, str] = Field(default_factory=dict)

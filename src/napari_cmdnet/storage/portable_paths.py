@@ -11,7 +11,10 @@ _HOME = "~/"
 
 
 def portable(image: str, result: Path) -> str:
-    """From the result's folder or, if that names fewer folders, from the user's home."""
+    """From the result's folder or, if that names fewer folders, from the user's home.
+
+    If neither leads to the image, only its name is kept.
+    """
     if not Path(image).is_absolute():  # only a name, or from another system
         return PureWindowsPath(image).name
     ways = []
@@ -19,7 +22,7 @@ def portable(image: str, result: Path) -> str:
         ways.append("./" + Path(os.path.relpath(image, result.parent.resolve())).as_posix())
     with suppress(ValueError, RuntimeError):  # not under a home folder
         ways.append(_HOME + Path(image).relative_to(Path.home()).as_posix())
-    return min(ways, key=lambda way: way.count("/") - way.count("../"), default=image)
+    return min(ways, key=lambda way: way.count("/") - way.count("../"), default=Path(image).name)
 
 
 def located(stored: str, result: Path) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError, field_serializer
+from pydantic import PositiveFloat, ValidationError, field_serializer
 
 from napari_cmdnet.errors import StorageError
 from napari_cmdnet.files import refuse_newer
@@ -15,8 +15,11 @@ from napari_cmdnet.models.card import Labelling, Record, first_fault
 from napari_cmdnet.storage.notes import Notes, Vertices
 from napari_cmdnet.storage.portable_paths import located, portable
 
-FORMAT_VERSION = 2
-"""2 added `labelling.vetting`, and paths that start from the result."""
+FORMAT_VERSION = 3
+"""2 added `labelling.vetting`, and paths that start from the result.
+
+3 added `reading`, `labelling_unit`, and the notes `scene`, `bounds` and `tissue_version`.
+"""
 KEY = "cmdnet"
 """The key under which every output format keeps its provenance."""
 
@@ -26,6 +29,8 @@ class Provenance(Record):
     image: str
     image_identity: str
     image_shape: tuple[int, int]
+    reading: int = 1
+    """2 for an image that release 0.2.0 read wrongly, so that its results are not reused."""
     pixel_size: tuple[float, float] | None
     grid_shape: tuple[int, int]
     model: str
@@ -34,6 +39,8 @@ class Provenance(Record):
     tta: bool
     precision: str
     labelling: Labelling
+    labelling_unit: PositiveFloat | None = None
+    """The side of a grid pixel in the units of `labelling`. Formats 1 and 2 did not record it."""
     regions: tuple[Vertices, ...] | None = None
     ignored: tuple[Vertices, ...] = ()
     notes: Notes = Notes()
@@ -59,8 +66,12 @@ class Provenance(Record):
 
     def digest_without(self, *ignored: str) -> str:
         """A run that format 1 could describe has the digest that it had then."""
-        fields = self.model_dump(mode="json", exclude={"image", "notes", *ignored})
+        # The unit follows from the model, whose own digest is among the fields.
+        excluded = {"image", "notes", "labelling_unit", *ignored}
+        fields = self.model_dump(mode="json", exclude=excluded)
         fields["format_version"] = 1
+        if fields.get("reading") == 1:
+            del fields["reading"]
         if "labelling" in fields and not self.labelling.vetting:
             del fields["labelling"]["vetting"]
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
