@@ -8,14 +8,17 @@ from pathlib import Path
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.images.formats import SUFFIXES, TIFFS, ZARR, stem_of
 from napari_cmdnet.storage.zarr_result import PARTIAL, is_result
+from napari_cmdnet.wording import counted
 
-ANNOTATION_ENDINGS = ("_anno", "_masks", "_labels")
+ANNOTATION_ENDINGS = ("_anno", "_cp_masks", "_masks", "_labels")  # Cellpose writes the second
 OUTPUT_ENDING = "_cmdnet"
+NUMPY = ".npy"
+_MOST_NAMED = 10
 # This may also be a mask of tissue, or an image's own name, so the others come first.
 _LAST_ENDING = "_mask"
 _LABEL_FOLDERS = ("labels", "annotation", "masks")  # CRAG has the second
 # Regions, manifests, exports and what file managers leave: a shell's * names them with the images.
-_COMPANIONS = (".geojson", ".csv", "_rois.zip", "thumbs.db", "desktop.ini", ".ds_store")
+_COMPANIONS = (".geojson", ".csv", NUMPY, "_rois.zip", "thumbs.db", "desktop.ini", ".ds_store")
 
 
 def folded(name: str) -> str:
@@ -105,18 +108,18 @@ def results_in(path: Path) -> list[Path]:
 
 def labelled_pairs(folder: Path) -> list[tuple[Path, Path]]:
     """Each image that has an annotation, with it."""
-    labels = next(filter(None, (_child(folder, name) for name in _LABEL_FOLDERS)), None)
-    beside, apart = _pictures(folder), _pictures(labels) if labels else []
-    annotations, masks = defaultdict(list), defaultdict(list)
-    for path in [*filter(_is_annotation, beside), *apart]:
-        stem = folded(stem_of(path))
-        annotations[stem.rpartition("_")[0] if _is_annotation(path) else stem].append(path)
-    for path in beside + apart:
-        masks[folded(stem_of(path))].append(path)
+    annotations, others = _annotation_files(folder)
+    by_image, by_stem = defaultdict(list), defaultdict(list)
+    for path in annotations:
+        by_image[_annotated_stem(path)].append(path)
+    for path in annotations + others:
+        by_stem[folded(stem_of(path))].append(path)
     pairs = []
     for image in _images_in(folder):
         stem = folded(stem_of(image))
-        matches = annotations[stem] or masks[stem + _LAST_ENDING]
+        named_alike = by_stem[stem] + by_stem[stem + "_seg"]  # as Cellpose names its arrays
+        arrays = [path for path in named_alike if path.suffix.lower() == NUMPY]
+        matches = by_image[stem] or by_stem[stem + _LAST_ENDING] or arrays
         if len(matches) > 1:
             raise InputError(
                 f"{image} has two annotations, {matches[0]} and {matches[1]}. Keep one."
@@ -128,3 +131,41 @@ def labelled_pairs(folder: Path) -> list[tuple[Path, Path]]:
             "NAME_mask, NAME_masks or NAME_labels, or use the folders images/ and labels/."
         )
     return pairs
+
+
+def left_out_beside(pairs: list[tuple[Path, Path]]) -> list[str]:
+    """Sentences that name the files which have no partner in the folder of these pairs."""
+    image, annotation = pairs[0]
+    folder = image.parent
+    if annotation.parent.name.lower() in _LABEL_FOLDERS and annotation.parent != folder:
+        folder = annotation.parent.parent
+    paired = {path for pair in labelled_pairs(folder) for path in pair}
+    unpaired = {
+        ("images", "without an annotation"): _images_in(folder),
+        ("annotations", "without an image"): _annotation_files(folder)[0],
+    }
+    sentences = []
+    for (kind, reason), paths in unpaired.items():
+        if names := [path.name for path in paths if path not in paired]:
+            listed = ", ".join(names[:_MOST_NAMED]) + (", …" if len(names) > _MOST_NAMED else "")
+            sentences.append(f"Left out {counted(len(names), kind)} {reason}: {listed}.")
+    return sentences
+
+
+def _annotation_files(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The files that are annotations by their name or folder, and the others that may be."""
+
+    def candidates(parent: Path) -> list[Path]:
+        arrays = [path for path in _entries(parent) if path.suffix.lower() == NUMPY]
+        return _pictures(parent) + arrays
+
+    labels = next(filter(None, (_child(folder, name) for name in _LABEL_FOLDERS)), None)
+    beside, apart = candidates(folder), candidates(labels) if labels else []
+    others = [path for path in beside if not _is_annotation(path)]
+    return [*filter(_is_annotation, beside), *apart], others
+
+
+def _annotated_stem(annotation: Path) -> str:
+    """The stem of the image that an annotation is for."""
+    stem = folded(stem_of(annotation))
+    return stem.removesuffix(next(filter(stem.endswith, ANNOTATION_ENDINGS), ""))
