@@ -20,7 +20,7 @@ contributions:
       title: Measure and export
       python_name: napari_cmdnet.plugin.measure.widget:MeasureWidget
     - id: napari-cmdnet.read_outlines
-      title: Open QuPath GeoJSON or ImageJ ROIs as labels
+      title: Open outlines from QuPath, ImageJ, ImageScope, ASAP, LabelMe or COCO as labels
       python_name: napari_cmdnet.plugin.importing:get_reader
     - id: napari-cmdnet.write_labels
       title: Save labels
@@ -65,13 +65,13 @@ contributions:
       filename_extensions: [.zarr]
   readers:
     - command: napari-cmdnet.read_outlines
-      filename_patterns: ["*.geojson", "*.json", "*.gz", "*.roi", "*.zip"]
+      filename_patterns: ["*.geojson", "*.json", "*.gz", "*.roi", "*.zip", "*.xml"]
     - command: napari-cmdnet.read
       accepts_directories: true
       filename_patterns:
         ["*.svs", "*.ndpi", "*.tif", "*.tiff", "*.btf", "*.tf8", "*.qptiff", "*.mrxs", "*.vms",
-         "*.vmu", "*.scn", "*.bif", "*.svslide", "*.dcm", "*.zarr", "*.partial", "*.png", "*.jpg",
-         "*.jpeg", "*.bmp", "*.webp", "*.jp2"]
+         "*.vmu", "*.scn", "*.bif", "*.svslide", "*.dcm", "*.czi", "*.zarr", "*.partial", "*.png",
+         "*.jpg", "*.jpeg", "*.bmp", "*.webp", "*.jp2"]
   sample_data:
     - command: napari-cmdnet.sample
       key: glands

@@ -133,7 +133,7 @@ def test_openslide_reads_what_tifffile_reads(tmp_path, rgb):
     tifffile.imwrite(tmp_path / "a.tif", rgb, tile=(64, 64), compression="zlib")
     box = Box(10, 20, 230, 190)
     np.testing.assert_array_equal(
-        open_with_openslide(tmp_path / "a.tif").plane().levels[0].read(box), rgb[box.slices]
+        open_with_openslide(tmp_path / "a.tif").open().plane().levels[0].read(box), rgb[box.slices]
     )
 
 

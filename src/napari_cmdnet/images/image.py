@@ -3,15 +3,17 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Shape
+from napari_cmdnet.geometry import Box, Shape
+from napari_cmdnet.images.channels import are_stains
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.source import ImageSource, Level
 
@@ -30,6 +32,8 @@ class Header(NamedTuple):
     pixel_size: PixelSize | None
     needs_conversion: bool
     """Whether general readers give something other than its colours, such as inks or indices."""
+    has_stains: bool = False
+    """Whether its channels are stains, rather than the colours of one picture."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +48,15 @@ class Image:
     from_scanner: bool = False
     channel: int | None = None
     """The one channel to use, or None for all."""
+    channel_names: tuple[str, ...] = ()
+    scene: int | None = None
+    """Which of its slide's scenes this is, counted from 1. None if there is only one."""
+    bounds: Box | None = None
+    """The rectangle that QuPath shows as the image, if that is not this one."""
+    earlier: "Callable[[], Image] | None" = None
+    """Opens the image as release 0.2.0 read it, if that was otherwise."""
+    keeps_earlier_identity: bool = False
+    """Whether it goes by the identity that 0.2.0 gave it, under which work on it is stored."""
 
     def __post_init__(self) -> None:
         shape, dtype = self.levels[0].shape, np.dtype(self.levels[0].dtype)
@@ -80,8 +93,13 @@ class Image:
         )
 
     @property
+    def has_stains(self) -> bool:
+        """Whether its channels are stains, rather than the colours of one picture."""
+        return "C" in self.axes and are_stains(self.channel_names)
+
+    @property
     def identity(self) -> str:
-        """Of all its planes."""
+        """A digest of all its planes."""
         first, *others = (plane.identity for plane in self.planes())
         return (
             hashlib.sha256("".join([first, *others]).encode()).hexdigest()[:32] if others else first
@@ -100,7 +118,22 @@ class Image:
         key = [self._channels(axis) if letter in "SC" else letter if letter in "YX"
                else next(positions) for axis, letter in enumerate(self.axes)]  # fmt: skip
         levels = [Level(array, tuple(key)) for array in self.levels]
-        return ImageSource(levels, self.pixel_size, self.name, index)
+        return ImageSource(
+            levels,
+            self.pixel_size,
+            self.name,
+            index,
+            self.scene,
+            self.bounds,
+            partial(self._earlier_plane, self.earlier, index) if self.earlier else None,
+            self.keeps_earlier_identity,
+        )
+
+    def _earlier_plane(self, earlier: "Callable[[], Image]", index: tuple[int, ...]) -> ImageSource:
+        image = replace(earlier(), channel=self.channel)
+        # A viewer leaves out the axes of length one.
+        positions = iter(n for n, side in zip(index, self.stack_shape, strict=True) if side > 1)
+        return image.plane(tuple(next(positions, 0) if n > 1 else 0 for n in image.stack_shape))
 
     def _channels(self, axis: int) -> slice:
         count = self.levels[0].shape[axis]
@@ -110,6 +143,12 @@ class Image:
                     f"{self.name} has no channel {self.channel}: they run from 0 to {count - 1}."
                 )
             return slice(self.channel, self.channel + 1)
+        if count > 1 and self.has_stains:
+            listed = ", ".join(f"{n} for {name}" for n, name in enumerate(self.channel_names))
+            raise InputError(
+                f"{self.name} has {count} channels that are not red, green and blue. Choose one "
+                f"(channel= in Python, --channel on the command line): {listed}."
+            )
         if count not in ((1, 2, 3, 4) if self.axes[axis] == "S" else (1, 3)):
             raise InputError(
                 f"{self.name} has {count} channels, and the models take grey or RGB. Choose one "
@@ -118,13 +157,17 @@ class Image:
         return slice(0, count)
 
 
-def as_image(image: Any, axes: str | None = None, channel: int | None = None) -> Image:
+def as_image(
+    image: Any, axes: str | None = None, channel: int | None = None, scene: int | None = None
+) -> Image:
     """Describe a file, an array of any library, or a list of arrays that form a pyramid."""
     if isinstance(image, str | os.PathLike):
         from napari_cmdnet.images.formats import open_image
 
-        image = open_image(Path(image))
+        image = open_image(Path(image), scene)
     elif not isinstance(image, Image):
+        if scene is not None:
+            raise InputError("An array has no scenes. Leave out scene=, or give the slide's path.")
         levels = _levels_of(image)
         image = Image(levels, axes.upper() if axes else infer_axes(levels[-1]))
     described: Image = image

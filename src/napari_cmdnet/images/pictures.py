@@ -95,8 +95,8 @@ def _copied(picture: PIL.Image.Image, mode: str | None) -> NDArray[Any]:
 
 
 def _stated_size(picture: PIL.Image.Image) -> pixel_size.PixelSize | None:
-    sizes = [1 / float(dots) if dots else None for dots in picture.info.get("dpi", (0, 0))[::-1]]
-    return pixel_size.stated(sizes, ["inch"] * 2)
+    dots = [float(count) for count in picture.info.get("dpi", (0, 0))[::-1]]
+    return pixel_size.from_density(dots, "inch")
 
 
 def picture_header(path: Path) -> Header:

@@ -9,6 +9,9 @@ PixelSize = tuple[float, float]
 
 SMALLEST, LARGEST = 0.02, 10.0
 """What light microscopes and scanners give. A screen's 72 or 96 dpi lies far outside."""
+# The highest setting that flatbed scanners offer is 19,200 dpi, or 1.32 µm. Centimetres, and
+# pyramids, are the mark of software that knows the scale, so they are believed past 9,600 dpi.
+_MOST_DPI, _MOST_OPTICAL_DPI = 19_250, 9_650
 
 _MICRONS = {
     spelling: microns
@@ -33,6 +36,18 @@ def stated(sizes: Sequence[float | None], units: Sequence[str | None]) -> PixelS
     ]
     y, x = (float(f"{size:.9g}") for size in microns)
     return (y, x) if SMALLEST <= y <= LARGEST and SMALLEST <= x <= LARGEST else None
+
+
+def from_density(
+    counts: Sequence[float | None], unit: str | None, is_pyramid: bool = False
+) -> PixelSize | None:
+    """The pixel size from pixels per inch or centimetre, unless that may be a printer's setting.
+
+    Photo editors, printers and flatbed scanners write such a tag into any picture.
+    """
+    size = stated([1 / count if count else None for count in counts], [unit] * 2)
+    most_dpi = _MOST_DPI if unit == "inch" and not is_pyramid else _MOST_OPTICAL_DPI
+    return size if size and _MICRONS["inch"] / max(size) > most_dpi else None
 
 
 def given(pixel_size: float | Sequence[float]) -> PixelSize:

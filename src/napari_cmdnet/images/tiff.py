@@ -1,8 +1,8 @@
-"""TIFF and its dialects: OME, ImageJ, Aperio, Hamamatsu."""
+"""TIFF and its dialects, such as OME, ImageJ and QPTIFF, read through tifffile."""
 
 import math
-import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,9 @@ import numpy as np
 import PIL.Image
 import tifffile
 from numpy.typing import NDArray
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from napari_cmdnet.images import pixel_size
+from napari_cmdnet.images.channels import are_stains
 from napari_cmdnet.images.image import (
     MAX_BYTES_IN_MEMORY,
     MAX_PIXELS_IN_MEMORY,
@@ -22,35 +22,69 @@ from napari_cmdnet.images.image import (
     infer_axes,
 )
 from napari_cmdnet.images.pictures import in_rgb
-from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.images.pyramids import without_padding
+from napari_cmdnet.images.slide import Scene, Slide
 from napari_cmdnet.images.tiff_levels import OpenFile, lazy_level
+from napari_cmdnet.images.tiff_series import Description, describe_series, smaller_copies
 from napari_cmdnet.lazy import LazyArray
 from napari_cmdnet.threads import core_count
 
 Conversion = Callable[[NDArray[Any]], NDArray[Any]]
 
 _PILLOW_MODES = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr"}
-_UNITS: dict[int, str] = {
-    RESUNIT.INCH: "inch",
-    RESUNIT.CENTIMETER: "cm",
-    RESUNIT.MILLIMETER: "mm",
-    RESUNIT.MICROMETER: "µm",
-}
 # Of 255, between neighbouring entries: ImageJ's look-up tables stay below it, and palettes do not.
 _SMOOTH_STEP = 4
 
 
-def open_tiff(path: Path) -> Image:
+def open_tiff(path: Path) -> Slide:
+    """Describe each series of a TIFF: a scene, or a label, an overview or a smaller copy."""
     file = OpenFile(path)
+    descriptions = describe_series(file.tiff)
+    pictures = [
+        Scene(
+            description.name,
+            series.keyframe.shaped[2:4],
+            description.pixel_size,
+            series.is_pyramidal,
+            partial(_open_series, file, series, description),
+        )
+        for series, description in zip(file.tiff.series, descriptions, strict=True)
+    ]
+    copies = [pictures[index] for index in smaller_copies(file)]
+    slide = Slide.of([picture for picture in pictures if picture not in copies])
+    return replace(slide, not_tissue=(*slide.not_tissue, *map(str, copies)))
+
+
+def open_largest_series(path: Path) -> Image:
+    """Open the series with the most pixels, with its levels as they are stored."""
+    file = OpenFile(path)
+    series = _main_series(file.tiff)
+    description = describe_series(file.tiff)[file.tiff.series.index(series)]
+    return _as_stored(file, series, description, from_scanner=True)
+
+
+def _open_series(
+    file: OpenFile, series: tifffile.TiffPageSeries, description: Description
+) -> Image:
     tiff = file.tiff
-    series = _main_series(tiff)
-    from_scanner = tiff.is_svs or tiff.is_ndpi
+    image = _as_stored(file, series, description, tiff.is_svs or tiff.is_ndpi or tiff.is_scn)
+    if len(image.levels) == 1:
+        return image
+    pages = [level.keyframe for level in series.levels]
+    return without_padding(image, [(page.tilelength or 1, page.tilewidth or 1) for page in pages])
+
+
+def _as_stored(
+    file: OpenFile, series: tifffile.TiffPageSeries, description: Description, from_scanner: bool
+) -> Image:
+    tiff = file.tiff
     is_large = series.size > 3 * MAX_PIXELS_IN_MEMORY or series.nbytes > MAX_BYTES_IN_MEMORY
     is_lazy = from_scanner or series.is_pyramidal or is_large
     levels = [lazy_level(file, level) for level in series.levels] if is_lazy else [_whole(series)]
     axes, page = _axes(series.axes, levels[-1]), series.keyframe
     if page.photometric == PHOTOMETRIC.CIELAB:
-        with PIL.Image.open(path) as picture:
+        with PIL.Image.open(tiff.filehandle.path) as picture:
+            picture.seek(page.index)
             levels, axes = [in_rgb(picture)], "YXS"
     elif (convert := _conversion(tiff, page)) is np.invert and not is_lazy:
         levels = [~levels[0]]
@@ -60,7 +94,14 @@ def open_tiff(path: Path) -> Image:
         levels = levels if is_lazy else [levels[0][...]]
     elif page.extrasamples and page.extrasamples[0] == EXTRASAMPLE.UNSPECIFIED and not is_lazy:
         levels[0], axes = _without_false_alpha(levels[0], axes, page.photometric)
-    return Image(levels, axes, _pixel_size(tiff, series), path.name, from_scanner)
+    return Image(
+        levels,
+        axes,
+        description.pixel_size,
+        tiff.filename,
+        from_scanner,
+        channel_names=description.channel_names,
+    )
 
 
 def _whole(series: tifffile.TiffPageSeries) -> NDArray[Any]:
@@ -139,11 +180,16 @@ def tiff_header(path: Path) -> Header:
             or _conversion(tiff, page) is not None
             or EXTRASAMPLE.UNSPECIFIED in page.extrasamples
         )
-        return Header(page.shaped[2:4], _pixel_size(tiff, series), is_misread and len(series) == 1)
+        description = describe_series(tiff)[tiff.series.index(series)]
+        return Header(
+            page.shaped[2:4],
+            description.pixel_size,
+            is_misread and len(series) == 1 and len(tiff.series) == 1,
+            "C" in series.axes and are_stains(description.channel_names),
+        )
 
 
 def _main_series(tiff: tifffile.TiffFile) -> tifffile.TiffPageSeries:
-    """Not a slide's label or overview."""
     if not tiff.series:
         raise ValueError("it holds no image, or ends early")
     return max(tiff.series, key=lambda series: series.keyframe.size)
@@ -155,21 +201,3 @@ def _axes(axes: str, array: Any) -> str:
     if "S" in axes and array.shape[axes.index("S")] > 1:
         return axes.replace("C", "Z")
     return axes.replace("S", "Z") if "C" in axes else axes
-
-
-def _pixel_size(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> PixelSize | None:
-    page = series.keyframe
-    if tiff.is_ome:
-        images = tifffile.xml2dict(tiff.ome_metadata or "")["OME"].get("Image", {})
-        image = images[tiff.series.index(series)] if isinstance(images, list) else images
-        pixels = image.get("Pixels", {})
-        sizes = [pixels.get(f"PhysicalSize{axis}") for axis in "YX"]
-        units = [pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "YX"]
-        if size := pixel_size.stated(sizes, units):
-            return size
-    if tiff.is_svs and (found := re.search(r"MPP\s*=\s*([\d.,]+)", page.description)):
-        return pixel_size.stated([float(found[1].replace(",", "."))] * 2, ["µm"] * 2)
-    imagej = tiff.imagej_metadata or {}
-    unit = imagej.get("unit", _UNITS.get(page.resolutionunit))
-    sizes = [1 / count if count else None for count in page.resolution[::-1]]
-    return pixel_size.stated(sizes, [imagej.get("yunit", unit), unit])

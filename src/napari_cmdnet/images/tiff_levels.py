@@ -1,10 +1,8 @@
 """Read any part of a large TIFF without loading the rest."""
 
 import math
-import threading
 import weakref
 from collections.abc import Callable
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +12,13 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box
+from napari_cmdnet.images.strips import DecodedStrips, RawPixels
 from napari_cmdnet.lazy import LazyArray, box_of
 
 MAX_SEGMENT_BYTES = 4 << 30
 """Of one compressed tile or strip, which can only be decoded whole."""
-# A strip crosses many of the engine's tiles, so one row of those is kept decoded.
-_KEPT_ROWS, _KEPT_BYTES = 8192, 1 << 30
+# A plane of strips this small is read a few times at most, so its strips are not kept.
+_DECODED_AGAIN_BYTES = 1 << 24
 
 
 class OpenFile:
@@ -34,7 +33,8 @@ class OpenFile:
 def lazy_level(file: OpenFile, level: tifffile.TiffPageSeries) -> Any:
     if level.dataoffset is not None:
         dtype = file.tiff.byteorder + level.dtype.char
-        return np.memmap(file.tiff.filehandle.path, dtype, "r", level.dataoffset, level.shape)
+        path, row_axis = Path(file.tiff.filehandle.path), max(level.axes.find("Y"), 0)
+        return RawPixels(path, level.dataoffset, level.shape, dtype, row_axis)
     page = level.keyframe
     if _segment_bytes(page) > MAX_SEGMENT_BYTES:
         raise InputError(
@@ -124,17 +124,5 @@ def _decoder(
         tables = {"jpegtables": page.jpegtables, "jpegheader": layout.jpegheader}
         return np.asarray(decode(data, index, **tables)[0][0])
 
-    if layout.is_tiled:
-        return segment
-    planes = layout.shaped[0]
-    wanted = (_KEPT_ROWS // layout.rowsperstrip + 2) * planes
-    remembered = lru_cache(max(min(wanted, _KEPT_BYTES // _segment_bytes(layout)), planes))(segment)
-    if layout.rowsperstrip < _KEPT_ROWS:
-        return remembered
-    lock = threading.Lock()
-
-    def one_at_a_time(number: int, index: int) -> NDArray[Any] | None:
-        with lock:  # or every thread would decode its own copy of a huge strip
-            return remembered(number, index)
-
-    return one_at_a_time
+    is_small = layout.size * layout.dtype.itemsize <= _DECODED_AGAIN_BYTES
+    return segment if layout.is_tiled or is_small else DecodedStrips(segment)

@@ -13,6 +13,7 @@ from napari_cmdnet.geometry import Box, Grid
 from napari_cmdnet.images import tones
 from napari_cmdnet.images.resampling import resample, triangle_taps
 from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.images.unscanned import read_scanned
 from napari_cmdnet.models.card import (
     AtPixelSize,
     FixedColours,
@@ -72,7 +73,8 @@ class Job:
                     raise PixelSizeNeeded(
                         f"{self.source.name} does not state its pixel size, and the model "
                         f"'{self.model.card.name}' needs it. Give it in µm (pixel_size= in Python, "
-                        "--pixel-size on the command line): about 0.5 at 20× and 0.25 at 40×."
+                        "--pixel-size on the command line): about 0.5 at 20× and 0.25 at 40×. "
+                        "A printer's or flatbed scanner's dpi does not count as a pixel size."
                     )
                 height, width = (
                     max(round(round(side * size / microns, 3)), 1)
@@ -108,7 +110,7 @@ class Job:
         if isinstance(colours, FixedColours):
             scale = tuple(1 / (255 * deviation) for deviation in colours.deviation)
             shift = tuple(-m / d for m, d in zip(colours.mean, colours.deviation, strict=True))
-            read = tones.read_brightfield
+            read = read_scanned
         else:
             scale, shift, read = (1.0,) * 3, (0.0,) * 3, tones.read_standardised  # type: ignore[assignment]
         return resample(lambda part: read(source, level, part), rows, columns, scale, shift)
@@ -129,7 +131,9 @@ class Job:
             labelling=self.labelling,
             regions=tuple(polygon.tolist() for polygon in self.regions) if self.regions else None,
             ignored=tuple(polygon.tolist() for polygon in self.ignored),
-            notes=self.notes,
+            labelling_unit=self.model.card.pixel_size or 1,
+            reading=2 if self.source.earlier else 1,
+            notes=self.notes.changed(scene=self.source.scene, bounds=self.source.bounds),
         )
 
 

@@ -14,7 +14,7 @@ from napari_cmdnet.geometry import Box, Grid
 from napari_cmdnet.inference.job import Job, Polygon
 from napari_cmdnet.inference.tiling import CELL, Area, Cells, cells_of, dilated
 from napari_cmdnet.runs import ROW, START, STOP, Runs
-from napari_cmdnet.storage.region_files import regions_of
+from napari_cmdnet.storage.region_files import Regions, regions_of
 
 REACH = 1024
 """Grid pixels past a region to which an object is followed."""
@@ -37,7 +37,10 @@ def checked_polygon(vertices: Any) -> Polygon:
 def of_file(job: Job, path: Path, read_regions: bool = True) -> Job:
     """The job with a note of its image's file, and within the regions that lie beside that."""
     path = path.expanduser().absolute()
-    named = regions_of(path, job.source.shape)[0] if read_regions else ()
+    source = job.source
+    named: Regions = ()
+    if read_regions:
+        named = regions_of(path, source.shape, bounds=source.bounds, scene=source.scene)[0]
     if named:
         included = tuple(np.array(region.vertices) for region in named if not region.ignore)
         ignored = tuple(np.array(region.vertices) for region in named if region.ignore)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -124,6 +124,12 @@ class StackSegmentation:
         self.planes, self.stack_shape = planes, stack_shape
         self.count = sum(plane.count for plane in planes)
 
+    @property
+    def path(self) -> Path | None:
+        """The folder that holds each plane's result, or None if they are in memory."""
+        first = self.planes[0].path
+        return first.parent if first else None
+
     @cached_property
     def labels(self) -> Any:
         def after(first: int, labels: Any) -> Computed:
@@ -157,6 +163,29 @@ class StackSegmentation:
         stack = Planes(planes, self.stack_shape)
         with reporting_memory():
             return stack if self.planes[0].path else np.asarray(stack)
+
+
+class SceneSegmentations:
+    """The result of each scene of a slide, in `scenes`, and their total `count`."""
+
+    def __init__(self, scenes: list[Segmentation | StackSegmentation]) -> None:
+        self.scenes = scenes
+        self.count = sum(scene.count for scene in scenes)
+
+    @property
+    def labels(self) -> NoReturn:
+        raise InputError(
+            f"The slide has {len(self.scenes)} scenes, each with its own labels. Use "
+            "result.scenes[0].labels and so on, or segment one scene with scene=."
+        )
+
+    def relabel(self, monitor: Monitor | None = None, **labelling: Any) -> "SceneSegmentations":
+        return SceneSegmentations([scene.relabel(monitor, **labelling) for scene in self.scenes])
+
+    def __repr__(self) -> str:
+        return (
+            f"<SceneSegmentations: {counted(self.count, 'objects')} in {len(self.scenes)} scenes>"
+        )
 
 
 def open_result(path: str | Path) -> Segmentation:

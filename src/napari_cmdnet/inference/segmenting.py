@@ -10,22 +10,30 @@ from typing import Any
 from napari_cmdnet.errors import InputError, reporting_memory
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images import pixel_size as pixel_sizes
-from napari_cmdnet.images.formats import stem_of
+from napari_cmdnet.images.formats import SCENE_ENDING, open_slide, stem_of
 from napari_cmdnet.images.image import Image, as_image
 from napari_cmdnet.inference import engine
 from napari_cmdnet.inference.job import MAX_RESULT_PIXELS, Job, Settings
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.painting import renumber
 from napari_cmdnet.inference.regions import area_of, checked_polygon, of_file
-from napari_cmdnet.inference.segmentation import PLANE_ENDING, Segmentation, StackSegmentation
+from napari_cmdnet.inference.segmentation import (
+    PLANE_ENDING,
+    SceneSegmentations,
+    Segmentation,
+    StackSegmentation,
+)
 from napari_cmdnet.inference.tiling import Area, cells_of
 from napari_cmdnet.inference.tissue import tissue_area
 from napari_cmdnet.models.model import DEFAULT_MODEL, Model, load_model
 from napari_cmdnet.storage import zarr_result
+from napari_cmdnet.storage.earlier_identities import as_in_project
 from napari_cmdnet.storage.locations import result_path
 from napari_cmdnet.storage.notes import Notes
 from napari_cmdnet.storage.result import ResultArrays
 from napari_cmdnet.storage.zarr_result import ZarrResult
+
+Result = Segmentation | StackSegmentation
 
 
 @reporting_memory()
@@ -42,11 +50,14 @@ def segment(
     ignore: Iterable[Any] | None = None,
     axes: str | None = None,
     channel: int | None = None,
+    scene: int | None = None,
     out: "str | os.PathLike[str] | None" = None,
     monitor: Monitor | None = None,
     **labelling: Any,
 ) -> Any:
     """Find the objects in an image. Returns a `Segmentation`, or a `StackSegmentation`.
+
+    A slide with several scenes gives `SceneSegmentations`, unless `scene` chooses one.
 
     Args:
         image: A path, an array (NumPy, Dask, Zarr), or a list of arrays that form a pyramid.
@@ -61,32 +72,64 @@ def segment(
             beside it; `ignore=[]` turns that off.
         axes: Such as "ZYX" or "CYX", where the array's shape does not tell.
         channel: Use only this channel.
+        scene: Segment only this scene of a slide, counted from 1.
         out: Write the result here, as OME-Zarr. Slides go to the project folder by default.
-            Each plane of a stack gets its own: NAME_plane0.ome.zarr and so on.
+            Each plane of a stack gets its own: NAME_plane0.ome.zarr and so on. So does
+            each scene: NAME_scene1.ome.zarr.
         monitor: For progress and cancelling.
         labelling: Changes to the model's thresholds and areas, such as `min_area=500`.
     """
-    described = as_image(image, axes, channel)
-    if pixel_size is not None:
-        described = replace(described, pixel_size=pixel_sizes.given(pixel_size))
+    path = Path(image).expanduser() if isinstance(image, str | os.PathLike) else None
+    slide = open_slide(path) if path else None
+    size = None if pixel_size is None else pixel_sizes.given(pixel_size)
     loaded = load_model(model)
-    job = Job(
-        next(described.planes()),
-        loaded,
-        loaded.card.labelling.changed(**labelling),
-        Settings().changed(device=str(device), tile_size=tile_size, tta=tta, precision=precision),
-        None if regions is None else tuple(map(checked_polygon, regions)),
-        () if ignore is None else tuple(map(checked_polygon, ignore)),
-        Notes(channel=channel, pixel_size_source="file" if pixel_size is None else "given"),
+    settings = Settings().changed(
+        device=str(device), tile_size=tile_size, tta=tta, precision=precision
     )
-    if isinstance(image, str | os.PathLike):
-        job = of_file(job, Path(image), read_regions=regions is None and ignore is None)
-    return segment_image(described, job, monitor or Monitor(), None if out is None else Path(out))
+    included = None if regions is None else tuple(map(checked_polygon, regions))
+    ignored = () if ignore is None else tuple(map(checked_polygon, ignore))
+
+    def job_for(described: Image) -> Job:
+        job = Job(
+            next(described.planes()),
+            loaded,
+            loaded.card.labelling.changed(**labelling),
+            settings,
+            included,
+            ignored,
+            Notes(channel=channel, pixel_size_source="given" if size else "file"),
+        )
+        return of_file(job, path, regions is None and ignore is None) if path else job
+
+    def of_scene(number: int | None, out: Path | None, monitor: Monitor) -> Result:
+        opened = slide.open(number) if slide else as_image(image, axes, scene=number)
+        described = as_image(opened, axes, channel)
+        described = replace(described, pixel_size=size or described.pixel_size)
+        described = as_in_project(described, path)
+        return segment_image(described, job_for(described), monitor, out)
+
+    destination, monitor = None if out is None else Path(out), monitor or Monitor()
+    if slide is None or scene is not None or len(slide.scenes) == 1:
+        return of_scene(scene, destination, monitor)
+    if included is not None or ignored:
+        raise InputError(f"{slide.name} has several scenes. Say which the polygons lie in: scene=.")
+    share = 1 / len(slide.scenes)
+    results = [
+        of_scene(
+            number,
+            destination and _with_ending(destination, SCENE_ENDING.format(number)),
+            monitor.part(index * share, share),
+        )
+        for index, number in enumerate(slide.numbers)
+    ]
+    return SceneSegmentations(results)
 
 
-def segment_image(
-    image: Image, job: Job, monitor: Monitor, out: Path | None = None
-) -> Segmentation | StackSegmentation:
+def _with_ending(out: Path, ending: str) -> Path:
+    return out.with_name(stem_of(out) + ending + zarr_result.SUFFIX)
+
+
+def segment_image(image: Image, job: Job, monitor: Monitor, out: Path | None = None) -> Result:
     """Run `job`, which is for the image's first plane, on every plane."""
     planes = math.prod(image.stack_shape)
 
@@ -101,7 +144,7 @@ def segment_image(
     results = [
         of_plane(
             replace(job, source=plane),
-            out and out.with_name(stem_of(out) + PLANE_ENDING.format(index) + zarr_result.SUFFIX),
+            out and _with_ending(out, PLANE_ENDING.format(index)),
             monitor.part(index / planes, 1 / planes),
         )
         for index, plane in enumerate(image.planes())

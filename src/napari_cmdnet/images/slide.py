@@ -1,0 +1,98 @@
+"""A slide: one file or several, which hold one scene of tissue or several."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from napari_cmdnet.errors import InputError
+from napari_cmdnet.geometry import Shape
+from napari_cmdnet.images.image import Image
+from napari_cmdnet.images.pixel_size import PixelSize
+
+# How scanners and Bio-Formats end the names of their photographs of the whole glass.
+NOT_TISSUE_NAME = re.compile(
+    r"(^|[\W_])(slide ?)?(label|macro|overview|preview|thumbnail|thumb|barcode|map)"
+    r"([ _]?mask)?([ _]?image)?[\W\d]*$",
+    re.IGNORECASE,
+)
+_TISSUE_NAME = re.compile(r"scene|region|position|\broi", re.IGNORECASE)
+# An overview is this many times coarser than the scan, and coarser than a 5× objective's µm.
+_OVERVIEW_RATIO, _OVERVIEW_PIXEL_SIZE = 3, 2.0
+
+
+class SceneNeeded(InputError):
+    """The slide has several scenes, and none was chosen."""
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One picture in a slide's files, described without reading its pixels."""
+
+    name: str
+    """As the file calls it. It may be empty."""
+    shape: Shape
+    pixel_size: PixelSize | None
+    is_pyramid: bool
+    open: Callable[[], Image]
+
+    @classmethod
+    def of(cls, image: Image, name: str = "") -> Self:
+        """Describe an image that is already open."""
+        return cls(name, image.shape, image.pixel_size, len(image.levels) > 1, lambda: image)
+
+    def __str__(self) -> str:
+        return f"{self.name or 'unnamed'} ({self.shape[1]} × {self.shape[0]} pixels)"
+
+
+@dataclass(frozen=True)
+class Slide:
+    """The scenes of tissue in a file. A plain picture is a slide with one scene."""
+
+    scenes: tuple[Scene, ...]
+    not_tissue: tuple[str, ...] = ()
+    """The names of the label, the overview and other pictures that are left out."""
+    canvas: Scene | None = None
+    """All scenes as they lie on the glass, if there are several and the file places them."""
+    name: str = "slide"
+
+    @classmethod
+    def of(cls, pictures: Sequence[Scene]) -> Self:
+        """Sort the pictures of a file into scenes, and labels or overviews."""
+        scenes = [picture for picture in pictures if not NOT_TISSUE_NAME.search(picture.name)]
+        scenes = scenes or list(pictures)
+        scenes = [scene for scene in scenes if not _is_overview(scene, scenes)]
+        not_tissue = [str(picture) for picture in pictures if picture not in scenes]
+        return cls(tuple(scenes), tuple(not_tissue))
+
+    @property
+    def numbers(self) -> list[int | None]:
+        """What `open` takes for each scene: None for an only scene, or else 1, 2 and so on."""
+        return [None] if len(self.scenes) == 1 else list(range(1, len(self.scenes) + 1))
+
+    def open(self, scene: int | None = None) -> Image:
+        """Open a scene by its number, counted from 1."""
+        if len(self.scenes) == 1 and scene in (None, 1):
+            return replace(self.scenes[0].open(), name=self.name)
+        listed = "; ".join(f"{n}: {entry}" for n, entry in enumerate(self.scenes[:10], 1))
+        if scene is None:
+            raise SceneNeeded(
+                f"{self.name} has {len(self.scenes)} scenes. Choose one by its number "
+                f"(scene= in Python). They are {listed}."
+            )
+        if scene not in self.numbers:
+            raise InputError(f"{self.name} has no scene {scene!r}. It has {listed}.")
+        image = self.scenes[scene - 1].open()
+        return replace(image, name=f"{self.name}, scene {scene}", scene=scene)
+
+
+def _is_overview(picture: Scene, pictures: Sequence[Scene]) -> bool:
+    """Whether a picture whose name does not tell is a photograph that accompanies the scan."""
+    if _TISSUE_NAME.search(picture.name):
+        return False
+    sizes = [other.pixel_size[1] for other in pictures if other.pixel_size]
+    if picture.pixel_size:
+        size = picture.pixel_size[1]
+        return size > _OVERVIEW_PIXEL_SIZE and size > _OVERVIEW_RATIO * min(sizes)
+    has_scan = bool(sizes) or any(other.is_pyramid for other in pictures)
+    return has_scan and not picture.is_pyramid

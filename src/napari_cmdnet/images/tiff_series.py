@@ -1,0 +1,149 @@
+"""What a TIFF says of each of its series: its name, its pixel size and its channels."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+import numpy as np
+import PIL.Image
+import tifffile
+from numpy.typing import NDArray
+from tifffile import RESUNIT
+
+from napari_cmdnet.images import pixel_size
+from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.images.slide import NOT_TISSUE_NAME
+from napari_cmdnet.images.source import has_same_proportions
+from napari_cmdnet.images.tiff_levels import OpenFile, lazy_level
+
+_UNITS: dict[int, str] = {
+    RESUNIT.INCH: "inch",
+    RESUNIT.CENTIMETER: "cm",
+    RESUNIT.MILLIMETER: "mm",
+    RESUNIT.MICROMETER: "µm",
+}
+_THUMBNAIL_SHAPE = (32, 32)
+_MOST_PIXELS_COMPARED = 1 << 25
+# Between the thumbnails of a picture and of its smaller copy. Two scenes stay far below it.
+_COPY_CORRELATION = 0.9
+
+
+class Description(NamedTuple):
+    name: str
+    pixel_size: PixelSize | None
+    channel_names: tuple[str, ...]
+
+
+def describe_series(tiff: tifffile.TiffFile) -> list[Description]:
+    """Describe each series, in the order of `tiff.series`."""
+    if not tiff.series:
+        raise ValueError("it holds no image, or ends early")
+    images: list[Any] = [None] * len(tiff.series)
+    if tiff.series[0].kind == "ome":
+        listed = ElementTree.fromstring(tiff.ome_metadata or "").findall("{*}Image")
+        images = [image for image in listed if image.find(".//{*}TiffData") is not None] + images
+    return [
+        Description(
+            _name(series),
+            _ome_pixel_size(image) or _pixel_size(tiff, series),
+            _channel_names(tiff, series, image),
+        )
+        for series, image in zip(tiff.series, images, strict=False)
+    ]
+
+
+def ome_file_names(path: Path) -> set[str]:
+    """The names of all the files over which an OME-TIFF is spread."""
+    with tifffile.TiffFile(path) as tiff:
+        metadata = ElementTree.fromstring(tiff.ome_metadata or "<OME/>")
+    return {name for file in metadata.iterfind(".//{*}UUID") if (name := file.get("FileName"))}
+
+
+def _name(series: tifffile.TiffPageSeries) -> str:
+    """Without OME metadata, a label is marked in its page's name or description."""
+    page = series.keyframe
+    notes = [page.tags.valueof("PageName", ""), *page.description.splitlines()[:2]]
+    marks = (note for note in notes if len(note) < 80 and NOT_TISSUE_NAME.search(str(note)))
+    return str(series.name or next(marks, ""))
+
+
+def _ome_pixel_size(image: ElementTree.Element | None) -> PixelSize | None:
+    if image is None or (pixels := image.find("{*}Pixels")) is None:
+        return None
+    sizes = [float(pixels.get(f"PhysicalSize{axis}", 0)) for axis in "YX"]
+    return pixel_size.stated(sizes, [pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "YX"])
+
+
+def _pixel_size(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> PixelSize | None:
+    page = series.keyframe
+    # Many scanners and converters copy Aperio's description without the rest of its format.
+    if found := re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", page.description):
+        return pixel_size.stated([float(found[1].replace(",", "."))] * 2, ["µm"] * 2)
+    counts = page.resolution[::-1]
+    imagej = tiff.imagej_metadata or {}
+    if imagej.get("unit", "inch") != "inch":
+        sizes = [1 / count if count else None for count in counts]
+        return pixel_size.stated(sizes, [imagej.get("yunit", imagej["unit"]), imagej["unit"]])
+    unit = imagej.get("unit", _UNITS.get(page.resolutionunit))
+    return pixel_size.from_density(counts, unit, series.is_pyramidal)
+
+
+def _channel_names(
+    tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries, image: ElementTree.Element | None
+) -> tuple[str, ...]:
+    if "C" not in series.axes:
+        return ()
+    count = series.shape[series.axes.index("C")]
+    if image is not None:
+        channels = image.findall("{*}Pixels/{*}Channel")
+        names = [channel.get("Name") or channel.get("Fluor", "") for channel in channels]
+    elif series.kind == "qpi":
+        descriptions = (page.aspage().description for page in filter(None, series))
+        names = [ElementTree.fromstring(text).findtext("Name", "") for text in descriptions]
+    elif series.kind == "scn":
+        channels = ElementTree.fromstring(tiff.scn_metadata or "").findall(".//{*}channel")
+        names = [channel.get("name", "") for channel in channels]
+    else:
+        # ImageJ labels every plane, with the channels of the first coming first.
+        labels = (tiff.imagej_metadata or {}).get("Labels", [])
+        names = [label.partition("\n")[0] for label in labels] if isinstance(labels, list) else []
+    return tuple(names[:count])
+
+
+def smaller_copies(file: OpenFile) -> list[int]:
+    """The indices of the series that only repeat another, as a thumbnail or a stray level."""
+    all_series = file.tiff.series
+    if all_series[0].kind not in ("generic", "shaped", "uniform"):
+        return []
+    largest = max(all_series, key=lambda series: series.keyframe.size)
+    return [
+        index
+        for index, series in enumerate(all_series)
+        if series is not largest and _is_copy(file, series, largest)
+    ]
+
+
+def _is_copy(
+    file: OpenFile, series: tifffile.TiffPageSeries, largest: tifffile.TiffPageSeries
+) -> bool:
+    page, full = series.keyframe, largest.keyframe
+    if page.is_reduced or page.is_subifd or page.is_mask:
+        return True
+    if page.imagewidth >= full.imagewidth:
+        return False
+    if not has_same_proportions(full.shaped[2:4], page.shaped[2:4]):
+        return False
+    coarsest = series.levels[-1], largest.levels[-1]
+    if max(level.keyframe.size for level in coarsest) > _MOST_PIXELS_COMPARED:
+        return not series.is_pyramidal
+    small, large = (_thumbnail(file, level) for level in coarsest)
+    is_flat = not (small.std() and large.std())
+    return is_flat or np.corrcoef(small.ravel(), large.ravel())[0, 1] > _COPY_CORRELATION
+
+
+def _thumbnail(file: OpenFile, level: tifffile.TiffPageSeries) -> NDArray[np.float32]:
+    """The first plane's first channel, at a few pixels."""
+    key = tuple(slice(None) if axis in "YX" else 0 for axis in level.axes)
+    plane = PIL.Image.fromarray(np.asarray(lazy_level(file, level)[key], np.float32))
+    return np.asarray(plane.resize(_THUMBNAIL_SHAPE, PIL.Image.Resampling.BOX))
