@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -33,7 +33,7 @@ class LazyArray(ABC):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LazyArray":
         """It cannot be written to, so it serves as its own copy, as napari's Duplicate needs."""
         return self
 

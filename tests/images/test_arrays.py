@@ -176,3 +176,9 @@ def test_lazy_arrays_index_like_numpy(key):
     values = np.arange(70).reshape(7, 10)
     lazy = Computed(values.shape, values.dtype, lambda box: values[box.slices])
     np.testing.assert_array_equal(lazy[key], values[key], strict=True)
+
+
+def test_a_stacks_result_has_a_path(tmp_path, sample):
+    stack = np.stack([sample[:64, :64]] * 2)
+    assert segment(stack, pixel_size=1.24).path is None
+    assert segment(stack, pixel_size=1.24, out=tmp_path / "a.ome.zarr").path == tmp_path

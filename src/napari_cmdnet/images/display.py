@@ -30,11 +30,16 @@ def displayed_levels(image: Image, channel: int | None) -> tuple[list[Any], bool
     return levels, is_rgb
 
 
+def image_behind(array: Any) -> Image | None:
+    """The image that one of `displayed_levels`' lazy arrays shows."""
+    return array.image if isinstance(array, _Displayed) else None
+
+
 class _Displayed(LazyArray):
     """One stored level, or every `factor`th pixel of it."""
 
     def __init__(self, image: Image, level: int, factor: int) -> None:
-        self._image, self._level, self._factor = image, level, factor
+        self.image, self._level, self._factor = image, level, factor
         stored = image.plane((0,) * len(image.stack_shape)).levels[level]
         self._planes = [side for side in image.stack_shape if side > 1]
         self.plane_shape = Box.of(stored.shape).coarser(factor).shape
@@ -50,8 +55,8 @@ class _Displayed(LazyArray):
         result = np.empty([part.stop - part.start for part in slices], self.dtype)
         for place in np.ndindex(result.shape[:planes]):
             positions = iter(part.start + n for part, n in zip(slices, place, strict=False))
-            index = tuple(next(positions) if side > 1 else 0 for side in self._image.stack_shape)
-            level = self._image.plane(index).levels[self._level]
+            index = tuple(next(positions) if side > 1 else 0 for side in self.image.stack_shape)
+            level = self.image.plane(index).levels[self._level]
             for tile in box.tiles(*[max(_READ_SIDE // factor, 1)] * 2):
                 pixels = level.read((tile & box).finer(factor) & self._whole)
                 result[place][(tile & box).within(box)] = pixels[::factor, ::factor, colour]

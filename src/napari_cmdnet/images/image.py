@@ -93,9 +93,15 @@ class Image:
         )
 
     @property
-    def has_stains(self) -> bool:
-        """Whether its channels are stains, rather than the colours of one picture."""
-        return "C" in self.axes and are_stains(self.channel_names)
+    def channel_count(self) -> int:
+        """The length of its C axis. Red, green and blue along an S axis are one channel."""
+        return self.levels[0].shape[self.axes.index("C")] if "C" in self.axes else 1
+
+    @property
+    def is_one_picture(self) -> bool:
+        """Whether it is grey or in colour. If not, one of its channels has to be chosen."""
+        count = self.channel_count
+        return count == 1 or (count == 3 and not are_stains(self.channel_names))
 
     @property
     def identity(self) -> str:
@@ -130,7 +136,7 @@ class Image:
         )
 
     def _earlier_plane(self, earlier: "Callable[[], Image]", index: tuple[int, ...]) -> ImageSource:
-        image = replace(earlier(), channel=self.channel)
+        image = earlier() if self.channel is None else replace(earlier(), channel=self.channel)
         # A viewer leaves out the axes of length one.
         positions = iter(n for n, side in zip(index, self.stack_shape, strict=True) if side > 1)
         return image.plane(tuple(next(positions, 0) if n > 1 else 0 for n in image.stack_shape))
@@ -143,7 +149,7 @@ class Image:
                     f"{self.name} has no channel {self.channel}: they run from 0 to {count - 1}."
                 )
             return slice(self.channel, self.channel + 1)
-        if count > 1 and self.has_stains:
+        if not self.is_one_picture and are_stains(self.channel_names):
             listed = ", ".join(f"{n} for {name}" for n, name in enumerate(self.channel_names))
             raise InputError(
                 f"{self.name} has {count} channels that are not red, green and blue. Choose one "

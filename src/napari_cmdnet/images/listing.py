@@ -48,7 +48,7 @@ def slides_among(paths: Iterable[Path]) -> Listing:
     A slide's other files are passed over without a word, as is whatever is no image at all.
     """
     paths = list(paths)
-    dicom_slides = _dicom_slides(paths)
+    slide_of = dicom_slides(paths)
     photographs = _photographs_of_slides(paths)
     slides: list[Path] = []
     left_out = []
@@ -57,8 +57,8 @@ def slides_among(paths: Iterable[Path]) -> Listing:
         suffix = path.suffix.lower()
         if path in parts:
             continue
-        if path in dicom_slides:
-            slides.append(dicom_slides[path])
+        if path in slide_of:
+            slides.append(slide_of[path])
         elif is_zarr(path) or suffix == ZARR:
             slides.append(path)
         elif path.is_dir():
@@ -72,7 +72,7 @@ def slides_among(paths: Iterable[Path]) -> Listing:
     return Listing(list(dict.fromkeys(slides)), left_out)
 
 
-def _dicom_slides(paths: list[Path]) -> dict[Path, Path]:
+def dicom_slides(paths: list[Path]) -> dict[Path, Path]:
     """The slide that each DICOM file is a part of."""
     candidates = [path for path in paths if path.suffix.lower() not in (*PICTURES, *_DOCUMENTS)]
     slides = {}

@@ -173,6 +173,14 @@ class SceneSegmentations:
         self.count = sum(scene.count for scene in scenes)
 
     @property
+    def path(self) -> Path | None:
+        """The folder that holds the scenes' results, or None if none is on disk."""
+        for scene in self.scenes:
+            if scene.path:
+                return scene.path.parent if isinstance(scene, Segmentation) else scene.path
+        return None
+
+    @property
     def labels(self) -> NoReturn:
         raise InputError(
             f"The slide has {len(self.scenes)} scenes, each with its own labels. Use "

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.runs import ROW, START, STOP, Runs
 
+# The columns of an entry in the queue.
+_PIXEL, _RUN, _NEXT = 0, 1, 2
+
 
 @njit(nogil=True, cache=True)
 def _first_neighbours(runs: Runs, step: int) -> NDArray[np.int32]:
@@ -30,20 +33,34 @@ def _first_neighbours(runs: Runs, step: int) -> NDArray[np.int32]:
 def flood(
     runs: Runs, offsets: NDArray[np.int64], height: NDArray[np.uint8], labels: NDArray[np.int32]
 ) -> None:
-    """Grow the packed `labels` over their zeros, in place."""
+    """Grow the packed `labels`, none of them negative, over their zeros, in place."""
     above, below = _first_neighbours(runs, -1), _first_neighbours(runs, 1)
-    # One first-in, first-out list for each height, linked through the pixels.
+    # One first-in, first-out list for each height. An entry is used again once it has been taken,
+    # so however large the component, only the memory for its flood's front is ever touched.
     head, tail = np.full(256, -1, np.int64), np.full(256, -1, np.int64)
-    following, run_of = np.empty(len(labels), np.int32), np.empty(len(labels), np.int32)
-    queued = np.zeros(len(labels), np.bool_)
+    entries = np.empty((len(labels), 3), np.int32)
+    last_freed, used = np.full(1, -1, np.int64), np.zeros(1, np.int64)
 
     def push(pixel: int, run: int, level: int) -> None:
-        queued[pixel], following[pixel], run_of[pixel] = True, -1, run
-        if head[level] < 0:
-            head[level] = pixel
+        entry = last_freed[0]
+        if entry >= 0:
+            last_freed[0] = entries[entry, _NEXT]
         else:
-            following[tail[level]] = pixel
-        tail[level] = pixel
+            entry = used[0]
+            used[0] += 1
+        entries[entry, _PIXEL], entries[entry, _RUN], entries[entry, _NEXT] = pixel, run, -1
+        if head[level] < 0:
+            head[level] = entry
+        else:
+            entries[tail[level], _NEXT] = entry
+        tail[level] = entry
+
+    def pop(level: int) -> tuple[int, int]:
+        entry = head[level]
+        head[level] = entries[entry, _NEXT]
+        entries[entry, _NEXT] = last_freed[0]
+        last_freed[0] = entry
+        return np.int64(entries[entry, _PIXEL]), np.int64(entries[entry, _RUN])
 
     def neighbour(pixel: int, run: int, side: int) -> tuple[int, int]:
         """The pixel above, left, right or below, with its run; -1 if it is background."""
@@ -68,15 +85,16 @@ def flood(
             if labels[pixel] == 0:
                 for side in range(4):
                     seed, seed_run = neighbour(pixel, run, side)
-                    if seed >= 0 and labels[seed] != 0 and not queued[seed]:
+                    if seed >= 0 and labels[seed] > 0:
+                        labels[seed] = -labels[seed]  # marks it as queued, until it is taken
                         push(seed, seed_run, height[seed])
 
     for level in range(256):
         while head[level] >= 0:
-            pixel = head[level]
-            head[level] = following[pixel]
+            pixel, run = pop(level)
+            labels[pixel] = abs(labels[pixel])
             for side in range(4):
-                reached, reached_run = neighbour(pixel, run_of[pixel], side)
+                reached, reached_run = neighbour(pixel, run, side)
                 if reached >= 0 and labels[reached] == 0:
                     labels[reached] = labels[pixel]
                     push(reached, reached_run, max(level, height[reached]))

@@ -1,5 +1,6 @@
 """Where a plane of an image layer lies, so that other layers can be put exactly on it."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -148,6 +149,9 @@ class _Padded(LazyArray):
     def __init__(self, plane: Any, shape: tuple[int, ...], axes: list[int]) -> None:
         super().__init__(shape, plane.dtype)
         self._array, self._axes = plane, axes
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Padded":
+        return _Padded(deepcopy(self._array, memo), self.shape, self._axes)
 
     def _read(self, slices: tuple[slice, ...]) -> NDArray[Any]:
         block = self._array[tuple(slices[axis] for axis in self._axes)]

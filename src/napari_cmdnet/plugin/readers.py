@@ -8,22 +8,27 @@ import numpy as np
 
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.images.display import displayed_levels
-from napari_cmdnet.images.formats import SUFFIXES, open_image, stem_of
+from napari_cmdnet.images.formats import SUFFIXES, is_image_folder, open_slide, stem_of
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.sample import sample_image
 from napari_cmdnet.inference.segmentation import open_result
 from napari_cmdnet.plugin import inputs
 from napari_cmdnet.plugin.result_layers import contents
+from napari_cmdnet.storage.project import Project
 from napari_cmdnet.storage.zarr_result import PARTIAL, is_result
 
 LayerData = tuple[Any, dict[str, Any], str]
 RESULT_PATH = "cmdnet_result_path"
 _CHANNEL_COLOURS = ("blue", "green", "red", "magenta", "cyan", "yellow")
+_GAP_BETWEEN_SCENES = 0.05
+"""As a share of a scene's width."""
 
 
 def get_reader(path: str | list[str]) -> Callable[[Any], list[LayerData]] | None:
-    is_ours = isinstance(path, str) and Path(path).suffix.lower() in (*SUFFIXES, PARTIAL)
+    if not isinstance(path, str):
+        return None
+    is_ours = Path(path).suffix.lower() in (*SUFFIXES, PARTIAL) or is_image_folder(Path(path))
     return read_layers if is_ours else None
 
 
@@ -37,7 +42,29 @@ def read_layers(path: str | Path) -> list[LayerData]:
         return _result_layers(path)
     if path.suffix == PARTIAL:
         raise InputError(f"{path} is unfinished. Segment the image again to resume it.")
-    return image_layers(open_image(path), stem_of(path), {inputs.PATH: str(path)})
+    return _slide_layers(path)
+
+
+def _slide_layers(path: Path) -> list[LayerData]:
+    """Every scene of a slide, side by side from the left, so that none is overlooked."""
+    slide, stem, metadata = open_slide(path), stem_of(path), {inputs.PATH: str(path)}
+    if len(slide.scenes) == 1:
+        return image_layers(slide.open(), stem, metadata)
+    images = {}
+    for number, scene in enumerate(slide.scenes, 1):
+        own_name = f" ({scene.name})" if scene.name else ""
+        images[f"{stem}, scene {number}{own_name}"] = slide.open(number)
+    # Releases up to 0.2.0 showed the scenes as one image, and corrections may have been made on it.
+    if slide.canvas and Project.at().corrected(slide.canvas.open().plane().earlier_identity):
+        images[f"{stem}, all scenes"] = slide.canvas.open()
+    layers, left = [], 0.0
+    for name, image in images.items():
+        own = image_layers(image, name, {**metadata, inputs.SCENE: image.scene})
+        for _, arguments, _ in own:
+            arguments["translate"] = (*arguments["translate"][:-1], left)
+        left += image.shape[1] * own[0][1]["scale"][-1] * (1 + _GAP_BETWEEN_SCENES)
+        layers += own
+    return layers
 
 
 def sample_layers() -> list[LayerData]:
@@ -46,15 +73,16 @@ def sample_layers() -> list[LayerData]:
 
 
 def image_layers(image: Image, name: str, metadata: dict[str, Any]) -> list[LayerData]:
-    """One layer for grey or colour, or one for each of any other number of channels."""
-    count = image.levels[0].shape[image.axes.index("C")] if "C" in image.axes else 1
-    channels = [None] if count in (1, 3) else list(range(count))
+    """One layer for a grey or colour picture, or else one for each channel."""
+    channels = [None] if image.is_one_picture else list(range(image.channel_count))
+    own_names = dict(enumerate(image.channel_names))
     layers = []
     for channel in channels:
         levels, is_rgb = displayed_levels(image, channel)
         dimensions = levels[0].ndim - is_rgb
+        channel_name = own_names.get(channel or 0) or f"channel {channel}"
         arguments = {
-            "name": name if channel is None else f"{name} channel {channel}",
+            "name": name if channel is None else f"{name} {channel_name}",
             "rgb": is_rgb,
             "multiscale": len(levels) > 1,
             "metadata": {
@@ -76,6 +104,7 @@ def image_layers(image: Image, name: str, metadata: dict[str, Any]) -> list[Laye
 
 def _result_layers(path: Path) -> list[LayerData]:
     from napari_cmdnet.plugin.importing import placement_for
+    from napari_cmdnet.plugin.landing import MADE_FOR, MadeFor
 
     result = open_result(path)
     provenance, layers = result.provenance, []
@@ -83,7 +112,14 @@ def _result_layers(path: Path) -> list[LayerData]:
         place = placement_for(provenance.image_shape, provenance.pixel_size, content.step, 2)
         arguments = {**content.style, **place}
         arguments["name"] = f"{content.style['name']} · {stem_of(Path(provenance.image))}"
-        arguments["metadata"] = {**content.style["metadata"], RESULT_PATH: str(path)}
+        made_for = MadeFor(
+            provenance.image_shape, provenance.pixel_size, provenance.image_identity, content.step
+        )
+        arguments["metadata"] = {
+            **content.style["metadata"],
+            RESULT_PATH: str(path),
+            MADE_FOR: made_for,
+        }
         data = content.levels if len(content.levels) > 1 else content.levels[0]
         if content.kind == "labels" and len(content.levels) == 1:
             data = np.asarray(data)  # napari would offer its brush on it, so it must take paint

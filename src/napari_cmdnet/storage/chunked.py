@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+import imagecodecs
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -28,6 +29,24 @@ class Chunks(Protocol):
     def __setitem__(self, key: tuple[int, int], chunk: NDArray[Any], /) -> None: ...
 
 
+class _CompressedChunks:
+    """Chunks in memory. A slide's labels take about a hundredth of their size."""
+
+    def __init__(self, shape: Shape, dtype: DTypeLike) -> None:
+        self._shape, self._dtype = shape, dtype
+        self._compressed: dict[tuple[int, int], Any] = {}
+
+    def get(self, key: tuple[int, int], /) -> NDArray[Any] | None:
+        if key not in self._compressed:
+            return None
+        decoded = bytearray(imagecodecs.zstd_decode(self._compressed[key]))
+        return np.frombuffer(decoded, self._dtype).reshape(self._shape)
+
+    def __setitem__(self, key: tuple[int, int], chunk: NDArray[Any], /) -> None:
+        values = np.asarray(chunk, self._dtype).tobytes()
+        self._compressed[key] = imagecodecs.zstd_encode(values, level=1)
+
+
 class ChunkedArray(LazyArray):
     def __init__(
         self, shape: Shape, dtype: DTypeLike, chunk: Shape = CHUNK, chunks: Chunks | None = None
@@ -37,6 +56,15 @@ class ChunkedArray(LazyArray):
         self.chunks: Chunks = {} if chunks is None else chunks
         self.box = Box.of(shape)
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ChunkedArray":
+        """Copy the present pixels into memory, compressed, so that later edits leave them be."""
+        copy = ChunkedArray((self.box.bottom, self.box.right), self.dtype, self.chunk)
+        copy.chunks = _CompressedChunks(self.chunk, self.dtype)
+        for key in map(self.key, self.cells(self.box)):
+            if (chunk := self.chunks.get(key)) is not None and chunk.any():
+                copy.chunks[key] = chunk
+        return copy
 
     def cells(self, box: Box) -> Iterator[Box]:
         """The whole extent of each chunk that `box` touches."""

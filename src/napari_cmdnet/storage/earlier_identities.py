@@ -67,15 +67,22 @@ def _has_plane(image: Image, plane: tuple[int, ...]) -> bool:
 
 
 def _images_at(path: Path, channel: int | None) -> Iterator[Image]:
+    """Each image at `path` that work may have been done on."""
     slide = open_slide(path)
     for number in slide.numbers:
-        yield replace(slide.open(number), channel=channel)
+        image = replace(slide.open(number), channel=channel)
+        if channel is not None or image.is_one_picture:
+            yield image
+            continue
+        yield from (replace(image, channel=one) for one in range(image.channel_count))
+        if image.channel_count == 3:  # which a user may also take as red, green and blue
+            yield replace(image, channel_names=())
     if slide.canvas:
         yield replace(slide.canvas.open(), name=slide.name, channel=channel)
 
 
 def _had_other_identity(image: Image) -> bool:
-    return image.plane((0,) * len(image.stack_shape)).had_other_identity
+    return replace(image, channel=0).plane((0,) * len(image.stack_shape)).had_other_identity
 
 
 def _identities(image: Image) -> Iterator[str]:

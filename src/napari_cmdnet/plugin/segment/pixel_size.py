@@ -9,7 +9,7 @@ from qtpy.QtGui import QPainter
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
 from napari_cmdnet.plugin.controls import Microns, Text, button, listen, row
-from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE
+from napari_cmdnet.plugin.inputs import FROM_FILE, FROM_LABELS, GIVEN_PIXEL_SIZE
 from napari_cmdnet.plugin.workspace import Workspace
 
 PRESETS = {"10×": 1.0, "20×": 0.5, "40×": 0.25}
@@ -60,7 +60,7 @@ class PixelSizeControl(QWidget):
         given = workspace.input and workspace.input.layer.metadata.get(GIVEN_PIXEL_SIZE)
         self._presets.setVisible(bool(given) or (is_needed and not size))
         # napari's own bar is right only if the size is the layer's and all layers have units.
-        on_canvas = bool(size and not given and origin != "from the file")
+        on_canvas = bool(size and not given and origin not in (FROM_FILE, FROM_LABELS))
         if on_canvas or given:
             workspace.viewer.canvas.overlays.scale_bar.visible = on_canvas
         self.ruler.setVisible(bool(size) and not on_canvas)

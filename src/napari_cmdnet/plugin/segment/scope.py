@@ -1,16 +1,50 @@
-"""Choose how much of the image is segmented: which area, and which planes."""
+"""Choose how much of the image is segmented: which scene, which area, and which planes."""
 
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.inference.job import Polygon
 from napari_cmdnet.plugin import regions
 from napari_cmdnet.plugin.controls import Choice
-from napari_cmdnet.plugin.inputs import IS_STACK, Input
+from napari_cmdnet.plugin.inputs import IS_STACK, SCENE, Input
 from napari_cmdnet.plugin.named_regions import NamedRegions
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.workspace import Workspace
 
 WHOLE, VIEW, REGIONS = "Whole image", "Current view", "Drawn regions"
 THIS_PLANE, ALL_PLANES, COLOURS = "This plane", "All planes", "They are red, green, blue"
+
+
+class ScenePicker(Choice):
+    """The open scenes of the current image's slide. Empty if that has only one."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+        self._scenes: list[Input] = []
+        self.setToolTip("This slide holds several scans. Each is segmented and counted by itself.")
+        self.currentIndexChanged.connect(self._chosen)
+        workspace.input_changed.connect(self._bring_into_view)
+
+    def refresh(self) -> None:
+        chosen = self._workspace.input
+        own = chosen.layer.metadata.get(SCENE) if chosen else None
+        by_number: dict[int, Input] = {}
+        if chosen and own:
+            for entry in self._workspace.inputs:
+                number = entry.layer.metadata.get(SCENE)
+                if number and entry.path == chosen.path and len(entry.layers) == 1:
+                    by_number.setdefault(number, entry)  # of several channels, the first
+            by_number[own] = chosen
+        numbers = sorted(by_number)
+        self._scenes = [by_number[number] for number in numbers]
+        self.offer([f"Scene {number}" for number in numbers], numbers.index(own) if own else -1)
+
+    def _chosen(self, index: int) -> None:
+        self._workspace.choose_input(self._scenes[index])
+
+    def _bring_into_view(self) -> None:
+        """Scenes lie side by side, so the one that is chosen may be out of sight."""
+        if (chosen := self._workspace.input) and chosen.layer.metadata.get(SCENE):
+            self._workspace.viewer.fit_to_view(layers=[chosen.layer])
 
 
 class AreaPicker(Choice):

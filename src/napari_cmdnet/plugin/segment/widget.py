@@ -24,7 +24,7 @@ from napari_cmdnet.plugin.segment.folder import FolderPanel
 from napari_cmdnet.plugin.segment.opener import OpenButton
 from napari_cmdnet.plugin.segment.pixel_size import PixelSizeControl
 from napari_cmdnet.plugin.segment.preview import LivePreview
-from napari_cmdnet.plugin.segment.scope import AreaPicker, PlanesPicker
+from napari_cmdnet.plugin.segment.scope import AreaPicker, PlanesPicker, ScenePicker
 from napari_cmdnet.plugin.segment.thresholds import Thresholds
 from napari_cmdnet.plugin.tasks import Task
 from napari_cmdnet.plugin.workspace import Workspace
@@ -45,6 +45,7 @@ class SegmentWidget(Panel):
         self.model = ModelPicker(workspace)
         self.summary, self.card = Text(), Text()
         self.pixel_size = PixelSizeControl(workspace)
+        self.scene = ScenePicker(workspace)
         self.area = AreaPicker(workspace)
         self.planes = PlanesPicker(workspace)
         self.segment_button = main_button("Segment", self.segment)
@@ -66,6 +67,7 @@ class SegmentWidget(Panel):
     def _lay_out(self) -> None:
         self._form = form()
         self._form.addRow("Image", row(self.image, self.open_button))
+        self._form.addRow("Scene", self.scene)
         self._form.addRow("Model", self.model)
         self._form.addRow(self.summary)
         self._form.addRow("Pixel size", self.pixel_size)
@@ -172,6 +174,8 @@ class SegmentWidget(Panel):
         self.thresholds.start_from(card)
 
     def _show_input(self) -> None:
+        self.scene.refresh()
+        self._form.setRowVisible(self.scene, self.scene.count() > 0)
         self.planes.refresh()
         self._form.setRowVisible(self.planes, self.planes.count() > 0)
         self._enable()
