@@ -204,6 +204,37 @@ def test_a_label_is_not_taken_for_the_tissue(tmp_path, rgb, label):
     np.testing.assert_array_equal(pixels_of(open_image(path)), rgb)
 
 
+def test_a_scan_that_a_user_called_an_overview_is_tissue(tmp_path, rgb):
+    names = ["colon overview", "Series 2"]
+    path = vendors.write_scenes(tmp_path / "a.ome.tif", [rgb, slide_label()], [1.24, 40], names)
+    np.testing.assert_array_equal(pixels_of(open_image(path)), rgb)
+
+
+@pytest.mark.parametrize(
+    "description",
+    [
+        "400x328 (128x128) JPEG/RGB Q=80|3dh_PixelSizeX = 1.24|3dh_PixelSizeY = 1.24",
+        "400x328 (128x128)|MPP = 1,24",
+        "Scan Size = 0.50x0.41 mm\nResolution = 1.24 um",
+    ],
+)
+def test_a_tiff_that_openslide_does_not_know_has_one_scene_and_its_size(tmp_path, rgb, description):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as tiff:
+        tiff.write(padded(rgb), description=description, **LOSSLESS)
+        tiff.write(padded(reduced(rgb, 2)), description=description, **LOSSLESS)
+        tiff.write(slide_label(), description=description, metadata=None)
+    assert open_image(tmp_path / "a.tif").pixel_size == (1.24, 1.24)
+
+
+def test_leica_scans_that_openslide_cannot_join_are_scenes(tmp_path, rgb, other):
+    path = CONTAINERS["a.scn"](tmp_path / "a.scn", [rgb, other])
+    before, _, after = path.read_bytes().rpartition(b"<objective>20")
+    path.write_bytes(before + b"<objective>40" + after)
+    for number, pixels in ((1, rgb), (2, other)):
+        assert open_image(path, number).pixel_size == (1.24, 1.24)
+        np.testing.assert_array_equal(pixels_of(open_image(path, number)), pixels)
+
+
 def test_a_group_in_a_store_opens_by_its_path(tmp_path, rgb, other):
     group = spatial_data(tmp_path / "a.zarr", [rgb, other]) / "images" / "he10"
     np.testing.assert_array_equal(pixels_of(open_image(group)), other)

@@ -13,6 +13,8 @@ from napari_cmdnet.geometry import Shape
 
 _WHOLE_SLIDE = "1.2.840.10008.5.1.4.1.1.77.1.6"
 _PREAMBLE = 128
+# A folder may hold thousands of these, which are not worth opening.
+_NEVER_DICOM = (".png", ".jpg", ".jpeg", ".csv", ".geojson", ".json", ".xml", ".dat")
 _TAGS = [
     "SOPClassUID",
     "SeriesInstanceUID",
@@ -37,7 +39,7 @@ class DicomFile(NamedTuple):
 def is_dicom(path: Path) -> bool:
     """Tell by content, since archives give these files any extension or none."""
     with suppress(OSError):
-        if path.is_file():
+        if path.suffix.lower() not in _NEVER_DICOM and path.is_file():
             with path.open("rb") as file:
                 return file.read(_PREAMBLE + 4)[_PREAMBLE:] == b"DICM"
     return False

@@ -1,6 +1,7 @@
 """Find each slide once among files and folders, and name those that cannot be read."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ def slides_among(paths: Iterable[Path]) -> Listing:
         elif is_zarr(path) or suffix == ZARR:
             slides.append(path)
         elif path.is_dir():
-            slides += [_path_of(series) for series in dicom.series_in(path)]
+            slides += dicom_slides(sorted(path.glob("[!.]*"))).values()
         elif path in photographs:
             left_out.append(LeftOut(path, f"it is a photograph of the slide {photographs[path]}"))
         elif suffix in UNREADABLE:
@@ -74,17 +75,16 @@ def slides_among(paths: Iterable[Path]) -> Listing:
 
 def dicom_slides(paths: list[Path]) -> dict[Path, Path]:
     """The slide that each DICOM file is a part of."""
-    candidates = [path for path in paths if path.suffix.lower() not in (*PICTURES, *_DOCUMENTS)]
+    found = dicom.series_among(paths)
+    per_folder = Counter(series[0].path.absolute().parent for series in found)
     slides = {}
-    for series in dicom.series_among(candidates):
-        slides |= dict.fromkeys((file.path for file in series), _path_of(series))
+    for series in found:
+        # A folder's name says more than "level0.dcm", so a slide that has its own goes by that.
+        folder = series[0].path.absolute().parent
+        has_own_folder = per_folder[folder] == 1 and is_dicom_folder(folder)
+        slide = folder if has_own_folder else series[0].path
+        slides |= dict.fromkeys((file.path for file in series), slide)
     return slides
-
-
-def _path_of(series: list[dicom.DicomFile]) -> Path:
-    """A folder's name says more than "level0.dcm", so a slide that has its own goes by that."""
-    folder = series[0].path.absolute().parent
-    return folder if is_dicom_folder(folder) else series[0].path
 
 
 def _is_vendors(path: Path) -> bool:

@@ -28,14 +28,24 @@ _MICRONS = {
 }
 
 
-def stated(sizes: Sequence[float | None], units: Sequence[str | None]) -> PixelSize | None:
-    """The pixel size that a file or layer states, or None if it states none that can be meant."""
+def in_microns(sizes: Sequence[float | None], units: Sequence[str | None]) -> PixelSize | None:
+    """Convert a pixel size, however coarse. None if a size or a unit of length is missing."""
     microns = [
         float(size or 0) * _MICRONS.get(str(unit).lower().removesuffix("s"), 0)
         for size, unit in zip(sizes, units, strict=True)
     ]
     y, x = (float(f"{size:.9g}") for size in microns)
-    return (y, x) if SMALLEST <= y <= LARGEST and SMALLEST <= x <= LARGEST else None
+    return (y, x) if y > 0 and x > 0 else None
+
+
+def plausible(size: PixelSize | None) -> PixelSize | None:
+    """The size, if a microscope can have given it."""
+    return size if size and min(size) >= SMALLEST and max(size) <= LARGEST else None
+
+
+def stated(sizes: Sequence[float | None], units: Sequence[str | None]) -> PixelSize | None:
+    """The pixel size that a file or layer states, or None if it states none that can be meant."""
+    return plausible(in_microns(sizes, units))
 
 
 def from_density(

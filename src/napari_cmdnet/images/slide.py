@@ -8,7 +8,7 @@ from typing import Self
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Shape
 from napari_cmdnet.images.image import Image
-from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.images.pixel_size import PixelSize, plausible
 
 # How scanners and Bio-Formats end the names of their photographs of the whole glass.
 NOT_TISSUE_NAME = re.compile(
@@ -19,6 +19,8 @@ NOT_TISSUE_NAME = re.compile(
 _TISSUE_NAME = re.compile(r"scene|region|position|\broi", re.IGNORECASE)
 # An overview is this many times coarser than the scan, and coarser than a 5× objective's µm.
 _OVERVIEW_RATIO, _OVERVIEW_PIXEL_SIZE = 3, 2.0
+# A scan has at least this many times the pixels of any photograph that accompanies it.
+_SCAN_RATIO = 4
 
 
 class SceneNeeded(InputError):
@@ -33,6 +35,7 @@ class Scene:
     """As the file calls it. It may be empty."""
     shape: Shape
     pixel_size: PixelSize | None
+    """As the file states it, even if it is too coarse for tissue."""
     is_pyramid: bool
     open: Callable[[], Image]
 
@@ -59,8 +62,8 @@ class Slide:
     @classmethod
     def of(cls, pictures: Sequence[Scene]) -> Self:
         """Sort the pictures of a file into scenes, and labels or overviews."""
-        scenes = [picture for picture in pictures if not NOT_TISSUE_NAME.search(picture.name)]
-        scenes = scenes or list(pictures)
+        scenes = [picture for picture in pictures if not _is_named_otherwise(picture, pictures)]
+        scenes = scenes or [max(pictures, key=_area)]
         scenes = [scene for scene in scenes if not _is_overview(scene, scenes)]
         not_tissue = [str(picture) for picture in pictures if picture not in scenes]
         return cls(tuple(scenes), tuple(not_tissue))
@@ -86,13 +89,28 @@ class Slide:
         return replace(image, name=f"{self.name}, scene {scene}", scene=scene)
 
 
+def _area(picture: Scene) -> int:
+    return picture.shape[0] * picture.shape[1]
+
+
+def _is_named_otherwise(picture: Scene, pictures: Sequence[Scene]) -> bool:
+    """Whether a picture's name says that it is a label, an overview or the like."""
+    if not (ending := NOT_TISSUE_NAME.search(picture.name)):
+        return False
+    # The scan is often named after its file, which a user may have called "colon overview".
+    may_be_users = ending.start() > 0 and "image" not in ending[0].lower()
+    others = [other for other in pictures if other is not picture]
+    return not (may_be_users and all(_area(picture) > _SCAN_RATIO * _area(o) for o in others))
+
+
 def _is_overview(picture: Scene, pictures: Sequence[Scene]) -> bool:
     """Whether a picture whose name does not tell is a photograph that accompanies the scan."""
     if _TISSUE_NAME.search(picture.name):
         return False
-    sizes = [other.pixel_size[1] for other in pictures if other.pixel_size]
+    sizes = [size[1] for other in pictures if (size := plausible(other.pixel_size))]
     if picture.pixel_size:
         size = picture.pixel_size[1]
-        return size > _OVERVIEW_PIXEL_SIZE and size > _OVERVIEW_RATIO * min(sizes)
+        return size > _OVERVIEW_PIXEL_SIZE and size > _OVERVIEW_RATIO * min(sizes, default=size)
     has_scan = bool(sizes) or any(other.is_pyramid for other in pictures)
-    return has_scan and not picture.is_pyramid
+    is_largest = picture is max(pictures, key=_area)
+    return has_scan and not picture.is_pyramid and not is_largest

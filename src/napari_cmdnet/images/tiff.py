@@ -22,10 +22,11 @@ from napari_cmdnet.images.image import (
     infer_axes,
 )
 from napari_cmdnet.images.pictures import in_rgb
+from napari_cmdnet.images.pixel_size import plausible
 from napari_cmdnet.images.pyramids import without_padding
 from napari_cmdnet.images.slide import Scene, Slide
 from napari_cmdnet.images.tiff_levels import OpenFile, lazy_level
-from napari_cmdnet.images.tiff_series import Description, describe_series, smaller_copies
+from napari_cmdnet.images.tiff_series import Description, accessories, describe_series
 from napari_cmdnet.lazy import LazyArray
 from napari_cmdnet.threads import core_count
 
@@ -50,9 +51,9 @@ def open_tiff(path: Path) -> Slide:
         )
         for series, description in zip(file.tiff.series, descriptions, strict=True)
     ]
-    copies = [pictures[index] for index in smaller_copies(file)]
-    slide = Slide.of([picture for picture in pictures if picture not in copies])
-    return replace(slide, not_tissue=(*slide.not_tissue, *map(str, copies)))
+    left_out = [pictures[index] for index in accessories(file)]
+    slide = Slide.of([picture for picture in pictures if picture not in left_out])
+    return replace(slide, not_tissue=(*slide.not_tissue, *map(str, left_out)))
 
 
 def open_largest_series(path: Path) -> Image:
@@ -97,7 +98,7 @@ def _as_stored(
     return Image(
         levels,
         axes,
-        description.pixel_size,
+        plausible(description.pixel_size),
         tiff.filename,
         from_scanner,
         channel_names=description.channel_names,
@@ -183,7 +184,7 @@ def tiff_header(path: Path) -> Header:
         description = describe_series(tiff)[tiff.series.index(series)]
         return Header(
             page.shaped[2:4],
-            description.pixel_size,
+            plausible(description.pixel_size),
             is_misread and len(series) == 1 and len(tiff.series) == 1,
             "C" in series.axes and are_stains(description.channel_names),
         )

@@ -11,10 +11,11 @@ import tifffile
 from numpy.typing import NDArray
 from tifffile import RESUNIT
 
+from napari_cmdnet.geometry import Shape
 from napari_cmdnet.images import pixel_size
 from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.images.pyramids import true_shapes
 from napari_cmdnet.images.slide import NOT_TISSUE_NAME
-from napari_cmdnet.images.source import has_same_proportions
 from napari_cmdnet.images.tiff_levels import OpenFile, lazy_level
 
 _UNITS: dict[int, str] = {
@@ -23,6 +24,14 @@ _UNITS: dict[int, str] = {
     RESUNIT.MILLIMETER: "mm",
     RESUNIT.MICROMETER: "µm",
 }
+_DESCRIBED_SIZE = re.compile(
+    r"(?:\|\s*MPP\s*=\s*"  # Aperio's way, which many scanners and converters copy
+    r"|3dh_PixelSizeX\s*=\s*"  # 3DHISTECH
+    r"|\bResolution\s*=\s*(?=[\d.]+ ?um)"  # Huron
+    r"|\bPixelResolution=\""  # OptraSCAN
+    r"|<PixelSizeMicrons>\s*"  # Akoya
+    r")(\d*[.,]?\d+)"
+)
 _THUMBNAIL_SHAPE = (32, 32)
 _MOST_PIXELS_COMPARED = 1 << 25
 # Between the thumbnails of a picture and of its smaller copy. Two scenes stay far below it.
@@ -32,6 +41,7 @@ _COPY_CORRELATION = 0.9
 class Description(NamedTuple):
     name: str
     pixel_size: PixelSize | None
+    """However coarse it is."""
     channel_names: tuple[str, ...]
 
 
@@ -43,14 +53,30 @@ def describe_series(tiff: tifffile.TiffFile) -> list[Description]:
     if tiff.series[0].kind == "ome":
         listed = ElementTree.fromstring(tiff.ome_metadata or "").findall("{*}Image")
         images = [image for image in listed if image.find(".//{*}TiffData") is not None] + images
-    return [
-        Description(
-            _name(series),
-            _ome_pixel_size(image) or _pixel_size(tiff, series),
-            _channel_names(tiff, series, image),
-        )
-        for series, image in zip(tiff.series, images, strict=False)
-    ]
+    descriptions = []
+    for series, image in zip(tiff.series, images, strict=False):
+        sizes = [_described_size(series), _tagged_size(tiff, series)]
+        if series.kind == "qpi":
+            sizes.reverse()  # its text gives the scan's size, also on a binned or reduced page
+        size = _ome_pixel_size(image)
+        size = next(filter(pixel_size.plausible, (size, *sizes)), size)
+        descriptions.append(Description(_name(series), size, _channel_names(tiff, series, image)))
+    return _of_leica(tiff, descriptions) if tiff.series[0].kind == "scn" else descriptions
+
+
+def _of_leica(tiff: tifffile.TiffFile, descriptions: list[Description]) -> list[Description]:
+    """Each scan states its extent in nanometres, and the overview is the one of the whole glass."""
+    glass = ElementTree.fromstring(tiff.scn_metadata or "").findall("{*}collection")[0]
+    views = glass.findall("{*}image/{*}view")
+    corrected = []
+    for description, series, view in zip(descriptions, tiff.series, views, strict=True):
+        extent = [view.get(f"size{axis}", "0") for axis in "YX"]
+        is_overview = extent == [glass.get(f"size{axis}") for axis in "YX"]
+        sizes = np.divide([float(side) for side in extent], series.keyframe.shaped[2:4]).tolist()
+        size = pixel_size.in_microns(sizes, ["nm"] * 2)
+        name = "overview" if is_overview else description.name
+        corrected.append(description._replace(name=name, pixel_size=size))
+    return corrected
 
 
 def ome_file_names(path: Path) -> set[str]:
@@ -72,14 +98,20 @@ def _ome_pixel_size(image: ElementTree.Element | None) -> PixelSize | None:
     if image is None or (pixels := image.find("{*}Pixels")) is None:
         return None
     sizes = [float(pixels.get(f"PhysicalSize{axis}", 0)) for axis in "YX"]
-    return pixel_size.stated(sizes, [pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "YX"])
+    units = [pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "YX"]
+    return pixel_size.in_microns(sizes, units)
 
 
-def _pixel_size(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> PixelSize | None:
+def _described_size(series: tifffile.TiffPageSeries) -> PixelSize | None:
+    """From a scanner's free text, provided that it names only one size."""
     page = series.keyframe
-    # Many scanners and converters copy Aperio's description without the rest of its format.
-    if found := re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", page.description):
-        return pixel_size.stated([float(found[1].replace(",", "."))] * 2, ["µm"] * 2)
+    text = f"{page.description} {page.tags.valueof('XMP', '')!s}"
+    sizes = {float(found.replace(",", ".")) for found in _DESCRIBED_SIZE.findall(text)}
+    return pixel_size.stated([*sizes] * 2, ["µm"] * 2) if len(sizes) == 1 else None
+
+
+def _tagged_size(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> PixelSize | None:
+    page = series.keyframe
     counts = page.resolution[::-1]
     imagej = tiff.imagej_metadata or {}
     if imagej.get("unit", "inch") != "inch":
@@ -111,8 +143,8 @@ def _channel_names(
     return tuple(names[:count])
 
 
-def smaller_copies(file: OpenFile) -> list[int]:
-    """The indices of the series that only repeat another, as a thumbnail or a stray level."""
+def accessories(file: OpenFile) -> list[int]:
+    """The indices of the series that only accompany the largest, such as its thumbnail."""
     all_series = file.tiff.series
     if all_series[0].kind not in ("generic", "shaped", "uniform"):
         return []
@@ -120,30 +152,37 @@ def smaller_copies(file: OpenFile) -> list[int]:
     return [
         index
         for index, series in enumerate(all_series)
-        if series is not largest and _is_copy(file, series, largest)
+        if series is not largest and _is_accessory(file, series, largest)
     ]
 
 
-def _is_copy(
+def _is_accessory(
     file: OpenFile, series: tifffile.TiffPageSeries, largest: tifffile.TiffPageSeries
 ) -> bool:
     page, full = series.keyframe, largest.keyframe
     if page.is_reduced or page.is_subifd or page.is_mask:
         return True
+    if full.is_tiled and not page.is_tiled:
+        return True  # as scanners store the label and the overview
     if page.imagewidth >= full.imagewidth:
         return False
-    if not has_same_proportions(full.shaped[2:4], page.shaped[2:4]):
-        return False
     coarsest = series.levels[-1], largest.levels[-1]
+    pages = full, coarsest[0].keyframe
+    tiles = [(one.tilelength or 1, one.tilewidth or 1) for one in pages]
+    if not (unpadded := true_shapes([one.shaped[2:4] for one in pages], tiles)[1]):
+        return False
     if max(level.keyframe.size for level in coarsest) > _MOST_PIXELS_COMPARED:
         return not series.is_pyramidal
-    small, large = (_thumbnail(file, level) for level in coarsest)
+    small, large = _thumbnail(file, coarsest[0], unpadded), _thumbnail(file, coarsest[1])
     is_flat = not (small.std() and large.std())
-    return is_flat or np.corrcoef(small.ravel(), large.ravel())[0, 1] > _COPY_CORRELATION
+    return is_flat or bool(np.corrcoef(small.ravel(), large.ravel())[0, 1] > _COPY_CORRELATION)
 
 
-def _thumbnail(file: OpenFile, level: tifffile.TiffPageSeries) -> NDArray[np.float32]:
-    """The first plane's first channel, at a few pixels."""
-    key = tuple(slice(None) if axis in "YX" else 0 for axis in level.axes)
+def _thumbnail(
+    file: OpenFile, level: tifffile.TiffPageSeries, shape: Shape | None = None
+) -> NDArray[np.float32]:
+    """The first plane's first channel, or its corner of `shape`, at a few pixels."""
+    sides = dict(zip("YX", shape or level.keyframe.shaped[2:4], strict=True))
+    key = tuple(slice(sides[axis]) if axis in sides else 0 for axis in level.axes)
     plane = PIL.Image.fromarray(np.asarray(lazy_level(file, level)[key], np.float32))
     return np.asarray(plane.resize(_THUMBNAIL_SHAPE, PIL.Image.Resampling.BOX))

@@ -6,6 +6,7 @@ fluorescence, more than eight bits), and to decode Aperio's tiles, which it does
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import openslide
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.openslide_images import open_with_openslide
 from napari_cmdnet.images.slide import Scene, Slide
-from napari_cmdnet.images.tiff import open_largest_series, open_tiff
+from napari_cmdnet.images.tiff import open_largest_series, open_tiff, tiff_header
 
 # Their tiles overlap, and only OpenSlide stitches them.
 _STITCHED = ("ventana", "trestle")
@@ -32,17 +33,22 @@ def open_vendor_tiff(path: Path, vendor: str) -> Slide:
     if vendor == "leica" or len(slide.scenes) > 1:
         return slide
     image = slide.scenes[0].open()
+    if image.pixel_size is None:
+        image = replace(image, pixel_size=tiff_header(path).pixel_size)
+    return replace(slide, scenes=(Scene.of(_best_reading(image, path, vendor)),))
+
+
+def _best_reading(described: Image, path: Path, vendor: str) -> Image:
+    """The image as OpenSlide describes it, or tifffile's if that holds more."""
     if vendor in ("aperio", "hamamatsu"):
         stored = open_largest_series(path)
         if stored.stack_shape or stored.levels[0].dtype != np.uint8 or "C" in stored.axes:
-            image = replace(stored, pixel_size=image.pixel_size or stored.pixel_size)
-            return replace(slide, scenes=(Scene.of(image),))
+            return replace(stored, pixel_size=described.pixel_size)
         if vendor == "aperio":
-            image = _with_faster_levels(image, stored)
-            if list(map(id, image.levels)) == list(map(id, stored.levels)):
-                return replace(slide, scenes=(Scene.of(image),))
-    image = replace(image, earlier=lambda: open_largest_series(path))
-    return replace(slide, scenes=(Scene.of(image),))
+            described = _with_faster_levels(described, stored)
+            if list(map(id, described.levels)) == list(map(id, stored.levels)):
+                return described
+    return replace(described, earlier=partial(open_largest_series, path))
 
 
 def _with_faster_levels(image: Image, stored: Image) -> Image:

@@ -32,7 +32,7 @@ def open_zarr(path: Path) -> Slide:
     pictures = []
     for folder, group in _images_under(path):
         name = series_names.get(folder.name) or _metadata(group)["multiscales"][0].get("name")
-        pictures.append(Scene.of(_image_of(group), str(name or folder.name)))
+        pictures.append(_scene_of(group, str(name or folder.name)))
     if not pictures:
         raise InputError(f"{path} holds no OME-Zarr image: it has no 'multiscales' entry.")
     return Slide.of(pictures)
@@ -64,7 +64,7 @@ def _series_names(store: Path) -> dict[str, str | None]:
     return {str(index): image.get("Name") for index, image in enumerate(images)}
 
 
-def _image_of(group: Any) -> Image:
+def _scene_of(group: Any, name: str) -> Scene:
     metadata = _metadata(group)
     multiscale = metadata["multiscales"][0]
     levels = [group[dataset["path"]] for dataset in multiscale["datasets"]]
@@ -73,14 +73,14 @@ def _image_of(group: Any) -> Image:
     plane = [letters.index(letter) for letter in "YX"]
     scales = [_scale(dataset, len(axes))[plane] for dataset in multiscale["datasets"]]
     sizes = _scale(multiscale, len(axes))[plane] * scales[0]
-    size = pixel_size.stated(sizes.tolist(), [axes[axis].get("unit") for axis in plane])
-    image = Image(levels, letters, size)
+    size = pixel_size.in_microns(sizes.tolist(), [axes[axis].get("unit") for axis in plane])
+    image = Image(levels, letters, pixel_size.plausible(size))
     if "C" in letters:
         channels = metadata.get("omero", {}).get("channels", ())
         image = replace(image, channel_names=tuple(str(c.get("label", "")) for c in channels))
     chunks = [(level.chunks[plane[0]], level.chunks[plane[1]]) for level in levels]
     downsamples = [scale[1] / scales[0][1] if scales[0][1] else None for scale in scales]
-    return without_padding(image, chunks, downsamples)
+    return replace(Scene.of(without_padding(image, chunks, downsamples), name), pixel_size=size)
 
 
 def _axes(multiscale: Any) -> list[dict[str, str]]:

@@ -49,15 +49,18 @@ class FolderPanel(Fold):
 
         def work(task: Task) -> Any:
             from napari_cmdnet import batch
-            from napari_cmdnet.storage.folders import find_images
+            from napari_cmdnet.storage.folders import list_images
 
             request = batch.Request(out, model.reference, labelling, settings, size)
             statuses: Counter[str] = Counter()
-            items = batch.plan(find_images([images]), request)
+            listing = list_images([images])
+            for left_out in listing.left_out:
+                task.post(self.log.appendPlainText, str(left_out))
+            items = batch.plan(listing.slides, request)
             for outcome in batch.run_batch(items, request, task.monitor):
                 statuses[outcome.status] += 1
                 task.post(self.log.appendPlainText, str(outcome))
-            return batch.summary(statuses), statuses["failed"] > 0
+            return batch.summary(statuses, len(listing.left_out)), statuses["failed"] > 0
 
         self.log.clear()
         self.log.show()
