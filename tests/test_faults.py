@@ -120,6 +120,8 @@ def test_new_weights_under_an_old_name_reuse_nothing(run, image, tmp_path, is_fi
     next(network.parameters()).data.neg_()
     save_model(network, model.card, path)
     assert "1 done" in run("--model", path, "--format", "zarr")[1]
+    if is_finished:  # the first weights' result keeps its name
+        (out,) = out.parent.glob("a_nuclei_*.ome.zarr")
     expected = segment(image, path).probability
     np.testing.assert_array_equal(open_result(out).probability[...], expected)
 

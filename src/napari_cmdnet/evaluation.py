@@ -15,6 +15,7 @@ from napari_cmdnet.images.image import as_image
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.segmenting import segment
 from napari_cmdnet.models.model import DEFAULT_MODEL, Model
+from napari_cmdnet.storage.folders import left_out_beside
 from napari_cmdnet.storage.label_images import read_label_image
 from napari_cmdnet.storage.splits import scoring_pairs
 
@@ -32,13 +33,14 @@ class Errors(NamedTuple):
     """In pixels; None if there is no object."""
     true_median_area: float | None
     median_area_error: float | None
-    """As a share of the true median."""
+    """As a share of the true median: -1 if nothing is found, None if there is nothing to find."""
 
     @classmethod
     def of(cls, matching: Matching) -> "Errors":
         sides = matching.predicted.areas.tolist(), matching.truth.areas.tolist()
         found, true = (float(median(areas)) if areas else None for areas in sides)
-        return cls(len(sides[0]) - len(sides[1]), found, true, found and true and found / true - 1)
+        area_error = None if true is None else (found or 0) / true - 1
+        return cls(len(sides[0]) - len(sides[1]), found, true, area_error)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Evaluation:
 
     images: dict[str, Scores]
     errors: dict[str, Errors] = field(default_factory=dict)
+    left_out: tuple[str, ...] = ()
+    """Sentences that name the images without an annotation, and the reverse."""
 
     @property
     def pooled(self) -> Scores:
@@ -86,6 +90,7 @@ class Evaluation:
             "mean_per_image": {name: self.mean(name) for name in OBJECT_MEASURES},
             "mean_absolute_error": {name: self.mean_error(name) for name in ERRORS},
             "mean_error": {name: self.mean_error(name, absolute=False) for name in ERRORS},
+            "left_out": list(self.left_out),
             "images": [
                 {
                     "image": image,
@@ -121,7 +126,7 @@ def evaluate(
             wait(list(scoring.values())[-2:-1])  # so that labels do not pile up in memory
             scoring[path.name] = scorer.submit(_judged, labels[...].reshape(truth.shape), truth)
     scores, errors = ({name: f.result()[at] for name, f in scoring.items()} for at in (0, 1))
-    return Evaluation(scores, errors)
+    return Evaluation(scores, errors, tuple(left_out_beside(pairs)))
 
 
 def _judged(labels: Any, truth: Any) -> tuple[Any, Any]:

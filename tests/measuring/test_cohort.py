@@ -176,7 +176,7 @@ def test_evaluate_reports_errors_in_count_and_median_area(capsys, images):
     [
         ("{", "not valid GeoJSON"),
         (json.dumps(feature([(900, 900, 950, 950)])), "outside the image"),
-        ('{"cmdnet_regions": 2, "features": []}', "newer"),
+        ('{"cmdnet_regions": 99, "features": []}', "newer"),
     ],
 )
 def test_bad_regions_are_refused(images, text, cause):

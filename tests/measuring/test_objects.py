@@ -189,4 +189,4 @@ def test_each_kind_of_mistake_is_marked_and_the_errors_are_signed():
     cut_in_two = Matching(truth, truth, inside=np.arange(16)[None] != 6)
     assert set(mistakes(cut_in_two).counts.values()) == {0}
     assert Errors.of(Matching(found * (found == 1), truth)) == (-4, 4, 2, 1)
-    assert Errors.of(Matching(0 * found, truth)) == (-5, None, 2, None)
+    assert Errors.of(Matching(0 * found, truth)) == (-5, None, 2, -1)

@@ -73,7 +73,7 @@ def test_results_name_no_folder_above_them_and_move_with_their_images(source, tm
     provenance = provenance_of(source, SHAPE).changed(notes=notes)
     with zarr_result.producing(study / "out/a.ome.zarr", provenance, None) as result:
         result.count = 0
-    labels = replace(label_set(discs(SHAPE)), provenance=provenance, tells_image_path=True)
+    labels = replace(label_set(discs(SHAPE)), provenance=provenance, is_result=True)
     write_label_tiff(study / "out/a.tif", labels)
     for path in filter(Path.is_file, study.rglob("*")):
         assert b"Secret" not in path.read_bytes()

@@ -1,10 +1,10 @@
-"""Name a batch's outputs so that neither another image's result nor a user's file is replaced."""
+"""Name a batch's outputs so that no other image's or model's result, nor a user's file, is lost."""
 
 import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,10 +14,14 @@ from napari_cmdnet.errors import StorageError
 from napari_cmdnet.files import writing
 from napari_cmdnet.images.formats import stem_of
 from napari_cmdnet.storage.folders import folded
+from napari_cmdnet.storage.provenance import Provenance
 
 # Of the 255 bytes that a name may have, these leave room for every hash and ending.
-_STEM_BYTES = 200
+_STEM_BYTES, _STEM_BYTES_BEFORE_MODEL = 200, 170
 _WAIT_SECONDS = 0.2
+
+Owners = list[Provenance | None]
+"""The runs whose outputs have a name; None for a file that is no output of a batch."""
 
 
 def stems_for(paths: list[Path]) -> list[tuple[str, ...]]:
@@ -31,25 +35,50 @@ def _stems(path: Path) -> list[str]:
     stem = stem_of(path)
     kind = re.sub(r"\W", "_", path.name.removeprefix(stem))
     place = hashlib.sha256(bytes(path.resolve())).hexdigest()[:8]
-    while len(os.fsencode(stem)) > _STEM_BYTES:
+    stem = _shortened(stem, _STEM_BYTES)
+    return list(dict.fromkeys([stem, f"{stem}{kind}", f"{stem}_{place}"]))  # a folder has no kind
+
+
+def _shortened(stem: str, most_bytes: int) -> str:
+    while len(os.fsencode(stem)) > most_bytes:
         stem = stem[:-1]
-    return [stem, f"{stem}{kind}", f"{stem}_{place}"]
-
-
-def free_stem(stems: list[str], identity: str, owners: Callable[[str], set[str | None]]) -> str:
-    """The name under which this image's outputs already are, or else the first that is unused.
-
-    `owners` gives the identities of the images whose results have a name; None for another file.
-    """
-    found = {stem: owners(stem) for stem in stems}
-    for wanted in ({identity}, set()):
-        for stem in stems:
-            if found[stem] == wanted:
-                return stem
-    stem = f"{stems[-1]}_{identity[:8]}"
-    if owners(stem) - {identity}:
-        raise StorageError("Other files in the folder have every name for this image's result.")
     return stem
+
+
+def free_stem(stems: Sequence[str], run: Provenance, owners_of: Callable[[str], Owners]) -> str:
+    """The name that this image's outputs by this model already have, or else an unused one.
+
+    If another model's result has the image's name, the new name is that with this model's tag.
+    """
+
+    def tagged(stem: str) -> str:
+        return f"{_shortened(stem, _STEM_BYTES_BEFORE_MODEL)}_{run.model_tag}"
+
+    def is_of_image(owner: Provenance | None) -> bool:
+        return owner is not None and owner.image_identity == run.image_identity
+
+    def is_own(owner: Provenance | None) -> bool:
+        return owner is not None and is_of_image(owner) and is_same_model(owner, run)
+
+    plain = [*stems, f"{stems[-1]}_{run.image_identity[:8]}"]
+    owners = {stem: owners_of(stem) for stem in [*plain, *map(tagged, plain)]}
+    for stem, found in owners.items():
+        if found and all(map(is_own, found)):
+            return stem
+    of_other_models = [
+        stem for stem in plain if owners[stem] and all(map(is_of_image, owners[stem]))
+    ]
+    for stem in [*map(tagged, of_other_models), *owners]:
+        if not owners[stem]:
+            return stem
+    raise StorageError("Other files in the folder have every name for this image's result.")
+
+
+def is_same_model(earlier: Provenance, run: Provenance) -> bool:
+    """By the weights. A result that has lost files no longer vouches for its own."""
+    if earlier.model_sha256:
+        return earlier.model_sha256 == run.model_sha256
+    return earlier.model == run.model
 
 
 @contextmanager

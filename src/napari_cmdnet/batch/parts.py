@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from napari_cmdnet import exports
-from napari_cmdnet.analysis.overview import Overview
-from napari_cmdnet.batch.names import claiming, free_stem
+from napari_cmdnet.analysis.overview import TISSUE_VERSION, Overview
+from napari_cmdnet.batch import earlier
+from napari_cmdnet.batch.names import Owners, claiming, free_stem, is_same_model
 from napari_cmdnet.batch.planning import FORMATS, Item, Request
+from napari_cmdnet.images.formats import SCENE_ENDING
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.monitor import Monitor
@@ -17,6 +20,16 @@ from napari_cmdnet.storage import zarr_result
 from napari_cmdnet.storage.locations import result_path
 from napari_cmdnet.storage.notes import PackedMask
 from napari_cmdnet.storage.provenance import Provenance
+
+_IN_QUPATHS_COORDINATES = ("geojson", "roi")
+
+
+class Made(NamedTuple):
+    count: int | None
+    """Of objects; None if there was nothing to do."""
+    outputs: list[Path]
+    remarks: list[str]
+    """What became of earlier results, in words."""
 
 
 @dataclass(frozen=True)
@@ -34,24 +47,36 @@ class Part:
             return self.job.provenance.changed(image_identity=self.image.identity)
         return self.job.provenance
 
-    def make(self, monitor: Monitor) -> tuple[int | None, list[Path]]:
-        """The number of objects, or None if there was nothing to do, and the outputs."""
-        outputs = self._outputs()
-        if not self._missing(outputs):
-            return None, list(outputs.values())
+    def make(self, monitor: Monitor) -> Made:
+        stem = self._stem()
+        if not self._to_write(self._existing(stem)):
+            return Made(None, self._paths(stem, self.formats), [])
         with claiming(self.request.out, self.item.path, monitor.check):
-            outputs = self._outputs()  # another run may have been first
-            missing = self._missing(outputs)
-            count = self._segment(outputs, missing, monitor) if missing else None
-        return count, list(outputs.values())
+            stem = self._stem()  # another run may have been first
+            existing = self._existing(stem)
+            if not (to_write := self._to_write(existing)):
+                return Made(None, self._paths(stem, self.formats), [])
+            remarks = self._remarks(existing) + self._set_outdated_aside(stem)
+            count = self._segment(stem, to_write, existing, monitor)
+        return Made(count, self._paths(stem, (*self.formats, *to_write)), remarks)
 
-    def _segment(self, outputs: dict[str, Path], missing: list[str], monitor: Monitor) -> int:
+    def _segment(
+        self,
+        stem: str,
+        to_write: list[str],
+        existing: dict[str, Provenance | None],
+        monitor: Monitor,
+    ) -> int:
         from napari_cmdnet.inference import segmenting  # torch, only if there is work
 
-        job, image, out = self.job, self.image, outputs.get("zarr")
+        job, image = self.job, self.image
+        has_zarr = "zarr" in self.formats or existing.get("zarr")
+        out = earlier.output_path(self.request.out, stem, "zarr") if has_zarr else None
         if self.plane is not None or math.prod(image.stack_shape) == 1:
             tissue = PackedMask.of(Overview(job.source).tissue())
-            job = replace(job, notes=job.notes.changed(tissue=tissue))
+            job = replace(
+                job, notes=job.notes.changed(tissue=tissue, tissue_version=TISSUE_VERSION)
+            )
         result: exports.Result
         if self.plane is None:
             result = segmenting.segment_image(image, job, monitor, out)
@@ -60,40 +85,88 @@ class Part:
         else:
             path = out or result_path(job.provenance)
             result = segmenting.segment_to_disk(job, path, monitor, image.is_slide)
-        for name in missing:
+        for name in to_write:
             if write := FORMATS[name].write:
-                notes = job.notes.changed(columns=self._columns(name))
-                write(outputs[name], result, self.provenance.changed(notes=notes))
+                notes = job.provenance.notes.changed(
+                    columns=self._columns(name, existing.get(name))
+                )
+                path = earlier.output_path(self.request.out, stem, name)
+                write(path, result, self.provenance.changed(notes=notes))
         return result.count
 
-    def _columns(self, name: str) -> dict[str, str]:
-        """No patient's name goes into a picture."""
+    def _columns(self, name: str, before: Provenance | None) -> dict[str, str]:
+        """No patient's name goes into a picture. A table that is only refreshed keeps its own."""
+        if before and name not in self.formats:
+            return before.notes.columns
         return self.item.row.columns if self.item.row and name == "csv" else {}
 
-    def _outputs(self) -> dict[str, Path]:
-        ending = "" if self.plane is None else PLANE_ENDING.format(self.plane)
-        stems = [stem + ending for stem in self.item.stems]
-        stem = free_stem(stems, self.provenance.image_identity, self._owners)
-        return {name: self.request.out / (stem + FORMATS[name].ending) for name in self.formats}
+    def _paths(self, stem: str, formats: tuple[str, ...]) -> list[Path]:
+        out = self.request.out
+        return [earlier.output_path(out, stem, name) for name in dict.fromkeys(formats)]
 
-    def _missing(self, outputs: dict[str, Path]) -> list[str]:
-        def is_current(name: str, path: Path) -> bool:
-            earlier = FORMATS[name].provenance(path) if path.exists() else None
-            wanted = self.provenance.digest, self._columns(name)
-            return earlier is not None and (earlier.digest, earlier.notes.columns) == wanted
+    @property
+    def _ending(self) -> str:
+        scene = "" if self.image.scene is None else SCENE_ENDING.format(self.image.scene)
+        return scene if self.plane is None else scene + PLANE_ENDING.format(self.plane)
 
-        return [name for name, path in outputs.items() if not is_current(name, path)]
+    def _stem(self) -> str:
+        ending = self._ending
+        stem = free_stem(self.item.stems, self.provenance, lambda stem: self._owners(stem + ending))
+        return stem + ending
 
-    def _owners(self, stem: str) -> set[str | None]:
+    def _existing(self, stem: str) -> dict[str, Provenance | None]:
+        """The outputs of this name, but for those of pixels that the file no longer has."""
+        outputs = earlier.outputs_named(self.request.out, stem)
+        outdated = earlier.outdated(outputs, self.provenance)
+        return {name: before for name, before in outputs.items() if name not in outdated}
+
+    def _owners(self, stem: str) -> Owners:
         """A user's file, such as regions beside the image, matters only if it would be replaced."""
-        owners: set[str | None] = set()
-        for name, kind in FORMATS.items():
-            if (path := self.request.out / (stem + kind.ending)).exists():
-                if earlier := kind.provenance(path):
-                    owners.add(earlier.image_identity)
-                elif name in self.formats:
-                    owners.add(None)
-        unfinished = zarr_result.partial_of(self.request.out / (stem + zarr_result.SUFFIX))
+        existing = self._existing(stem)
+        owners = [before for name, before in existing.items() if before or name in self.formats]
+        unfinished = zarr_result.partial_of(earlier.output_path(self.request.out, stem, "zarr"))
         if zarr_result.is_result(unfinished):
-            owners.add(zarr_result.ZarrResult(unfinished).provenance.image_identity)
+            begun = zarr_result.ZarrResult(unfinished).provenance
+            is_given_up = (
+                begun.image_identity == self.provenance.image_identity
+                and not is_same_model(begun, self.provenance)
+            ) or earlier.outdated({"zarr": begun}, self.provenance)
+            if not is_given_up:
+                owners.append(begun)
         return owners
+
+    def _to_write(self, existing: dict[str, Provenance | None]) -> list[str]:
+        """The formats that are asked for, and any others of this name that would be left stale."""
+        run = self.provenance
+
+        def is_current(name: str) -> bool:
+            if (before := existing.get(name)) is None or before.digest != run.digest:
+                return False
+            if name in _IN_QUPATHS_COORDINATES and before.notes.bounds != run.notes.bounds:
+                return False
+            return before.notes.columns == self._columns(name, before)
+
+        ours = [name for name, before in existing.items() if before]
+        return [name for name in dict.fromkeys([*self.formats, *ours]) if not is_current(name)]
+
+    def _remarks(self, existing: dict[str, Provenance | None]) -> list[str]:
+        run = self.provenance
+        if any(before and before.digest != run.digest for before in existing.values()):
+            return ["It replaces this model's earlier result."]
+        others = [
+            before.model_in_words
+            for stem in self.item.stems
+            for before in earlier.outputs_named(self.request.out, stem + self._ending).values()
+            if before and before.image_identity == run.image_identity
+            if not is_same_model(before, run)
+        ]
+        return [f"The result of the model {others[0]} is kept."] if others else []
+
+    def _set_outdated_aside(self, stem: str) -> list[str]:
+        out = self.request.out
+        outdated = earlier.outdated(earlier.outputs_named(out, stem), self.provenance)
+        for name, before in outdated.items():
+            earlier.set_aside(earlier.output_path(out, stem, name), before)
+        if not outdated:
+            return []
+        return [f"The image has changed, so its earlier result was moved to {earlier.OUTDATED}/."]

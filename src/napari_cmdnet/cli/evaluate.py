@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,8 @@ def evaluate(
     settings = {"device": device, "tta": tta, "precision": precision, "channel": channel}
     with progress_bar("Evaluating") as monitor:
         result = evaluation.evaluate(folder, model, pixel_size, monitor=monitor, **settings)
+    for sentence in result.left_out:
+        print("Warning:", plain(sentence), file=sys.stderr)
     if as_json:
         print(json.dumps(result.as_dict(), indent=2))
         return

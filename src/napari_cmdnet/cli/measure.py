@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from napari_cmdnet.cli.progress import progress_bar
+from napari_cmdnet.cli.streams import plain
 
 
 def measure(
@@ -30,7 +31,18 @@ def measure(
     regions: Annotated[
         bool, Option(help="Keep to the regions drawn in napari or in a GeoJSON beside each image.")
     ] = True,
+    model: Annotated[
+        str | None,
+        Option(
+            "--model",
+            metavar="NAME|SHA256",
+            help="Only this model's results. Default: the newest of each image and kind of object.",
+        ),
+    ] = None,
     quality: Annotated[bool, Option(help="Check each image, and write quality.html.")] = True,
+    paths: Annotated[
+        bool, Option("--paths", help="Put each image's whole path into the tables.")
+    ] = False,
 ) -> None:
     """Write tables of glands and images, and a quality page."""
     from napari_cmdnet.images.pixel_size import given
@@ -40,12 +52,16 @@ def measure(
 
     size = None if pixel_size is None else given(pixel_size)
     sheet = read_manifest(manifest) if manifest else None
-    cohort = Cohort.at(source, project, images, regions)
+    cohort = Cohort.at(source, project, images, regions, model)
     with progress_bar("Measuring") as monitor:
-        report = write_report(cohort, out, sheet, size, quality, monitor, print)
+        report = write_report(cohort, out, sheet, size, quality, monitor, _say, paths)
     for word, lines in (("Warning:", report.warnings), ("FAILED.", report.failures)):
         for line in lines:
-            print(word, line, file=sys.stderr)
+            print(word, plain(line), file=sys.stderr)
     print(report)
     if report.failures:
         raise Exit(1)
+
+
+def _say(line: str) -> None:
+    print(plain(line))

@@ -56,7 +56,7 @@ def segment(
     from napari_cmdnet.images.pixel_size import given
     from napari_cmdnet.inference.job import Settings
     from napari_cmdnet.models.model import load_model
-    from napari_cmdnet.storage.folders import find_images
+    from napari_cmdnet.storage.folders import list_images
     from napari_cmdnet.storage.manifest import read_manifest
 
     loaded = load_model(model)
@@ -75,7 +75,10 @@ def segment(
         tuple(formats or ()),
         regions,
     )
-    images, sheet = find_images(paths), read_manifest(manifest) if manifest else None
+    listing, sheet = list_images(paths), read_manifest(manifest) if manifest else None
+    images = listing.slides
+    for left_out in listing.left_out:
+        print(f"Warning: {plain(left_out)}", file=sys.stderr)
     for warning in sheet.mismatches([image.absolute() for image in images]) if sheet else ():
         print(f"Warning: {warning}", file=sys.stderr)
     items = batch.plan(images, request, sheet)
@@ -89,6 +92,6 @@ def segment(
             counts[outcome.status] += 1
             stream = sys.stderr if outcome.status == "failed" else sys.stdout
             print(plain(outcome), file=stream, flush=True)
-    print(batch.summary(counts))
+    print(batch.summary(counts, len(listing.left_out)))
     if counts["failed"]:
         raise Exit(1)

@@ -43,8 +43,7 @@ def write_csv(path: Path, result: Result, provenance: Provenance) -> None:
     from napari_cmdnet.measuring.tables import objects_table
 
     table = objects_table([PlaneRows.of(measured) for measured in _measured(result, provenance)])
-    stored = provenance.seen_from(path)
-    table["image_path"] = stored.notes.image_path or ""
+    stored = provenance.seen_from(None)  # a table is for sharing, so it names no folder
     record = stored.model_dump_json(exclude={"notes": {"regions", "tissue", "values"}})
     cells = [record, *[""] * len(table)][: len(table)]
     write_table(path, table.assign(**{_RECORD + ("" if cells else record): cells}))

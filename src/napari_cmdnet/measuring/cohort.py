@@ -1,45 +1,26 @@
-"""Find what there is to measure in a project or a folder of results. Each is opened in its turn."""
+"""What there is to measure in a project or a folder of results. Each is opened in its turn."""
 
-import json
-from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from napari_cmdnet.analysis.tiles import TILE
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.editing.saver import wait_for_saves
-from napari_cmdnet.errors import CmdnetError, InputError, StorageError
-from napari_cmdnet.geometry import Box, Shape
-from napari_cmdnet.images.image import Image, as_image
+from napari_cmdnet.errors import InputError
 from napari_cmdnet.imports import import_labels
 from napari_cmdnet.inference.segmentation import open_result
+from napari_cmdnet.measuring import image_search, selection
 from napari_cmdnet.measuring.corrected import with_corrections
+from napari_cmdnet.measuring.image_search import Found, Lost
+from napari_cmdnet.measuring.members import Inventory, Member
 from napari_cmdnet.measuring.specimen import Specimen
-from napari_cmdnet.storage import region_files, zarr_result
+from napari_cmdnet.storage import region_files
+from napari_cmdnet.storage.entered_sizes import entered_pixel_size
 from napari_cmdnet.storage.folders import results_in
 from napari_cmdnet.storage.label_images import read_values
-from napari_cmdnet.storage.label_set import export_record
-from napari_cmdnet.storage.label_tiff import tiff_record
-from napari_cmdnet.storage.project import SUBJECT, Project, Subject, is_project, read_record
-from napari_cmdnet.storage.provenance import KEY, Provenance, parse_provenance
-
-_DAMAGED = "{} is damaged, or was saved by another program."
-
-
-class Member(NamedTuple):
-    image: Path
-    """Where the image was, or only its name."""
-    identity: str
-    objects: str
-    place: Path
-    open: Callable[[], list[Specimen]]
-    is_small: bool = False
-    """Whether several such fit in memory at once."""
+from napari_cmdnet.storage.project import Project, is_project
 
 
 @dataclass
@@ -51,8 +32,12 @@ class Cohort:
     """Where the images are now, if they have moved."""
     read_regions: bool = True
     members: list[Member] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    """A sentence for each result that is not measured. Opening members may add to it."""
     warnings: list[str] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
+    """Doubts about those that are measured. Opening members may add to it."""
+    failures: list[tuple[str, str]] = field(default_factory=list)
+    """The name of each file that cannot be read, and the reason."""
 
     @classmethod
     def at(
@@ -61,8 +46,12 @@ class Cohort:
         project: Path | None = None,
         images: Path | None = None,
         read_regions: bool = True,
+        model: str | None = None,
     ) -> "Cohort":
-        """A project, a folder of results, or one result."""
+        """List a project, a folder of results, or one result.
+
+        `model` keeps to the results of one model, by its name or the start of its SHA-256.
+        """
         path = path.expanduser().absolute()
         for folder in (path, project, images):
             if folder and not folder.expanduser().exists():
@@ -71,156 +60,111 @@ class Cohort:
         in_project = is_project(path) or (not results_in(path) and (path / "results").is_dir())
         chosen = Project.at(path if in_project else project)
         cohort = cls(path, chosen, images and images.expanduser(), read_regions)
+        stored = Inventory()
         if in_project:
-            cohort._keep([*cohort._corrected(), *cohort._results(path / "results")], by_name=False)
-        else:
-            cohort._keep(list(cohort._results(path)), by_name=True)
+            stored.add_corrections(chosen)
+        stored.add_results(path / "results" if in_project else path, in_project)
+        members = stored.members if model is None else _by_model(stored.members, model)
+        members, left_out = selection.once_each(members, cohort._search)
+        cohort.members = sorted(members, key=_order)
+        cohort.left_out, cohort.failures = stored.left_out + left_out, stored.failures
+        cohort.warnings = selection.several_label_sets(cohort.members)
         if not cohort.members and not cohort.failures:
             raise InputError(
                 f"There is nothing to measure in {path}. Give a project with corrections, or a "
                 f"folder that `cmdnet segment` has filled with TIFF or Zarr results. "
-                + " ".join(cohort.warnings)
+                + " ".join(cohort.left_out)
             )
         return cohort
 
-    def _keep(self, members: list[Member], by_name: bool) -> None:
-        """Only the first for each image, so that none is counted twice."""
-        kept: dict[tuple[str, ...], Member] = {}
-        for member in members:
-            key = member.identity, member.objects, member.image.name * by_name
-            first = kept.setdefault(key, member)
-            if first is not member and by_name:
-                self.warnings.append(
-                    f"{member.image.name} has several results. {first.place.name} is measured, "
-                    f"and not {member.place.name}."
-                )
-        self.members = sorted(kept.values(), key=_order)
-
-    def _corrected(self) -> Iterator[Member]:
-        for folder in self.project.corrected():
-            try:
-                subject = read_record(Subject, folder / SUBJECT)
-            except CmdnetError as error:
-                self.failures.append(str(error))
-                continue
-            opener = partial(self._open_corrected, folder)
-            image = _path_of(subject.name, subject.path)
-            yield Member(
-                image, subject.identity, subject.objects, folder, opener, _is_small(subject.shape)
-            )
-
-    def _results(self, folder: Path) -> Iterator[Member]:
-        """The latest first but, in a project, whole slides before parts of them."""
-        found = []
-        self.failures += map(_DAMAGED.format, _without_record(folder))
-        for path in results_in(folder):
-            try:
-                if provenance := self._provenance(path):
-                    is_part = folder != self.path and provenance.regions is not None
-                    found.append((is_part, -path.stat().st_mtime_ns, path, provenance))
-            except CmdnetError as error:
-                self.failures.append(str(error))
-        runs: dict[tuple[str, str], Path] = {}
-        for *_, path, run in sorted(found):
-            if runs.setdefault((run.digest, run.image), path) == path:  # not its other format
-                image = _path_of(run.image, run.notes.image_path)
-                opener = partial(self._open_result, path, run)
-                yield Member(
-                    image, run.image_identity, run.objects, path, opener, _is_small(run.image_shape)
-                )
-
-    def _provenance(self, path: Path) -> Provenance | None:
-        if path.suffix == zarr_result.PARTIAL:
-            self.warnings.append(f"{path.name} is unfinished. Segment again to resume it.")
-        elif path.is_dir():
-            return open_result(path).provenance
-        elif not export_record(record := tiff_record(path), path):
-            raise StorageError(_DAMAGED.format(path))
-        elif KEY in record:
-            return parse_provenance(record[KEY], path)
+    def open(self, member: Member) -> list[Specimen]:
+        """Its planes with their image, regions and corrections; none if the image has changed."""
+        found = self._search(member)
+        if found is Lost.CHANGED and member.place != self.path:
+            self.left_out.append(selection.has_changed(member))
+            return []
+        self.warnings += _doubts(member, found)
+        if member.is_corrections:
+            specimens = [Specimen.of_state(Corrections.open(member.place, read_only=True))]
+        elif member.place.is_dir():
+            specimens = Specimen.of_result(open_result(member.place))
         else:
-            self.warnings.append(f"{path.name} is left out: it does not say which image it is of.")
-        return None
+            specimens = _of_tiff(member)
+        specimens = [self._placed(specimen, member, found) for specimen in specimens]
+        if member.is_corrections:
+            return specimens
+        return [with_corrections(specimen, self.project) for specimen in specimens]
 
-    def _open_corrected(self, folder: Path) -> list[Specimen]:
-        specimen = Specimen.of_state(Corrections.open(folder, read_only=True))
-        return self._on_image([specimen])
+    def _search(self, member: Member) -> Found | Lost:
+        folders = [folder for folder in (self.images, self.path, self.path.parent) if folder]
+        return image_search.search(member, folders)
 
-    def _open_result(self, path: Path, provenance: Provenance) -> list[Specimen]:
-        specimens = (
-            Specimen.of_result(open_result(path)) if path.is_dir() else _of_tiff(path, provenance)
-        )
-        return [with_corrections(one, self.project) for one in self._on_image(specimens)]
-
-    def _on_image(self, specimens: list[Specimen]) -> list[Specimen]:
-        """With the image, if it can be found, and with its regions as they are now."""
-        first = specimens[0]
-        path, image, plane = self._image(first, is_stack=len(specimens) > 1)
-        if plane != first.plane:
-            specimens = [first := replace(first, plane=plane)]
-        identity = image.identity if image and first.plane else first.identity
+    def _placed(self, specimen: Specimen, member: Member, found: Found | Lost) -> Specimen:
+        """With the image, if it was found, and with its regions as they are now."""
+        specimen = replace(specimen, name=member.file_name, label_set=member.label_set)
+        path, identity = None, member.identity
+        if isinstance(found, Found):
+            path, image, plane = found.path, found.image, found.plane or specimen.plane
+            source = image.plane(plane or (0,) * len(image.stack_shape))
+            specimen = replace(specimen, plane=plane, source=source, path=path)
+            if not member.has_path and path.is_file():
+                specimen = replace(specimen, name=path.name)
+            identity = image.identity if plane else identity
+        if self.project.path == self.path and not member.is_corrections:
+            specimen = specimen.sized(entered_pixel_size(self.project, identity), "given")
+        if not self.read_regions:
+            return replace(specimen, regions=())
         drawn = region_files.path_in_project(self.project.path, identity)
-        placed = []
-        for specimen in specimens:
-            source = image.plane(specimen.plane or (0,) * len(image.stack_shape)) if image else None
-            regions: region_files.Regions = ()
-            if self.read_regions:
-                regions, file = region_files.regions_of(path, specimen.image_shape, drawn)
-                regions = regions if file else specimen.regions
-            placed.append(
-                replace(specimen, source=source, path=path or first.path, regions=regions)
-            )
-        return placed
-
-    def _image(
-        self, specimen: Specimen, is_stack: bool
-    ) -> tuple[Path | None, Image | None, tuple[int, ...]]:
-        """A file of the right name counts only if it has the same pixels, or a plane of them."""
-        folders = filter(None, (self.images, self.path, self.path.parent))
-        for path in filter(None, (specimen.path, *(folder / specimen.name for folder in folders))):
-            with suppress(CmdnetError, OSError, ValueError, IndexError):
-                image = as_image(path, channel=specimen.notes.channel)
-                if not is_stack and len(specimen.plane) == len(image.stack_shape):
-                    if image.plane(specimen.plane).identity == specimen.identity:
-                        return path, image, specimen.plane
-                elif image.identity == specimen.identity:
-                    return path, image, specimen.plane
-                elif not is_stack:  # a plane of a slide has a result of its own
-                    for plane in np.ndindex(image.stack_shape):
-                        if image.plane(plane).identity == specimen.identity:
-                            return path, image, plane
-        return None, None, specimen.plane
+        regions, file = region_files.regions_of(
+            path, specimen.image_shape, drawn, specimen.bounds, specimen.scene
+        )
+        return replace(specimen, regions=regions) if file else specimen
 
 
-def _without_record(folder: Path) -> Iterator[Path]:
-    """Results that can only be known by their folders, since they have lost their metadata."""
-    for path in (folder, *folder.glob("[!.]*.[zZ][aA][rR][rR]")):
-        if (path / "labels/objects/0/c").is_dir():
-            try:
-                json.loads((path / "zarr.json").read_bytes())
-            except (OSError, ValueError):
-                yield path
+def _by_model(members: list[Member], model: str) -> list[Member]:
+    chosen = [
+        member
+        for member in members
+        if any(model == run.model or run.model_sha256.startswith(model) for run in member.runs)
+    ]
+    if members and not chosen:
+        models = sorted({run.model_in_words for member in members for run in member.runs})
+        raise InputError(
+            f"No result is by the model '{model}'. They are by: {', '.join(models) or 'no model'}."
+        )
+    return chosen
+
+
+def _doubts(member: Member, found: Found | Lost) -> list[str]:
+    """What the image, as it is now, says against labels that are measured all the same."""
+    if found is Lost.CHANGED:
+        return [f"{member.name} has changed since {member} was made. This measures what it was."]
+    if not isinstance(found, Found) or not member.runs:
+        return []
+    doubts = []
+    if found.image.earlier and all(run.reading == 1 for run in member.runs):
+        doubts.append(
+            f"{member.name} was segmented by an earlier release, which read this kind of file "
+            "wrongly. Segment it again."
+        )
+    if found.image.scene and not member.notes.scene:
+        doubts.append(
+            f"{member.name} has several scenes, and an earlier release segmented only scene "
+            f"{found.image.scene}. Segment it again."
+        )
+    return doubts
 
 
 def _order(member: Member) -> tuple[Any, ...]:
     """By name; the shorter name of a result first, so that plane 2 comes before plane 10."""
-    place = member.place.name
-    return member.image.name.casefold(), member.image, len(place), place
+    name, place = member.image.name.casefold(), member.place.name
+    return name, member.image, member.notes.scene or 0, len(place), place
 
 
-def _is_small(shape: Shape) -> bool:
-    return Box.of(shape).area <= TILE**2
-
-
-def _path_of(name: str, path: str | None) -> Path:
-    """A path from Windows keeps its folders here."""
-    return Path((path or name).replace("\\", "/"))
-
-
-def _of_tiff(path: Path, provenance: Provenance) -> list[Specimen]:
+def _of_tiff(member: Member) -> list[Specimen]:
     import tifffile
 
-    is_edited = bool(export_record(tiff_record(path), path).get("corrected"))
+    path, provenance, is_edited = member.place, member.runs[0], member.is_edited
     with tifffile.TiffFile(path) as tiff:
         stack_shape = tuple(tiff.series[0].shape[:-2]) if tiff.series else ()
     if is_edited:

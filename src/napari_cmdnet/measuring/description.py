@@ -10,6 +10,7 @@ import pandas as pd
 
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.measuring.specimen import Specimen
+from napari_cmdnet.measuring.zones import LEAST_SEGMENTED_SHARE
 from napari_cmdnet.storage.manifest import Manifest
 from napari_cmdnet.wording import counted
 
@@ -23,6 +24,7 @@ class Description:
         is_whole_cohort: bool = True,
     ) -> None:
         self._pixel_size, self._manifest = pixel_size, manifest
+        self._is_whole_cohort = is_whole_cohort
         self._rows = dict(zip(images, manifest.rows_for(images), strict=True)) if manifest else {}
         self._resized: set[str] = set()
         self._mismatches = manifest.mismatches(images, is_whole_cohort) if manifest else []
@@ -44,6 +46,12 @@ class Description:
     def doubts(self, images: pd.DataFrame) -> list[str]:
         """Given the finished table of images."""
         doubts = [*self._mismatches, *sorted(self._resized)]
+        if self._is_whole_cohort:
+            doubts += [
+                f"Only {share:.0%} of {name} was segmented, so its figures are for that part."
+                for name, share in zip(images["image"], images["segmented_share"], strict=True)
+                if share < LEAST_SEGMENTED_SHARE
+            ]
         for objects, rows in images.groupby("objects"):
             uses = Counter(zip(rows["model"], rows["model_sha256"], strict=True))
             if len(uses) > 1:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from napari_cmdnet.analysis.tiles import over_tiles
 from napari_cmdnet.exports import progress_of
 from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.measuring.cohort import Member
+from napari_cmdnet.measuring.members import Member
 
 _MOST_AT_ONCE = 32
 

@@ -16,10 +16,12 @@ from napari_cmdnet.exports import Result
 from napari_cmdnet.images.pixel_size import given
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.regions import checked_polygon
-from napari_cmdnet.measuring.cohort import Cohort, Member
+from napari_cmdnet.inference.segmentation import SceneSegmentations
+from napari_cmdnet.measuring.cohort import Cohort
 from napari_cmdnet.measuring.description import Description
 from napari_cmdnet.measuring.groups import in_groups
 from napari_cmdnet.measuring.measurement import Measurement
+from napari_cmdnet.measuring.members import Member
 from napari_cmdnet.measuring.plane_rows import PlaneRows
 from napari_cmdnet.measuring.specimen import Specimen
 from napari_cmdnet.measuring.tables import Tables
@@ -41,6 +43,8 @@ def measure(
     manifest: PathLike | None = None,
     project: PathLike | None = None,
     images: PathLike | None = None,
+    model: str | None = None,
+    paths: bool = False,
     monitor: Monitor | None = None,
 ) -> Tables:
     """Measure objects. The result has three pandas tables: `objects`, `images` and `regions`.
@@ -55,6 +59,9 @@ def measure(
         manifest: A CSV file with more columns and a pixel size for each image.
         project: Where a folder of results has its corrections. By default, the user's project.
         images: The folder that has the images now, if they have moved.
+        model: Of a folder or project, measure only what this model found. Give its name or the
+            start of its SHA-256. By default, the newest result of each image and kind of object.
+        paths: Put each image's whole path into `image_path`, and not only its name.
         monitor: For progress and cancelling.
     """
     monitor, size = monitor or Monitor(), None if pixel_size is None else given(pixel_size)
@@ -62,36 +69,42 @@ def measure(
     own_regions = regions is None and ignore is None
     polygons = () if isinstance(regions, str | os.PathLike) else _named(regions, "Region")
     polygons += _named(ignore, "Ignore", ignore=True)
-    if is_cohort := isinstance(source, str | os.PathLike):
-        saved, moved = (None if folder is None else Path(folder) for folder in (project, images))
-        cohort = Cohort.at(Path(source), saved, moved, own_regions)
-        if cohort.failures:
-            raise InputError(cohort.failures[0])
-        members, doubts = cohort.members, cohort.warnings
-    else:
-        planes = _specimens(source)
-        image = planes[0].path or Path(planes[0].name)
-        members, doubts = (
-            [Member(image, planes[0].identity, planes[0].objects, image, lambda: planes)],
-            [],
-        )
-    description = Description([member.image for member in members], size, sheet, is_cohort)
 
-    def measured(member: Member, part: Monitor) -> list[PlaneRows]:
+    def rows_of(
+        specimens: list[Specimen], image: Path, description: Description, part: Monitor
+    ) -> list[PlaneRows]:
         rows = []
-        for specimen in member.open():
+        for specimen in specimens:
             if isinstance(regions, str | os.PathLike):
-                in_file = regions_in(Path(regions), specimen.image_shape)
+                in_file = regions_in(Path(regions), specimen.image_shape, specimen.bounds)
                 specimen = replace(specimen, regions=in_file + polygons)
             elif not own_regions:
                 specimen = replace(specimen, regions=polygons)
-            specimen = description.applied(specimen, member.image)
-            rows.append(PlaneRows.of(Measurement.of(specimen, part)))
+            specimen = description.applied(specimen, image)
+            rows.append(PlaneRows.of(Measurement.of(specimen, part), paths=paths))
         return rows
 
-    groups = in_groups(members, measured, monitor)
-    parts = [rows for group in groups for _, own in group for rows in own]
-    tables = Tables.of(parts)
+    if isinstance(source, str | os.PathLike):
+        saved, moved = (None if folder is None else Path(folder) for folder in (project, images))
+        cohort = Cohort.at(Path(source), saved, moved, own_regions, model)
+        if cohort.failures:
+            raise InputError(cohort.failures[0][1])
+        description = Description([member.image for member in cohort.members], size, sheet)
+
+        def measured(member: Member, part: Monitor) -> list[PlaneRows]:
+            return rows_of(cohort.open(member), member.image, description, part)
+
+        groups = in_groups(cohort.members, measured, monitor)
+        planes = [rows for group in groups for _, own in group for rows in own]
+        doubts = sorted(cohort.left_out) + sorted(cohort.warnings)
+        if not planes:
+            raise InputError(f"Nothing could be measured. {doubts[0]}")
+    else:
+        specimens = _specimens(source)
+        image = specimens[0].path or Path(specimens[0].name)
+        description = Description([image], size, sheet, is_whole_cohort=False)
+        planes, doubts = rows_of(specimens, image, description, monitor), []
+    tables = Tables.of(planes)
     for doubt in doubts + description.doubts(tables.images):
         warnings.warn(doubt, stacklevel=2)
     return tables
@@ -100,6 +113,8 @@ def measure(
 def _specimens(source: Any) -> list[Specimen]:
     if isinstance(source, State):
         return [Specimen.of_state(source.snapshot(), getattr(source, "source", None))]
+    if isinstance(source, SceneSegmentations):
+        return [specimen for scene in source.scenes for specimen in Specimen.of_result(scene)]
     if isinstance(source, Result):
         return Specimen.of_result(source)
     if not hasattr(source, "shape"):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.analysis.overview import Overview
+from napari_cmdnet.analysis.overview import TISSUE_VERSION, Overview
 from napari_cmdnet.analysis.tally import Tally, tally
 from napari_cmdnet.analysis.tiles import TILE, Report, over_tiles
 from napari_cmdnet.editing import outlines, pixels
@@ -27,8 +27,10 @@ class Tissue(NamedTuple):
 
     @classmethod
     def of(cls, specimen: Specimen) -> "Tissue":
-        if specimen.notes.tissue:
-            mask = specimen.notes.tissue.unpacked()
+        """As the result noted it, unless the image is at hand and the method has since changed."""
+        notes = specimen.notes
+        if notes.tissue and (notes.tissue_version == TISSUE_VERSION or not specimen.source):
+            mask = notes.tissue.unpacked()
         elif specimen.source:
             mask = Overview(replace(specimen.source, pixel_size=specimen.pixel_size)).tissue()
         else:  # a slide is mostly glass, so its whole area is no estimate of its tissue

@@ -33,13 +33,18 @@ class PlaneRows(NamedTuple):
         measured: Measurement,
         rows: ObjectRows | None = None,
         checks: Mapping[str, Any] | None = None,
+        paths: bool = False,
     ) -> "PlaneRows":
-        """`checks` are more columns for the image."""
+        """`checks` are more columns for the image. `paths` tells in which folder the image is."""
         specimen, rows = measured.specimen, rows or ObjectRows(measured)
         image, *regions = summaries(measured, rows)
         image |= checks or {}
-        origin = _origin(rows)
-        first = {"image": specimen.name, "plane": " ".join(map(str, specimen.plane))}
+        origin = _origin(rows, paths)
+        first = {
+            "image": specimen.name,
+            "plane": " ".join(map(str, specimen.plane)),
+            "scene": str(specimen.scene or ""),
+        }
         taken = {*origin, *image, *rows.columns}
         for name, value in specimen.columns.items():
             while name in taken or name in first or name.startswith(CLASS_COUNT):
@@ -51,15 +56,19 @@ class PlaneRows(NamedTuple):
         return self._replace(objects={name: v[:0].copy() for name, v in self.objects.items()})
 
 
-def _origin(rows: ObjectRows) -> Row:
+def _origin(rows: ObjectRows, paths: bool) -> Row:
     specimen = rows.specimen
     height, width = specimen.pixel_size or (np.nan, np.nan)
+
+    # Tables are shared, and folders are named after users and patients.
+    path = specimen.path and (specimen.path if paths else specimen.name)
 
     def of_runs(values: Iterable[str]) -> str:
         return " + ".join(dict.fromkeys(values))
 
     return {
         "objects": specimen.objects,
+        "label_set": specimen.label_set,
         "model": of_runs(run.model for run in specimen.runs),
         "model_sha256": of_runs(run.model_sha256 for run in specimen.runs),
         "settings": of_runs(map(_settings, specimen.runs)),
@@ -68,7 +77,7 @@ def _origin(rows: ObjectRows) -> Row:
         "pixel_size_source": (specimen.pixel_size and specimen.pixel_size_source) or "unknown",
         "review": rows.review,
         "image_id": specimen.identity,
-        "image_path": str(specimen.path or ""),
+        "image_path": str(path or ""),
         "software": _SOFTWARE,
         VERSION_COLUMN: FORMAT_VERSION,
     }

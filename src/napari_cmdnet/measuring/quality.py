@@ -15,6 +15,7 @@ from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.measuring.measurement import Measurement
 from napari_cmdnet.measuring.object_rows import ObjectRows
+from napari_cmdnet.measuring.specimen import with_scene
 from napari_cmdnet.measuring.thumbnail import thumbnail
 
 # As `benchmarks/quality_control.py --fit` sets them, on GlaS train.
@@ -80,8 +81,9 @@ def judge(measured: Measurement, rows: ObjectRows, monitor: Monitor) -> Verdict:
             sharpness, ink = signs(source, overview, analysed, monitor)
     except InputError as error:
         damage = str(error)
+    name = with_scene(specimen.name, specimen.scene)
     return Verdict(
-        " ".join([specimen.name, *(f"plane {index}" for index in specimen.plane)]),
+        " ".join([name, *(f"plane {index}" for index in specimen.plane)]),
         specimen.objects,
         int(rows.columns["counted"].sum()),
         len(rows.columns["label"]),

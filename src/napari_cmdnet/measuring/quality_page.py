@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 from napari_cmdnet.errors import StorageError
-from napari_cmdnet.files import replacing, writing
+from napari_cmdnet.files import replacing
 from napari_cmdnet.measuring import quality
 from napari_cmdnet.measuring.quality import Verdict
 from napari_cmdnet.wording import counted
@@ -32,16 +32,22 @@ small { opacity: .8; }
 """
 
 
+def is_quality_page(path: Path) -> bool:
+    """Whether this module wrote the file."""
+    try:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            return file.read(len(_START)) == _START
+    except OSError:
+        return False
+
+
 def check_replaceable(path: Path) -> None:
-    if path.exists():
-        with writing(path), path.open(encoding="utf-8", errors="replace") as file:
-            if file.read(len(_START)) != _START:
-                raise StorageError(
-                    f"{path} is not a page of ours, so it stays. Choose another folder."
-                )
+    if path.exists() and not is_quality_page(path):
+        raise StorageError(f"{path} is not a page of ours, so it stays. Choose another folder.")
 
 
-def write_page(path: Path, verdicts: list[Verdict], failures: list[str]) -> None:
+def write_page(path: Path, verdicts: list[Verdict], failed: list[str], left_out: list[str]) -> None:
+    """`failed` has names and no reasons, because those name folders and the page may be shared."""
     flagged = sum(bool(verdict.flags) for verdict in verdicts)
     images = counted(len(verdicts), "images")
     with (
@@ -56,8 +62,10 @@ def write_page(path: Path, verdicts: list[Verdict], failures: list[str]) -> None
             f"{quality.LEAST_SHARPNESS} or over {quality.MOST_INK} mm² of ink. "
             "These limits were set on H&amp;E sections of colon.</p>\n"
         )
-        for failure in failures:
-            file.write(f"<p><mark>not measured</mark> {escape(failure)}</p>\n")
+        for name in failed:
+            file.write(f"<p><mark>not measured</mark> {escape(name)}</p>\n")
+        for sentence in left_out:
+            file.write(f"<p><mark>left out</mark> {escape(sentence)}</p>\n")
         file.write("<main>\n")
         file.writelines(map(_card, sorted(verdicts, key=lambda verdict: -verdict.doubt)))
         file.write("</main>\n</html>\n")

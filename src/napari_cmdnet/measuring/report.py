@@ -8,10 +8,11 @@ from napari_cmdnet.errors import Cancelled, CmdnetError, InputError
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.measuring import quality_page
-from napari_cmdnet.measuring.cohort import Cohort, Member
+from napari_cmdnet.measuring.cohort import Cohort
 from napari_cmdnet.measuring.description import Description
 from napari_cmdnet.measuring.groups import in_groups
 from napari_cmdnet.measuring.measurement import Measurement
+from napari_cmdnet.measuring.members import Member
 from napari_cmdnet.measuring.object_rows import ObjectRows
 from napari_cmdnet.measuring.plane_rows import PlaneRows
 from napari_cmdnet.measuring.quality import Verdict, judge
@@ -23,6 +24,7 @@ from napari_cmdnet.measuring.tables import (
     check_replaceable,
     objects_path,
     objects_table,
+    remove_stale,
 )
 from napari_cmdnet.storage.manifest import Manifest
 from napari_cmdnet.storage.spreadsheet import table_writer
@@ -36,10 +38,14 @@ class Report:
     """Without the rows of objects, which are only on disk."""
     warnings: list[str]
     failures: list[str]
+    left_out_count: int = 0
+    """Of results that are not measured. The first `warnings` name them."""
 
     def __str__(self) -> str:
         images = self.tables.images
         parts = [f"{len(images):,} measured", f"{len(self.failures):,} failed"]
+        if self.left_out_count:
+            parts.append(f"{self.left_out_count:,} left out")
         if "flags" in images:
             parts.append(f"{(images['flags'] != '').sum():,} flagged")
         totals = images.groupby("objects")["count"].sum().items()
@@ -56,8 +62,12 @@ def write_report(
     quality: bool = True,
     monitor: Monitor | None = None,
     tell: Callable[[str], object] = lambda line: None,
+    paths: bool = False,
 ) -> Report:
-    """An image that cannot be read fails alone. `tell` gets a line for each that is done."""
+    """Measure a cohort into `out`. An image that cannot be read fails alone.
+
+    `tell` gets a line for each that is done. With `paths`, the tables say where each image is.
+    """
     out, monitor, members = out.expanduser(), monitor or Monitor(), cohort.members
     path, page = objects_path(out, {member.objects for member in members}), out / quality_page.NAME
     check_replaceable(path, out / IMAGES, out / REGIONS)
@@ -70,49 +80,55 @@ def write_report(
 
     def measured(member: Member, part: Monitor) -> list[tuple[PlaneRows, Verdict | None]] | str:
         try:
-            specimens = [description.applied(one, member.image) for one in member.open()]
-            return [_measured(specimen, quality, part) for specimen in specimens]
+            specimens = [description.applied(one, member.image) for one in cohort.open(member)]
+            return [_measured(specimen, quality, paths, part) for specimen in specimens]
         except Cancelled:
             raise
         except (CmdnetError, MemoryError) as error:
-            return f"{member.image.name}: {str(error) or 'Out of memory.'}"
+            return f"{member.name}: {str(error) or 'Out of memory.'}"
 
     with table_writer(path) as add:
         for group in in_groups(members, measured, monitor):
             fresh = []
             for member, outcome in group:
                 if isinstance(outcome, str):
-                    failures.append(outcome)
+                    failures.append((member.name, outcome))
                     continue
                 fresh += (own := [rows for rows, _ in outcome])
                 verdicts += [verdict for _, verdict in outcome if verdict]
-                tell(_in_words(member, own))
+                if own:
+                    tell(_in_words(member, own))
             if fresh:
                 add(objects_table(fresh))
                 planes += map(PlaneRows.without_objects, fresh)
         if not planes:
-            raise InputError(f"Nothing could be measured. {failures[0]}")
+            reason = failures[0][1] if failures else min(cohort.left_out)
+            raise InputError(f"Nothing could be measured. {reason}")
     tables = Tables.of(planes)
     files = [path, *tables.save_summaries(out / IMAGES, out / REGIONS)]
+    left_out = sorted(cohort.left_out)
+    doubts = [*left_out, *sorted(cohort.warnings), *description.doubts(tables.images)]
+    doubts += _unchecked(verdicts)
     if quality:
-        quality_page.write_page(page, verdicts, failures)
-    doubts = [*cohort.warnings, *description.doubts(tables.images), *_unchecked(verdicts)]
-    return Report(files + [page] * quality, tables, doubts, failures)
+        quality_page.write_page(page, verdicts, [name for name, _ in failures], left_out)
+        files.append(page)
+    doubts += remove_stale(out, files)
+    return Report(files, tables, doubts, [reason for _, reason in failures], len(left_out))
 
 
 def _measured(
-    specimen: Specimen, quality: bool, monitor: Monitor
+    specimen: Specimen, quality: bool, paths: bool, monitor: Monitor
 ) -> tuple[PlaneRows, Verdict | None]:
     measured = Measurement.of(specimen, monitor)
     rows = ObjectRows(measured)
     verdict = judge(measured, rows, monitor) if quality else None
-    return PlaneRows.of(measured, rows, verdict.columns() if verdict else {}), verdict
+    return PlaneRows.of(measured, rows, verdict.columns() if verdict else {}, paths), verdict
 
 
 def _in_words(member: Member, planes: list[PlaneRows]) -> str:
     count, visible = (sum(rows.image[n] for rows in planes) for n in ("count", "visible_count"))
     review = planes[0].last["review"]
-    return f"{member.image.name}: {count:,} counted of {counted(visible, member.objects)}, {review}"
+    return f"{member.name}: {count:,} counted of {counted(visible, member.objects)}, {review}"
 
 
 def _unchecked(verdicts: list[Verdict]) -> list[str]:

@@ -1,5 +1,6 @@
 """One plane of labels, with all that is known of where it came from."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -47,6 +48,8 @@ class Specimen:
     regions: tuple[NamedRegion, ...] = ()
     columns: Mapping[str, str] = field(default_factory=dict)
     """From the manifest."""
+    label_set: str = ""
+    """Tells apart the sets of labels of one image that no model of ours made."""
 
     @classmethod
     def of_run(cls, provenance: Provenance, levels: Sequence[Any], **fields: Any) -> "Specimen":
@@ -140,7 +143,19 @@ class Specimen:
     @property
     def objects(self) -> str:
         """Such as "glands"."""
-        return self.runs[0].objects if self.runs else "objects"
+        if self.runs:
+            return self.runs[0].objects
+        return self.state.subject.objects if self.state else "objects"
+
+    @property
+    def scene(self) -> int | None:
+        """Counted from 1, if the image's file has several."""
+        return self.source.scene if self.source else self.notes.scene
+
+    @property
+    def bounds(self) -> Box | None:
+        """What QuPath shows of the image, and so where its coordinates start."""
+        return self.source.bounds if self.source else self.notes.bounds
 
     @property
     def identity(self) -> str:
@@ -150,8 +165,17 @@ class Specimen:
 
 
 def name_of(name: str, path: str | None) -> str:
-    """A file's name, and not what its layer was called."""
-    return PureWindowsPath(path).name if path else name  # it takes either kind of slash
+    """A file's name, and not what its layer or scene was called."""
+    if not path:
+        return re.sub(r", scene \d+$", "", name)
+    parts = PureWindowsPath(path).parts  # it takes either kind of slash
+    stores = [at for at, part in enumerate(parts) if part.lower().endswith(".zarr")]
+    return "/".join(parts[stores[-1] if stores else -1 :])  # "0" alone would name no Zarr group
+
+
+def with_scene(name: str, scene: int | None) -> str:
+    """A file's name in a message about one of its scenes."""
+    return f"{name}, scene {scene}" if scene else name
 
 
 def _raised(labels: Any, offset: int) -> Computed:

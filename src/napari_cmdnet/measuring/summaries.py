@@ -45,6 +45,7 @@ def summaries(measured: Measurement, rows: ObjectRows) -> list[dict[str, Any]]:
         "cut_by_edge_count": int(columns["cut_by_edge"].sum()),
     }
     found[0]["confidence"] = rows.confidence
+    found[0]["segmented_share"] = measured.zones.segmented_share
     named = zip(measured.zones.named, found[1:], strict=True)
     return [{"count": 0, **seen, **found[0]}, *({"region": name, **row} for name, row in named)]
 

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +11,15 @@ import numpy as np
 import pandas as pd
 
 from napari_cmdnet.errors import StorageError
+from napari_cmdnet.files import writing
+from napari_cmdnet.measuring import quality_page
 from napari_cmdnet.measuring.object_rows import as_table
 from napari_cmdnet.measuring.plane_rows import VERSION_COLUMN, PlaneRows, Row
 from napari_cmdnet.measuring.summaries import CLASS_COUNT
 from napari_cmdnet.storage.spreadsheet import ENCODING, write_table
 from napari_cmdnet.wording import counted
 
-IMAGES, REGIONS = "images.csv", "regions.csv"
+GLANDS, OBJECTS, IMAGES, REGIONS = "glands.csv", "objects.csv", "images.csv", "regions.csv"
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +40,10 @@ class Tables:
         path = objects_path(folder, set(self.images["objects"]))
         check_replaceable(path, folder / IMAGES, folder / REGIONS)
         write_table(path, self.objects)
-        return [path, *self.save_summaries(folder / IMAGES, folder / REGIONS)]
+        files = [path, *self.save_summaries(folder / IMAGES, folder / REGIONS)]
+        for sentence in remove_stale(folder, files):
+            warnings.warn(sentence, stacklevel=2)
+        return files
 
     def save_as(self, path: Path) -> list[Path]:
         """The objects under a name that the user chose, and the summaries beside them."""
@@ -61,21 +67,37 @@ class Tables:
 
 
 def objects_path(folder: Path, kinds: set[str]) -> Path:
-    return folder / ("glands.csv" if kinds == {"glands"} else "objects.csv")
+    return folder / (GLANDS if kinds == {"glands"} else OBJECTS)
 
 
 def check_replaceable(*paths: Path) -> None:
     """Only a table of ours may be replaced: the user's manifest may have the same name."""
     for path in filter(Path.exists, paths):
-        try:
-            with path.open(encoding=ENCODING, errors="replace", newline="") as file:
-                is_ours = VERSION_COLUMN in next(csv.reader(file), ())
-        except (OSError, csv.Error):
-            is_ours = False
-        if not is_ours:
+        if not _is_table(path):
             raise StorageError(
                 f"{path} is not a table of ours, so it stays. Choose another folder."
             )
+
+
+def remove_stale(folder: Path, written: list[Path]) -> list[str]:
+    """Remove what an earlier report left that would pass for part of this one, and say so."""
+    stale = [folder / name for name in (GLANDS, OBJECTS) if _is_table(folder / name)]
+    if quality_page.is_quality_page(folder / quality_page.NAME):
+        stale.append(folder / quality_page.NAME)
+    stale = [path for path in stale if path not in written]
+    for path in stale:
+        with writing(path):
+            path.unlink()
+    return [f"{path.name} was from an earlier run, and has been removed." for path in stale]
+
+
+def _is_table(path: Path) -> bool:
+    """Whether it is one of ours."""
+    try:
+        with path.open(encoding=ENCODING, errors="replace", newline="") as file:
+            return VERSION_COLUMN in next(csv.reader(file), ())
+    except (OSError, csv.Error):
+        return False
 
 
 def objects_table(planes: Sequence[PlaneRows]) -> pd.DataFrame:

@@ -21,11 +21,13 @@ from napari_cmdnet.storage.region_files import Regions, read_regions
 
 # So that no pixel centre lies on an edge, and regions that share an edge share no pixel.
 _NUDGE = np.sqrt([7, 5]) * 1e-5
+# A region may be nudged after it was segmented. The tables give the area that was analysed.
+LEAST_SEGMENTED_SHARE = 0.99
 
 
-def regions_in(path: Path, image_shape: Shape) -> Regions:
+def regions_in(path: Path, image_shape: Shape, bounds: Box | None = None) -> Regions:
     """Of a file that the user has named, which must have some."""
-    if not (regions := read_regions(path.expanduser(), image_shape)):
+    if not (regions := read_regions(path.expanduser(), image_shape, bounds)):
         raise InputError(f"{path} has no regions: only annotations with an area count.")
     return regions
 
@@ -40,7 +42,10 @@ class Cover(NamedTuple):
 
 
 class Zones:
-    """All in the pixels of the labels."""
+    """What is analysed, in the pixels of the labels.
+
+    A region that was not segmented is refused, since it would pass for one without objects.
+    """
 
     def __init__(self, specimen: Specimen) -> None:
         grid, regions = specimen.grid, specimen.regions
@@ -58,10 +63,20 @@ class Zones:
         if self.wanted is not None:
             self.analysed = pixels.both(self.analysed, self.wanted)
         self.is_whole = pixels.area(self.analysed) == pixels.area(whole)
+        wanted = whole if self.wanted is None else self.wanted
+        self.segmented_share = _share(self.analysed, wanted)
+        """How much of what the regions leave, or of the whole image, was segmented."""
         self.named: dict[str, Runs] = {}
         for name, polygons in pieces.items():
             runs = _runs(polygons, (), grid)
+            runs = pixels.both(runs, _rows_of(wanted, _bounds(runs)))
             self.named[name] = pixels.both(runs, _rows_of(self.analysed, _bounds(runs)))
+            if (share := _share(self.named[name], runs)) < LEAST_SEGMENTED_SHARE:
+                raise InputError(
+                    f"{1 - share:.0%} of the region '{name}' in {specimen.name} has not been "
+                    f"segmented, so its {specimen.objects} cannot be counted. Segment the image "
+                    "again, with its present regions or as a whole."
+                )
         self.all = [self.analysed, *self.named.values()]
         self._boxes = np.array([_bounds(zone) for zone in self.all])
 
@@ -108,6 +123,10 @@ class Zones:
             packed = rle.take(values.ravel(), rle.positions(runs, tile), rle.lengths(runs))
             reaching = np.unique(packed[rle.split(runs, packed)[1]])
         return Cover(counts, reaching)
+
+
+def _share(part: Runs, whole: Runs) -> float:
+    return pixels.area(part) / pixels.area(whole) if len(whole) else 1.0
 
 
 def _bounds(runs: Runs) -> Box:

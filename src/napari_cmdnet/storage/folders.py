@@ -2,11 +2,13 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from napari_cmdnet.errors import InputError
-from napari_cmdnet.images.formats import SUFFIXES, TIFFS, ZARR, stem_of
+from napari_cmdnet.images.dicom import is_dicom
+from napari_cmdnet.images.formats import SUFFIXES, TIFFS, ZARR, is_image_folder, stem_of
+from napari_cmdnet.images.listing import LeftOut, Listing, slides_among
 from napari_cmdnet.storage.zarr_result import PARTIAL, is_result
 from napari_cmdnet.wording import counted
 
@@ -54,46 +56,79 @@ def _without_annotations(paths: list[Path]) -> list[Path]:
     ]
 
 
+def _slides_among(paths: Iterable[Path]) -> Listing:
+    """Images and annotations, without what this plugin wrote."""
+    return slides_among(
+        path for path in paths if path.suffix.lower() != PARTIAL and not _is_output(path)
+    )
+
+
 def _pictures(folder: Path) -> list[Path]:
     """Images and annotations."""
-    return [
-        path
-        for path in _entries(folder)
-        if path.suffix.lower() in SUFFIXES
-        and path.is_dir() == (path.suffix.lower() == ZARR)
-        and not _is_output(path)
-    ]
+    return _slides_among(_entries(folder)).slides
 
 
 def _child(folder: Path, name: str) -> Path | None:
     return next((p for p in _entries(folder) if p.name.lower() == name and p.is_dir()), None)
 
 
+def _listing_of(folder: Path) -> Listing:
+    """Of a folder or, if that has no image itself, of its subfolder images/."""
+    listing, inner = _slides_among(_entries(folder)), _child(folder, "images")
+    if inner is None or _without_annotations(listing.slides):
+        return listing
+    within = _listing_of(inner)
+    return Listing(within.slides, listing.left_out + within.left_out)
+
+
 def _images_in(folder: Path) -> list[Path]:
-    images = _without_annotations(_pictures(folder))
-    inner = _child(folder, "images")
-    return images or (_images_in(inner) if inner else [])
+    return _without_annotations(_listing_of(folder).slides)
+
+
+def _listing_of_named(paths: list[Path]) -> Listing:
+    """A file that the user has named is never passed over without a word."""
+    paths = [path for path in paths if not (_is_output(path) or _is_companion(path))]
+    missing = [path for path in paths if not path.exists()]  # these fail when they are opened
+    listing = _slides_among(path for path in paths if path not in missing)
+    known = {*listing.slides, *(entry.path for entry in listing.left_out)}
+    unknown = [
+        LeftOut(path, "it is of no image type that can be read")
+        for path in paths
+        if path not in known and path.suffix.lower() not in SUFFIXES
+        if path.is_file() and not is_dicom(path)
+    ]
+    return Listing(listing.slides + missing, listing.left_out + unknown)
+
+
+def list_images(paths: Iterable[Path]) -> Listing:
+    """Each image or slide that was named or is in a named folder, once, and what is left out."""
+    paths = [path.expanduser() for path in paths]
+    folders = [path for path in paths if path.is_dir() and not is_image_folder(path)]
+    listings = [_listing_of(folder) for folder in folders if folder.suffix.lower() != PARTIAL]
+    listings.append(_listing_of_named([path for path in paths if path not in folders]))
+    pictures = [path for listing in listings for path in listing.slides]
+    left_out = list(dict.fromkeys(entry for listing in listings for entry in listing.left_out))
+    found = {image.resolve(): image for image in _without_annotations(pictures)}
+    if not found:
+        raise InputError(
+            f"There is no image to segment in {', '.join(map(str, paths[:3]))}. "
+            + "".join(f"{entry} " for entry in left_out[:_MOST_NAMED])
+            + f"Subfolders are not searched, and names that end in {', '.join(ANNOTATION_ENDINGS)} "
+            f"or {OUTPUT_ENDING} are taken for labels. The image types are {', '.join(SUFFIXES)}."
+        )
+    # An annotation of one of the images needs no mention. Any other may be a slide after all.
+    stems = {folded(stem_of(image)) for image in found.values()}
+    left_out += [
+        LeftOut(path, "its name is that of an annotation")
+        for path in pictures
+        if _is_annotation(path) and _annotated_stem(path) not in stems
+    ]
+    return Listing(list(found.values()), left_out)
 
 
 def find_images(paths: Iterable[Path]) -> list[Path]:
-    """The files that were named, and the images in the folders that were named, each once."""
-
-    def expand(path: Path) -> Iterator[Path]:
-        if path.is_dir() and path.suffix.lower() not in (ZARR, PARTIAL):
-            yield from _images_in(path)
-        elif not (_is_output(path) or _is_companion(path)):
-            yield path
-
-    paths = [path.expanduser() for path in paths]
-    images = _without_annotations([image for path in paths for image in expand(path)])
-    found = {image.resolve(): image for image in images}
-    if not found:
-        raise InputError(
-            f"There is no image to segment in {', '.join(map(str, paths[:3]))}. Subfolders are "
-            f"not searched, and names that end in {', '.join(ANNOTATION_ENDINGS)} or "
-            f"{OUTPUT_ENDING} are taken for labels. The image types are {', '.join(SUFFIXES)}."
-        )
-    return list(found.values())
+    """The images of `list_images` alone."""
+    return list_images(paths).slides
 
 
 def results_in(path: Path) -> list[Path]:

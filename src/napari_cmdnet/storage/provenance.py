@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -53,6 +54,18 @@ class Provenance(Record):
     @property
     def grid(self) -> Grid:
         return Grid(self.image_shape, self.grid_shape)
+
+    @property
+    def model_tag(self) -> str:
+        """Tells this model's results from another's in a file's name, as in "nuclei_0edf0996"."""
+        name = re.sub(r"[^A-Za-z0-9]+", "-", self.model)[:16]
+        weights = re.sub(r"[^0-9a-z]", "", self.model_sha256)[:8]
+        return f"{name}_{weights}"
+
+    @property
+    def model_in_words(self) -> str:
+        """With the start of its SHA-256, because new weights may have an old name."""
+        return f"'{self.model}' ({self.model_sha256[:8]})"
 
     @property
     def maps_digest(self) -> str:

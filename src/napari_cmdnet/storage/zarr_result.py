@@ -4,7 +4,9 @@ A run writes to NAME.partial and renames it when all is done, so a folder with t
 always whole. Only the network's maps are checkpointed: labelling them again is quick.
 """
 
+import itertools
 import json
+import logging
 import shutil
 import threading
 from collections.abc import Iterator
@@ -18,7 +20,7 @@ from numpy.typing import DTypeLike, NDArray
 from pydantic import NonNegativeInt, PositiveInt, ValidationError
 
 from napari_cmdnet.errors import StorageError
-from napari_cmdnet.files import link_tree, replacing, writing
+from napari_cmdnet.files import link_tree, replacing, sync_folder, writing
 from napari_cmdnet.geometry import Box, Shape
 from napari_cmdnet.models.card import Record, first_fault
 from napari_cmdnet.storage.chunked import CHUNK, ChunkedArray
@@ -143,6 +145,7 @@ def producing(path: Path, provenance: Provenance, rate_stride: int | None) -> It
     """A result with empty labels and all the maps that an earlier run has left for it.
 
     The caller sets its `count`. It then replaces `path`, which is untouched until then.
+    Another model's result at `path` is not lost: it gets a name of its own beside it.
     """
     partial, outdated = partial_of(path), path.with_name(f".{path.name}.old")
     with _locked(path):
@@ -160,11 +163,29 @@ def producing(path: Path, provenance: Provenance, rate_stride: int | None) -> It
         yield result
         result.finish()
         with writing(path):
+            _keep_if_by_another_model(path, provenance)
             if path.exists():
                 shutil.rmtree(outdated, ignore_errors=True)
                 path.rename(outdated)
             result.path = partial.rename(path)
+            sync_folder(path.parent)
             shutil.rmtree(outdated, ignore_errors=True)
+
+
+def _keep_if_by_another_model(path: Path, provenance: Provenance) -> None:
+    earlier = ZarrResult(path).provenance if is_result(path) else None
+    if earlier is None or earlier.model_sha256 == provenance.model_sha256:
+        return
+    stem = f"{path.name.removesuffix(SUFFIX)}_{earlier.model_tag}"
+    stems = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    places = (path.with_name(name + SUFFIX) for name in stems)
+    kept = path.rename(next(place for place in places if not place.exists()))
+    logging.getLogger(__name__).warning(
+        "The result of the model %s that was in %s is now %s.",
+        earlier.model_in_words,
+        path,
+        kept.name,
+    )
 
 
 @contextmanager

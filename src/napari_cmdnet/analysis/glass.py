@@ -1,0 +1,86 @@
+"""Tell bare glass from tissue in an overview, whatever the colour of the light."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from napari_cmdnet.images.unscanned import BLACK, is_lit
+
+Mask = NDArray[np.bool_]
+
+# Under a balanced light, glass is this white, and within these limits; all of 255.
+_WHITE, _DARKEST_CHANNEL, _TINT, _FLAT_RANGE = 240, 195, 25, 6
+# Software fills what was not scanned with pure white, which says nothing of the light.
+_FILL = 254
+# Stains only darken, so glass is nearly as light as the lightest hundredth of an image.
+_LIGHTEST_QUANTILE, _NEARLY_LIGHTEST = 0.99, 0.9
+# Eosin and haematoxylin absorb green most. A flat pink field is colloid or serum, and not glass.
+_LEAST_GREEN = 0.93
+# Half of a dimly lit brightfield image is lighter than this, and fluorescence is darker; of 255.
+_DIM = 50
+# In mm². Smaller gaps are part of the tissue, as are enclosed ones up to the size of a lumen.
+_SMALLEST_GLASS, _LARGEST_LUMEN, _LARGEST_DUST = 0.003, 0.25, 0.004
+
+
+def tissue_mask(colours: NDArray[np.float32], pixel_area: float) -> Mask:
+    """All but bare glass and what was not scanned. In fluorescence, all.
+
+    Args:
+        colours: Rows, columns and RGB from 0 to 255, at about 8 µm per pixel.
+        pixel_area: In mm².
+    """
+    glass = np.zeros(colours.shape[:2], bool)
+    is_brightfield = is_lit(colours)
+    if is_brightfield:
+        glass |= _flat_and_clear(colours)
+    if is_brightfield or np.median(colours.max(2)) > _DIM:
+        light = _colour_of_glass(colours)
+        if light is not None:
+            glass |= _flat_and_clear(np.minimum(colours * (_WHITE / light), 255))
+    patches, areas = _patches(glass, pixel_area)
+    at_edge = np.zeros(len(areas), bool)
+    at_edge[patches[[0, -1]]] = at_edge[patches[:, [0, -1]]] = True
+    is_large = areas > np.where(at_edge, _SMALLEST_GLASS, _LARGEST_LUMEN)
+    glass &= is_large[patches]
+    if not glass.any():
+        return ~glass
+    patches, areas = _patches(~glass, pixel_area)
+    return np.asarray(~glass & (areas > _LARGEST_DUST)[patches])
+
+
+def _colour_of_glass(colours: NDArray[np.float32]) -> NDArray[np.float32] | None:
+    """The median colour of the lightest patches, or None if that is not glass."""
+    from scipy import ndimage
+
+    is_scanned = ~ndimage.maximum_filter(colours.min(2) >= _FILL, 5)
+    if not is_scanned.any():
+        return None
+    grey = colours.mean(2)
+    lightest = np.quantile(grey[is_scanned], _LIGHTEST_QUANTILE)
+    candidates = ndimage.minimum_filter(is_scanned & (grey > _NEARLY_LIGHTEST * lightest), 3)
+    ranges = ndimage.morphological_gradient(colours.min(2), 3)[candidates]
+    if not ranges.size or np.median(ranges) > _FLAT_RANGE:  # pale tissue has texture
+        return None
+    light: NDArray[np.float32] = np.median(colours[candidates], 0)
+    red, green, blue = light
+    is_stained = green < _LEAST_GREEN * min(red, blue) or light.min() < light.max() / 2
+    return None if is_stained else light
+
+
+def _flat_and_clear(colours: NDArray[Any]) -> Mask:
+    """Flat patches of white, grey or black, up to their edges."""
+    from scipy import ndimage
+
+    darkest, lightest = colours.min(2), colours.max(2)
+    is_clear = (darkest > _DARKEST_CHANNEL) & (lightest - darkest < _TINT) | (lightest <= BLACK)
+    is_flat = ndimage.morphological_gradient(darkest, 3) < _FLAT_RANGE
+    return np.asarray(ndimage.maximum_filter(is_clear & is_flat, 5) & is_clear)
+
+
+def _patches(mask: Mask, pixel_area: float) -> tuple[NDArray[np.int32], NDArray[np.floating]]:
+    """The connected components, and their areas."""
+    from scipy import ndimage
+
+    patches = ndimage.label(mask)[0]
+    return patches, np.bincount(patches.ravel()) * pixel_area
