@@ -1,11 +1,10 @@
-"""A model as a bioimage.io package: TorchScript weights, a description and test tensors."""
+"""A model as a bioimage.io package: ONNX weights, a description and test tensors."""
 
 import hashlib
 import io
 import json
 import os
 import re
-import warnings
 import zipfile
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -23,6 +22,7 @@ from napari_cmdnet.images.sample import sample_image
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.models.card import Card, FixedColours, FixedShape
 from napari_cmdnet.models.model import Model, load_model
+from napari_cmdnet.models.private_names import without_image_names
 
 _SPECIFICATION = "0.5.12"
 _TEST_SIDE, _STEP = 256, 32
@@ -40,16 +40,28 @@ def export_model(
     model: "str | os.PathLike[str] | Model",
     path: str | os.PathLike[str],
     monitor: Monitor | None = None,
+    *,
+    with_names: bool = False,
 ) -> None:
-    """Write a .zip that runs wherever torch does. It holds none of the user's images."""
+    """Write a .zip that runs wherever ONNX does. It holds none of the user's images.
+
+    Args:
+        model: A bundled model's name, a model file, or what `load_model` returns.
+        path: It is replaced only once the new file is whole.
+        monitor: For progress and cancelling.
+        with_names: Keep the names of training images, if the model's card lists any.
+    """
     import torch
 
+    from napari_cmdnet.networks.onnx_export import OPSET, to_onnx
     from napari_cmdnet.networks.portable import Mapper, portable
 
     model, path, monitor = load_model(model), Path(path).expanduser(), monitor or Monitor()
     if path.suffix.lower() != ".zip":
         raise InputError(f"A bioimage.io package is a ZIP file, so {path.name} must end in .zip.")
     card, network = model.card, model.network().requires_grad_(False)
+    if not with_names:
+        card = card.changed(training_data=without_image_names(card.training_data))
     side = card.sizing.side if isinstance(card.sizing, FixedShape) else _TEST_SIDE
     picture = PIL.Image.fromarray(sample_image().levels[0]).resize((side, side))
     pixels = np.moveaxis(np.array(picture, np.float32), -1, 0)[None].copy()
@@ -57,23 +69,21 @@ def export_model(
     # From the network as we run it, so that the package's test compares the two.
     expected = dict(zip(_OUTPUTS, Mapper(network, card.mirror)(image), strict=False))
     monitor.check()
-    monitor.progress(0.3)
-    weights = io.BytesIO()
-    with warnings.catch_warnings():  # TorchScript is deprecated, but is what bioimage.io runs
-        warnings.filterwarnings("ignore", r".*torch\.jit")
-        mapper = Mapper(portable(network), card.mirror).eval()
-        torch.jit.save(torch.jit.trace(mapper, image, check_trace=False), weights)
+    monitor.progress(0.05)
+    mapper = Mapper(portable(network), card.mirror).eval()
+    side_step = None if isinstance(card.sizing, FixedShape) else _STEP
+    weights = to_onnx(mapper, image, list(expected), side_step)
     monitor.check()
-    monitor.progress(0.8)
+    monitor.progress(0.95)
     files = {
-        "weights.pt": weights.getvalue(),
+        "weights.onnx": weights,
         "README.md": _readme(card).encode(),
         "LICENSE.md": f"# Terms\n\n{_plain(card.terms)}\n".encode(),
         "cover.png": _cover(picture, expected["probabilities"][0, 0].numpy()),
         "test_image.npy": _npy(pixels),
         **{f"test_{name}.npy": _npy(values.numpy()) for name, values in expected.items()},
     }
-    description = _description(model, list(expected), files, torch.__version__.partition("+")[0])
+    description = _description(card, model.sha256, list(expected), files, OPSET)
     files["rdf.yaml"] = json.dumps(description, indent=1, ensure_ascii=False).encode()  # is YAML
     with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         for name, data in files.items():
@@ -98,9 +108,8 @@ def _preprocessing(card: Card) -> dict[str, Any]:
 
 
 def _description(
-    model: Model, outputs: list[str], files: dict[str, bytes], torch_version: str
+    card: Card, sha256: str, outputs: list[str], files: dict[str, bytes], opset: int
 ) -> dict[str, Any]:
-    card = model.card
     is_fixed = isinstance(card.sizing, FixedShape)
     unit = {"unit": "micrometer", "scale": card.pixel_size} if card.pixel_size else {}
     # A tile must be larger than the halo on its two sides, and than what is mirrored.
@@ -133,11 +142,11 @@ def _description(
         "documentation": file("README.md"),
         "license": file("LICENSE.md"),
         "covers": [file("cover.png")],
-        "tags": ["segmentation", "2d", "pytorch"],
+        "tags": ["segmentation", "2d", "onnx"],
         "inputs": [image],
         "outputs": [tensor(name, _OUTPUTS[name]) for name in outputs],
-        "weights": {"torchscript": {**file("weights.pt"), "pytorch_version": torch_version}},
-        "config": {"cmdnet": {"card": card.model_dump(mode="json"), "sha256": model.sha256}},
+        "weights": {"onnx": {**file("weights.onnx"), "opset_version": opset}},
+        "config": {"cmdnet": {"card": card.model_dump(mode="json"), "sha256": sha256}},
     }
 
 
@@ -198,7 +207,7 @@ def _cover(picture: PIL.Image.Image, probability: NDArray[np.float32]) -> bytes:
 
 def can_check() -> bool:
     """bioimageio.core 0.11 pins a bioimageio.spec that always fails under pydantic 2.14."""
-    if not (find_spec("bioimageio") and find_spec("bioimageio.core")):
+    if not (find_spec("bioimageio") and find_spec("bioimageio.core") and find_spec("onnxruntime")):
         return False
     spec, pydantic = (Version(version(name)) for name in ("bioimageio.spec", "pydantic"))
     return spec > Version(_SPECIFICATION) or pydantic < Version("2.14")
@@ -210,7 +219,7 @@ def check_package(path: Path) -> None:
         raise InputError("To test a package, run: pip install 'napari-cmdnet[bioimageio]'")
     from bioimageio.core import test_description
 
-    summary = test_description(path, devices=["cpu"])
+    summary = test_description(path, devices=["CPUExecutionProvider"])
     if summary.status != "passed":
         faults = "; ".join(f"{error.loc}: {error.msg}" for error in summary.errors)
         raise ModelError(f"{path} fails bioimage.io's test: {faults}")

@@ -10,11 +10,14 @@ def package(
     test: Annotated[
         bool, Option("--test", help="Then run bioimage.io's own test (the 'bioimageio' extra).")
     ] = False,
+    with_names: Annotated[
+        bool, Option("--with-names", help="Keep the names of training images on the model's card.")
+    ] = False,
 ) -> None:
     """Export a model as a bioimage.io package."""
     from napari_cmdnet.bioimageio_package import check_package, export_model
 
-    export_model(model, out)
+    export_model(model, out, with_names=with_names)
     print(f"Saved {out}")
     if test:
         check_package(out.expanduser())
