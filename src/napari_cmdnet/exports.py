@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from napari_cmdnet.errors import InputError, reporting_memory
+from napari_cmdnet.errors import CmdnetError, InputError, reporting_memory
 from napari_cmdnet.geometry import Box
+from napari_cmdnet.images.formats import open_image
 from napari_cmdnet.inference.enlarging import enlarge_labels
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
@@ -49,15 +51,16 @@ def label_set(source: "Result | State | LabelSet | Any") -> LabelSet:
             source.provenance,
             corrected=bool(source.revision) or source.provenance is None,
             classes={n: gland.category for n, gland in source.glands.items() if gland.category},
+            bounds=_recorded_bounds(source.provenance) if source.provenance else None,
         )
     if isinstance(source, Segmentation | StackSegmentation):
         first = source if isinstance(source, Segmentation) else source.planes[0]
         if first.path and first is not source:
             raise InputError("This result has several planes on disk. Export each of its `planes`.")
         labels = first.arrays.labels[0] if first.path else source.labels
-        return LabelSet(
-            labels, first.grid.image_shape, first.provenance.pixel_size, first.provenance
-        )
+        made_by = first.provenance
+        bounds = first.job.source.bounds if first.job else _recorded_bounds(made_by)
+        return LabelSet(labels, first.grid.image_shape, made_by.pixel_size, made_by, bounds=bounds)
     values = np.asarray(source)
     if values.ndim < 2 or not values.size:
         raise InputError(f"Labels need rows and columns, but these have shape {values.shape}.")
@@ -65,12 +68,26 @@ def label_set(source: "Result | State | LabelSet | Any") -> LabelSet:
     return LabelSet(labels.reshape(values.shape), values.shape[-2:], corrected=True)
 
 
+def _recorded_bounds(provenance: Provenance) -> Box | None:
+    """Results before format 3 did not record their slide's bounds, so the slide is asked."""
+    notes = provenance.notes
+    if provenance.format_version < 3 and notes.image_path:
+        with suppress(CmdnetError):
+            image = open_image(Path(notes.image_path))
+            return image.bounds if image.shape == provenance.image_shape else None
+    return notes.bounds
+
+
 def _write(writer: Writer, path: Path, labels: LabelSet, progress: Progress, full: bool) -> None:
     grid, coarse = labels.grid, labels.labels
-    is_small = Box.of(grid.image_shape).area <= max(SMALL_SLIDE_PIXELS, Box.of(grid.shape).area)
+    pixels = Box.of(grid.image_shape).area
+    is_small = pixels <= max(SMALL_SLIDE_PIXELS, Box.of(grid.shape).area)
     if grid.shape != grid.image_shape and (full or is_small):
         enlarged = Computed(grid.image_shape, np.uint32, partial(enlarge_labels, coarse, grid))
         labels = replace(labels, labels=enlarged)
+    if writer is write_label_tiff and pixels <= SMALL_SLIDE_PIXELS:
+        # From memory it becomes a plain TIFF. ImageJ cannot open a tiled one.
+        labels = replace(labels, labels=np.asarray(labels.labels))
     writer(path, labels, progress)
 
 
@@ -90,6 +107,7 @@ def export_labels(
     path: str | os.PathLike[str],
     *,
     full_resolution: bool = False,
+    with_names: bool = False,
     monitor: Monitor | None = None,
 ) -> None:
     """Write labels in the format that the name says: .tif, .ome.zarr, .geojson, or .zip for ImageJ.
@@ -98,12 +116,14 @@ def export_labels(
         source: What `segment` returns, corrections, a `LabelSet` or an array of labels.
         path: It is replaced only once the new file is whole.
         full_resolution: For a large slide, enlarge the labels from the model's pixels to its own.
+        with_names: Record the image's name in the file. It is left out, as it may be a patient's.
         monitor: For progress and cancelling.
     """
     path, monitor = Path(path).expanduser(), monitor or Monitor()
     if (writer := _WRITERS.get(path.suffix.lower())) is None:
         raise InputError(f"Cannot tell a format from {path.name}. End it in {', '.join(_WRITERS)}.")
-    _write(writer, path, label_set(source), progress_of(monitor), full_resolution)
+    labels = replace(label_set(source), with_names=with_names)
+    _write(writer, path, labels, progress_of(monitor), full_resolution)
 
 
 def progress_of(monitor: Monitor) -> Progress:
@@ -127,7 +147,7 @@ class Format:
 def _in_batch(writer: Writer, full: bool = False) -> Callable[[Path, Result, Provenance], None]:
     def write(path: Path, result: Result, provenance: Provenance) -> None:
         is_result = writer is write_label_tiff
-        labels = replace(label_set(result), provenance=provenance, tells_image_path=is_result)
+        labels = replace(label_set(result), provenance=provenance, is_result=is_result)
         _write(writer, path, labels, unwatched, full)
 
     return write

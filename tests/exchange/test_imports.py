@@ -182,10 +182,10 @@ def test_an_export_of_another_image_or_a_newer_version_is_refused(tmp_path):
     export_labels(np.ones((4, 5), int), path)
     with pytest.raises(InputError, match="5 × 4 pixels, but this one has 9 × 8"):
         import_labels(path, (8, 9))
-    path.write_text(path.read_text("utf-8").replace('"format_version": 1', '"format_version": 2'))
+    path.write_text(path.read_text("utf-8").replace('"format_version": 2', '"format_version": 3'))
     with pytest.raises(StorageError, match="newer"):
         import_labels(path)
-    path.write_text(path.read_text("utf-8").replace('"format_version": 2, ', ""))
+    path.write_text(path.read_text("utf-8").replace('"format_version": 3, ', ""))
     with pytest.raises(StorageError, match="damaged: format_version"):
         import_labels(path)
 

@@ -89,6 +89,8 @@ def test_geojson_has_qupaths_form(tmp_path):
     assert len(found) == 4
     assert all(geometry_of(feature["geometry"]).is_valid for feature in found.values())
     assert geometry_of(found[7]["geometry"]).bounds == (4080, 500, 4110, 530)
+    colour = found[7]["properties"]["classification"].pop("color")
+    assert [type(value) is int and 0 <= value <= 255 for value in colour] == [True] * 3
     assert found[7]["properties"] == {
         "objectType": "annotation",
         "measurements": {"Area": 5.5, "Label": 7},
@@ -160,6 +162,24 @@ def test_a_slides_tiff_is_a_calibrated_pyramid(tmp_path, slide, name, size):
     np.testing.assert_array_equal(second, expected[1::2, 1::2])
 
 
+@pytest.mark.parametrize(
+    ("highest", "dtype"), [(255, "uint8"), (256, "uint16"), (1 << 16, "uint32")]
+)
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_tiff_has_the_smallest_type(tmp_path, monkeypatch, highest, dtype, is_large):
+    """ImageJ cannot open a tiled TIFF, so only a large slide gets one."""
+    if is_large:
+        monkeypatch.setattr(exports, "SMALL_SLIDE_PIXELS", 1000)
+    labels = discs((300, 1150))
+    labels[-9:, -9:] = highest
+    lazy = Computed(labels.shape, np.uint32, lambda box: labels[box.slices])
+    export_labels(LabelSet(lazy, labels.shape), tmp_path / "a.tif")
+    with tifffile.TiffFile(tmp_path / "a.tif") as tiff:
+        assert (tiff.pages.first.is_tiled, tiff.is_bigtiff) == (is_large, is_large)
+        assert {level.dtype.name for level in tiff.series[0].levels} == {dtype}
+        np.testing.assert_array_equal(tiff.asarray(), labels)
+
+
 def test_the_zarr_export_is_valid_ome_zarr(tmp_path, slide):
     from yaozarrs import validate_zarr_store
 
@@ -182,7 +202,8 @@ def test_rois_reach_past_sixteen_bits(tmp_path):
 def test_a_batch_knows_its_own_files_from_any_other(tmp_path, slide, name):
     path = tmp_path / f"a{FORMATS[name].ending}"
     FORMATS[name].write(path, slide, slide.provenance)
-    assert FORMATS[name].provenance(path) == slide.provenance
+    named = slide.provenance.changed(image=slide.provenance.image if "tiff" in name else "")
+    assert FORMATS[name].provenance(path) == named
     export_labels(replace(label_set(slide), corrected=True), path)
     assert FORMATS[name].provenance(path) is None
     for other in (b"", b"[1]", b'{"type":"FeatureCollection","features":[\n]}'):

@@ -1,11 +1,15 @@
 import json
 
 import numpy as np
+import PIL.Image
 import pytest
+from napari.layers import Labels
 from qtpy.QtWidgets import QFileDialog
+from support.commands import cmdnet
 from support.corrections import discs, painted, picture
 from support.slides import tissue, write_slide
-from support.window import add_sample, click, press_segment, wait_for
+from support.vendors import write_scn
+from support.window import add_sample, click, press_segment, settle, wait_for
 
 from napari_cmdnet import exports, imports
 from napari_cmdnet.editing.approved import approved_regions
@@ -14,8 +18,11 @@ from napari_cmdnet.geometry import Box
 from napari_cmdnet.imports import Target, import_labels
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.export_panel import KINDS, ExportPanel
+from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE
 from napari_cmdnet.plugin.layer_list import add_layers
+from napari_cmdnet.plugin.overlying import covers
 from napari_cmdnet.plugin.readers import read_layers
+from napari_cmdnet.plugin.segment.opener import OpenButton
 from napari_cmdnet.plugin.workspace import Workspace
 
 PLUGIN = "napari-cmdnet"
@@ -129,6 +136,74 @@ def test_a_slides_corrections_go_out_and_come_back_editable(
     np.testing.assert_array_equal(again.corrections.labels[0][...], expected)
     assert again.do(lambda c: c.apply(painted(c, Box(5, 1200, 25, 1230), 0)))
     assert again.corrections.source is not None
+
+
+@pytest.fixture
+def batch(tmp_path, sample, capsys):
+    """A JPEG, which states no pixel size, and its results at 1.55 µm."""
+    PIL.Image.fromarray(sample[:448, :448]).reduce(2).save(tmp_path / "a.jpg")
+    formats = (f"--format={name}" for name in ("tiff", "zarr", "geojson"))
+    options = "--out", tmp_path, "--pixel-size", 1.55, *formats
+    assert not cmdnet(capsys, "segment", tmp_path / "a.jpg", *options)[0]
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "names", [("a.jpg", "a_cmdnet.tif"), ("a_cmdnet.tif", "a.jpg"), ("a.jpg", "a.ome.zarr")]
+)
+def test_an_opened_result_lies_on_its_image_and_gives_it_the_pixel_size(
+    viewer, segment_widget, qtbot, batch, names
+):
+    for name in names:
+        segment_widget.findChild(OpenButton).open([batch / name])
+        settle(qtbot)
+    image = segment_widget.workspace.input
+    (labels,) = (layer for layer in viewer.layers if isinstance(layer, Labels))
+    assert covers(labels, image)
+    assert labels.units == image.layer.units
+    assert image.pixel_size()[0] == (1.55, 1.55)
+
+
+@pytest.mark.parametrize("name", ["a_cmdnet.tif", "a.geojson"])
+def test_imported_labels_give_only_their_own_image_the_pixel_size(
+    viewer, panel, qtbot, batch, name
+):
+    (image,) = viewer.open(batch / "a.jpg", plugin="napari")
+    panel.import_labels(batch / name)
+    finish(qtbot, panel)
+    assert panel.workspace.input.pixel_size()[0] == (1.55, 1.55)
+    viewer.add_image(image.data[::-1])
+    panel.import_labels(batch / name)
+    assert "Imported" in finish(qtbot, panel)
+    assert panel.workspace.input.pixel_size()[0] is None
+
+
+def test_an_export_has_the_present_pixel_size_and_a_name_only_if_asked(
+    viewer, segment_widget, panel, qtbot, tmp_path, sample
+):
+    image = viewer.add_image(sample[:256, :256], name="Smith", scale=(1, 1), units=("µm", "µm"))
+    press_segment(qtbot, segment_widget)
+    image.metadata[GIVEN_PIXEL_SIZE] = 0.62
+    for with_names in (False, True):
+        panel.with_names.setChecked(with_names)
+        panel.export(path := tmp_path / "a.geojson")
+        finish(qtbot, panel)
+        assert (b"Smith" in path.read_bytes()) == with_names
+    assert import_labels(path).pixel_size == (0.62, 0.62)
+
+
+def test_outlines_go_to_qupath_and_back_within_a_slides_bounds(viewer, panel, qtbot, tmp_path):
+    write_scn(tmp_path / "a.scn", [(tissue(1, 1)[:256, :256], (400, 600))], (800, 1200))
+    viewer.open(tmp_path / "a.scn", plugin=PLUGIN)
+    ring = [[10, 20], [50, 20], [50, 60], [10, 60]]
+    (tmp_path / "in.geojson").write_text(json.dumps({"type": "Polygon", "coordinates": [ring]}))
+    panel.import_labels(tmp_path / "in.geojson")
+    finish(qtbot, panel)
+    assert viewer.layers[-1].data[420:460, 610:650].all()
+    panel.export(tmp_path / "out.geojson")
+    finish(qtbot, panel)
+    (feature,) = json.loads((tmp_path / "out.geojson").read_bytes())["features"]
+    assert sorted(feature["geometry"]["coordinates"][0][:-1]) == sorted(ring)
 
 
 def test_failures_are_shown(viewer, panel, qtbot, tmp_path):

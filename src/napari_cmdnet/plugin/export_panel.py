@@ -35,7 +35,8 @@ KINDS = {
     "OME-Zarr": Kind(f"{OUTPUT_ENDING}.ome.zarr", (".zarr",)),
 }
 _IMPORTED = (
-    "Labels (*.geojson *.json *.gz *.roi *.zip *.tif *.tiff *.png *.bmp *.gif);;All files (*)"
+    "Labels (*.geojson *.json *.gz *.xml *.roi *.zip *.tif *.tiff *.png *.bmp *.gif *.npy);;"
+    "Labels in a Zarr folder (zarr.json .zattrs);;All files (*)"
 )
 
 
@@ -57,9 +58,16 @@ class ExportPanel(QWidget):
         self.format = Choice(*KINDS)
         self.full_resolution = QCheckBox("At the slide's full resolution")
         self.full_resolution.setToolTip("Otherwise a large slide's labels have the model's pixels")
+        self.with_names = QCheckBox("Include the names of images")
+        self.with_names.setToolTip(
+            "Exported labels and models do not name your images unless you tick this, "
+            "because the names may identify patients."
+        )
         self.export_button = button("Export…", self._ask_where, "The labels, with your corrections")
         self.import_button = button(
-            "Import labels…", self._ask_for_labels, "QuPath GeoJSON, ImageJ ROIs or a label image"
+            "Import labels…",
+            self._ask_for_labels,
+            "Outlines from QuPath, ImageJ, ImageScope, ASAP, LabelMe or COCO, or a label image",
         )
         self.model_button = button(
             "Export model…", self._ask_where_for_model, "The current model, for bioimage.io"
@@ -68,6 +76,7 @@ class ExportPanel(QWidget):
         layout = form(self)
         layout.addRow(row(self.format, self.export_button))
         layout.addRow(self.full_resolution)
+        layout.addRow(self.with_names)
         layout.addRow(row(self.import_button, self.model_button))
         layout.addRow(self.bar)
         for signal in (self.bar.busy_changed, self.format.currentIndexChanged):
@@ -85,6 +94,7 @@ class ExportPanel(QWidget):
             self._refuse(error)
             return
         full = self.full_resolution.isChecked() and not self.full_resolution.isHidden()
+        names = self.with_names.isChecked()
 
         def work(task: Task) -> None:
             from napari_cmdnet.exports import export_labels
@@ -93,7 +103,7 @@ class ExportPanel(QWidget):
             if measure:
                 labels = replace(labels, measurements=measure(monitor.part(0, 0.4)))
                 monitor = monitor.part(0.4, 0.6)
-            export_labels(labels, path, full_resolution=full, monitor=monitor)
+            export_labels(labels, path, full_resolution=full, with_names=names, monitor=monitor)
 
         self.bar.start(f"Exporting {layer.name}…", work, lambda _: self._saved(path))
 
@@ -106,12 +116,12 @@ class ExportPanel(QWidget):
             self.bar.start(f"Reading {path.name}…", lambda task: read(task.monitor), self._arrived)
 
     def export_model(self, path: Path) -> None:
-        model = self.workspace.model
+        model, names = self.workspace.model, self.with_names.isChecked()
 
         def work(task: Task) -> None:
             from napari_cmdnet.bioimageio_package import export_model
 
-            export_model(model, path, task.monitor)
+            export_model(model, path, task.monitor, with_names=names)
 
         self.bar.start(f"Packaging {model.card.name}…", work, lambda _: self._saved(path))
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,8 @@ from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.plugin.correct.origins import CLASSES
-from napari_cmdnet.plugin.correct.planes import shape_of
+from napari_cmdnet.plugin.inputs import Input
+from napari_cmdnet.plugin.landing import MADE_FOR, MadeFor, fits, lend_pixel_size
 from napari_cmdnet.plugin.notices import show_info
 from napari_cmdnet.plugin.overlying import keep_on
 from napari_cmdnet.plugin.placement import Frame
@@ -42,10 +43,16 @@ class Arrival:
     frame: Frame | None
     stored: Any = None
     """A large slide's labels, in the project."""
+    image: Input | None = None
+
+    @property
+    def made_for(self) -> MadeFor:
+        imported, grid = self.imported, self.imported.grid
+        return MadeFor(grid.image_shape, imported.pixel_size, imported.image_identity, grid.step)
 
     def layer_data(self) -> LayerData:
         levels = list(self.stored.labels) if self.stored else [self.imported.labels]
-        metadata = {IMPORTED_FROM: str(self.path), CLASSES: self.imported.classes}
+        metadata: dict[str, Any] = {IMPORTED_FROM: str(self.path), CLASSES: self.imported.classes}
         if self.stored:
             metadata[RESULT_PATH] = str(self.stored.path)
         arguments = {"name": stem_of(self.path), "opacity": LABEL_OPACITY, "metadata": metadata}
@@ -54,6 +61,7 @@ class Arrival:
             arguments |= self.frame.transform(self.imported.grid.step)
         else:
             arguments |= calibration(self.imported.pixel_size, self.imported.grid.step, 2)
+            metadata[MADE_FOR] = self.made_for
         if self.stored and len(levels) == 1:
             levels = [levels[0][...]]  # napari would offer its brush on it, so it must take paint
         return levels if len(levels) > 1 else levels[0], arguments, "labels"
@@ -71,6 +79,8 @@ class Arrival:
 
         if self.frame:
             keep_on(self.frame, layer)
+        if self.image and lend_pixel_size(self.image, self.made_for):
+            workspace.inputs_changed.emit()
         if self.imported.classes:
             Sessions.of(workspace).open(layer)
 
@@ -85,7 +95,7 @@ def importer(workspace: Workspace | None, path: Path) -> Callable[[Monitor], Arr
 
     def read(monitor: Monitor) -> Arrival:
         from napari_cmdnet.exports import SMALL_SLIDE_PIXELS, progress_of
-        from napari_cmdnet.imports import Target, import_labels
+        from napari_cmdnet.imports import Target, import_labels, labels_at
         from napari_cmdnet.storage.imported_slides import store_imported
 
         if chosen is None:
@@ -93,40 +103,31 @@ def importer(workspace: Workspace | None, path: Path) -> Callable[[Monitor], Arr
             if imported.labels.size > SMALL_SLIDE_PIXELS:
                 raise InputError(f"The labels in {path.name} are for a slide. Open it first.")
             return Arrival(path, imported, None)
-        grid, index = Grid(image.shape, image.shape), frame.index or ()
+        target = Target.of(image, frame.index or ())
+        if chosen.path:  # the layer may have been renamed
+            target = replace(target, name=chosen.path.name)
         if image.shape[0] * image.shape[1] <= SMALL_SLIDE_PIXELS:
-            target = Target(grid, index, image.stack_shape)
-            return Arrival(path, import_labels(path, target, monitor, nuclei=nuclei), frame)
-        source = image.plane(index)
+            imported = import_labels(path, target, monitor, nuclei=nuclei)
+            return Arrival(path, imported, frame, image=chosen)
+        source = image.plane(target.index)
         if model.card.pixel_size:
             with suppress(PixelSizeNeeded):
-                grid = min(grid, Job(source, model, model.card.labelling).grid)
-        target = Target(grid, index, image.stack_shape)
+                model_grid = Job(source, model, model.card.labelling).grid
+                target = replace(target, grid=min(target.grid, model_grid))
         imported = import_labels(path, target, monitor.part(0, 0.5), nuclei=nuclei)
         progress = progress_of(monitor.part(0.5, 0.5))
         stored = store_imported(
-            imported.labels, path, imported.are_nuclei, source, project, progress
+            imported.labels, labels_at(path), imported.are_nuclei, source, project, progress
         )
-        return Arrival(path, imported, frame, stored)
+        return Arrival(path, imported, frame, stored, chosen)
 
     return read
 
 
 def get_reader(path: str | list[str]) -> Callable[[Any], list[LayerData]] | None:
-    return read_labels if isinstance(path, str) and _holds_outlines(Path(path)) else None
+    from napari_cmdnet.storage.outline_files import holds_outlines
 
-
-def _holds_outlines(path: Path) -> bool:
-    """Other plugins read other files with the same endings."""
-    name = path.name.lower()
-    if name.endswith(".zip"):
-        from napari_cmdnet.storage.imagej_rois import zipped_kind
-
-        return zipped_kind(path) is not None
-    if name.endswith(".json"):
-        with suppress(OSError), path.open("rb") as file:
-            return any(map(file.read(4096).__contains__, (b'"Feature', b'Polygon"')))
-    return name.endswith((".geojson", ".geojson.gz", ".roi"))
+    return read_labels if isinstance(path, str) and holds_outlines(Path(path)) else None
 
 
 def placement_for(
@@ -138,23 +139,26 @@ def placement_for(
     return calibration(pixel_size, step, ndim)
 
 
-def _current_frame(image_shape: Shape, ndim: int) -> Frame | None:
+def _current_workspace() -> Workspace | None:
+    """None on a worker, which must not touch the viewer."""
     is_safe = threading.current_thread() is threading.main_thread()
-    if (viewer := napari.current_viewer() if is_safe else None) is None:
+    viewer = napari.current_viewer() if is_safe else None
+    return Workspace.of(viewer) if viewer else None
+
+
+def _current_frame(image_shape: Shape, ndim: int) -> Frame | None:
+    workspace = _current_workspace()
+    image = workspace.input if workspace else None
+    if not (workspace and image) or not fits(workspace.viewer, image, image_shape, ndim):
         return None
-    workspace = Workspace.of(viewer)
-    if workspace.input is None:
-        return None
-    frame = workspace.input.frame(workspace.viewer, all_planes=ndim > 2)
-    return (
-        frame
-        if shape_of(frame) == image_shape and len(frame.transform()["scale"]) == ndim
-        else None
-    )
+    return image.frame(workspace.viewer, all_planes=ndim > 2)
 
 
 def is_exported_labels(path: Path) -> bool:
-    return bool(_export_record(path))
+    """Whether this is one of our label images, or the labels in any program's OME-Zarr."""
+    from napari_cmdnet.storage.label_groups import is_label_group
+
+    return bool(_export_record(path)) or is_label_group(path)
 
 
 def _export_record(path: Path) -> dict[str, Any]:
@@ -173,10 +177,16 @@ def _exported_layer(path: Path, export: dict[str, Any]) -> LayerData:
 
     levels = list(open_image(path).levels)
     if len(levels) == 1 or levels[0].size <= SMALL_SLIDE_PIXELS:
-        levels = [np.array(levels[0]) if path.is_dir() else read_values(path)]
+        values = levels[0] if path.is_dir() else read_values(path)
+        levels = [np.array(values, np.uint32)]  # the file's type may have no room for new labels
     grid = Grid(export["image_shape"], levels[0].shape[-2:])
-    place = placement_for(grid.image_shape, export["pixel_size"], grid.step, levels[0].ndim)
-    arguments = {"name": stem_of(path), "opacity": LABEL_OPACITY, **place}
+    made_for = MadeFor(grid.image_shape, export["pixel_size"], export["image_identity"], grid.step)
+    arguments = {
+        "name": stem_of(path),
+        "opacity": LABEL_OPACITY,
+        "metadata": {MADE_FOR: made_for},
+        **placement_for(grid.image_shape, made_for.pixel_size, grid.step, levels[0].ndim),
+    }
     return levels if len(levels) > 1 else levels[0], arguments, "labels"
 
 
@@ -184,8 +194,7 @@ def read_labels(path: str | Path) -> list[LayerData]:
     """For napari's File menu, and files that are dropped on the window."""
     if export := _export_record(Path(path)):
         return [_exported_layer(Path(path), export)]
-    viewer = napari.current_viewer()
-    workspace = Workspace.of(viewer) if viewer else None
+    workspace = _current_workspace()
     arrival = importer(workspace, Path(path).absolute())(Monitor())
     if arrival.imported.notes:
         show_info(str(arrival.imported))

@@ -39,7 +39,7 @@ class RegionKeeper(QObject):
         """To the project of the moment, so that a failed save follows the user to another."""
         path = region_files.path_in_project(self._workspace.project, image.identity)
         if replaces or not path.exists():
-            region_files.write_regions(path, regions)
+            region_files.write_regions(path, regions, image.bounds)
 
     def _project_changed(self) -> None:
         """What was drawn goes along, unless the other project has its own version."""
@@ -62,4 +62,4 @@ def find_regions(
 ) -> tuple[Regions, Path | None]:
     wait_for_saves()
     drawn = region_files.path_in_project(project, image.identity)
-    return region_files.regions_of(path, image.shape, drawn)
+    return region_files.regions_of(path, image.shape, drawn, image.bounds, image.scene)

@@ -65,6 +65,14 @@ def labels_reader(workspace: Workspace, layer: Labels) -> "Callable[[], LabelSet
     result, made_by = (output.result, output.job) if output else (None, None)
 
     def read() -> "LabelSet":
+        labels = read_pixels()
+        if image and image.shape == labels.image_shape:
+            # The user may have corrected the pixel size since the run.
+            pixel_size = image.pixel_size or labels.pixel_size
+            return replace(labels, pixel_size=pixel_size, bounds=image.bounds or labels.bounds)
+        return labels
+
+    def read_pixels() -> "LabelSet":
         from napari_cmdnet.exports import label_set
 
         if states and states[0].is_slide:
@@ -74,7 +82,7 @@ def labels_reader(workspace: Workspace, layer: Labels) -> "Callable[[], LabelSet
             return replace(label_set(origin), classes=imported)
         labels = _of_array(data)
         if image:
-            labels = replace(labels, image_shape=image.shape, pixel_size=image.pixel_size)
+            labels = replace(labels, image_shape=image.shape)
         if origin:
             known = label_set(origin)
             is_same = np.array_equal(np.squeeze(known.labels), np.squeeze(labels.labels))

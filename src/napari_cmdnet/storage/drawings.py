@@ -1,6 +1,6 @@
 """Shapes that another program has drawn."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Grid
+from napari_cmdnet.geometry import Box, Grid, Shape
 from napari_cmdnet.runs import Runs
 from napari_cmdnet.storage.scanning import scan
 from napari_cmdnet.storage.tracing import Polygon
@@ -19,6 +19,7 @@ MAX_FILE_BYTES = 4 << 30
 MAX_SHAPES = 10_000_000
 MAX_VERTICES, MAX_VERTICES_PER_SHAPE = 150_000_000, 10_000_000
 _MAX_COORDINATE = 1e9
+_POINTS_PER_ELLIPSE = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -61,16 +62,75 @@ class Drawings:
     shapes: list[Drawing] = field(default_factory=list)
     without_area: int = 0
     """Points, lines and the like, which are left out."""
+    without_outline: int = 0
+    """Objects that have only a bounding box, which are left out."""
     with_nucleus: int = 0
     """Cells that have two outlines."""
     export: dict[str, Any] = field(default_factory=dict)
     """Our record, if we wrote the file."""
+    image_shape: Shape | None = None
+    """Of the image that the shapes were drawn on, if the file says."""
+    origin: tuple[int, int] | None = None
+    """The image's row and column at which the coordinates start, if the file says."""
+    ignores_bounds: bool = False
+    """Whether the program counts from the slide's corner, and not from that of its bounds."""
 
     def add(self, shape: Drawing) -> None:
         if shape.polygons:
             self.shapes.append(shape)
         else:
             self.without_area += 1
+
+    def take_record(self, export: dict[str, Any]) -> None:
+        """Note what our own record says of the shapes' place. It is empty in another's file."""
+        self.export = export
+        self.image_shape, self.origin = export.get("image_shape"), export.get("origin")
+
+    def move_onto_image(self, bounds: Box | None) -> None:
+        """Make the coordinates start at the image's corner. `bounds` is as in `Image.bounds`."""
+        top, left = self.origin or origin_of(None if self.ignores_bounds else bounds)
+        if top or left:
+            for shape in self.shapes:
+                shape.polygons = _moved(shape.polygons, top, left)
+        self.origin = 0, 0
+
+
+def origin_of(bounds: Box | None) -> tuple[int, int]:
+    """The image's row and column at which QuPath's coordinates start."""
+    return (bounds.top, bounds.left) if bounds else (0, 0)
+
+
+def outlines_from(
+    bounds: Box | None, outlines: Iterable[tuple[int, list[Polygon]]]
+) -> Iterator[tuple[int, list[Polygon]]]:
+    """Labels with their polygons, in coordinates that start at the corner of `bounds`."""
+    for label, polygons in outlines:
+        yield label, _moved(polygons, -bounds.top, -bounds.left) if bounds else polygons
+
+
+def _moved(polygons: list[Polygon], rows: int, columns: int) -> list[Polygon]:
+    shift = np.array([columns, rows], np.int32)
+    return [[ring + shift for ring in polygon] for polygon in polygons]
+
+
+def polygons_of(geometry: Any) -> list[Polygon]:
+    """The polygons of a shapely geometry."""
+    import shapely
+
+    parts = (part for part in shapely.get_parts(geometry) if part.geom_type == "Polygon")
+    return with_area([*map(shapely.get_coordinates, shapely.get_rings(part))] for part in parts)
+
+
+def rectangle(corner: NDArray[np.float64], opposite: NDArray[np.float64]) -> NDArray[np.float64]:
+    (left, top), (right, bottom) = corner, opposite
+    return np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
+
+
+def ellipse(corner: NDArray[np.float64], opposite: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The ring of the ellipse that fills a rectangle."""
+    angles = np.linspace(0, 2 * np.pi, _POINTS_PER_ELLIPSE, endpoint=False)
+    circle = np.column_stack((np.cos(angles), np.sin(angles)))
+    return (corner + opposite) / 2 + (opposite - corner) / 2 * circle
 
 
 def check_limits(

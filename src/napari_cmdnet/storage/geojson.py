@@ -1,4 +1,4 @@
-"""Write GeoJSON as QuPath reads it, in pixels of the image at full resolution."""
+"""Write GeoJSON as QuPath reads it, in full-resolution pixels from the corner of the bounds."""
 
 import json
 import math
@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 from napari_cmdnet.files import replacing
+from napari_cmdnet.storage.drawings import origin_of, outlines_from
 from napari_cmdnet.storage.label_set import (
     LabelSet,
     Progress,
@@ -16,6 +17,7 @@ from napari_cmdnet.storage.label_set import (
     unwatched,
 )
 from napari_cmdnet.storage.provenance import Provenance
+from napari_cmdnet.storage.qupath_classes import classification
 from napari_cmdnet.storage.tracing import Outlines
 
 LABEL = "Label"
@@ -28,7 +30,8 @@ _MAX_HEADER_BYTES = 1 << 26
 
 def write_geojson(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
     """One line of header, then one line for each object."""
-    header = json.dumps({"type": "FeatureCollection", **labels.record(path)}).encode()
+    record = labels.record(path, origin_of(labels.bounds))
+    header = json.dumps({"type": "FeatureCollection", **record}).encode()
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(header[:-1] + _FEATURES)
         for number, feature in enumerate(_features(labels, progress)):
@@ -42,7 +45,7 @@ def _features(labels: LabelSet, progress: Progress) -> Iterator[dict[str, Any]]:
         outlines = Outlines(plane, labels.grid, part)
         kind = "annotation" if len(outlines) <= MAX_ANNOTATIONS else "detection"
         place = {"plane": {"c": -1, "z": z, "t": t}} if z or t else {}
-        for label, polygons in outlines:
+        for label, polygons in outlines_from(labels.bounds, outlines):
             geometry = (
                 {"type": "Polygon", "coordinates": polygons[0], **place}
                 if len(polygons) == 1
@@ -52,7 +55,7 @@ def _features(labels: LabelSet, progress: Progress) -> Iterator[dict[str, Any]]:
             values = {name: value for name, value in measured.items() if math.isfinite(value)}
             properties = {"objectType": kind, "measurements": {**values, LABEL: label}}
             if category := labels.classes.get(label):
-                properties["classification"] = {"name": category}
+                properties["classification"] = classification(category)
             yield {"type": "Feature", "geometry": geometry, "properties": properties}
 
 

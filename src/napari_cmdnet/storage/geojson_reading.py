@@ -17,25 +17,48 @@ from napari_cmdnet.errors import CmdnetError, InputError
 from napari_cmdnet.files import is_stray
 from napari_cmdnet.storage.drawings import Drawing, Drawings, check_limits, with_area
 from napari_cmdnet.storage.geojson import LABEL
+from napari_cmdnet.storage.json_annotations import (
+    COCO,
+    LABELME,
+    annotation_format,
+    read_coco,
+    read_labelme,
+)
 from napari_cmdnet.storage.label_set import Progress, export_record, unwatched
+from napari_cmdnet.storage.qupath_classes import class_name
 from napari_cmdnet.storage.tracing import Polygon
 
 ENDINGS = (".geojson", ".json")
+REGIONS_KEY, ORIGIN_KEY = "cmdnet_regions", "cmdnet_origin"
+"""The members that hold the format's version and the origin, in our files of regions."""
 _WITH_AREA = ("Polygon", "MultiPolygon")
 _WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
 _BLOCK = 1 << 20
 
 
-def read_geojson(path: Path, progress: Progress = unwatched, nuclei: bool = False) -> Drawings:
+def read_geojson(
+    path: Path, progress: Progress = unwatched, nuclei: bool = False, image_name: str = ""
+) -> Drawings:
     """A FeatureCollection, a Feature, a geometry, or a list of those; plain, zipped or gzipped.
 
-    Of a cell that has both outlines, `nuclei` takes the nucleus.
+    Of a cell that has both outlines, `nuclei` takes the nucleus. LabelMe and COCO files have the
+    same ending, and are known only once they are parsed, so they are read here too. `image_name`
+    chooses among the images of a COCO file.
     """
+    kind = "GeoJSON"
     try:
         reader = _Reader(Drawings(path), _count_shapes(path, progress), progress, nuclei)
         with _opened(path) as file:
             document = json.load(file, object_hook=reader.compact)
-        reader.found.export = export_record(document, path)
+        kind = annotation_format(document) or kind
+        if kind == LABELME:
+            return read_labelme(document, path)
+        if kind == COCO:
+            return read_coco(document, path, image_name)
+        reader.found.take_record(export_record(document, path))
+        if isinstance(document, dict) and REGIONS_KEY in document:
+            top, left = document.get(ORIGIN_KEY, (0, 0))
+            reader.found.origin = int(top), int(left)
         reader.collect(document)
     except CmdnetError:
         raise
@@ -45,9 +68,9 @@ def read_geojson(path: Path, progress: Progress = unwatched, nuclei: bool = Fals
     except UnicodeDecodeError:
         raise InputError(f"{path} is not valid GeoJSON: it is not UTF-8 text.") from None
     except KeyError as error:
-        raise InputError(f"{path} is not valid GeoJSON: an object has no {error}.") from None
-    except (ValueError, TypeError, AttributeError, OverflowError, RuntimeError) as error:
-        raise InputError(f"{path} is not valid GeoJSON: {error}.") from None
+        raise InputError(f"{path} is not valid {kind}: an object has no {error}.") from None
+    except (ValueError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise InputError(f"{path} is not valid {kind}: {error}.") from None
     return reader.found
 
 
@@ -122,6 +145,8 @@ class _Reader:
             raise ValueError(f"{member!r:.40} is not a feature or a geometry")
         elif "features" in member:
             self.collect(member["features"] or [])
+        elif not {"geometry", "type"} & set(member):
+            raise ValueError("it holds no features, and is neither LabelMe's nor COCO's JSON")
         elif "geometry" in member or member["type"] == "Feature":
             self.collect(self._feature(member))
         else:
@@ -156,7 +181,7 @@ def _drawing(geometry: Any, properties: dict[str, Any], kind: str) -> Drawing:
     return Drawing(
         _polygons(geometry),
         "" if name is None else str(name),
-        _category(properties.get("classification")),
+        class_name(properties.get("classification")),
         kind,
         _label(properties.get("measurements")),
         (int(plane.get("z", 0)), int(plane.get("t", 0))) if plane else None,
@@ -172,15 +197,6 @@ def _polygons(geometry: Any) -> list[Polygon]:
         raise ValueError(f"{geometry['type']!r:.40} is not a kind of geometry")
     polygons: list[Polygon] = geometry["coordinates"]
     return polygons
-
-
-def _category(classification: Any) -> str:
-    """QuPath has written a name, an object with a name, and one with a list of names."""
-    if isinstance(classification, dict):
-        classification = classification.get("name") or classification.get("names")
-    if isinstance(classification, list):
-        return ": ".join(map(str, classification))
-    return "" if classification is None else str(classification)
 
 
 def _label(measurements: Any) -> int | None:

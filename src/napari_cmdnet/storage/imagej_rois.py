@@ -12,7 +12,14 @@ from roifile import ImagejRoi
 
 from napari_cmdnet.errors import CmdnetError, InputError
 from napari_cmdnet.files import replacing
-from napari_cmdnet.storage.drawings import Drawing, Drawings, check_limits, with_area
+from napari_cmdnet.storage.drawings import (
+    Drawing,
+    Drawings,
+    check_limits,
+    origin_of,
+    outlines_from,
+    with_area,
+)
 from napari_cmdnet.storage.geojson_reading import ENDINGS, entries_in
 from napari_cmdnet.storage.imagej_shapes import rings_of, roi_of
 from napari_cmdnet.storage.label_set import (
@@ -31,7 +38,7 @@ _BYTES_PER_VERTEX = 12
 
 
 def write_rois(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
-    record = labels.record(path)
+    record = labels.record(path, origin_of(labels.bounds))
     # A ZIP's comment may have no room for polygons. No run has an empty list of regions, so no
     # batch takes the shortened record for its own.
     cuts: list[dict[str, Any]] = [{"notes": {}}, {"regions": [], "ignored": []}]
@@ -45,7 +52,7 @@ def write_rois(path: Path, labels: LabelSet, progress: Progress = unwatched) -> 
         # Not an entry, because other readers take every entry for a ROI.
         archive.comment = json.dumps(record).encode()
         for (z, t), plane, part in labels.planes(progress):
-            for label, polygons in Outlines(plane, labels.grid, part):
+            for label, polygons in outlines_from(labels.bounds, Outlines(plane, labels.grid, part)):
                 roi, entry = roi_of(polygons), f"{label:05d}"
                 if len(labels.stack_shape) == 1:
                     roi.position, entry = z + 1, f"{z + 1:04d}-{entry}"
@@ -116,7 +123,7 @@ def _files(found: Drawings, progress: Progress) -> Iterator[bytes]:
         return
     check_limits(path, size)
     with zipfile.ZipFile(path) as archive:
-        found.export = export_record(_record(archive), path)
+        found.take_record(export_record(_record(archive), path))
         entries = entries_in(archive, (".roi",))
         if not entries and not found.export:
             raise ValueError("it holds no .roi or .geojson file")

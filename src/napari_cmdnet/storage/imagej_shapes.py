@@ -44,7 +44,7 @@ def rings_of(roi: ImagejRoi) -> list[Any]:
     if roi.roitype in (ROI_TYPE.POLYGON, ROI_TYPE.FREEHAND, ROI_TYPE.TRACED):
         points = np.asarray(roi.coordinates())
         is_spline = roi.options & ROI_OPTIONS.SPLINE_FIT and len(points) > 2
-        return [_spline(points) if is_spline else points]
+        return [closed_spline(points) if is_spline else points]
     is_area = roi.subtype not in (ROI_SUBTYPE.TEXT, ROI_SUBTYPE.IMAGE)
     if roi.roitype not in (ROI_TYPE.RECT, ROI_TYPE.OVAL) or not is_area:
         return []
@@ -99,8 +99,8 @@ def _follow(path: NDArray[np.float64], points: NDArray[np.float64]) -> int:
     return count
 
 
-def _spline(points: NDArray[Any]) -> NDArray[np.float64]:
-    """The file holds only the handles. ImageJ spaces them by the root of their distance."""
+def closed_spline(points: NDArray[Any]) -> NDArray[np.float64]:
+    """A ring through the handles, spaced as in ImageJ by the root of their distance."""
     from scipy.interpolate import CubicSpline
 
     closed = np.concatenate((points, points[:1]), dtype=float)

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from napari_cmdnet.errors import InputError
 from napari_cmdnet.images import pictures
 from napari_cmdnet.images.formats import PICTURES, is_tiff, reading
+from napari_cmdnet.storage.mask_checks import checked_mask
 
 MAX_LABEL_PIXELS = 1 << 30
 """In a file that is read whole."""
+_TOO_LARGE = f"it has more than the limit of {MAX_LABEL_PIXELS:,} pixels"
 _LOSSY = "JPEG blurs the numbers of labels; save them as PNG or TIFF"
-# A soft brush or a smooth resize leaves at least this many values that fill no area.
-_SOFT_VALUES = 8
 # By EXIF orientation, for those that swap rows and columns.
 _TURNED_BACK: dict[int, Callable[[NDArray[Any]], NDArray[Any]]] = {
     5: np.transpose,
@@ -28,15 +28,15 @@ _TURNED_BACK: dict[int, Callable[[NDArray[Any]], NDArray[Any]]] = {
 
 def read_label_image(path: Path, image: Path | None = None) -> NDArray[np.uint32]:
     """An annotation, with 0 as background, lying as the pixels of `image` are stored."""
-    labels = _sharpened(plane_of_labels(read_values(path), str(path)), path)
-    if labels.all() and labels.min() != labels.max():
-        raise InputError(f"{path} has no background. Save it with 0 or black between the objects.")
+    labels = checked_mask(plane_of_labels(read_values(path), str(path)), path)
     return _aligned(labels, path, image) if image else labels
 
 
 def read_values(path: Path) -> NDArray[Any]:
     """A palette gives its indices, with the background's as 0."""
     try:
+        if path.suffix.lower() == ".npy":
+            return _array_values(path)
         return _tiff_values(path) if is_tiff(path) else _picture_values(path)
     except (InputError, MemoryError):
         raise
@@ -44,11 +44,26 @@ def read_values(path: Path) -> NDArray[Any]:
         raise InputError(f"Cannot read labels from {path}: {error}") from error
 
 
+def _array_values(path: Path) -> NDArray[Any]:
+    try:
+        values = np.lib.format.open_memmap(path, "r")
+    except ValueError as error:
+        raise ValueError(
+            "it is not a plain NumPy array. Pickled ones, such as Cellpose's _seg.npy, are never "
+            "opened, because they can run code. Save the masks as PNG or TIFF."
+        ) from error
+    if values.dtype.kind not in "buif" or values.ndim < 2 or not values.size:
+        raise ValueError("it does not hold rows and columns of numbers")
+    if values.size > MAX_LABEL_PIXELS:
+        raise ValueError(_TOO_LARGE)
+    return np.array(values)
+
+
 def _tiff_values(path: Path) -> NDArray[Any]:
     with tifffile.TiffFile(path) as tiff:
         page, series = tiff.pages.first, tiff.series[0]
         if series.size // page.samplesperpixel > MAX_LABEL_PIXELS:
-            raise ValueError(f"it has more than the limit of {MAX_LABEL_PIXELS:,} pixels")
+            raise ValueError(_TOO_LARGE)
         if page.compression == tifffile.COMPRESSION.JPEG:
             raise ValueError(_LOSSY)
         values = series.asarray()
@@ -121,25 +136,6 @@ def _of_colours(pixels: NDArray[Any]) -> NDArray[Any]:
     if codes.all() and pixels.dtype == np.uint8:
         codes[(pixels == 255).all(2)] = 0
     return np.searchsorted(np.union1d(codes, [0]), codes)
-
-
-def _sharpened(labels: NDArray[np.uint32], path: Path) -> NDArray[np.uint32]:
-    """Every shade of a soft edge would be an object."""
-    top = int(labels.max())
-    if not _SOFT_VALUES < top <= labels.size:
-        return labels
-    corner = labels[:-1, :-1]
-    is_inner = (corner == labels[1:, :-1]) & (corner == labels[:-1, 1:])
-    areas, inner = (np.bincount(a, minlength=top + 1) for a in (labels.ravel(), corner[is_inner]))
-    is_solid = inner > areas / 4
-    if np.count_nonzero(areas[~is_solid]) < max(_SOFT_VALUES, int(is_solid.sum())):
-        return labels
-    if top == 255 and areas[0] + areas[top] > areas.sum() / 2 and inner[top] > inner[1:top].sum():
-        return (labels > top // 2).astype(np.uint32)
-    raise InputError(
-        f"{path} has soft edges or is a photograph, so its values are not labels. Save it without "
-        "antialiasing or lossy compression, and resize it by nearest neighbour."
-    )
 
 
 def _aligned(labels: NDArray[np.uint32], path: Path, image: Path) -> NDArray[np.uint32]:

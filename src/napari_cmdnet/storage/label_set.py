@@ -10,11 +10,12 @@ from pydantic import PositiveFloat, PositiveInt, ValidationError
 
 from napari_cmdnet.errors import StorageError
 from napari_cmdnet.files import refuse_newer
-from napari_cmdnet.geometry import Grid, Shape
+from napari_cmdnet.geometry import Box, Grid, Shape
 from napari_cmdnet.models.card import Record, first_fault
 from napari_cmdnet.storage.provenance import KEY, Provenance, parse_provenance
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""2 added `origin`. Outlines in format 1 start at the image's corner, whatever its bounds."""
 EXPORT_KEY = "cmdnet_export"
 
 Progress = Callable[[float], None]
@@ -30,6 +31,8 @@ class _Export(Record):
     corrected: bool
     image_shape: tuple[PositiveInt, PositiveInt]
     pixel_size: tuple[PositiveFloat, PositiveFloat] | None = None
+    origin: tuple[int, int] = (0, 0)
+    """The image's row and column at which the file's coordinates start."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +47,12 @@ class LabelSet:
     """Whether it may hold a user's work, which no batch may then replace."""
     classes: Mapping[int, str] = field(default_factory=dict)
     measurements: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
-    tells_image_path: bool = False
-    """Folders may name users or patients, so only a result that is measured later has the path."""
+    bounds: Box | None = None
+    """What QuPath shows of the slide; see `Image.bounds`. Outlines start at its corner."""
+    with_names: bool = False
+    """Whether the file may name the image. Exports are shared, and names may be patients'."""
+    is_result: bool = False
+    """A batch's result names its image and the way there, because it is measured later."""
 
     @property
     def grid(self) -> Grid:
@@ -66,17 +73,20 @@ class LabelSet:
             plane = self.labels[index] if index else self.labels
             yield z_and_t(index, self.stack_shape), plane, part
 
-    def record(self, path: Path) -> dict[str, Any]:
-        """For a file at `path`."""
+    def record(self, path: Path, origin: tuple[int, int] = (0, 0)) -> dict[str, Any]:
+        """For a file at `path`, whose coordinates start at this row and column of the image."""
         export = _Export(
             format_version=FORMAT_VERSION,
             corrected=self.corrected,
             image_shape=self.image_shape,
             pixel_size=self.pixel_size,
+            origin=origin,
         ).model_dump(mode="json")
         if self.provenance is None:
             return {EXPORT_KEY: export}
-        made_by = self.provenance.seen_from(path if self.tells_image_path else None)
+        made_by = self.provenance.seen_from(path if self.is_result else None)
+        if not (self.is_result or self.with_names):
+            made_by = made_by.changed(image="", notes=made_by.notes.changed(columns={}))
         return {EXPORT_KEY: export, KEY: made_by.model_dump(mode="json")}
 
 
@@ -95,9 +105,15 @@ def export_record(record: Any, path: Path) -> dict[str, Any]:
         return {}
     refuse_newer(export.get("format_version"), FORMAT_VERSION, path)
     try:
-        return dict(_Export.model_validate(export))
+        return {**dict(_Export.model_validate(export)), "image_identity": _identity_in(record)}
     except ValidationError as error:
         raise StorageError(f"The record in {path} is damaged: {first_fault(error)}.") from None
+
+
+def _identity_in(record: dict[str, Any]) -> str | None:
+    """The identity of the image that a file's labels were made on, if the file says."""
+    made_by = record.get(KEY)
+    return made_by.get("image_identity") if isinstance(made_by, dict) else None
 
 
 def batch_provenance(record: Any, path: Path) -> Provenance | None:

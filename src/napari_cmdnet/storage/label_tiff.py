@@ -1,8 +1,8 @@
-"""Labels as a TIFF: a plain one for an image, and a tiled OME-TIFF pyramid for a slide."""
+"""Labels as a TIFF: a plain one from memory, and a tiled OME-TIFF pyramid for a large slide."""
 
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -13,7 +13,7 @@ import tifffile
 from numpy.typing import NDArray
 
 from napari_cmdnet.files import replacing
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.geometry import Box, Shape
 from napari_cmdnet.storage import pyramid
 from napari_cmdnet.storage.chunked import CHUNK
 from napari_cmdnet.storage.label_set import LabelSet, Progress, batch_provenance, unwatched
@@ -21,6 +21,8 @@ from napari_cmdnet.storage.provenance import Provenance
 from napari_cmdnet.threads import core_count, in_bands
 
 _ZLIB_LEVEL = 1
+_SHARE_OF_WRITING = 0.25
+"""Of the time for a pyramid. The rest goes into reading the labels."""
 
 
 def write_label_tiff(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
@@ -28,7 +30,7 @@ def write_label_tiff(path: Path, labels: LabelSet, progress: Progress = unwatche
         if isinstance(labels.labels, np.ndarray):
             tifffile.imwrite(
                 temporary,
-                labels.labels,
+                labels.labels.astype(_smallest_type(labels.labels)),
                 compressionargs={"level": _ZLIB_LEVEL},
                 metadata=labels.record(path),
                 maxworkers=core_count(),
@@ -37,6 +39,11 @@ def write_label_tiff(path: Path, labels: LabelSet, progress: Progress = unwatche
         else:
             _write_pyramid(temporary, labels, progress)
         progress(1)
+
+
+def _smallest_type(labels: NDArray[Any]) -> np.dtype[Any]:
+    """QuPath opens 8 and 16 bits, and refuses 32."""
+    return np.min_scalar_type(int(labels.max(initial=0)))
 
 
 def _pixel_size(labels: LabelSet, level: int) -> list[float] | None:
@@ -60,14 +67,17 @@ def _write_pyramid(path: Path, labels: LabelSet, progress: Progress) -> None:
     metadata: dict[str, Any] = {"axes": "YX", "Description": json.dumps(labels.record(path))}
     if size := _pixel_size(labels, 0):
         metadata |= {"PhysicalSizeY": size[0], "PhysicalSizeX": size[1]}  # OME's default is µm
-    tiles = _Tiles(labels.labels)
+    tiles = _Tiles(labels.labels, progress)
     with tifffile.TiffWriter(path, bigtiff=True, ome=True) as tiff:
         for level, shape in enumerate(shapes):
+            progress(1 - _SHARE_OF_WRITING * 0.5**level)
+            if level:
+                tiles.halve(shape)
             first = {"subifds": len(shapes) - 1, "metadata": metadata}
             tiff.write(
-                tiles.of_level(level, Box.of(shape), progress),
+                iter(tiles),
                 shape=shape,
-                dtype=np.uint32,
+                dtype=tiles.dtype,
                 tile=CHUNK,
                 **({"subfiletype": 1, "metadata": None} if level else first),
                 **_options(labels, level),
@@ -78,46 +88,61 @@ def _compressed(tile: Any) -> bytes:
     return bytes(imagecodecs.deflate_encode(tile, level=_ZLIB_LEVEL))
 
 
+def _decompressed(data: bytes) -> NDArray[Any]:
+    """A tile, whose type follows from its length."""
+    raw = imagecodecs.deflate_decode(data)
+    return np.frombuffer(raw, f"u{len(raw) // (CHUNK[0] * CHUNK[1])}").reshape(CHUNK)
+
+
 class _Tiles:
-    """Each level is made from the compressed tiles of the one before, so labels are read once."""
+    """The compressed tiles of one level. Each level is made from the last, so labels are read once.
 
-    def __init__(self, labels: Any) -> None:
-        self._labels = labels
-        self._empty = _compressed(np.zeros(CHUNK, np.uint32))
-        self._finer: dict[Box, bytes] = {}
+    The file's type is known only when all are read, so until then each tile has its own smallest.
+    """
 
-    def of_level(self, level: int, whole: Box, progress: Progress) -> Iterator[bytes]:
-        kept: dict[Box, bytes] = {}
-        cells, finer, self._finer = list(whole.tiles(*CHUNK)), self._finer, kept
+    def __init__(self, labels: Any, progress: Progress) -> None:
+        whole = Box.of(labels.shape)
+        self._cells = list(whole.tiles(*CHUNK))
+        self._filled: dict[Box, bytes] = {}
+        types = {}
+        for done, cell in enumerate(self._cells):
+            progress((1 - _SHARE_OF_WRITING) * done / len(self._cells))
+            tile = np.zeros(CHUNK, np.uint32)
+            tile[(cell & whole).within(cell)] = labels[(cell & whole).slices]
+            if tile.any():
+                types[cell] = _smallest_type(tile)
+                self._filled[cell] = _compressed(tile.astype(types[cell]))
+        self.dtype = np.result_type(np.uint8, *set(types.values()))
+        narrower = [cell for cell in types if types[cell] != self.dtype]
+        self._fill(narrower, lambda cell: _decompressed(self._filled[cell]).astype(self.dtype))
 
-        def encode(start: int, stop: int) -> None:
-            for cell in batch[start:stop]:
-                tile = self._halved(finer, cell) if level else self._read(cell, whole)
-                if tile.any():
-                    kept[cell] = _compressed(tile)
+    def __iter__(self) -> Iterator[bytes]:
+        empty = _compressed(np.zeros(CHUNK, self.dtype))
+        return (self._filled.get(cell, empty) for cell in self._cells)
 
-        for done in range(0, len(cells), 32):
-            progress(1 - 0.25**level * (1 - 0.75 * done / len(cells)))
-            batch = cells[done : done + 32]
-            if level:
-                in_bands(encode, len(batch))
-            else:
-                encode(0, len(batch))  # lazy labels may use the pool themselves
-            yield from (kept.get(cell, self._empty) for cell in batch)
+    def halve(self, shape: Shape) -> None:
+        """Go on to the next level, which has this shape."""
+        finer, self._filled = self._filled, {}
+        self._cells = list(Box.of(shape).tiles(*CHUNK))
 
-    def _read(self, cell: Box, whole: Box) -> NDArray[np.uint32]:
-        tile = np.zeros(CHUNK, np.uint32)
-        tile[(cell & whole).within(cell)] = self._labels[(cell & whole).slices]
-        return tile
+        def halved(cell: Box) -> NDArray[Any]:
+            tile = np.zeros(CHUNK, self.dtype)
+            for part in cell.finer(2).tiles(*CHUNK):
+                if part in finer:
+                    box, samples = pyramid.sampled(part, _decompressed(finer[part]), 1)
+                    tile[box.within(cell)] = samples
+            return tile
 
-    def _halved(self, finer: dict[Box, bytes], cell: Box) -> NDArray[np.uint32]:
-        tile = np.zeros(CHUNK, np.uint32)
-        for part in cell.finer(2).tiles(*CHUNK):
-            if part in finer:
-                values = np.frombuffer(imagecodecs.deflate_decode(finer[part]), np.uint32)
-                box, samples = pyramid.sampled(part, values.reshape(CHUNK), 1)
-                tile[box.within(cell)] = samples
-        return tile
+        self._fill(self._cells, halved)
+
+    def _fill(self, cells: list[Box], make: Callable[[Box], NDArray[Any]]) -> None:
+        def fill_band(start: int, stop: int) -> None:
+            for cell in cells[start:stop]:
+                if (tile := make(cell)).any():
+                    self._filled[cell] = _compressed(tile)
+
+        if cells:
+            in_bands(fill_band, len(cells))
 
 
 def tiff_record(path: Path) -> Any:

@@ -9,11 +9,11 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QFileDialog, QLineEdit, QListWidget
 
 from napari_cmdnet.plugin.controls import Fold, button, row
+from napari_cmdnet.plugin.correct.images import image_under
 from napari_cmdnet.plugin.export_panel import Kind, ask_where_to_save
 from napari_cmdnet.plugin.inputs import Input
 from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.measure.live import LiveMeasurement
-from napari_cmdnet.plugin.measure.specimens import image_under
 from napari_cmdnet.plugin.measure.table import as_words
 from napari_cmdnet.plugin.named_regions import NamedRegions
 from napari_cmdnet.plugin.tasks import Task
@@ -47,18 +47,18 @@ class RegionsFold(Fold):
 
     def load(self, image: Input, path: Path) -> None:
         """They are added to those that the image has."""
-        shape = image.image().shape
+        pixels = image.image()
 
         def work(task: Task) -> region_files.Regions:
             from napari_cmdnet.measuring.zones import regions_in
 
-            return regions_in(path, shape)
+            return regions_in(path, pixels.shape, pixels.bounds)
 
         def done(regions: region_files.Regions) -> None:
             if image in self._live.workspace.inputs:
                 self._named.set(image, dict.fromkeys((*self._named.on(image), *regions)))
 
-        self.bar.start(f"Reading {path.name}…", work, done)
+        self.bar.enqueue(f"Reading {path.name}…", work, done)
 
     @property
     def _image(self) -> Input | None:
@@ -93,16 +93,17 @@ class RegionsFold(Fold):
             self.load(image, Path(path))
 
     def _ask_where(self, image: Input) -> None:
-        usual = region_files.path_beside(image.path or Path.home() / "image")
+        pixels = image.image()
+        usual = region_files.path_beside(image.path or Path.home() / "image", pixels.scene)
         name, kind = (
             usual.name.removesuffix(region_files.ENDING),
             Kind(region_files.ENDING, (".geojson",)),
         )
         if path := ask_where_to_save(self, "Regions", usual.parent, name, kind):
             regions = self._named.on(image)
-            self.bar.start(
+            self.bar.enqueue(
                 "Saving…",
-                lambda task: region_files.write_regions(path, regions),
+                lambda task: region_files.write_regions(path, regions, pixels.bounds),
                 lambda _: self.bar.message.say(f"Saved {path}"),
             )
 
