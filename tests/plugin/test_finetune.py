@@ -78,6 +78,16 @@ def test_the_old_model_stays_selected_if_the_new_is_no_better(qtbot, viewer, wid
     assert widget.model.findText("nuclei-tuned-1") >= 0
 
 
+def test_a_model_that_could_not_be_compared_is_not_selected(qtbot, viewer, widget):
+    parent = widget.workspace.model
+    add_field(viewer, widget)
+    widget.options.hold_out.setChecked(False)
+    assert "tiny stays selected" in train(qtbot, widget)
+    assert widget.workspace.model == parent
+    assert widget.apply_button.text() == "Apply anyway"
+    assert widget.model.findText("tiny-tuned-1") >= 0
+
+
 def test_layers_and_folders_are_listed_and_can_be_dropped(qtbot, viewer, widget, tmp_path):
     material, layer = widget.material, add_field(viewer, widget, SOME)
     material.add_folder(labelled_folder(tmp_path / "more", fields(2)), is_partial=False)

@@ -116,6 +116,42 @@ def test_too_little_to_hold_out_is_said(learned, tmp_path):
     tuned = fine_tune(nuclei_field(0, (64, 64)), learned, tmp_path, steps=2)
     assert tuned.is_better is None
     assert "too little to hold out" in tuned.summary()
+    assert tuned.best == learned.model
+
+
+def test_deletions_alone_are_refused(project_folder):
+    truth = discs((256, 384))
+    corrections = Corrections.of_segmentation(result_of(source_of(picture(truth)), truth))
+    corrections.apply(tools.delete(corrections.scene(), [(192, 320)]))
+    corrections.close()
+    with pytest.raises(InputError, match="only deleted"):
+        fine_tune(project_folder, steps=1)
+    assert not list(project_folder.glob("models/*"))
+
+
+def test_many_deletions_and_one_outline_keep_the_parents_skill(learned, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning_run, "SAME_KIND", replace(adapting.NEW_KIND, bias_rate=0.03))
+    image, labels = nuclei_field(0)
+    known = np.isin(labels, [1, 2, 3, 6, 7, 8])
+    data = image, labels * (labels == 1), known
+    assert dice_on_a_new_field(fine_tune(data, learned, tmp_path, steps=60)) > 0.5
+
+
+def test_scoring_higher_on_a_few_outlines_does_not_excuse_overturning_the_rest(
+    untrained, tmp_path, monkeypatch
+):
+    """With only the insides of objects known, a model that finds them everywhere scores best."""
+    monkeypatch.setattr(tuning_run, "SAME_KIND", replace(adapting.NEW_KIND, bias_rate=0.1))
+    monkeypatch.setattr(adapting, "segmentation_loss", find_everything)
+    data = [(image, labels, labels > 0) for image, labels in fields(3)]
+    tuned = fine_tune(data, untrained, tmp_path, steps=20, objects="nuclei")
+    assert tuned.comparison.after.overall > tuned.comparison.before.overall + 0.2
+    assert tuned.best == untrained
+    assert tuned.summary().startswith("Not shown to be better")
+
+
+def find_everything(logits, *_):
+    return (logits[:, 1].sigmoid() - logits[:, 0].sigmoid()).mean()
 
 
 def test_a_budget_of_steps_repeats_exactly(learned, tmp_path):
@@ -145,7 +181,7 @@ def test_a_project_teaches_what_was_approved_and_deleted(project_folder):
     assert tuned.path.stat().st_size < 30e6
     assert tuned.model.card.sizing == parent.card.sizing
     assert tuned.model.card.labelling == parent.card.labelling
-    assert tuned.model.card.training_data.startswith("1 gland in 1 image (discs)")
+    assert tuned.model.card.training_data.startswith("1 gland in 1 image. Before that")
 
 
 def test_a_new_kind_takes_scale_and_minimum_area_from_the_annotations(tmp_path):
@@ -265,6 +301,12 @@ def test_no_file_is_replaced_unasked_and_never_the_parent(untrained, tmp_path):
     assert fine_tune((IMAGE, LABELS), untrained, out, steps=1, overwrite=True).path == out
 
 
+def test_an_image_without_an_annotation_is_named(untrained, tmp_path):
+    folder = labelled_folder(tmp_path / "fields", fields(2))
+    (folder / "field 1_anno.tif").unlink()
+    assert "field 1.tif" in fine_tune([folder], untrained, tmp_path, steps=1).summary()
+
+
 def test_the_command(learned, tmp_path, capsys):
     folder, out = labelled_folder(tmp_path / "fields", fields(5)), tmp_path / "mine.safetensors"
     words = ("finetune", folder, "--out", out, "--model", learned.path)
@@ -279,3 +321,4 @@ def test_the_command(learned, tmp_path, capsys):
     assert status == 0
     assert "Nothing was held out" in printed
     assert "after 2 steps" in printed
+    assert "Keep using learned" in printed

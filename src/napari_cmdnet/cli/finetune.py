@@ -66,5 +66,8 @@ def finetune(
         return
     print(tuned.summary())
     print(f"Saved {tuned.path} after {tuned.steps} steps and {tuned.seconds:.0f} s.")
-    if tuned.is_better is False:
-        print(f"Keep using {tuned.parent.card.name}, or annotate more and try again.")
+    if not tuned.is_better:
+        print(
+            f"It was not shown to be better. Keep using {tuned.parent.card.name}, until "
+            "`cmdnet evaluate` or a run with more annotations shows that it is."
+        )

@@ -88,9 +88,16 @@ class Adapter:
             self._count = max(self._count * network.training_crop**2 // side**2, 1)
         self._count *= 1 if device.type == "cpu" else _GPU_BATCH_FACTOR
         self._atlas = Atlas(samples, side, network.contour_radius, device)
+        self._side = side
+        self._rehearsed: Atlas | None = None
         self._live = folded(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         for parameter in self._live.settled_parameters():
             parameter.requires_grad_(False)
+
+    def rehearse(self, samples: list[Sample]) -> None:
+        """Draw half of each batch from these samples of the parent's own outlines."""
+        if samples:
+            self._rehearsed = Atlas(samples, self._side, self._network.contour_radius, self._device)
 
     def run(
         self,
@@ -127,10 +134,18 @@ class Adapter:
                 groups[rate if parameter.ndim > 1 else recipe.bias_rate, anchor].append(parameter)
         return [Group(members, rate, anchor=anchor) for (rate, anchor), members in groups.items()]
 
+    def _draw(self) -> Batch:
+        changes, random = self._recipe.changes, self._random
+        if self._rehearsed is None:
+            return self._atlas.draw(self._count, changes, random)
+        half = max(self._count // 2, 1)
+        parts = [atlas.draw(half, changes, random) for atlas in (self._atlas, self._rehearsed)]
+        return Batch(*map(torch.cat, zip(*parts, strict=True)))
+
     def _batch_loss(self) -> Tensor:
-        recipe, random, count = self._recipe, self._random, self._count
-        pixels, target, weight = self._atlas.draw(count, recipe.changes, random)
-        strengths = _COLOUR_STRENGTH * random.random(count)
+        recipe, random = self._recipe, self._random
+        pixels, target, weight = self._draw()
+        strengths = _COLOUR_STRENGTH * random.random(len(pixels))
         pixels = recoloured(pixels, self._card.normalisation, strengths, random)
         inner = target[:, :1] * (1 - target[:, 1:])
         is_complete = weight.clamp(max=1).mean((1, 2, 3), keepdim=True) > _COMPLETE

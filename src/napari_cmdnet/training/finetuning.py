@@ -14,8 +14,10 @@ from napari_cmdnet.files import writing
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.models.card import Record
 from napari_cmdnet.models.model import DEFAULT_MODEL, Model, load_model
+from napari_cmdnet.storage.folders import left_out_beside
 from napari_cmdnet.storage.locations import models_folder
 from napari_cmdnet.storage.project import is_project
+from napari_cmdnet.storage.splits import training_pairs
 from napari_cmdnet.training.destination import Destination
 from napari_cmdnet.training.memory import explaining_shortage
 from napari_cmdnet.training.outcome import Tuned
@@ -98,9 +100,19 @@ def fine_tune(
         "Close other programs, use fewer or smaller annotations, or choose another device."
     ):
         run = TuningRun(parent, wishes, TrainingMonitor.around(monitor), began)
+        run.notes += unpaired_files(data)
         if others := len(offered) - len(items):
             run.notes.append(f"Regions with other kinds of object were left out: {others}.")
         return run.tune(items, target)
+
+
+def unpaired_files(data: Any) -> list[str]:
+    """Return sentences that name the files of labelled folders which have no partner."""
+    if isinstance(data, list):
+        return [sentence for part in data for sentence in unpaired_files(part)]
+    if not isinstance(data, str | os.PathLike) or is_project(folder := Path(data).expanduser()):
+        return []
+    return left_out_beside(training_pairs(folder))
 
 
 def _destination(

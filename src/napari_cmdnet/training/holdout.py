@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -103,7 +104,30 @@ class Agreement:
         return fmean((self.object_dice, self.pixel_dice))
 
 
-def scores_on(annotation: Annotation, model: Model, device: str, monitor: Monitor) -> Scores:
-    """By the same engine that the user segments with."""
+class Trial(NamedTuple):
+    """How one model did on one annotation."""
+
+    scores: Scores
+    unchecked: NDArray[np.bool_]
+    """For each pixel that nobody has vouched for, whether the model puts an object there."""
+
+
+def trial_on(annotation: Annotation, model: Model, device: str, monitor: Monitor) -> Trial:
+    """Segment an annotation's image with the same engine as the user does, and score that."""
     labels = segment_in_memory(job_for(annotation, model, device), monitor).labels
-    return score(labels * annotation.known, annotation.objects, hausdorff=False)
+    scores = score(labels * annotation.known, annotation.objects, hausdorff=False)
+    return Trial(scores, labels[annotation.unvouched] > 0)
+
+
+def scores_on(annotation: Annotation, model: Model, device: str, monitor: Monitor) -> Scores:
+    return trial_on(annotation, model, device, monitor).scores
+
+
+def overturned(held_out: list[Annotation], before: list[Trial], after: list[Trial]) -> float:
+    """Return the share of the held-out pictures in which two models differ and nobody has checked.
+
+    The scores cannot see it: on a few outlines and their rims, finding too much does well.
+    """
+    pairs = zip(before, after, strict=True)
+    differing = sum(np.count_nonzero(old.unchecked != new.unchecked) for old, new in pairs)
+    return float(differing / sum(annotation.known.size for annotation in held_out))

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 # Smaller gains are within what another precision or tile size changes.
 _LEAST_GAIN = 0.002
 _FEW_OBJECTS = 30
+_MOST_OVERTURNED = 0.25
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,16 @@ class Comparison:
     objects: int
     images: int
     """How many whole images were held out; 0 if it was a part of one."""
+    overturned: float = 0.0
+    """The share of the held-out pictures that is not annotated, and where the models differ."""
+
+    @property
+    def scores_higher(self) -> bool:
+        return self.after.overall > (self.before.overall if self.before else 0) + _LEAST_GAIN
 
     @property
     def is_better(self) -> bool:
-        return self.after.overall > (self.before.overall if self.before else 0) + _LEAST_GAIN
+        return self.scores_higher and self.overturned <= _MOST_OVERTURNED
 
 
 @dataclass(frozen=True)
@@ -55,8 +62,8 @@ class Tuned:
 
     @property
     def best(self) -> Model:
-        """The parent if the new model did no better on held-out data, else the new model."""
-        return self.parent if self.is_better is False else self.model
+        """The new model if held-out data showed it to be better, else the parent."""
+        return self.model if self.is_better else self.parent
 
     def summary(self) -> str:
         return "\n".join([*self._verdict(), *self.notes])
@@ -72,6 +79,13 @@ class Tuned:
         for title, name in (("Object Dice", "object_dice"), ("Pixel Dice", "pixel_dice")):
             old = f"{getattr(before, name):.3f} → " if before else ""
             lines.append(f"{title} {old}{getattr(comparison.after, name):.3f}")
+        if comparison.scores_higher and not comparison.is_better:
+            lines[0] = f"Not shown to be better than {self.parent.card.name}."
+            lines.append(
+                f"It scores higher on {objects} in {place}, but changes "
+                f"{comparison.overturned:.0%} of the picture where you have checked nothing. "
+                "Correct and approve a whole region, so that this can be judged."
+            )
         if before is None:
             lines[0] = f"Scored on {objects} in {place}."
             lines.append(

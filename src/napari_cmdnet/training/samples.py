@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet.geometry import Box, Shape
+from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.job import Job, Settings
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.segmenting import segment_in_memory
@@ -29,6 +30,8 @@ class Sample:
     known: NDArray[np.bool_]
     presumed: NDArray[np.bool_] | None = None
     """Where `labels` are not the user's but what the parent is sure of."""
+    focus: NDArray[np.bool_] | None = None
+    """The pixels that crops lie around. By default, all known ones."""
 
     @property
     def shape(self) -> Shape:
@@ -74,6 +77,14 @@ def anchored_sample_of(
     is_sure = _surest(chance, found > 0) | _surest(1 - chance, found == 0)
     labels = _beside(sample.labels * ~free, found * (free & ~corrected))
     return Sample(sample.pixels, labels, sample.known, free & is_sure & ~corrected)
+
+
+def predicted_sample_of(source: ImageSource, model: Model, device: str, monitor: Monitor) -> Sample:
+    """Label a whole image with a model's own outlines."""
+    job = Job(source, model, model.card.labelling, Settings(device=device))
+    whole = Box.of(job.grid.shape)
+    labels = segment_in_memory(job, monitor).arrays.labels[0].read(whole)
+    return Sample(job.read(whole), labels.astype(np.int32), np.ones(whole.shape, bool))
 
 
 def _surest(chance: NDArray[Any], among: NDArray[np.bool_]) -> NDArray[np.bool_]:

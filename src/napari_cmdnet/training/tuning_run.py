@@ -11,18 +11,18 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from napari_cmdnet.analysis.scores import Scores
 from napari_cmdnet.errors import InputError, PixelSizeNeeded
 from napari_cmdnet.inference.devices import choose_device
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.models.card import Card, Score
 from napari_cmdnet.models.model import Model, save_model
+from napari_cmdnet.models.private_names import without_image_names
 from napari_cmdnet.networks.base import Network
-from napari_cmdnet.training import holdout, kinds
+from napari_cmdnet.training import holdout, kinds, rehearsal
 from napari_cmdnet.training.adapting import NEW_KIND, SAME_KIND, Adapter
 from napari_cmdnet.training.annotations import Annotation
 from napari_cmdnet.training.destination import Destination
-from napari_cmdnet.training.holdout import Agreement, Split
+from napari_cmdnet.training.holdout import Agreement, Split, Trial
 from napari_cmdnet.training.items import MAX_ITEM_PIXELS, UNNAMED_OBJECTS, Item
 from napari_cmdnet.training.loop import Budget
 from napari_cmdnet.training.outcome import Comparison, Tuned
@@ -44,7 +44,6 @@ _STAGE_SHARE, _SAMPLING_SHARE, _STAGE_SECONDS = 0.07, 0.25, 3.0
 _LEAST_TRAINING_SHARE = 0.3
 _SAVING_SECONDS = 1.6  # with room for a command to start and to exit
 _MOST_GRID_PIXELS = 1 << 26
-_NAMES_ON_CARD = 12
 
 
 @dataclass(frozen=True)
@@ -73,14 +72,7 @@ class TuningRun:
         del annotations
         split = holdout.split(pieces) if self._wishes.hold_out else Split(pieces, [])
         held_out, before, scoring_seconds = self._score_parent(split.held_out, planned)
-        adapter = Adapter(
-            network,
-            card,
-            NEW_KIND if is_new_kind else SAME_KIND,
-            self._samples(split.training, planned, is_new_kind),
-            self._device,
-            self._wishes.seed,
-        )
+        adapter = self._adapter(network, planned, split, is_new_kind)
         fitted = adapter.run(
             (sample_of(annotation, planned) for annotation in held_out),
             self._training_budget(scoring_seconds + _SAVING_SECONDS),
@@ -91,9 +83,17 @@ class TuningRun:
         comparison = None
         if held_out:
             unsaved = _Unsaved(Path(), (id(self), time.monotonic_ns()), card, fitted.network)
-            after = Agreement.of([self._score(annotation, unsaved) for annotation in held_out])
-            images = len({annotation.image for annotation in held_out}) * split.is_by_image
-            comparison = Comparison(before, after, sum(a.count for a in held_out), images)
+            after = [self._trial(annotation, unsaved) for annotation in held_out]
+            overturned = 0.0  # a model of a new kind is meant to differ everywhere
+            if before and not is_new_kind:
+                overturned = holdout.overturned(held_out, before, after)
+            comparison = Comparison(
+                before=_agreement(before) if before else None,
+                after=_agreement(after),
+                objects=sum(annotation.count for annotation in held_out),
+                images=len({annotation.image for annotation in held_out}) * split.is_by_image,
+                overturned=overturned,
+            )
         self._explain(comparison, fitted.is_earlier_state)
         self._monitor.check()
         with target.claimed(self.notes.append) as path:
@@ -101,6 +101,21 @@ class TuningRun:
         self._monitor.progress(1.0)
         seconds = time.monotonic() - self._began
         return Tuned(model, self._parent, comparison, fitted.steps, seconds, tuple(self.notes))
+
+    def _adapter(
+        self, network: Network, planned: Model, split: Split, is_new_kind: bool
+    ) -> Adapter:
+        recipe, seed = NEW_KIND if is_new_kind else SAME_KIND, self._wishes.seed
+        samples = self._samples(split.training, planned, is_new_kind)
+        if is_new_kind or not rehearsal.needs_rehearsal(split.training):
+            return Adapter(network, planned.card, recipe, samples, self._device, seed)
+        anchored = list(samples)
+        adapter = Adapter(network, planned.card, recipe, anchored, self._device, seed)
+        images = {annotation.image for annotation in (*split.training, *split.held_out)}
+        adapter.rehearse(
+            rehearsal.rehearsal_samples(anchored, images, planned, self._wishes.device, self._quiet)
+        )
+        return adapter
 
     def _in_time(self, annotations: Iterable[object], share: float = _STAGE_SHARE) -> Iterator[int]:
         """Indices, while one stage has time. The first may compile kernels, and is not timed."""
@@ -124,11 +139,15 @@ class TuningRun:
             self.notes.append(
                 f"Time and memory allowed {count} of the {len(items)} items to be read."
             )
-        # Deleting false objects in a project is a lesson; a folder of blank masks is a mistake.
-        is_vouched_for = any(item.objects for item in items)
-        if not annotations or not (is_vouched_for or any(a.count for a in annotations)):
-            raise InputError("The annotations are empty: no object is outlined in them.")
-        return annotations
+        if any(annotation.count for annotation in annotations):
+            return annotations
+        if annotations and any(item.objects for item in items):  # of a project
+            raise InputError(
+                "No object is outlined yet: so far you have only deleted objects or approved "
+                "background. From that alone the model would learn to find nothing. Approve or "
+                "correct some real ones too, or approve a region that holds some."
+            )
+        raise InputError("The annotations are empty: no object is outlined in them.")
 
     def _card_for(self, annotations: list[Annotation], network: Network) -> tuple[Card, bool]:
         card, named = self._parent.card, self._wishes.objects
@@ -146,22 +165,22 @@ class TuningRun:
         )
         return card.changed(objects=named or UNNAMED_OBJECTS), True
 
-    def _score(self, annotation: Annotation, model: Model) -> Scores:
-        return holdout.scores_on(annotation, model, self._wishes.device, self._quiet)
+    def _trial(self, annotation: Annotation, model: Model) -> Trial:
+        return holdout.trial_on(annotation, model, self._wishes.device, self._quiet)
 
     def _score_parent(
         self, held_out: list[Annotation], planned: Model
-    ) -> tuple[list[Annotation], Agreement | None, float]:
+    ) -> tuple[list[Annotation], list[Trial] | None, float]:
         """What there is time to score, the parent's scores, and the new model's time for it."""
         held_out = sorted(held_out, key=lambda annotation: -annotation.count)
         start = time.monotonic()
         try:
-            scores = [self._score(held_out[i], self._parent) for i in self._in_time(held_out)]
-            before = Agreement.of(scores)
+            trials = [self._trial(held_out[i], self._parent) for i in self._in_time(held_out)]
+            before = trials
         except PixelSizeNeeded:  # a new kind, so the parent at the new scale only tells the time
-            scores = [self._score(held_out[i], planned) for i in self._in_time(held_out)]
+            trials = [self._trial(held_out[i], planned) for i in self._in_time(held_out)]
             before = None
-        held_out, seconds = held_out[: len(scores)], time.monotonic() - start
+        held_out, seconds = held_out[: len(trials)], time.monotonic() - start
         if held_out and before:
             old, new = (job_for(held_out[0], model).grid.shape for model in (self._parent, planned))
             seconds *= max(new[0] / old[0], 1) ** 2
@@ -210,9 +229,7 @@ class TuningRun:
 
     def _described(self, card: Card, path: Path, comparison: Comparison | None) -> Card:
         parent, used = self._parent.card, self._used
-        names = sorted({annotation.source.name for annotation in used})
-        images, more = len({annotation.image for annotation in used}), len(names) - _NAMES_ON_CARD
-        listed = ", ".join(names[:_NAMES_ON_CARD]) + f" and {more} more" * (more > 0)
+        images = len({annotation.image for annotation in used})
         scores = []
         if comparison:
             scores.append(
@@ -229,10 +246,15 @@ class TuningRun:
             parent_sha256=self._parent.sha256,
             training_data=(
                 f"{counted(sum(annotation.count for annotation in used), card.objects)} in "
-                f"{counted(images, 'images')} ({listed}). Before that: {parent.training_data}"
+                f"{counted(images, 'images')}. "
+                f"Before that: {without_image_names(parent.training_data)}"
             ),
             scores=tuple(scores),
         )
+
+
+def _agreement(trials: list[Trial]) -> Agreement:
+    return Agreement.of([trial.scores for trial in trials])
 
 
 def _mixed(items: list[Item]) -> list[Item]:

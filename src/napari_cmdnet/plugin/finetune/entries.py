@@ -27,6 +27,8 @@ class Entry:
     snapshot: Callable[[], Loader] | None = None
     """Called on the window's thread. None for an approved region: the project has it."""
     layers: tuple[Any, ...] = ()
+    left_out: tuple[str, ...] = ()
+    """Sentences on what a folder holds but cannot be learned from."""
 
 
 def layer_entry(layer: Labels, chosen: Input, index: tuple[int, ...], is_partial: bool) -> Entry:
@@ -51,13 +53,15 @@ def layer_entry(layer: Labels, chosen: Input, index: tuple[int, ...], is_partial
 
 def folder_entry(folder: Path, is_partial: bool) -> Entry:
     """For a background thread."""
+    from napari_cmdnet.training.finetuning import unpaired_files
     from napari_cmdnet.training.items import Reading, items_of
 
     def load(reading: Reading) -> "list[Item]":
         return items_of(folder, replace(reading, partial=is_partial))
 
     images = counted(len({item.image for item in load(Reading())}), "images")
-    return Entry(str(folder), f"{folder.name}: {images}, {_extent(is_partial)}", lambda: load)
+    title = f"{folder.name}: {images}, {_extent(is_partial)}"
+    return Entry(str(folder), title, lambda: load, left_out=tuple(unpaired_files(folder)))
 
 
 def approved_items(project: Path, kind: str, reading: "Reading") -> "list[Item]":

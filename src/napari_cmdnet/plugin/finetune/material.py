@@ -140,8 +140,9 @@ class Material(QWidget):
             line.setCheckState(Qt.CheckState.Unchecked if is_dropped else Qt.CheckState.Checked)
         self.list.blockSignals(False)
         hint = "Nothing yet. What you correct or approve in the Correct widget appears here."
-        if self._left_out:
-            self.note.say("\n".join(self._left_out[:_MOST_NOTES]), is_error=True)
+        left_out = [line for entry in self._added for line in entry.left_out] + self._left_out
+        if left_out:
+            self.note.say("\n".join(left_out[:_MOST_NOTES]), is_error=True)
         else:
             self.note.say("" if listed else hint)
 

@@ -150,10 +150,16 @@ class FineTuneWidget(Panel):
 
     def _finished(self, tuned: "Tuned") -> None:
         self.tuned = tuned
-        self.workspace.choose_model(tuned.best)
-        name, old = tuned.model.card.name, tuned.parent.card.name
-        choice = " and selected." if tuned.best == tuned.model else f", but {old} stays selected."
-        self.bar.message.say(f"Saved as {name}{choice}")
+        name, workspace = tuned.model.card.name, self.workspace
+        if tuned.is_better:
+            workspace.choose_model(tuned.model)
+            self.bar.message.say(f"Saved as {name} and selected.")
+        else:
+            workspace.look_for_models()
+            self.bar.message.say(
+                f"Saved as {name}, but {workspace.model.card.name} stays selected, since the new "
+                "model was not shown to be better."
+            )
         self._enable()
 
     def _failed(self, error: Exception) -> None:
@@ -179,7 +185,7 @@ class FineTuneWidget(Panel):
         is_idle, tuned = self.runner.is_idle, self.tuned
         self.training.start_button.setEnabled(is_idle)
         self._choices.setVisible(tuned is not None and not self.training.is_training)
-        self.apply_button.setText("Apply anyway" if tuned and tuned.is_better is False else "Apply")
+        self.apply_button.setText("Apply anyway" if tuned and not tuned.is_better else "Apply")
         self.apply_button.setEnabled(is_idle and self.workspace.input is not None)
         self.back_button.setEnabled(
             is_idle and bool(tuned and self.workspace.model != tuned.parent)
