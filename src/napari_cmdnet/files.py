@@ -1,10 +1,13 @@
 """Write files so that they are either whole or as they were, and say why one cannot be used."""
 
+import errno
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from napari_cmdnet.errors import CmdnetError, StorageError
@@ -35,6 +38,31 @@ def writing(path: Path) -> Iterator[None]:
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
+def sync_folder(folder: Path) -> None:
+    """Wait until the names in a folder are on disk. Syncing a file saves only its contents."""
+    if sys.platform == "win32":  # it cannot open a folder
+        return
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some network drives cannot sync a folder, and a drop box may be written but not opened.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise
+
+
+def make_folder(folder: Path, durable: bool = True) -> None:
+    """Create a folder and its parents. If `durable`, the new ones survive a power cut."""
+    missing = list(takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
+    folder.mkdir(parents=True, exist_ok=True)
+    if durable:
+        for new in missing:
+            sync_folder(new.parent)
+
+
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """A hidden file to write, which takes the place of `path` if all goes well.
@@ -44,7 +72,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     temporary = temporary_beside(path)
     try:
         with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(path.parent, durable)
             yield temporary
             if durable:
                 with temporary.open("rb+") as file:
@@ -55,6 +83,8 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
                 raise StorageError(
                     f"Cannot replace {path}: {error.strerror}. Close it in other programs."
                 ) from error
+            if durable:
+                sync_folder(path.parent)
     except BaseException:
         with suppress(OSError):
             temporary.unlink()

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from napari_cmdnet.editing.entries import Entry
 from napari_cmdnet.editing.saver import Saver
 from napari_cmdnet.errors import StorageError
-from napari_cmdnet.files import writing
+from napari_cmdnet.files import make_folder, writing
 from napari_cmdnet.storage import journal
 from napari_cmdnet.storage.prediction import Prediction, run_folder
 from napari_cmdnet.storage.project import JOURNAL, SUBJECT, Project, Subject, write_record
@@ -117,7 +117,7 @@ class Logbook:
             return
         path = self.folder / JOURNAL
         with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self.folder)
             try:
                 self._lock.acquire(0)
             except Timeout:
