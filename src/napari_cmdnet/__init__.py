@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from napari_cmdnet.training.finetuning import fine_tune as fine_tune
     from napari_cmdnet.training.scratch import train as train
 
+    __version__: str
+
 # Torch's idle OpenMP threads would otherwise spin on the cores that our own kernels need next.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 ensure_kernel_cache()
@@ -47,6 +49,8 @@ __all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("napari-cmdnet")
     if name not in _MODULES:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -3,9 +3,11 @@
 import sys
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
+import napari_cmdnet
 from napari_cmdnet.cli.evaluate import evaluate
 from napari_cmdnet.cli.finetune import finetune
 from napari_cmdnet.cli.measure import measure
@@ -29,6 +31,22 @@ app = typer.Typer(
 )
 for command in COMMANDS:
     app.command(cls=Command)(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"cmdnet {napari_cmdnet.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Declare the options that come before any command."""
 
 
 def main(arguments: list[str] | None = None) -> None:
