@@ -1,6 +1,16 @@
 import numpy as np
 import pytest
-from support.shapes import SHAPE, after, dice, disk, labelled, maps_of, piece_count, virtual_scene
+from support.shapes import (
+    SHAPE,
+    after,
+    dice,
+    disk,
+    labelled,
+    maps_of,
+    piece_count,
+    planes_of,
+    virtual_scene,
+)
 
 from napari_cmdnet.editing import tools
 from napari_cmdnet.editing.change import NothingChanged
@@ -46,6 +56,14 @@ def test_split_crosses_a_lumen():
 def test_clicks_split_at_the_waist_wherever_they_are(maps):
     result = after(tools.split_between, labelled(LEFT | RIGHT), [(70, 50), (85, 135)], maps)
     assert dice(result == 1, LEFT) > 0.97
+
+
+def test_clicks_in_two_lumens_cut_between_the_glands_and_not_round_a_lumen():
+    lumen = disk(80, 140, 14)
+    objects, contours = planes_of(LEFT | RIGHT, lumen)  # the model misses the wall between them
+    maps = ModelMaps.of_arrays(objects, contours)
+    result = after(tools.split_between, labelled(LEFT | RIGHT), [(80, 70), (80, 140)], maps)
+    assert dice(result == 2, RIGHT & ~LEFT) > 0.95
 
 
 def test_three_clicks_make_three_parts():

@@ -1,7 +1,5 @@
 """Distances and saddles in small dense windows."""
 
-import heapq
-
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
@@ -42,28 +40,6 @@ def closed(mask: NDArray[np.bool_], radius: float) -> NDArray[np.bool_]:
 def opened(mask: NDArray[np.bool_], radius: float) -> NDArray[np.bool_]:
     """Without the parts into which a disk of this radius does not fit."""
     return ~closed(~mask, radius)
-
-
-@njit(nogil=True, cache=True)
-def nearest_seed(cost: NDArray[np.float64], seeds: NDArray[np.int64]) -> NDArray[np.int32]:
-    """For each pixel, the seed, from 1, that reaches it most cheaply; 0 if none does."""
-    height, width = cost.shape
-    owners, total = np.zeros(cost.shape, np.int32), np.full(cost.shape, np.inf)
-    heap = [(0.0, row * width + column) for row, column in seeds]
-    for owner, (row, column) in enumerate(seeds):
-        owners[row, column], total[row, column] = owner + 1, 0
-    while heap:
-        price, pixel = heapq.heappop(heap)
-        row, column = divmod(pixel, width)
-        if price > total[row, column]:
-            continue
-        for y in range(max(row - 1, 0), min(row + 2, height)):
-            for x in range(max(column - 1, 0), min(column + 2, width)):
-                onward = price + cost[y, x] * (1 if y == row or x == column else 2**0.5)
-                if onward < total[y, x]:
-                    owners[y, x], total[y, x] = owners[row, column], onward
-                    heapq.heappush(heap, (onward, y * width + x))
-    return owners
 
 
 @njit(nogil=True, cache=True)

@@ -6,8 +6,9 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 
 from napari_cmdnet import runs as rle
-from napari_cmdnet.editing import glands, masks, pixels, strokes
+from napari_cmdnet.editing import glands, pixels, strokes
 from napari_cmdnet.editing.change import Change, NothingChanged
+from napari_cmdnet.editing.partition import partition
 from napari_cmdnet.editing.scene import Scene
 from napari_cmdnet.editing.strokes import Points
 from napari_cmdnet.errors import InputError
@@ -23,9 +24,8 @@ _STRAYING, _BENDING, _CUTTING = 1.0, 0.2, 0.1
 """Costs per pixel of the cut, beside the 1 for going where the model sees no contour at all."""
 _SLIVER = 0.01
 """A part below this share of the gland, and below the reach squared, is an accident."""
-_COARSE_PIXELS = 40_000
-_FAINT, _ROOM, _SQUEEZE = 0.15, 0.05, 1.5
-"""Between clicks, a step costs the distance to the outline or a faint contour, to this -power."""
+_COARSE_PIXELS, _COARSE_BOX_PIXELS = 4_000, 40_000
+_NEARER = "Click nearer the middle of each part."
 _CROSS = "Draw right across a gland, from one side to the other."
 
 
@@ -153,27 +153,28 @@ def split_between(scene: Scene, clicks: ArrayLike) -> Change:
     if box.area > glands.MAX_WINDOW:
         raise InputError("This gland is too large to split by clicks. Draw across it instead.")
     contour = scene.maps.contour(box) if scene.maps else np.zeros(box.shape, np.uint8)
-    cores = _nearest(gland, box, contour, points)
+    cores = _cores(gland, box, contour, points)
     if not all(map(len, cores)):
-        raise NothingChanged("Click nearer the middle of each part.")
+        raise NothingChanged(_NEARER)
     return _relabelled(scene, _grown_over(gland, cores, (box, contour)))
 
 
-def _nearest(gland: Runs, box: Box, contour: NDArray[np.uint8], clicks: Points) -> list[Runs]:
-    """What is clearly nearest to each click, when travel is slow in waists and near contours.
-
-    A watershed would leak: where the model merged two glands, its contour between them is broken.
-    """
-    stride = int((box.area / _COARSE_PIXELS) ** 0.5) + 1
-    inside, walls = rle.to_mask(gland, box)[::stride, ::stride], contour[::stride, ::stride]
-    room = masks.depth(inside & (walls < _FAINT * CERTAIN)).clip(max=max(inside.shape))
-    cost = np.where(inside, (room + _ROOM * room.max() + 1) ** -_SQUEEZE, np.inf)
+def _cores(gland: Runs, box: Box, contour: NDArray[np.uint8], clicks: Points) -> list[Runs]:
+    """Return what clearly belongs to each click, found on a coarse grid for speed."""
+    excess = max(pixels.area(gland) / _COARSE_PIXELS, box.area / _COARSE_BOX_PIXELS)
+    stride = int(excess**0.5) + 1
     seeds = ((clicks - box[:2]) // stride).astype(np.int64)
-    owners = masks.nearest_seed(cost, seeds)
+    if len(np.unique(seeds, axis=0)) < len(seeds):
+        raise NothingChanged(_NEARER)
+    inside = rle.to_mask(gland, box)[::stride, ::stride].copy()
+    inside[tuple(seeds.T)] = True
+    walls = ndimage.maximum_filter(contour, stride)[::stride, ::stride]  # so that none is skipped
+    owners = partition(inside, walls / CERTAIN, seeds)
     cores = []
     for owner in range(1, len(seeds) + 1):
         others = (owners != 0) & (owners != owner)
         core = (owners == owner) & ~(ndimage.maximum_filter(others, 3) if stride > 1 else others)
+        core[tuple(seeds[owner - 1])] = True
         runs = rle.of_mask(core.repeat(stride, 0).repeat(stride, 1), box.top, box.left)
         cores.append(pixels.Pieces(pixels.both(runs, gland)).largest())
     return cores
