@@ -16,10 +16,13 @@ from napari_cmdnet.editing.state import State
 from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.storage.imported_slides import outlined_in
 from napari_cmdnet.storage.pixel_store import REMEDY, PixelStore
 from napari_cmdnet.storage.project import Project, Subject
 
 _log = logging.getLogger(__name__)
+_GAP_MARGIN = 32
+"""Label pixels round a missing tile that are not learned from, since the network sees the gap."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +41,8 @@ class ApprovedRegion:
     @property
     def subject(self) -> Subject:
         """The image's name, identity, path and shape, and what kind of object is outlined."""
-        return self.state.subject
+        subject = self.state.subject
+        return subject.changed(objects=outlined_in(subject.objects))
 
     @property
     def pixel_size(self) -> tuple[float, float] | None:
@@ -65,10 +69,19 @@ class ApprovedRegion:
         return labels
 
     @cached_property
-    def known(self) -> NDArray[np.bool_]:
-        known, own = np.zeros(self.box.shape, bool), self.box & self.cell
-        known[own.within(self.box)] = knowledge.known_mask(self.state, own)
+    def checked(self) -> NDArray[np.bool_]:
+        """What the user has vouched for."""
+        checked, own = np.zeros(self.box.shape, bool), self.box & self.cell
+        checked[own.within(self.box)] = knowledge.known_mask(self.state, own)
         self._release()
+        return checked
+
+    @cached_property
+    def known(self) -> NDArray[np.bool_]:
+        """What the user has vouched for, and the project has the pixels of."""
+        known = self.checked.copy()
+        for gap in self.store.missing(self.box):
+            known[(gap.grown(_GAP_MARGIN) & self.box).within(self.box)] = False
         return known
 
     @property
@@ -93,8 +106,9 @@ def approved_regions(
     regions = []
     for corrections in saved_corrections(project):
         own = _regions_of(corrections, corrections.folder)
-        kept = [region for region in own if region.store.has(region.box)]
-        if len(kept) < len(own):
+        with_gaps = [region for region in own if region.store.missing(region.box)]
+        kept = [region for region in own if region not in with_gaps or region.known.any()]
+        if any((region.checked & ~region.known).any() for region in with_gaps):
             part, name = "Part of what" if kept else "What", corrections.subject.name
             left_out(f"{part} you checked in {name} is left out, for lack of its pixels. {REMEDY}")
         regions += kept

@@ -22,13 +22,26 @@ class Copier:
         self.saver = Saver(report)
         self._folder = folder
         self._asked: set[tuple[Shape, Box]] = set()
+        self._faults: dict[tuple[Shape, Box], str] = {}
+
+    def warning(self, state: State) -> str | None:
+        """Say why pixels are missing round something that is still approved or corrected."""
+        if not (faults := self._faults.copy()):
+            return None
+        for box in _needed(state):
+            if fault := faults.get((state.grid.shape, box)):
+                return (
+                    f"{fault.rstrip('.')}. Your edits are saved, but fine-tuning cannot learn "
+                    "from that part of the image."
+                )
+        return None
 
     def copy_all(self, state: State, source: ImageSource) -> None:
-        snapshot, store = state.snapshot(), PixelStore(self._folder, state.grid.shape)
+        snapshot = state.snapshot()
 
         def copy() -> None:
-            for box in known.cells_with_context(snapshot, known.known_boxes(snapshot)).values():
-                store.keep(source, box)
+            for box in _needed(snapshot):
+                self._copy(source, snapshot.grid.shape, box)
 
         self.saver.add(copy)
 
@@ -46,7 +59,7 @@ class Copier:
         for box in known.cells_with_context(state, boxes).values():
             if (shape, box) not in self._asked:
                 self._asked.add((shape, box))
-                self.saver.add(partial(PixelStore(self._folder, shape).keep, source, box))
+                self.saver.add(partial(self._copy, source, shape, box))
 
     def take_over(self, earlier: Path) -> None:
         """Bring along what another project has, since the image may not be open."""
@@ -57,3 +70,16 @@ class Copier:
 
         if (earlier / FOLDER).is_dir():
             self.saver.add(copy)
+
+    def _copy(self, source: ImageSource, shape: Shape, box: Box) -> None:
+        """Copy one box. Damage to the image is only noted, or the saver would never go on."""
+        if fault := PixelStore(self._folder, shape).keep(source, box):
+            self._faults[shape, box] = fault
+            self._asked.discard((shape, box))  # the next edit there tries again
+        else:
+            self._faults.pop((shape, box), None)
+
+
+def _needed(state: State) -> list[Box]:
+    """List the boxes that training reads."""
+    return list(known.cells_with_context(state, known.known_boxes(state)).values())

@@ -29,6 +29,7 @@ from napari_cmdnet.editing.saver import wait_for_saves
 from napari_cmdnet.editing.subjects import subject_of
 from napari_cmdnet.errors import InputError, StorageError
 from napari_cmdnet.geometry import Box
+from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.segmentation import Segmentation
 from napari_cmdnet.storage.prediction import Prediction, run_folder
@@ -106,8 +107,9 @@ class Corrections(History):
         source: ImageSource | None,
         path: Path | None,
         name: str,
+        objects: str | None = None,
     ) -> "Corrections":
-        subject, kind = subject_of(first, source, name)
+        subject, kind = subject_of(first, source, name, objects)
         folder = Project.at(project).folder_for(subject.identity, kind)
         wait_for_saves()
         corrections = (
@@ -134,6 +136,20 @@ class Corrections(History):
     def damage(self) -> str | None:
         """A warning, if the journal could be read only in part, or has a rival."""
         return self._logbook.warning()
+
+    @property
+    def unreadable(self) -> str | None:
+        """A warning, if the image cannot be read round something that the user vouches for."""
+        return self._copier.warning(self)
+
+    def set_pixel_size(self, pixel_size: PixelSize) -> None:
+        """Change the image's pixel size, and save it with any edits. It is not a step of undo."""
+        if pixel_size == self.subject.pixel_size:
+            return
+        self.subject = self.subject.changed(pixel_size=pixel_size)
+        if self.entries and not self.read_only:
+            self._logbook.claim()
+            self._logbook.add(self.subject, [], [])
 
     def attach(self, source: ImageSource, path: Path | None = None) -> None:
         """Give the image, from which the pixels of whatever is approved are copied."""

@@ -14,8 +14,14 @@ def kind_of(objects: str) -> str:
     return objects if plain else hashlib.sha256(objects.encode()).hexdigest()[:12]
 
 
-def subject_of(first: Prediction, source: ImageSource | None, name: str) -> tuple[Subject, str]:
-    """The image, and the kind of corrections. Each import of labels is a kind of its own."""
+def subject_of(
+    first: Prediction, source: ImageSource | None, name: str, objects: str | None = None
+) -> tuple[Subject, str]:
+    """The image, and the kind of corrections. Each import of labels is a kind of its own.
+
+    `objects` says what labels without a provenance outline, as those of a duplicated layer do.
+    A cohort then counts the original or the copy, and not both.
+    """
     record, provenance = first.record, first.record.provenance
     if source and source.shape != record.image_shape:
         raise InputError(
@@ -28,7 +34,7 @@ def subject_of(first: Prediction, source: ImageSource | None, name: str) -> tupl
         digest = hashlib.sha256(repr(record.shape).encode())
         digest.update(first.labels[0][...].data)
         identity = source.identity if source else digest.hexdigest()[:32]
-        objects, kind = "objects", f"labels{digest.hexdigest()[:12]}"
+        objects, kind = objects or "objects", f"labels{digest.hexdigest()[:12]}"
     subject = Subject(
         identity=identity,
         name=name,

@@ -1,6 +1,7 @@
 """Keep a large slide's imported labels as a result, which is what can be shown and corrected."""
 
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,13 @@ from napari_cmdnet.storage.result import CERTAIN
 from napari_cmdnet.storage.zarr_result import ZarrResult
 
 _UNUSED = Labelling(core_threshold=0.5, contour_threshold=0.5, min_core_area=0, min_area=0)
+_NAME_OF_IMPORT = re.compile(r"imported (nuclei|objects) [0-9a-f]{6}")
+
+
+def outlined_in(objects: str) -> str:
+    """Return the kind of object, without the digest that keeps one import apart from another."""
+    match = _NAME_OF_IMPORT.fullmatch(objects)
+    return match[1] if match else objects
 
 
 def store_imported(

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_cmdnet.errors import InputError, StorageError
 from napari_cmdnet.geometry import Box, Shape
+from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.intensity import Intensity
 from napari_cmdnet.images.resampling import resample, triangle_taps
 from napari_cmdnet.images.source import ImageSource
@@ -35,32 +37,57 @@ class PixelStore:
         """Of the whole image."""
         return read_record(_Statistics, self.folder / _STATISTICS).intensity
 
-    def has(self, box: Box) -> bool:
-        paths = (self.folder / _STATISTICS, *(path for path, _ in self._tiles(box)))
-        return all(map(Path.exists, paths))
+    def missing(self, box: Box) -> list[Box]:
+        """List the tiles of a box that have not been copied. Without statistics, none is of use."""
+        has_statistics = (self.folder / _STATISTICS).exists()
+        return [tile for path, tile in self._tiles(box) if not (has_statistics and path.exists())]
 
-    def keep(self, source: ImageSource, box: Box) -> None:
-        if not (self.folder / _STATISTICS).exists():
-            write_record(_Statistics(intensity=source.intensity), self.folder / _STATISTICS)
+    def keep(self, source: ImageSource, box: Box) -> str | None:
+        """Copy all tiles of a box that the image can give, and return why any could not be read.
+
+        A failure to write is raised.
+        """
+        statistics, fault = self.folder / _STATISTICS, None
         for path, tile in self._tiles(box):
-            if not path.exists():
-                write_plane(path, _read_at(source, self.shape, tile))
+            if path.exists() and statistics.exists():
+                continue
+            try:
+                pixels = _read_at(source, self.shape, tile)
+            except (InputError, OSError) as error:
+                fault = str(error)
+                continue
+            if not statistics.exists():
+                write_record(_Statistics(intensity=_intensity_of(source, pixels)), statistics)
+            write_plane(path, pixels)
+        return fault
 
     def read(self, box: Box) -> NDArray[Any]:
-        """Rows, columns and channels."""
+        """Return rows, columns and channels. Missing tiles get a typical colour of the image."""
         pixels = None
         for path, tile in self._tiles(box):
+            if not path.exists():
+                continue
             values = read_plane(path, tile.shape, f"Delete it. {REMEDY}").reshape(*tile.shape, -1)
             if pixels is None:
-                pixels = np.empty((*box.shape, values.shape[2]), values.dtype)
+                colour = np.median(values[::8, ::8], (0, 1))
+                pixels = np.full((*box.shape, values.shape[2]), colour, values.dtype)
             pixels[(tile & box).within(box)] = values[(tile & box).within(tile)]
-        assert pixels is not None
+        if pixels is None:
+            raise StorageError(f"The pixels in {self.folder} are missing. {REMEDY}")
         return pixels
 
     def _tiles(self, box: Box) -> list[tuple[Path, Box]]:
         whole = Box.of(self.shape)
         tiles = (box & whole).tiles(_TILE, _TILE)
         return [(self.folder / f"{tile.top}-{tile.left}.tif", tile & whole) for tile in tiles]
+
+
+def _intensity_of(source: ImageSource, tile: NDArray[Any]) -> Intensity:
+    """Measure the whole image or, if some of it is damaged, a tile that could be read."""
+    try:
+        return source.intensity
+    except InputError:
+        return Image([tile], "YXS", None, source.name).plane().intensity
 
 
 def _read_at(source: ImageSource, shape: Shape, box: Box) -> NDArray[Any]:
