@@ -22,6 +22,7 @@ from napari_cmdnet.plugin.layer_list import add_layers
 from napari_cmdnet.plugin.rates import widget as module
 from napari_cmdnet.plugin.readers import read_layers
 from napari_cmdnet.plugin.result_layers import RATE
+from napari_cmdnet.plugin.tasks import Task
 
 LEFT, NONE = Qt.MouseButton.LeftButton, Qt.MouseButton.NoButton
 
@@ -179,6 +180,16 @@ def test_two_models_are_compared(viewer, explore, qtbot, tmp_path):
     widget.difference.setChecked(True)
     settle(qtbot, widget)
     np.testing.assert_allclose(np.asarray(widget.differences.layer.data), 0.25 * 16, atol=0.01)
+
+
+def test_saving_does_not_wait_for_a_comparison(viewer, explore, qtbot, tmp_path):
+    add_sample(viewer)
+    widget, _ = explore()
+    widget.bar.start("Segmenting…", lambda task: task.monitor.cancel.wait(), lambda _: None)
+    widget.save(module.OBJECTS_CSV, tmp_path / "objects.csv")
+    widget.save(module.HISTOGRAM_CSV, tmp_path / "histogram.csv")
+    wait_for(qtbot, lambda: Task.running == {widget.bar.task})
+    assert sorted(path.stem for path in tmp_path.glob("*.csv")) == ["histogram", "objects"]
 
 
 def test_each_plane_of_a_stack_has_its_own_field(viewer, segment_widget, explore, qtbot):

@@ -1,7 +1,9 @@
 """Show a background job, and let the user stop it."""
 
 import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from qtpy.QtCore import QTimer, Signal
@@ -9,6 +11,7 @@ from qtpy.QtWidgets import QProgressBar, QVBoxLayout, QWidget
 
 from napari_cmdnet.errors import Cancelled
 from napari_cmdnet.plugin.controls import Text, button, row
+from napari_cmdnet.plugin.notices import show_error
 from napari_cmdnet.plugin.tasks import Task, describe
 
 _REFRESH_MS = 300
@@ -36,6 +39,7 @@ class JobBar(QWidget):
         self._timer = QTimer(self)
         self._timer.timeout.connect(self._show_progress)
         self._began = 0.0
+        self._queue: deque[Callable[[], None]] = deque()
         self._first_progress: tuple[float, float] | None = None
 
     @property
@@ -56,10 +60,14 @@ class JobBar(QWidget):
         def succeed(result: Any) -> None:
             self._end("")
             done(result)
+            self._start_next()
 
         def fail(error: Exception) -> None:
             self._end(describe(error), not isinstance(error, Cancelled))
             failed(error)
+            if self._queue and not isinstance(error, Cancelled):
+                show_error(describe(error))  # the next job's title takes its place
+            self._start_next()
 
         self.message.say(title)
         self._began, self._first_progress = time.monotonic(), None
@@ -70,6 +78,18 @@ class JobBar(QWidget):
         self.task = Task(self, work, succeed, fail)
         self.busy_changed.emit(True)
 
+    def enqueue(
+        self, title: str, work: Callable[[Task], Any], done: Callable[[Any], object]
+    ) -> None:
+        """Start a job now or after the others. A file that was asked for must not be dropped."""
+        self._queue.append(partial(self.start, title, work, done))
+        self._start_next()
+
+    def forget(self) -> None:
+        """Clear the last job's message, when what it was about is no longer on show."""
+        if not self.is_busy:
+            self.message.say("")
+
     def advise(self, advice: str) -> None:
         """After a failure: what to do about it in the window."""
         self.message.say(f"{self.message.text()} {advice}", is_error=True)
@@ -77,6 +97,10 @@ class JobBar(QWidget):
     def cancel(self) -> None:
         if self.task:
             self.task.cancel()
+
+    def _start_next(self) -> None:
+        if self._queue and not self.is_busy:
+            self._queue.popleft()()
 
     def _end(self, message: str, is_error: bool = False) -> None:
         self.task = None

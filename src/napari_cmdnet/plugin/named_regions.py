@@ -30,7 +30,12 @@ from napari_cmdnet.storage.region_files import Regions
 
 ROLE = "named regions"
 _COLOURS = {False: "#00c853", True: "red"}
-_SOURCES = {"as you entered it": "given", "from the file": "file", "an estimate": "estimate"}
+_SOURCES = {
+    "as you entered it": "given",
+    "from the file": "file",
+    "an estimate": "estimate",
+    "from the labels' file": "result",
+}
 
 
 def pixel_size_source(chosen: Input) -> str:

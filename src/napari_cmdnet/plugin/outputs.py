@@ -15,6 +15,8 @@ from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, Frame
 from napari_cmdnet.plugin.result_layers import LABELS, RATE, Content, checksum, dress
 from napari_cmdnet.plugin.tasks import Task
 
+OBJECTS = "cmdnet_objects"
+"""In a Labels layer's metadata: what is outlined. A duplicate of the layer inherits it."""
 _UNFINISHED = " (unfinished)"
 
 
@@ -117,6 +119,7 @@ class Output:
 
     def _note_labels(self, layer: Layer, content: Content) -> None:
         self._checksum = content.checksum
+        layer.metadata[OBJECTS] = self.job.model.card.objects
         layer.editable = content.checksum is not None
         layer.name = layer.name.replace(_UNFINISHED, "") + _UNFINISHED * (self.result is None)
 

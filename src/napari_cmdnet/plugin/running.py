@@ -56,6 +56,7 @@ class Runner(QObject):
         self.steps.idle_changed.connect(self.idle_changed)
         bar.busy_changed.connect(self.idle_changed)
         self._watcher.timeout.connect(self._watch)
+        workspace.input_changed.connect(bar.forget)
         workspace.inputs_changed.connect(self._stop_if_removed)
         workspace.pixels_replaced.connect(self._stop_if_replaced)
 

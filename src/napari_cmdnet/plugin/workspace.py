@@ -11,6 +11,7 @@ from qtpy.QtCore import QObject, Signal
 from napari_cmdnet.errors import CmdnetError
 from napari_cmdnet.models.model import SUFFIX, Model, bundled_names, load_model
 from napari_cmdnet.plugin.inputs import Input, inputs_of
+from napari_cmdnet.plugin.landing import land_waiting
 from napari_cmdnet.plugin.outputs import Output
 from napari_cmdnet.storage.locations import default_project
 from napari_cmdnet.storage.project import Project
@@ -23,6 +24,8 @@ class Workspace(QObject):
 
     inputs_changed = Signal()
     """The images on offer, their names, the current one or its pixel size."""
+    input_changed = Signal()
+    """Another image has become the current one."""
     pixels_replaced = Signal(object)
     """This image layer was given other data."""
     models_changed = Signal()
@@ -78,7 +81,9 @@ class Workspace(QObject):
         return next((o for o in reversed(self.outputs) if layer in o.layers.values()), None)
 
     def choose_input(self, chosen: Input | None) -> None:
-        self.input = chosen
+        is_other, self.input = chosen != self.input, chosen
+        if is_other:
+            self.input_changed.emit()
         self.inputs_changed.emit()
 
     def choose_model(self, model: Model) -> None:
@@ -129,6 +134,8 @@ class Workspace(QObject):
             self.inputs = inputs
             kept = [self.input] if self.input in inputs else inputs
             self.choose_input((new or kept or [None])[-1])  # type: ignore[list-item]
+        if land_waiting(self.viewer, [*filter(None, [self.input]), *self.inputs[::-1]]):
+            self.inputs_changed.emit()
 
     def _input_edited(self) -> None:
         self.inputs_changed.emit()

@@ -93,10 +93,8 @@ def _job(session: Session, region: Stroke) -> Job:
             f"These are {provenance.objects}, and the model chosen in Segment finds "
             f"{model.card.objects}."
         )
-    if source.pixel_size is None:
-        under = (e for e in session.workspace.inputs if e.layer.name == source.name)
-        size = next((entry.pixel_size()[0] for entry in under), None)
-        source = replace(source, pixel_size=size or corrections.subject.pixel_size)
+    if source.pixel_size != corrections.subject.pixel_size:  # it was entered since
+        source = replace(source, pixel_size=corrections.subject.pixel_size)
     is_same = provenance is not None and provenance.model_sha256 == model.sha256
     labelling = provenance.labelling if provenance and is_same else model.card.labelling
     settings = session.output.job.settings if session.output else Settings()

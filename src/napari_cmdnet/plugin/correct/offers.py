@@ -15,6 +15,7 @@ from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.session import shown_levels
 from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE, OUTPUT, Input
 from napari_cmdnet.plugin.notices import show_error, show_info
+from napari_cmdnet.plugin.outputs import OBJECTS
 from napari_cmdnet.plugin.overlying import keep_on
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.result_layers import LABEL_OPACITY, LABELS, dress
@@ -80,7 +81,7 @@ class Offers(QObject):
         def failed(error: Exception) -> None:
             self._restoring.discard(offer.folder)
             show_error(describe(error))
-            self._sessions.refused.emit(error)
+            self._sessions.refused.emit(offer.input.layer, error)
             self.changed.emit()
 
         self._restoring.add(offer.folder)
@@ -100,7 +101,7 @@ class Offers(QObject):
             levels if labels is None else levels[0],
             name=f"{offer.subject.objects} · {image.layer.name}",
             opacity=LABEL_OPACITY,
-            metadata={OUTPUT: LABELS},
+            metadata={OUTPUT: LABELS, OBJECTS: offer.subject.objects},
             **frame.transform(corrections.grid.step),
         )
         dress(layer, LABELS)

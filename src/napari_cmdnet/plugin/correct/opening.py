@@ -12,6 +12,7 @@ from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.origins import CLASSES, Origin, origin_reader
 from napari_cmdnet.plugin.correct.session import Session
 from napari_cmdnet.plugin.notices import show_error, show_info
+from napari_cmdnet.plugin.outputs import OBJECTS
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.tasks import Task, describe
 from napari_cmdnet.storage.prediction import Prediction
@@ -64,6 +65,7 @@ class Opening:
         workspace, name = self._sessions.workspace, str(self._frame.layer.name)
         self._made_from = self._inputs()
         classes = self._frame.layer.metadata.get(CLASSES)
+        objects = self._frame.layer.metadata.get(OBJECTS)
         self._adopt |= bool(classes)
         try:
             read, project = origin_reader(workspace, self._frame), workspace.project
@@ -75,7 +77,7 @@ class Opening:
             from napari_cmdnet.editing.corrections import Corrections
 
             first, source, path = origin = read()
-            corrections = Corrections.of_prediction(first, project, source, path, name)
+            corrections = Corrections.of_prediction(first, project, source, path, name, objects)
             corrections.prepare()
             if classes and not corrections.entries:  # or it was imported before, and corrected
                 corrections.set_classes(classes)
@@ -155,6 +157,6 @@ class Opening:
         sessions.listed.emit()
         if self._adopt:
             show_error(f"These labels cannot be corrected. {describe(error)}")
-            sessions.refused.emit(error)
+            sessions.refused.emit(self._frame.layer, error)
         elif isinstance(error, EarlierCorrections):
             show_info("This image has saved corrections. The Correct widget brings them in.")

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from napari_cmdnet.editing.corrections import Corrections
     from napari_cmdnet.editing.history import Changed
 
+Refuse = Callable[[Exception], object]
+
 
 class Session(QObject):
     changed = Signal(object)
@@ -61,10 +63,13 @@ class Session(QObject):
             return True
         return self._mirror is not None and not self._mirror.fits
 
-    def do(self, edit: "Callable[[Corrections], object]") -> bool:
-        """Make an edit, after any paint that is still to be noticed. False if it was refused."""
+    def do(self, edit: "Callable[[Corrections], object]", refuse: Refuse | None = None) -> bool:
+        """Make an edit, after any paint that is still to be noticed. False if it was refused.
+
+        The reason goes to `refuse` if that is given, and else to the signal `refused`.
+        """
         self.collect()
-        return self._try(edit)
+        return self._try(edit, refuse)
 
     def collect(self, everywhere: bool = False) -> None:
         if (mirror := self._paintable) and not self.is_outdated:
@@ -95,11 +100,11 @@ class Session(QObject):
     def _paintable(self) -> Mirror | None:
         return self.window.mirror if self.window else self._mirror
 
-    def _try(self, edit: "Callable[[Corrections], object]") -> bool:
+    def _try(self, edit: "Callable[[Corrections], object]", refuse: Refuse | None = None) -> bool:
         try:
             edit(self.corrections)
         except (CmdnetError, MemoryError) as error:
-            self.refused.emit(error)
+            (refuse or self.refused.emit)(error)
             return False
         return True
 

@@ -21,12 +21,14 @@ from qtpy.QtCore import QObject, Qt, Signal
 from napari_cmdnet.editing.saver import wait_for_saves
 from napari_cmdnet.errors import StorageError
 from napari_cmdnet.plugin.correct import planes
+from napari_cmdnet.plugin.correct.images import image_under
 from napari_cmdnet.plugin.correct.offers import Offers
 from napari_cmdnet.plugin.correct.opening import Opening
 from napari_cmdnet.plugin.correct.session import Session
-from napari_cmdnet.plugin.inputs import OUTPUT
+from napari_cmdnet.plugin.inputs import OUTPUT, Input
 from napari_cmdnet.plugin.notices import show_error, show_info
 from napari_cmdnet.plugin.placement import Frame
+from napari_cmdnet.plugin.size_keeper import PixelSizeKeeper
 from napari_cmdnet.plugin.tasks import describe
 from napari_cmdnet.plugin.unsaved import UnsavedWarning
 from napari_cmdnet.plugin.workspace import Workspace
@@ -44,8 +46,8 @@ class Sessions(QObject):
     """A session began or ended, or `obstacles` changed."""
     changed = Signal(object, object)
     """The Session and its `Changed`, after any edit, undo or redo."""
-    refused = Signal(object)
-    """The exception that kept an edit from being made, or a layer from being opened."""
+    refused = Signal(object, object)
+    """A layer, and the exception that kept it from being edited or opened."""
     saving_changed = Signal()
     _soon = Signal(object)
 
@@ -66,6 +68,8 @@ class Sessions(QObject):
         self._closing: list[Corrections] = []
         self._watched: dict[Layer, object] = {}
         self._warning = UnsavedWarning(workspace, "corrections", self._save_now)
+        self._sizes = PixelSizeKeeper(workspace)
+        self._sizes.changed.connect(self._pixel_size_changed)
         self.offers = Offers(self)
         self._soon.connect(self._call, Qt.ConnectionType.QueuedConnection)
         workspace.outputs_changed.connect(self._outputs_changed)
@@ -91,6 +95,10 @@ class Sessions(QObject):
         else:
             self._open(planes.plane_on_show(self.workspace, layer), then, adopt)
 
+    def image_of(self, session: Session) -> Input | None:
+        """Return the open image that a session's labels belong to."""
+        return image_under(self.workspace, session.frame, session)
+
     @property
     def save_error(self) -> str | None:
         return next(filter(None, (c.save_error for c in self._corrections())), None)
@@ -115,6 +123,7 @@ class Sessions(QObject):
         corrections.saving_changed.connect(self._report_saving, unique=True)
         frame.layer.events.data.connect(self._data_replaced)
         self._take_over_undo()
+        self._take_pixel_size(session)  # it may have changed since the labels were made
         if frame.layer.ndim > 2 and planes.is_in_memory(frame.layer):
             self._share_labels(session, int(frame.layer.data.max()) + 1)
         if damage := corrections.damage:
@@ -173,17 +182,33 @@ class Sessions(QObject):
         for corrections in siblings:
             corrections.next_label = unused
 
+    def _pixel_size_changed(self, image: Input) -> None:
+        for session in self.all:
+            if self.image_of(session) == image:
+                self._take_pixel_size(session)
+
+    def _take_pixel_size(self, session: Session) -> None:
+        if (image := self.image_of(session)) and (size := image.pixel_size()[0]):
+            try:
+                session.corrections.set_pixel_size(size)
+            except StorageError as error:
+                show_error(f"The pixel size is not saved. {error}")
+
     def _session_changed(self, changed: Any) -> None:
         session = self.sender()
         assert isinstance(session, Session)
         self._share_labels(session)
+        if image := self.image_of(session):
+            self._sizes.keep_with_corrections(image)
         self.changed.emit(session, changed)
         self.saving_changed.emit()
 
     def _session_refused(self, error: Exception) -> None:
         if isinstance(error, StorageError):
             show_error(describe(error))
-        self.refused.emit(error)
+        session = self.sender()
+        assert isinstance(session, Session)
+        self.refused.emit(session.layer, error)
 
     def _save_now(self) -> str | None:
         for session in self.all:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from napari.layers import Labels
+from napari.layers import Labels, Layer
 from qtpy.QtWidgets import QCheckBox, QPushButton
 
 from napari_cmdnet.errors import StorageError
@@ -14,6 +14,7 @@ from napari_cmdnet.plugin.correct import catalogue, planes
 from napari_cmdnet.plugin.correct.catalogue import TOOLS, Tool
 from napari_cmdnet.plugin.correct.gestures import Gestures
 from napari_cmdnet.plugin.correct.hand import Hand
+from napari_cmdnet.plugin.correct.images import image_over
 from napari_cmdnet.plugin.correct.keeping import ProjectFold, Prompt
 from napari_cmdnet.plugin.correct.marks import Marks
 from napari_cmdnet.plugin.correct.reviewing import Review
@@ -42,6 +43,7 @@ class CorrectWidget(Panel):
         self.prompt, self.project = Prompt(self.sessions, self.bar), ProjectFold(self.sessions)
         self.toolbox = Toolbox()
         self.message, self.tally, self.saving = Text(), Text(), Text()
+        self.unreadable = Text()
         self.undo_button = button("Undo", partial(self._edit, lambda c: c.undo()))
         self.redo_button = button("Redo", partial(self._edit, lambda c: c.redo()))
         self.whole_button: QPushButton = button(
@@ -74,7 +76,7 @@ class CorrectWidget(Panel):
         review = Fold("Review, the most doubtful first", is_open=True)
         for part in (self.review, self.whole_button, self.show_approvals, self.tally):
             review.form.addRow(part)
-        for section in (review, self.message, self.bar, self.saving, self.project):
+        for section in (review, self.message, self.bar, self.saving, self.unreadable, self.project):
             self.column.addWidget(section)
 
     def _keys(self) -> dict[str, Callable[[], object]]:
@@ -88,10 +90,11 @@ class CorrectWidget(Panel):
     def _connect(self) -> None:
         sessions = self.sessions
         self.picker.refreshed.connect(self._refresh)
+        self.picker.layer_changed.connect(self._forget_messages)
         for signal in (sessions.listed, sessions.offers.changed, self.workspace.inputs_changed):
             signal.connect(self.picker.refresh_soon)
         sessions.changed.connect(self._changed)
-        sessions.refused.connect(self._refused)
+        sessions.refused.connect(self._layer_refused)
         sessions.saving_changed.connect(self._show_state_soon)
         self.toolbox.picked.connect(self._tool_picked)
         self.on_show_changed.connect(self._on_show_changed)
@@ -106,9 +109,24 @@ class CorrectWidget(Panel):
             from napari_cmdnet.editing.approving import approve_box
 
             state, view = session.corrections, session.frame.view_box(self.workspace.viewer)
-            session.do(partial(approve_box, box=view if state.is_slide else state.overlay.box))
+            image = self.sessions.image_of(session)
+            if not view.area:
+                self.message.say(f"{session.layer.name} is out of view, so nothing was approved.")
+            elif not self._refuse_if_hidden(image.layer if image else session.front, session):
+                session.do(partial(approve_box, box=view if state.is_slide else state.overlay.box))
 
         self._when_open(approve)
+
+    def _refuse_if_hidden(self, layer: Layer, session: Session) -> bool:
+        """Say so, and return True, if the user sees another image in place of this layer."""
+        other = image_over(self.workspace, layer, session.frame)
+        if other is None or other == self.sessions.image_of(session):
+            return False
+        self.message.say(
+            f"You are looking at {other.name}, and these labels belong to another image. "
+            f"Hide {other.name} to work on them."
+        )
+        return True
 
     def _refresh(self) -> None:
         layer = self.layer
@@ -191,7 +209,7 @@ class CorrectWidget(Panel):
         def perform(session: Session) -> None:
             if not planes.is_facing(self.workspace.viewer, session.frame):
                 self.message.say("Turn the view back to the plane of the image to correct it.")
-            elif tool:
+            elif tool and not self._refuse_if_hidden(session.front, session):
                 self._gestures.perform(session, tool, self._in_labels(session, points))
             click = self._gestures.first_click
             self._show_stroke([] if click is None else [*click])
@@ -229,6 +247,15 @@ class CorrectWidget(Panel):
             self.review.notice(changed)
             self._show_history()
 
+    def _forget_messages(self) -> None:
+        self.message.say("")
+        self.bar.forget()
+
+    def _layer_refused(self, layer: Layer, error: Exception) -> None:
+        """An image's layer stands for corrections that could not be restored."""
+        if layer is self.layer or not isinstance(layer, Labels):
+            self._refused(error)
+
     def _refused(self, error: Exception) -> None:
         self.message.say(describe(error), isinstance(error, StorageError))
 
@@ -260,6 +287,8 @@ class CorrectWidget(Panel):
             self.saving.say("All edits are saved." if self.sessions.is_saved else "Saving…")
         else:
             self.saving.say("")
+        unreadable = state.unreadable if state else None
+        self.unreadable.say(unreadable or "", is_error=True)
 
 
 def _warm_up(task: Task) -> None:

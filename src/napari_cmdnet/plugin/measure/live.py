@@ -81,6 +81,15 @@ class LiveMeasurement(QObject):
         is_opening = any(frame.layer is self.layer for frame in self.sessions.openings)
         return not (self.task or self._is_stale or self._timer.isActive() or is_opening)
 
+    def has_new_regions(self) -> bool:
+        """Whether `shown` was measured with other regions than the image has now."""
+        if self.shown is None:
+            return False
+        NamedRegions.of(self.workspace).collect()
+        present = description_of(self.workspace, self.shown.frame, self.session)
+        measured = self.shown.measured.specimen.regions
+        return bool(present.get("regions", measured) != measured)
+
     def follow(self, layer: Labels | None) -> None:
         if layer is not self.layer:
             for emitter, callback in self._listeners():

@@ -13,10 +13,10 @@ from napari_cmdnet.images import pixel_size as pixel_sizes
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.lazy import Computed
 from napari_cmdnet.plugin.correct import planes
+from napari_cmdnet.plugin.correct.images import image_under
 from napari_cmdnet.plugin.correct.session import Session
 from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.export_panel import Measurer
-from napari_cmdnet.plugin.inputs import Input
 from napari_cmdnet.plugin.named_regions import NamedRegions, pixel_size_source
 from napari_cmdnet.plugin.placement import Frame
 from napari_cmdnet.plugin.workspace import Workspace
@@ -25,23 +25,6 @@ if TYPE_CHECKING:
     from napari_cmdnet.measuring.object_rows import ByLabel
     from napari_cmdnet.measuring.specimen import Specimen
     from napari_cmdnet.plugin.measure.live import Shown
-
-
-def image_under(workspace: Workspace, frame: Frame, session: Session | None) -> Input | None:
-    if output := workspace.output_of(frame.layer):
-        return output.input
-    shape = session.corrections.subject.shape if session else planes.shape_of(frame)
-    fitting = [
-        entry
-        for entry in filter(None, (workspace.input, *workspace.inputs))
-        if tuple(entry.layer.level_shapes[0][[entry.axes.index(a) for a in "YX"]]) == shape
-    ]
-    source = session.corrections.source if session else None
-    if source is None:  # a result that is open beside some other image of its size is not on it
-        return None if session and session.corrections.provenance else next(iter(fitting), None)
-    array = source.levels[0].array
-    own = (e for e in fitting if len(e.layers) > 1 or e.image().levels[0] is array)
-    return next(own, None)
 
 
 def description_of(workspace: Workspace, frame: Frame, session: Session | None) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from napari.layers import Labels
 from qtpy.QtCore import QTimer
 
@@ -13,6 +14,7 @@ from napari_cmdnet.plugin.camera import bring_into_view
 from napari_cmdnet.plugin.controls import Fold, Text, button, form
 from napari_cmdnet.plugin.correct.marks import Marks
 from napari_cmdnet.plugin.correct.opening import EarlierCorrections
+from napari_cmdnet.plugin.correct.session import Session
 from napari_cmdnet.plugin.export_panel import ExportPanel, Kind, Measurer, ask_where_to_save
 from napari_cmdnet.plugin.job_bar import JobBar
 from napari_cmdnet.plugin.labels_picker import LabelsPicker
@@ -73,7 +75,7 @@ class MeasureWidget(Panel):
         self._ticker.timeout.connect(self._show_progress)
         self._ticker.start(_PROGRESS_MS)
         self.live.changed.connect(self._show)
-        self.live.sessions.refused.connect(self._refused)
+        self.picker.layer_changed.connect(self._forget_messages)
         self.on_show_changed.connect(self._mark_current)
         self.table.picked.connect(self.go_to)
         self.destroyed.connect(self.marks.deleteLater)
@@ -84,17 +86,44 @@ class MeasureWidget(Panel):
             bring_into_view(self.workspace.viewer, shown.frame, shown.box_of(label))
 
     def classify(self, labels: list[int], name: str) -> None:
+        """Give objects a class. If the regions have just changed, only those that stay listed."""
         if not labels:
             self.message.say("Select objects in the table, or point at one and press its key.")
+        elif self.live.has_new_regions():
+            self.message.say("The class will be given once the table is up to date.")
+            self.live.when_current(partial(self._classify_listed, labels, name))
         elif len(labels) > MOST_CLASSED_AT_ONCE:
             self.message.say(
                 f"Select at most {MOST_CLASSED_AT_ONCE:,} objects for one class.", True
             )
         elif self.live.layer is not None:
             self.message.say("")
-            self.live.sessions.open(
-                self.live.layer, lambda session: session.do(lambda c: c.classify(labels, name))
-            )
+            self.live.sessions.open(self.live.layer, partial(self._give_class, labels, name))
+
+    def _classify_listed(self, labels: list[int], name: str, shown: Shown) -> None:
+        if listed := np.intersect1d(labels, shown.rows.columns["label"]).tolist():
+            self.classify(listed, name)
+        else:
+            self.message.say("None of those objects lies in the regions, so none got the class.")
+
+    def _give_class(self, labels: list[int], name: str, session: Session) -> None:
+        """The edit records where each object lies, which on a slide takes a search."""
+
+        def give(_: object = None) -> None:
+            session.do(lambda c: c.classify(labels, name), partial(self._refused, session.layer))
+
+        if not session.corrections.is_slide or (len(labels) == 1 and not self.bar.is_busy):
+            give()
+            return
+        state = session.corrections.snapshot()  # it shares what it finds with the original
+
+        def search(task: Task) -> None:
+            for done, label in enumerate(labels):
+                task.monitor.check()
+                task.monitor.progress(done / len(labels))
+                state.bounds(label)
+
+        self.bar.enqueue("Giving the class…", search, give)
 
     def save_tables(self, path: Path) -> None:
         """The objects go to `path`, and the summaries beside it."""
@@ -106,7 +135,7 @@ class MeasureWidget(Panel):
 
                 return Tables.of([PlaneRows.of(shown.measured, shown.rows)]).save_as(path)
 
-            self.bar.start("Saving…", work, self._saved)
+            self.bar.enqueue("Saving…", work, self._saved)
 
         self.live.when_current(start)
 
@@ -171,9 +200,13 @@ class MeasureWidget(Panel):
             self.table.selectRow(self.table.currentIndex().row() + 1)
         return True
 
-    def _refused(self, error: Exception) -> None:
-        if self.isVisible() and not self.live.sessions.obstacles:
+    def _refused(self, layer: Labels, error: Exception) -> None:
+        if layer is self.live.layer:
             self.message.say(describe(error), is_error=True)
+
+    def _forget_messages(self) -> None:
+        self.message.say("")
+        self.bar.forget()
 
     def _measurer(self, layer: Labels) -> Measurer:
         return measurer_of(self.workspace, layer, self.live.shown if self.live.is_current else None)

@@ -45,6 +45,7 @@ class RateFieldWidget(Panel):
         super().__init__()
         workspace = self.workspace = Workspace.of(napari_viewer)
         self.message, self.bar = Text(), JobBar()
+        self.save_bar = JobBar()  # of its own, so that saving need not wait for a comparison
         self.choices = FieldChoices(self, workspace, self.bar)
         self.unit = Choice("px", "µm")
         self.unit.setMinimumContentsLength(3)
@@ -83,11 +84,12 @@ class RateFieldWidget(Panel):
         self._body.hide()
         about = Fold("What is a rate field?")
         about.form.addRow(Text(_ABOUT))
-        for widget in (self.message, self.bar, self._body, about):
+        for widget in (self.message, self.bar, self.save_bar, self._body, about):
             self.column.addWidget(widget)
 
     def _connect(self) -> None:
         workspace, sessions = self.workspace, Sessions.of(self.workspace)
+        workspace.input_changed.connect(self.save_bar.forget)
         self._counting.changed.connect(self._counted)
         self._counting.failed.connect(self._refuse)
         self.docked_changed.connect(self._docked_changed)
@@ -229,24 +231,26 @@ class RateFieldWidget(Panel):
             f"Object {label}: {area:,.0f} {unit.name}², mean rate {rate:.1f} {unit.name}"
         )
 
-    def save(self, what: str, path: Path) -> None:
-        statistics, unit = self.statistics, self._unit()
+    def save(self, what: str, path: Path, statistics: list[RateStatistics] | None = None) -> None:
+        """Write the plots or a table of `statistics`, by default those on show."""
+        counted, unit = statistics or self.statistics, self._unit()
 
         def work(task: Task) -> None:
             from napari_cmdnet.analysis.rate_plots import save_plots
             from napari_cmdnet.storage.spreadsheet import write_table
 
             if what in (PLOTS_PNG, PLOTS_SVG):
-                save_plots(path, statistics, unit)
+                save_plots(path, counted, unit)
             else:
                 table = rates.object_table if what == OBJECTS_CSV else rates.histogram_table
-                write_table(path, table(statistics, unit))
+                write_table(path, table(counted, unit))
 
-        self.bar.start("Saving…", work, lambda _: self.bar.message.say(f"Saved {path}"))
+        self.save_bar.enqueue("Saving…", work, lambda _: self.save_bar.message.say(f"Saved {path}"))
 
     def _ask_where(self, action: Any) -> None:
         what, field = action.text().removesuffix("…"), self.choices.fields[0]
         file = field.output.input.path if field.output else field.result.path
         folder = file.parent if file else Path.home()
+        statistics = self.statistics  # a comparison may end, and clear them, during the dialog
         if path := ask_where_to_save(self, what, folder, field.image, _SAVED[what]):
-            self.save(what, path)
+            self.save(what, path, statistics)
