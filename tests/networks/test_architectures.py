@@ -6,6 +6,7 @@ import torch
 from support.nuclei import nuclei_field
 
 from napari_cmdnet import fine_tune, load_model, segment
+from napari_cmdnet.errors import InputError
 from napari_cmdnet.models.card import (
     ASCNetLayout,
     CMDNetLayout,
@@ -14,7 +15,8 @@ from napari_cmdnet.models.card import (
     UNetLayout,
 )
 from napari_cmdnet.models.model import build_network, save_model
-from napari_cmdnet.networks.frozen import freeze
+from napari_cmdnet.networks.convnext import ConvNeXtBlock
+from napari_cmdnet.networks.frozen import FusedConvNeXtBlock, freeze
 from napari_cmdnet.networks.host import SharedRateUnit
 from napari_cmdnet.networks.portable import portable
 from napari_cmdnet.training.imitation import Teacher, recording
@@ -29,7 +31,12 @@ HOSTS = {
     "fcn8s": FCNLayout(width=4, head_width=8, score_width=8),
     "deeplabv3": DeepLabLayout(blocks=(1, 1, 1, 1), width=4, head_width=8),
 }
+CONVNEXT = CMDNetLayout(backbone="convnext", blocks=(1, 1, 1), width=8, widths=(8, 8))
 LAYOUTS = {
+    "convnext": CONVNEXT,
+    "convnext, 4 stages, ASC": CONVNEXT.changed(
+        blocks=(1, 1, 1, 1), widths=(8, 8, 8), adaptive=(4, 16), range=2
+    ),
     **HOSTS,
     **{f"{name} plain": host.changed(**PLAIN, contour=False) for name, host in HOSTS.items()},
     **{f"{name} ASC": host.changed(adaptive=(4, 16), range=2) for name, host in HOSTS.items()},
@@ -166,6 +173,47 @@ class TestEveryArchitecture:
         before, after = (m.network()(x).logits[:, 0] for m in (model, tuned.model))
         assert tuned.model.card.architecture == model.card.architecture
         assert 0 < (after - before).abs().mean() < 0.5 * before.abs().mean()
+
+
+@torch.no_grad()
+def test_a_fused_convnext_block_is_right_in_every_band_of_a_batch():
+    block = ConvNeXtBlock(32)
+    for parameter in (block.gamma, block.norm.weight, block.norm.bias):
+        parameter.copy_(torch.linspace(-1, 2, 32))
+    x = noise(2, 32, 40, 1000)  # three bands each
+    expected = block(x)
+    with torch.inference_mode():
+        fused = FusedConvNeXtBlock(block, torch.float32)(x.clone())
+    torch.testing.assert_close(fused, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@torch.no_grad()
+def test_convnext_is_frozen_in_half_precision_without_onednn(monkeypatch, dtype):
+    """As on a GPU. A variance past the range of float16 must not silence its channel."""
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    network, x = network_of(CONVNEXT).eval(), noise(1, 3, 32, 32)
+    for norm in network.norms:
+        norm.running_var.fill_(1e6)
+        norm.weight.fill_(1e4)
+    expected = network(x).logits
+    with torch.inference_mode():
+        found = freeze(network, CPU, dtype)(x.to(dtype)).logits
+    spread = float((expected - network(0 * x).logits).abs().max())
+    assert float((found.float() - expected).abs().max()) < 0.2 * spread
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [
+        ({"widths": (8, 8, 8)}, "widths needs 2"),
+        ({"adaptive": (2,)}, "no stage"),
+        ({"adaptive": (16,)}, "no 3×3"),
+    ],
+)
+def test_sizes_that_do_not_suit_the_backbone_are_refused(sizes, cause):
+    with pytest.raises(InputError, match=cause):
+        CONVNEXT.changed(**sizes)
 
 
 def size_of(layout):

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from napari_cmdnet.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Width = Annotated[int, Field(ge=4, le=512)]
@@ -46,14 +46,35 @@ class HostLayout(Record):
 
 class CMDNetLayout(HostLayout):
     kind: Literal["cmdnet"] = "cmdnet"
-    blocks: tuple[Blocks, Blocks, Blocks, Blocks] = (2, 2, 2, 2)
+    backbone: Literal["resnet", "convnext"] = "resnet"
+    blocks: tuple[Blocks, ...] = Field(default=(2, 2, 2, 2), min_length=3, max_length=4)
     width: FirstWidth = 64
-    widths: tuple[Width, Width, Width, Width] = (32, 48, 64, 128)
-    """Of the decoder, finest first."""
+    widths: tuple[Width, ...] = (32, 48, 64, 128)
+    """Of the decoder, finest first: one for each of the encoder's scales but the coarsest."""
     context: bool = True
     """Three more ASC layers at stride 8, with rates from their own input."""
     adaptive: tuple[Literal[2, 4, 8, 16, 32], ...] = ()
     """The strides at which ASC replaces the 3×3 convolutions."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_sizes_follow_the_backbone(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("backbone") == "convnext":
+            return {"blocks": (3, 3, 9), "width": 96, "widths": (48, 80), **fields}
+        return fields
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        # A ResNet's stem is a scale of its own, and a ConvNeXt's is part of its first stage.
+        levels = len(self.blocks) if self.backbone == "resnet" else len(self.blocks) - 1
+        if len(self.widths) != levels:
+            raise ValueError(f"with these blocks, widths needs {levels} numbers")
+        finest = 2 if self.backbone == "resnet" else 4
+        if unused := set(self.adaptive) - {finest << level for level in range(levels + 1)}:
+            raise ValueError(f"this encoder has no stage at the adaptive stride {min(unused)}")
+        if self.backbone == "convnext" and finest << levels in self.adaptive:
+            raise ValueError(f"there is no 3×3 convolution at stride {finest << levels}")
+        return self
 
 
 class UNetLayout(HostLayout):

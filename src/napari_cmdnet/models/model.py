@@ -158,7 +158,8 @@ def _may_be_huge(card: Card) -> bool:
     """Counting imports a second's worth of torch, which usual networks are spared."""
     layout = dict(card.architecture)
     is_deep = sum(layout.get("blocks", ())) > 16
-    return is_deep or layout["width"] > 64 or layout.get("head_width", 0) > 1024
+    usual_width = 96 if layout.get("backbone") == "convnext" else 64
+    return is_deep or layout["width"] > usual_width or layout.get("head_width", 0) > 1024
 
 
 def _network(card: Card) -> "Network":

@@ -1,4 +1,4 @@
-"""CMD-Net: a residual encoder, dense connections, ASC context, and object and contour heads."""
+"""CMD-Net: a pretrained encoder, dense connections, ASC context, and object and contour heads."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,11 +6,14 @@ from functools import partial
 from torch import Tensor, nn
 
 from napari_cmdnet.networks import cmdc
+from napari_cmdnet.networks.backbone import Backbone
+from napari_cmdnet.networks.convnext import ConvNeXt
 from napari_cmdnet.networks.host import Host
 from napari_cmdnet.networks.layers import AdaptiveUnit, RateNet, Unit
-from napari_cmdnet.networks.resnet import resnet_stages, resnet_widths
+from napari_cmdnet.networks.resnet import ResNet
 
-CONTEXT_LEVEL = 2
+BACKBONES: dict[str, type[Backbone]] = {"resnet": ResNet, "convnext": ConvNeXt}
+CONTEXT_STRIDE = 8
 CONTEXT_DEPTH = 3
 BRANCH_WIDTH = 16
 _JUNCTION = cmdc.Junction(cmdc.transposed, "projected", "fuse", partial(Unit, kernel=3))
@@ -32,8 +35,13 @@ class ScaleContext(nn.Module):
 
 
 class CMDNet(Host):
+    """The paper's own network, on either backbone. Level 0 is the backbone's first stage."""
+
+    backbone: Backbone
+
     def __init__(
         self,
+        backbone: str,
         blocks: Sequence[int],
         width: int,
         widths: Sequence[int],
@@ -43,34 +51,49 @@ class CMDNet(Host):
         adaptive: Sequence[int],
     ) -> None:
         super().__init__(contour)
-        self.floats_per_pixel = 45 * max(width, 64) // 64 + 2 * widths[0]
-        encoded, branches = resnet_widths(width), 1 + contour
-        self.encoder = cmdc.DenseEncoder(resnet_stages(blocks, width), encoded, connections)
-        decoded = dict(enumerate([*widths, encoded[-1]]))
-        self.decoder = cmdc.DenseDecoder(encoded, decoded, 2, _JUNCTION, connections)
-        self.context = ScaleContext(widths[CONTEXT_LEVEL]) if context else None
-        self.rate_stride = 2 << CONTEXT_LEVEL if context else None
-        self.gather = cmdc.Fuse([(widths[n], n) for n in (3, 2, 1, 0)], 2 * BRANCH_WIDTH)
+        self.backbone = plan = BACKBONES[backbone](blocks, width)
+        stride, branches = plan.finest_stride, 1 + contour
+        self.floats_per_pixel = plan.floats_per_pixel + 8 * widths[0] // stride**2
+        self.encoder = cmdc.DenseEncoder(plan.build_stages(), plan.widths, connections)
+        self.norms = nn.ModuleList(
+            nn.Identity() if plan.has_normalised_outputs else nn.BatchNorm2d(channels)
+            for channels in plan.widths
+        )
+        decoded = dict(enumerate([*widths, plan.widths[-1]]))
+        self.decoder = cmdc.DenseDecoder(plan.widths, decoded, stride, _JUNCTION, connections)
+        self._levels = list(reversed(range(len(widths))))
+        self._context_level = plan.level_of(CONTEXT_STRIDE)
+        self.context = ScaleContext(widths[self._context_level]) if context else None
+        self.rate_stride = CONTEXT_STRIDE if context else None
+        self.gather = cmdc.Fuse([(widths[n], n) for n in self._levels], 2 * BRANCH_WIDTH)
         # The object and contour branches are the two groups of these convolutions.
         self.heads = nn.Sequential(
             Unit(2 * BRANCH_WIDTH, branches * BRANCH_WIDTH, 3),
             Unit(branches * BRANCH_WIDTH, 4 * branches, 1, groups=branches, norm=False, relu=False),
             nn.PixelShuffle(2),
         )
+        if stride > 2:
+            self.heads.append(nn.Upsample(scale_factor=stride // 2, mode="bilinear"))
         parts = [*enumerate(self.encoder.stages), *enumerate(self.decoder), (0, self.heads)]
-        self.make_adaptive(adaptive, ((2 << level, part) for level, part in parts))
+        self.make_adaptive(adaptive, ((stride << level, part) for level, part in parts))
+
+    def describing_layer(self) -> nn.Module:
+        return self.encoder.stages[self.backbone.level_of(16)]
+
+    def imitated_layers(self) -> list[nn.Module]:
+        stages = [self.encoder.stages[self.backbone.level_of(stride)] for stride in (8, 16)]
+        return [*stages, *self.decoder]
 
     def settled_parameters(self) -> list[nn.Parameter]:
-        stem, *_, deepest = self.encoder.stages
-        return [*stem.parameters(), *(p for p in deepest.parameters() if p.ndim > 1)]
+        return self.backbone.settled_parameters(self.encoder.stages)
 
     def logits_of(self, image: Tensor) -> tuple[Tensor, Tensor | None]:
-        encoded = self.encoder(image)
-        decoded = {4: encoded[4]}
+        encoded = [norm(x) for norm, x in zip(self.norms, self.encoder(image), strict=True)]
+        decoded = {len(encoded) - 1: encoded[-1]}
         rate = None
-        for level in (3, 2, 1, 0):
+        for level in self._levels:
             decoded[level] = self.decoder[level](encoded, decoded)
-            if self.context and level == CONTEXT_LEVEL:
+            if self.context and level == self._context_level:
                 decoded[level], rate = self.context(decoded[level])
         del encoded
-        return self.heads(self.gather(*(decoded[level] for level in (3, 2, 1, 0)))), rate
+        return self.heads(self.gather(*(decoded[level] for level in self._levels))), rate

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from napari_cmdnet.networks import cmdc
 from napari_cmdnet.networks.host import Host
 from napari_cmdnet.networks.layers import Unit, add_enlarged
-from napari_cmdnet.networks.resnet import resnet_stages, resnet_widths
+from napari_cmdnet.networks.resnet import ResNet
 
 _STRIDE = 16
 _DILATIONS = (6, 12, 18)
@@ -50,7 +50,8 @@ class DeepLabV3(Host):
     ) -> None:
         super().__init__(contour)
         self.floats_per_pixel = 16 + width + head_width // 3
-        widths, stages = resnet_widths(width), resnet_stages(blocks, width, dilated=True)
+        self.backbone = ResNet(blocks, width, dilated=True)
+        widths, stages = self.backbone.widths, self.backbone.build_stages()
         self.encoder = cmdc.DenseEncoder(stages, widths, connections)
         self.pyramid = AtrousPyramid(widths[-1], head_width)
         decodes = connections.decoder or connections.cross or connections.attention

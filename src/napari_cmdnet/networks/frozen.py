@@ -4,12 +4,14 @@ import copy
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from napari_cmdnet.networks import cpu_memory
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.cmdc import Fuse
-from napari_cmdnet.networks.layers import AdaptiveUnit, RateNet, Unit
+from napari_cmdnet.networks.convnext import EPSILON, ConvNeXtBlock
+from napari_cmdnet.networks.layers import AdaptiveUnit, RateNet, Unit, affine_of
 
 # From this size on, adding into zeroed memory of our own beats letting torch allocate the output.
 _LARGE_OUTPUT = 1 << 21
@@ -35,10 +37,27 @@ def _convert(parent: nn.Module, device: torch.device, dtype: torch.dtype) -> Non
             child.to(device, torch.float32 if device.type == "cpu" else dtype)
         elif isinstance(child, Unit) and fused:
             setattr(parent, name, FusedUnit(child, dtype))
-        elif isinstance(child, nn.Conv2d | nn.ConvTranspose2d):
+        elif isinstance(child, ConvNeXtBlock) and fused:
+            setattr(parent, name, FusedConvNeXtBlock(child, dtype))
+        elif isinstance(child, nn.BatchNorm2d):
+            setattr(parent, name, ScaleAndShift(child).to(device, dtype))
+        elif isinstance(child, nn.Conv2d | nn.ConvTranspose2d | nn.LayerNorm | ConvNeXtBlock):
             child.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
         else:
             _convert(child, device, dtype)
+
+
+class ScaleAndShift(nn.Module):
+    """A batch norm with no convolution before it. Its variances would overflow half precision."""
+
+    def __init__(self, norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        scale, shift = affine_of(norm)
+        self.scale = nn.Parameter(scale.view(-1, 1, 1), requires_grad=False)
+        self.shift = nn.Parameter(shift.view(-1, 1, 1), requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, x, self.scale)
 
 
 class FusedUnit(nn.Module):
@@ -74,3 +93,33 @@ class FusedUnit(nn.Module):
                 residual, x, *arguments, "add", None, "relu" if self.relu else None, [], None
             )
         return y
+
+
+class FusedConvNeXtBlock(nn.Module):
+    """A `ConvNeXtBlock` that writes over its input, in bands whose hidden layer stays in cache.
+
+    Its perceptron uses matrix products: without AVX-512, oneDNN's 1×1 convolutions are three times
+    slower at these widths.
+    """
+
+    def __init__(self, block: ConvNeXtBlock, dtype: torch.dtype) -> None:
+        super().__init__()
+        norm, first, second = block.norm, block.fc1, block.fc2
+        self.depthwise = block.conv_dw.to(dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        # The norm's scale and shift go into the first layer, and the block's gain into the second.
+        self.first_weight = (first.weight * norm.weight).to(dtype)
+        self.first_bias = first(norm.bias).to(dtype)
+        self.second_weight = (second.weight * block.gamma[:, None]).to(dtype)
+        self.second_bias = (second.bias * block.gamma).to(dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        channels = x.shape[1]
+        totals = x.permute(0, 2, 3, 1).view(-1, channels)
+        mixed = self.depthwise(x).permute(0, 2, 3, 1).reshape(-1, channels)
+        band_pixels = _LARGE_OUTPUT // len(self.first_bias)
+        for total, band in zip(totals.split(band_pixels), mixed.split(band_pixels), strict=True):
+            normalised = F.layer_norm(band, (channels,), eps=EPSILON)
+            hidden = F.gelu(F.linear(normalised, self.first_weight, self.first_bias))
+            total += F.linear(hidden, self.second_weight, self.second_bias)
+        return x

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from napari_cmdnet.networks.backbone import Backbone
 from napari_cmdnet.networks.base import Network, Output
 from napari_cmdnet.networks.cmdc import DenseDecoder, DenseEncoder
 from napari_cmdnet.networks.layers import AdaptiveUnit, RateNet, Unit
@@ -39,6 +40,8 @@ class Host(Network):
     alignment = 32
     encoder: DenseEncoder
     decoder: DenseDecoder
+    backbone: Backbone | None = None
+    """The plan of the encoder's stages, if they can take pretrained weights."""
 
     def __init__(self, contour: bool) -> None:
         super().__init__()

@@ -1,10 +1,26 @@
 """A residual backbone, as five stages that each halve the resolution."""
 
-from collections.abc import Sequence
+import re
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from napari_cmdnet.networks.backbone import Backbone
 from napari_cmdnet.networks.layers import MaxPool, Unit
+
+_TIMM_RENAMES = (
+    (r"\.adaptive\.", "."),
+    (r"^0\.conv", "conv1"),
+    (r"^0\.norm", "bn1"),
+    (r"^1\.(\d+)", lambda match: f"1.{int(match[1]) - 1}"),  # ours begins with the pooling
+    (r"^(\d)", r"layer\1"),
+    (r"first\.conv", "conv1"),
+    (r"first\.norm", "bn1"),
+    (r"second\.conv", "conv2"),
+    (r"second\.norm", "bn2"),
+    (r"shortcut\.conv", "downsample.0"),
+    (r"shortcut\.norm", "downsample.1"),
+)
 
 
 class ResidualBlock(nn.Module):
@@ -23,24 +39,47 @@ class ResidualBlock(nn.Module):
         return y
 
 
-def resnet_widths(width: int) -> tuple[int, ...]:
-    return width, width, 2 * width, 4 * width, 8 * width
+@dataclass(frozen=True)
+class ResNet(Backbone):
+    """At width 64, ResNet-18 has (2, 2, 2, 2) blocks and ResNet-34 has (3, 4, 6, 3)."""
 
+    dilated: bool = False
+    """Whether the last stage spreads its taps and keeps the resolution."""
 
-def resnet_stages(blocks: Sequence[int], width: int, dilated: bool = False) -> list[nn.Module]:
-    """At width 64, ResNet-18 for (2, 2, 2, 2) blocks and ResNet-34 for (3, 4, 6, 3).
+    finest_stride = 2
+    has_normalised_outputs = True
+    pretrained_sizes = (
+        "With width = 64, ResNet-18 fills up to blocks = [2, 2, 2, 2], and ResNet-34 up to "
+        "[3, 4, 6, 3]."
+    )
 
-    If `dilated`, the last stage spreads its taps and keeps the resolution.
-    """
-    stages: list[nn.Module] = [Unit(3, width, 7, stride=2)]
-    for index, count in enumerate(blocks):
-        inputs, outputs = resnet_widths(width)[index : index + 2]
-        dilation = 2 if dilated and index == len(blocks) - 1 else 1
-        entry = (
-            [ResidualBlock(inputs, outputs, 2 // dilation, dilation)]
-            if index
-            else [MaxPool(3), ResidualBlock(inputs, outputs)]
-        )
-        rest = [ResidualBlock(outputs, outputs, 1, dilation) for _ in range(count - 1)]
-        stages.append(nn.Sequential(*entry, *rest))
-    return stages
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.width, *(self.width << level for level in range(len(self.blocks)))
+
+    @property
+    def floats_per_pixel(self) -> int:
+        return 45 * max(self.width, 64) // 64
+
+    def build_stages(self) -> list[nn.Module]:
+        stages: list[nn.Module] = [Unit(3, self.width, 7, stride=2)]
+        for index, count in enumerate(self.blocks):
+            inputs, outputs = self.widths[index : index + 2]
+            dilation = 2 if self.dilated and index == len(self.blocks) - 1 else 1
+            entry = (
+                [ResidualBlock(inputs, outputs, 2 // dilation, dilation)]
+                if index
+                else [MaxPool(3), ResidualBlock(inputs, outputs)]
+            )
+            rest = [ResidualBlock(outputs, outputs, 1, dilation) for _ in range(count - 1)]
+            stages.append(nn.Sequential(*entry, *rest))
+        return stages
+
+    def timm_name(self, name: str) -> str:
+        for pattern, replacement in _TIMM_RENAMES:
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def settled_parameters(self, stages: nn.ModuleList) -> list[nn.Parameter]:
+        stem, *_, deepest = stages
+        return [*stem.parameters(), *(p for p in deepest.parameters() if p.ndim > 1)]
