@@ -415,3 +415,36 @@ def test_an_encoder_is_fetched_from_the_hub(tmp_path, monkeypatch, layout):
     for name, cause in (("shallower", "does not fit"), ("absent", "Cannot get absent")):
         with pytest.raises(ModelError, match=cause):
             load_encoder(network, name)
+
+
+def convnext_weights(width):
+    """With timm's names and shapes, and a fourth stage that our three do not use."""
+    shapes = {"stem.0": (width, 3, 4, 4), "stem.1": (width,)}
+    weights = {}
+    for stage in range(4):
+        channels, name = width << stage, f"stages.{stage}"
+        if stage:
+            shapes[f"{name}.downsample.0"] = (channels // 2,)
+            shapes[f"{name}.downsample.1"] = (channels, channels // 2, 2, 2)
+        shapes[f"{name}.blocks.0.conv_dw"] = (channels, 1, 7, 7)
+        shapes[f"{name}.blocks.0.norm"] = (channels,)
+        shapes[f"{name}.blocks.0.mlp.fc1"] = (4 * channels, channels)
+        shapes[f"{name}.blocks.0.mlp.fc2"] = (channels, 4 * channels)
+        weights[f"{name}.blocks.0.gamma"] = torch.ones(channels)
+    generator = torch.Generator().manual_seed(0)
+    for name, shape in shapes.items():
+        weights[f"{name}.weight"] = torch.randn(shape, generator=generator).half().float() / 8
+        weights[f"{name}.bias"] = torch.zeros(shape[0])
+    return weights
+
+
+def test_a_pretrained_convnext_learns_except_in_its_frozen_stages(recipe):
+    save_file(weights := convnext_weights(8), recipe.with_name("imagenet.safetensors"))
+    network = '"cmdnet"\nbackbone = "convnext"\nblocks = [1, 1, 1]\nwidths = [8, 8]'
+    start = '[training]\npretrained = "imagenet.safetensors"\nfrozen_stages = 2'
+    recipe.write_text(TINY.replace('"ascnet"\ndepth = 3', network).replace("[training]", start))
+    first, second, third = train(recipe, steps=2).model.network().encoder.stages
+    assert first.downsample[0].weight.equal(weights["stem.0.weight"])
+    assert second.blocks[0].fc2.weight.equal(weights["stages.1.blocks.0.mlp.fc2.weight"])
+    change = third.blocks[0].fc2.weight - weights["stages.2.blocks.0.mlp.fc2.weight"]
+    assert 0 < change.abs().max() < 0.05

@@ -10,7 +10,7 @@ from napari_cmdnet.storage.folders import labelled_pairs
 Pairs = list[tuple[Path, Path]]
 
 _GLAS_NAME = re.compile(r"(train|testA|testB)_\d+", re.IGNORECASE)
-_GLAS_GRADES = "Grade.csv"
+_GLAS_GRADES = ("Grade.csv", "grades.csv")
 
 
 def training_pairs(folder: Path) -> Pairs:
@@ -57,8 +57,9 @@ def _is_test(image: Path) -> bool:
 
 
 def patients_in(folder: Path) -> dict[str, str]:
-    """The patient of each image's stem, if the folder has GlaS's table of grades."""
-    if not (table := folder / _GLAS_GRADES).is_file():
+    """The patient of each image's stem, if GlaS's table of grades is in the folder or above it."""
+    places = (place / name for place in (folder, folder.parent) for name in _GLAS_GRADES)
+    if (table := next(filter(Path.is_file, places), None)) is None:
         return {}
     try:
         rows = list(csv.reader(table.read_text("utf-8-sig").splitlines()))

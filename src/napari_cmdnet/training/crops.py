@@ -45,12 +45,13 @@ class Atlas:
         device: torch.device,
         whole: bool = False,
     ) -> None:
-        """Crops lie around known pixels or, if `whole`, around the middle of a sample."""
+        """Crops lie around a sample's focus or, if `whole`, around its middle."""
         self._side, self._device = side, device
         random, held = np.random.default_rng(0), 0
         planes, shapes, centres, areas = [], [], [], []
         for sample in samples:
-            if not len(known := np.flatnonzero(sample.known)):
+            focus = np.flatnonzero(sample.known if sample.focus is None else sample.focus)
+            if not len(focus):
                 continue
             trust = sample.known.astype(np.float32)
             if sample.presumed is not None:
@@ -59,10 +60,10 @@ class Atlas:
             planes.append(torch.from_numpy(np.dstack((sample.pixels, *targets))).half())
             shape = np.array(sample.shape)
             margin = 0.45 * shape if whole else np.minimum(shape / 2, side / 3)
-            places = np.unravel_index(random.choice(known, _CENTRES_PER_SAMPLE), sample.shape)
+            places = np.unravel_index(random.choice(focus, _CENTRES_PER_SAMPLE), sample.shape)
             centres.append(np.stack(places, 1).clip(margin, shape - margin))
             shapes.append(shape)
-            areas.append(len(known))
+            areas.append(len(focus))
             require_memory(2 * (held := held + planes[-1].nbytes))  # they are copied once
         if not planes:
             raise InputError(

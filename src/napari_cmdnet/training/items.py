@@ -124,15 +124,19 @@ def _from_arrays(image: Any, labels: Any, known: Any, name: str, reading: Readin
     )
 
 
-def _source(image: Any, name: str, reading: Reading) -> ImageSource:
+def read_plane(image: Any, name: str, reading: Reading) -> ImageSource:
+    """Open an image of one plane, with the channel and the pixel size that `reading` gives."""
     if not isinstance(image, ImageSource):
         described = as_image(image, channel=reading.channel)
         if (planes := int(np.prod(described.stack_shape))) > 1:
             raise InputError(f"{name} has {planes} planes. Give each plane with its own labels.")
         image = next(described.planes())
-    source: ImageSource = replace(
-        image, name=name, pixel_size=reading.given_size or image.pixel_size
-    )
+    source: ImageSource = image
+    return replace(source, name=name, pixel_size=reading.given_size or source.pixel_size)
+
+
+def _source(image: Any, name: str, reading: Reading) -> ImageSource:
+    source = read_plane(image, name, reading)
     if source.shape[0] * source.shape[1] > MAX_ITEM_PIXELS:
         raise InputError(
             f"{name} has {source.shape[1]} × {source.shape[0]} pixels, past the limit of "

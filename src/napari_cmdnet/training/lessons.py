@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from napari_cmdnet.models.card import Card
 from napari_cmdnet.networks.base import Network
+from napari_cmdnet.networks.host import Host
 from napari_cmdnet.networks.layers import RateNet
 from napari_cmdnet.training.adapting import mixed_precision
 from napari_cmdnet.training.blemishes import blanked, spoilt
@@ -46,6 +47,8 @@ class Lessons:
             for module in network.modules():
                 if isinstance(module, nn.BatchNorm2d):
                     module.eval()
+        if isinstance(network, Host):
+            network.encoder.stages[: recipe.training.frozen_stages].requires_grad_(False).eval()
         self._logits: Callable[..., Any] = _Logits(network)
 
     def run(
@@ -121,7 +124,14 @@ class Lessons:
         taken = {id(parameter) for group in groups for parameter in group.parameters}
         rest = [parameter for parameter in network.parameters() if id(parameter) not in taken]
         groups.append(Group(rest, schedule.learning_rate, schedule.weight_decay))
-        return [group._replace(anchor=schedule.anchor) for group in groups if group.parameters]
+        learning = (
+            group._replace(
+                parameters=[parameter for parameter in group.parameters if parameter.requires_grad],
+                anchor=schedule.anchor,
+            )
+            for group in groups
+        )
+        return [group for group in learning if group.parameters]
 
 
 class _Logits(nn.Module):

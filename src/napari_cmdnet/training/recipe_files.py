@@ -28,12 +28,13 @@ def read_recipe(path: Path, data: Path | None = None) -> TrainingRecipe:
         raise InputError(f"{path} is not a valid recipe:{faults}") from None
     base, training = data or path.parent, recipe.training
     for key in ("pretrained", "parent"):
-        if (name := getattr(training, key)) and name.lower().endswith(SUFFIX):
-            training = training.changed(**{key: _located(name, path.parent)})
+        training = training.changed(**{key: _model_located(getattr(training, key), path.parent)})
     folders = [
         part.changed(
             folder=_located(part.folder, base),
             validation_folder=part.validation_folder and _located(part.validation_folder, base),
+            teacher=_model_located(part.teacher, path.parent),
+            corrections=part.corrections and _located(part.corrections, path.parent),
         )
         for part in recipe.data
     ]
@@ -54,6 +55,11 @@ def _fields_in(path: Path) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         advice = f" {_BACKSLASHES}" if "\\" in text else ""
         raise InputError(f"{path} is not valid TOML: {error}.{advice}") from None
+
+
+def _model_located(name: str | None, base: Path) -> str | None:
+    """A file's name becomes its path. That of a bundled model or a repository stays."""
+    return _located(name, base) if name and name.lower().endswith(SUFFIX) else name
 
 
 def _located(text: str, base: Path) -> str:

@@ -40,6 +40,8 @@ class Feed(Record):
     """Crops from it in each step."""
     merged: bool = False
     """Whether objects that touch share a label, so that "no contour" is doubtful inside them."""
+    crowded: bool = False
+    """Whether each image is also learned from with its neighbouring objects pushed together."""
     validation: float = Field(default=0.2, ge=0, le=0.5)
     """The share of its cases that is held out."""
     fold: int = Field(default=0, ge=0)
@@ -61,6 +63,18 @@ class Data(Feed):
     pixel_size: float | None = Field(default=None, ge=SMALLEST, le=LARGEST)
     channel: int | None = Field(default=None, ge=0)
     partial: bool = False
+    teacher: Text | None = None
+    """A model that labels the folder's images, which then need no annotations."""
+    corrections: Text | None = None
+    """A folder with NAME.geojson for those images in which regions overrule the teacher."""
+
+    @model_validator(mode="after")
+    def _teacher_has_no_annotations(self) -> Self:
+        if self.corrections and not self.teacher:
+            raise ValueError("corrections needs a teacher")
+        if self.teacher and (self.validation_folder or self.partial):
+            raise ValueError("validation_folder and partial are for annotations, not for a teacher")
+        return self
 
 
 class Schedule(Record):
@@ -76,7 +90,9 @@ class Schedule(Record):
     loss: Literal["cross-entropy and dice", "cross-entropy"] = "cross-entropy and dice"
     contour_radius: int | None = Field(default=None, ge=1, le=16)
     pretrained: Text | None = None
-    """A ResNet on the Hugging Face hub, or its .safetensors file."""
+    """The encoder's weights: a repository on the Hugging Face hub, or a .safetensors file."""
+    frozen_stages: int = Field(default=0, ge=0, le=5)
+    """How many of the encoder's first stages keep their weights, which makes steps faster."""
     parent: Text | None = None
     """A model of the same architecture to go on from: a bundled one's name, or a file."""
     anchor: Share = 0
@@ -137,11 +153,17 @@ class TrainingRecipe(Record):
         if self.labelling and not self.sizing:
             raise ValueError("[labelling] needs [sizing], which gives its areas their unit")
         if self.training.pretrained and not has_resnet(self.architecture):
-            raise ValueError("training.pretrained needs a ResNet encoder: cmdnet or deeplabv3")
+            raise ValueError("training.pretrained needs the architecture cmdnet or deeplabv3")
         if self.training.parent and self.training.pretrained:
             raise ValueError("training.parent brings its own encoder, so leave pretrained out")
         if self.training.parent and not (self.sizing and self.normalisation):
             raise ValueError("training.parent needs [sizing] and [normalisation]")
+        if self.training.frozen_stages and not (self.training.pretrained or self.training.parent):
+            raise ValueError("training.frozen_stages needs training.pretrained or training.parent")
+        if self.training.frozen_stages and not isinstance(self.architecture, HostLayout):
+            raise ValueError("training.frozen_stages needs a network with an encoder")
+        if any(part.teacher for part in self.data) and not (self.sizing and self.normalisation):
+            raise ValueError("a teacher needs [sizing] and [normalisation]")
         for key in ("anchor", "imitation"):
             if getattr(self.training, key) and not self.training.parent:
                 raise ValueError(f"training.{key} needs training.parent")

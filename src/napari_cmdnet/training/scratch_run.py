@@ -3,7 +3,7 @@
 import glob
 import hashlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -17,33 +17,33 @@ from napari_cmdnet.errors import Cancelled, InputError, PixelSizeNeeded
 from napari_cmdnet.geometry import round_up
 from napari_cmdnet.inference.devices import choose_device
 from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.models.card import Card, FixedShape, Score
+from napari_cmdnet.models.card import Card, FixedShape, Record, Score
 from napari_cmdnet.models.model import Model, build_network, load_model, save_model
 from napari_cmdnet.networks.host import Host
 from napari_cmdnet.training import checkpoints
 from napari_cmdnet.training.crops import Atlas
+from napari_cmdnet.training.crowding import crowd
 from napari_cmdnet.training.destination import Destination
 from napari_cmdnet.training.holdout import scores_on
-from napari_cmdnet.training.items import Item
+from napari_cmdnet.training.items import Item, read_plane
 from napari_cmdnet.training.kinds import card_for_new_kind
 from napari_cmdnet.training.lessons import Lessons
 from napari_cmdnet.training.loop import State
 from napari_cmdnet.training.memory import require_memory
 from napari_cmdnet.training.pretrained import load_encoder
 from napari_cmdnet.training.progress import Progress, TrainingMonitor
+from napari_cmdnet.training.pseudo_labels import Teaching, pseudo_labelled_samples
 from napari_cmdnet.training.recipes import Feed, TrainingRecipe
 from napari_cmdnet.training.samples import Sample, sample_of
-from napari_cmdnet.training.sources import Source
+from napari_cmdnet.training.sources import Source, Unlabelled
 from napari_cmdnet.wording import counted
 
 _ITEMS_TO_SIZE_BY = 32
 # Of those that inference holds at once. Training keeps every layer's, for the gradients.
 _LEAST_BYTES_PER_FLOAT = 6
-# Left out of a checkpoint's name while they are off, so that checkpoints from 0.1 are found.
-_LATER_KEYS = {
-    "training": ("parent", "anchor", "imitation"),
-    "augmentation": ("odd_colours", "tears"),
-}
+# Left out of a checkpoint's name at their defaults, so that older releases' checkpoints are found.
+_LATER_KEYS = {"backbone", "parent", "anchor", "imitation", "frozen_stages"}
+_LATER_KEYS |= {"odd_colours", "tears", "crowded"}
 
 
 class ScratchRun:
@@ -60,7 +60,7 @@ class ScratchRun:
         self._digest = hashlib.sha256()
         self._areas: list[NDArray[np.int64]] = []
         """Of the training objects, in model pixels."""
-        self.notes: list[str] = []
+        self.notes = [note for source in sources for note in source.notes]
         self._parent = _parent_of(recipe)
         with torch.random.fork_rng([]):
             torch.manual_seed(recipe.training.seed)
@@ -78,9 +78,14 @@ class ScratchRun:
             load_encoder(self._network, source)
         self._tell("Reading the annotations…")
         card = self._sized_card()
-        feeds = [(s.feed, self._atlas(s.training, card, self._areas)) for s in self._sources]
+        feeds = [
+            (source.feed, self._atlas(self._training_samples(source, card, target), card))
+            for source in self._sources
+        ]
         held_out = [
-            (s.feed, self._atlas(s.validation, card, [])) for s in self._sources if s.validation
+            (s.feed, self._atlas(self._samples(s.validation, card), card))
+            for s in self._sources
+            if s.validation
         ]
         card = self._with_smallest_area(card)
         path = target.path
@@ -122,7 +127,7 @@ class ScratchRun:
             self.notes.append(f"From the size of the objects: {card.facts()['Input'].lower()}.")
         return card
 
-    def _atlas(self, items: list[Item], card: Card, areas: list[NDArray[np.int64]]) -> Atlas:
+    def _atlas(self, samples: Iterable[Sample], card: Card) -> Atlas:
         schedule, network = self._recipe.training, self._network
         whole = card.sizing.side if isinstance(card.sizing, FixedShape) else 0
         side = schedule.crop or (max(round_up(whole, 32), 64) if whole else network.training_crop)
@@ -130,11 +135,39 @@ class ScratchRun:
             crops = sum(source.feed.batch for source in self._sources)
             require_memory(crops * side**2 * network.floats_per_pixel * _LEAST_BYTES_PER_FLOAT)
         radius = schedule.contour_radius or network.contour_radius
-        return Atlas(self._samples(items, card, areas), side, radius, self._device, side <= whole)
+        return Atlas(samples, side, radius, self._device, side <= whole)
 
-    def _samples(
-        self, items: list[Item], card: Card, areas: list[NDArray[np.int64]]
+    def _training_samples(
+        self, source: Source, card: Card, target: Destination
     ) -> Iterator[Sample]:
+        if source.unlabelled:
+            samples = self._taught_samples(source.name, source.unlabelled, card, target)
+        else:
+            samples = self._samples(source.training, card)
+        for sample in samples:
+            counts = np.bincount(sample.labels[sample.known])[1:]
+            self._areas.append(counts[counts > 0])
+            yield sample
+            if source.feed.crowded and (crowded := crowd(sample)) is not None:
+                yield crowded
+
+    def _taught_samples(
+        self, name: str, unlabelled: Unlabelled, card: Card, target: Destination
+    ) -> Iterator[Sample]:
+        teacher, student = unlabelled.teacher, Model(Path(), (0, 0), card)
+        results = target.path.with_name(f"teacher-{teacher.sha256[:12]}") / name
+        teaching = Teaching(
+            teacher, results, str(self._device), Monitor(cancel=self._monitor.cancel)
+        )
+        for slide, corrections in unlabelled.slides.items():
+            self._tell(f"Labelling {slide.name} with {teacher.card.name}…")
+            source = read_plane(slide, slide.name, unlabelled.reading)
+            for sample in pseudo_labelled_samples(source, corrections, student, teaching):
+                self._note_in_digest(source.identity, sample)
+                yield sample
+        self.notes.append(f"The teacher's results are in {results}, to look at or to delete.")
+
+    def _samples(self, items: list[Item], card: Card) -> Iterator[Sample]:
         planned = Model(Path(), (0, 0), card)
         for item in items:
             self._monitor.check()
@@ -146,11 +179,12 @@ class ScratchRun:
                     f"{item.name} does not state its pixel size. Give it in µm, as pixel_size "
                     "under [[data]] in the recipe."
                 ) from None
-            self._digest.update(annotation.image.encode())
-            self._digest.update(np.where(sample.known, sample.labels, -1).tobytes())
-            counts = np.bincount(sample.labels[sample.known])[1:]
-            areas.append(counts[counts > 0])
+            self._note_in_digest(annotation.image, sample)
             yield sample
+
+    def _note_in_digest(self, image_identity: str, sample: Sample) -> None:
+        self._digest.update(image_identity.encode())
+        self._digest.update(np.where(sample.known, sample.labels, -1).tobytes())
 
     def _with_smallest_area(self, card: Card) -> Card:
         if not len(areas := np.concatenate(self._areas)):
@@ -171,17 +205,16 @@ class ScratchRun:
             pretrained=recipe.training.pretrained and Path(recipe.training.pretrained).name,
         )
         recipe = recipe.changed(training=schedule)
-        unused = {
-            table: {key for key in keys if not getattr(getattr(recipe, table), key)}
-            for table, keys in _LATER_KEYS.items()
-        }
+        tables = ("architecture", "training", "augmentation")
+        unused = {table: _unused_later_keys(getattr(recipe, table)) for table in tables}
         digest.update(recipe.model_dump_json(include=steering, exclude=unused).encode())
         for source in self._sources:
-            digest.update(source.feed.model_dump_json(include=set(Feed.model_fields)).encode())
+            keys = set(Feed.model_fields) - _unused_later_keys(source.feed)
+            digest.update(source.feed.model_dump_json(include=keys).encode())
         return digest.hexdigest()[:12]
 
     def _resumed(self, checkpoint: Path, target: Path, restart: bool) -> State | None:
-        used = sum(len(source.training) for source in self._sources)
+        used = sum(source.training_count for source in self._sources)
         held = sum(len(source.validation) for source in self._sources)
         news = f"Training on {counted(used, 'images')} ({held} held out), on {self._device}"
         if checkpoint.exists() and not restart:
@@ -219,9 +252,7 @@ class ScratchRun:
 
     def _training_data(self, steps: int) -> str:
         schedule = self._recipe.training
-        data = " and ".join(
-            f"{counted(len(s.training), 'images')} of {s.name}" for s in self._sources
-        )
+        data = " and ".join(map(_described, self._sources))
         origin = f", from {Path(schedule.pretrained).name}" if schedule.pretrained else ""
         before = f". Before that: {self._parent.card.training_data}" if self._parent else ""
         return f"{data}{origin}; {steps} steps, seed {schedule.seed}{before}"
@@ -249,6 +280,16 @@ class ScratchRun:
             dice=round(pooled.dice, 4),
             pixel_dice=round(fmean(scores.pixel_dice for scores in each), 4),
         )
+
+
+def _described(source: Source) -> str:
+    labelled = " (model-labelled)" if source.unlabelled else ""
+    return f"{counted(source.training_count, 'images')} of {source.name}{labelled}"
+
+
+def _unused_later_keys(table: Record) -> set[str]:
+    fields = type(table).model_fields
+    return {key for key in _LATER_KEYS & set(fields) if getattr(table, key) == fields[key].default}
 
 
 def _parent_of(recipe: TrainingRecipe) -> Model | None:
