@@ -3,60 +3,101 @@
 import tempfile
 from pathlib import Path
 
-from common import EBHI_PIXEL_SIZE, GLAND_TEST_SETS, GLAS_PIXEL_SIZE, mosaic, parser_for
+import numpy as np
+from common import GLAND_TEST_SETS, GLAS_PIXEL_SIZE, mosaic, parser_for
 from convert_starter import convert
 
 from napari_cmdnet import evaluate, load_model, score, segment
-from napari_cmdnet.analysis.scores import Scores
+from napari_cmdnet.analysis.matching import Matching
 from napari_cmdnet.storage.folders import labelled_pairs
 from napari_cmdnet.storage.label_images import read_label_image
 
+SECTION_PIXEL_SIZE = 1.24
 
-def scores(arguments, glas_only):
-    runs = [
-        (model, folder, size, tta)
-        for model in ("glands", glas_only, "glands-open")
-        for tta in (False, True)
-        for folder, size in GLAND_TEST_SETS.values()
-        if not (tta and ("ebhi" in folder or model == "glands-open"))
-    ]
-    runs += [("nuclei", "dsb2018/test", None, False)]
-    runs += [(model, "herlev/test", None, False) for model in ("pap-smear", "pap-smear-small")]
-    print("model, set: pooled F1 / Dice / Hausdorff; the same per image; pixel Dice")
-    for model, folder, size, tta in runs:
-        result = evaluate(arguments.data / folder, model, size, tta=tta, device=arguments.device)
+
+def print_scores(arguments, model, folder, pixel_size, tta=False):
+    result = evaluate(arguments.data / folder, model, pixel_size, tta=tta, device=arguments.device)
+    print(
+        f"{load_model(model).card.name}{', TTA' * tta}, {folder}: "
+        f"pooled {result.f1:.3f} / {result.dice:.3f} / {result.hausdorff:.1f}; "
+        f"per image {result.mean('f1'):.3f} / {result.mean('dice'):.3f} / "
+        f"{result.mean('hausdorff'):.1f}; pixel Dice {result.pixel_dice:.3f}",
+        flush=True,
+    )
+
+
+def glands(arguments):
+    """Object F1 / Dice / Hausdorff on the test sets of crops."""
+    for model in arguments.models:
+        for folder, pixel_size in GLAND_TEST_SETS.values():
+            print_scores(arguments, model, folder, pixel_size)
+
+
+def tta(arguments):
+    """The same on GlaS, for the first model with test-time augmentation."""
+    for folder in ("glas/testA", "glas/testB"):
+        print_scores(arguments, arguments.models[0], folder, GLAS_PIXEL_SIZE, tta=True)
+
+
+def glas_only(arguments):
+    """The network that learned from GlaS alone, like those of the papers."""
+    with tempfile.TemporaryDirectory() as scratch:
+        name = "glands-glas-only.safetensors"
+        model = convert(arguments.starter / name, Path(scratch) / name)
+        for folder, pixel_size in GLAND_TEST_SETS.values():
+            print_scores(arguments, model, folder, pixel_size)
+
+
+def gland_free(arguments):
+    """What is outlined in fields that have no glands."""
+    for model in arguments.models:
+        outlined = total = count = 0
+        for image, _ in labelled_pairs(arguments.data / "gland-free/test"):
+            result = segment(image, model, SECTION_PIXEL_SIZE, device=arguments.device)
+            outlined += np.count_nonzero(result.labels)
+            total += result.labels.size
+            count += result.count
+        name = load_model(model).card.name
+        print(f"{name}, gland-free/test: {outlined / total:.3%} of the area, {count} objects")
+
+
+def colon_wall(arguments):
+    """Pooled agreement with the crypts of frozen sections."""
+    for model in arguments.models:
+        shared = found = true = matched = crypts = 0
+        for image, annotation in labelled_pairs(arguments.data / "hubmap"):
+            labels = segment(image, model, SECTION_PIXEL_SIZE, device=arguments.device).labels
+            matching = Matching(labels, read_label_image(annotation))
+            found_areas, true_areas = matching.predicted.areas, matching.truth.areas
+            unions = found_areas[matching.pairs[0]] + true_areas[matching.pairs[1]]
+            unions -= matching.overlaps
+            matched += np.count_nonzero(2 * matching.overlaps > unions)
+            crypts += len(true_areas)
+            shared += matching.overlaps.sum()
+            found += found_areas.sum()
+            true += true_areas.sum()
         print(
-            f"{load_model(model).card.name}{', TTA' * tta}, "
-            f"{folder}: {result.f1:.3f} / {result.dice:.3f} / {result.hausdorff:.1f}; "
-            f"{result.mean('f1'):.3f} / {result.mean('dice'):.3f} / "
-            f"{result.mean('hausdorff'):.1f}; {result.pixel_dice:.3f}",
+            f"{load_model(model).card.name}, hubmap: pixel Dice {2 * shared / (found + true):.3f}, "
+            f"{matched} of {crypts} crypts ({matched / crypts:.1%}) matched at IoU 0.5, "
+            f"{found / true:.2f} times the true area",
             flush=True,
         )
 
 
-def vetting(arguments, glas_only):
-    """On training images that the models have not learned from."""
-    for model, folder, size, every in (
-        ("glands-open", "glas/train", GLAS_PIXEL_SIZE, 1),
-        (glas_only, "ebhi/train", EBHI_PIXEL_SIZE, 8),
-    ):
-        pairs = labelled_pairs(arguments.data / folder)[::every]
-        for is_on in (False, True):
-            total = Scores()
-            for image, truth in pairs:
-                result = segment(image, model, size, device=arguments.device, vetting=is_on)
-                total += score(result.labels, read_label_image(truth), hausdorff=False)
-            name = load_model(model).card.name
-            print(f"{name}, {folder}, vetting {is_on}: {total.f1:.3f} / {total.dice:.3f}")
+def nuclei(arguments):
+    """The scores of the models that are not for glands."""
+    print_scores(arguments, "nuclei", "dsb2018/test", None)
+    for model in ("pap-smear", "pap-smear-small"):
+        print_scores(arguments, model, "herlev/test", None)
 
 
 def tiling(arguments):
+    """Object Dice between ways of running the first model, which should all agree."""
     image = mosaic(arguments.data, 5, 4)  # fits one tile in either precision
 
     def labels(**settings):
-        return segment(
-            image, pixel_size=GLAS_PIXEL_SIZE, device=arguments.device, **settings
-        ).labels
+        model, device = arguments.models[0], arguments.device
+        return segment(image, model, GLAS_PIXEL_SIZE, device=device, **settings).labels
 
     untiled = labels(tile_size=4096)
     for size in (128, 256, 384, 512, 768, 1024):
@@ -66,11 +107,15 @@ def tiling(arguments):
     print(f"float32 against the default precision: object Dice {dice:.4f}")
 
 
+PARTS = {
+    part.__name__.replace("_", "-"): part
+    for part in (glands, gland_free, colon_wall, tta, glas_only, nuclei, tiling)
+}
+
 if __name__ == "__main__":
-    arguments = parser_for(__doc__).parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        name = "glands-glas-only.safetensors"
-        glas_only = convert(arguments.starter / name, Path(scratch) / name)
-        scores(arguments, glas_only)
-        vetting(arguments, glas_only)
-    tiling(arguments)
+    parser = parser_for(__doc__)
+    parser.add_argument("--models", nargs="+", default=["glands", "glands-open"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    arguments = parser.parse_args()
+    for name in arguments.parts:
+        PARTS[name](arguments)

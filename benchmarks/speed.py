@@ -1,4 +1,4 @@
-"""Array in to labels out, beside the same weights through MONAI and scikit-image.
+"""Array in to labels out, beside a CMD-Net of the same size through MONAI and scikit-image.
 
 Needs the `benchmarks` extra. With `--device cuda` the large image has 64 Mpx, otherwise 14.
 """
@@ -31,7 +31,7 @@ def report(title, times):
 
 def glands(arguments):
     baseline, study = (study_module(arguments, name) for name in ("baseline", "predict_glands"))
-    network = baseline.load(arguments.starter / "glands.safetensors", arguments.device)
+    network = baseline.load(arguments.starter / "glands-glas-only.safetensors", arguments.device)
 
     def ours(image):
         settings = {"pixel_size": GLAS_PIXEL_SIZE, "device": arguments.device}
