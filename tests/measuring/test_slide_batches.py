@@ -8,7 +8,7 @@ import PIL.Image
 import pytest
 from support.commands import cmdnet
 from support.slides import tissue, write_slide
-from support.vendors import write_dicom, write_scenes, write_vms
+from support.vendors import slide_label, write_dicom, write_scenes, write_vms
 
 from napari_cmdnet import measure, segment
 
@@ -70,6 +70,12 @@ def test_every_scene_has_its_own_result_and_row(run, rows, slides, tmp_path):
     in_python = measure(segment(path)).images
     assert in_python["scene"].tolist() == ["1", "2", "3"]
     assert in_python["count"].tolist() == table["count"].tolist()
+
+
+def test_a_picture_that_is_not_tissue_is_named(run, slides):
+    pictures = [slide_label(), tissue(1, 1)[:128, :128]]
+    write_scenes(slides / "a.ome.tif", pictures, [None, 1.24], ["label", "scan"])
+    assert "Not tissue, and left out: label" in run()[1]
 
 
 def test_a_scene_that_fails_is_named_and_the_others_are_written(run, slides, tmp_path):

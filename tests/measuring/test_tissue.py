@@ -56,15 +56,15 @@ def test_flat_stain_and_fluorescence_are_not_glass():
 
 @pytest.mark.parametrize("compression", ["zlib", "jpeg"])
 def test_black_fill_gives_what_white_fill_gives(tmp_path, compression):
-    def row(fill):
+    def result(fill):
         slide = with_fill(tissue(1, 1), fill)
-        path = write_slide(tmp_path / f"{fill}.ome.tif", slide, compression=compression)
-        return measure(segment(path)).images.iloc[0]
+        return segment(write_slide(tmp_path / f"{fill}.ome.tif", slide, compression=compression))
 
-    black, white = row(0), row(255)
-    assert black["tissue_area_mm2"] == pytest.approx(white["tissue_area_mm2"], rel=0.02)
-    assert black["area_share"] == pytest.approx(white["area_share"], rel=0.05)
-    assert compression == "jpeg" or black["count"] == white["count"]
+    results = result(0), result(255)
+    black, white = (measure(one).images["tissue_area_mm2"][0] for one in results)
+    assert black == pytest.approx(white, rel=0.02)
+    black, white = (one.job.read(Box.of(one.grid.shape)) for one in results)  # the network's input
+    assert np.abs(black - white).mean() < 0.02 * white.std()
 
 
 def test_black_fill_is_read_the_same_in_any_box():

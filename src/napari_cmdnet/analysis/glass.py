@@ -30,6 +30,8 @@ def tissue_mask(colours: NDArray[np.float32], pixel_area: float) -> Mask:
         colours: Rows, columns and RGB from 0 to 255, at about 8 µm per pixel.
         pixel_area: In mm².
     """
+    if min(colours.shape[:2]) > 2:  # resizing often leaves a dark line round a picture
+        colours = np.pad(colours[1:-1, 1:-1], ((1, 1), (1, 1), (0, 0)), "edge")
     glass = np.zeros(colours.shape[:2], bool)
     is_brightfield = is_lit(colours)
     if is_brightfield:
@@ -74,7 +76,8 @@ def _flat_and_clear(colours: NDArray[Any]) -> Mask:
 
     darkest, lightest = colours.min(2), colours.max(2)
     is_clear = (darkest > _DARKEST_CHANNEL) & (lightest - darkest < _TINT) | (lightest <= BLACK)
-    is_flat = ndimage.morphological_gradient(darkest, 3) < _FLAT_RANGE
+    # The step from glass to a whiter fill is no texture.
+    is_flat = ndimage.morphological_gradient(np.minimum(darkest, _WHITE), 3) < _FLAT_RANGE
     return np.asarray(ndimage.maximum_filter(is_clear & is_flat, 5) & is_clear)
 
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from napari_cmdnet import exports
 from napari_cmdnet.analysis.overview import TISSUE_VERSION, Overview
@@ -24,7 +23,10 @@ from napari_cmdnet.storage.provenance import Provenance
 _IN_QUPATHS_COORDINATES = ("geojson", "roi")
 
 
-class Made(NamedTuple):
+@dataclass(frozen=True)
+class Made:
+    """What making a part came to."""
+
     count: int | None
     """Of objects; None if there was nothing to do."""
     outputs: list[Path]

@@ -21,6 +21,7 @@ from napari_cmdnet.images.slide import Slide
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.regions import of_file
+from napari_cmdnet.measuring.specimen import name_of
 from napari_cmdnet.models.model import load_model
 from napari_cmdnet.storage.earlier_identities import as_recorded
 from napari_cmdnet.storage.notes import Notes
@@ -41,11 +42,11 @@ class Outcome:
     message: str
     outputs: tuple[Path, ...] = ()
     remarks: tuple[str, ...] = ()
-    """What became of earlier results, in sentences."""
+    """What became of earlier results and of a slide's other pictures, in sentences."""
 
     def __str__(self) -> str:
         failed = "FAILED. " if self.status == "failed" else ""
-        line = f"{self.path.name}: {failed}{self.message}"
+        line = f"{name_of(self.path.name, str(self.path))}: {failed}{self.message}"
         if self.outputs:
             more = ", …" if len(self.outputs) > 6 else ""
             line += f" -> {', '.join(path.name for path in self.outputs[:6])}{more}"
@@ -127,7 +128,11 @@ def _process(
         except Exception as error:
             outcome = _failure(item, error)
         outcomes.append(outcome)
-    return outcomes[0] if only_scene else _of_scenes(outcomes)
+    outcome = outcomes[0] if only_scene else _of_scenes(outcomes)
+    if not slide.not_tissue:
+        return outcome
+    passed_over = f"Not tissue, and left out: {', '.join(slide.not_tissue)}."
+    return replace(outcome, remarks=(*outcome.remarks, passed_over))
 
 
 def _of_scenes(outcomes: list[Outcome]) -> Outcome:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 
 from napari_cmdnet.analysis.tiles import TILE
@@ -116,7 +116,7 @@ class Inventory:
             of_run = len(name), name, -member.place.stat().st_mtime_ns
             return not member.is_edited, is_part, -written[run.digest], *of_run
 
-        self.members += sorted(found, key=rank)
+        self.members += sorted(_with_paths(found), key=rank)
 
     def _of_result(self, path: Path, in_project: bool) -> Member | None:
         if path.suffix == zarr_result.PARTIAL:
@@ -149,6 +149,17 @@ class Inventory:
             is_edited=is_edited,
             plane=plane,
         )
+
+
+def _with_paths(members: list[Member]) -> list[Member]:
+    """An export does not say where its image is, but another result of the same pixels may."""
+    paths = {member.identity: member.image for member in members if member.has_path}
+    return [
+        member
+        if member.has_path
+        else replace(member, image=paths.get(member.identity, member.image))
+        for member in members
+    ]
 
 
 def _of_corrections(folder: Path) -> Member:

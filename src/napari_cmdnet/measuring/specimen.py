@@ -168,7 +168,7 @@ def name_of(name: str, path: str | None) -> str:
     """A file's name, and not what its layer or scene was called."""
     if not path:
         return re.sub(r", scene \d+$", "", name)
-    parts = PureWindowsPath(path).parts  # it takes either kind of slash
+    parts = PureWindowsPath(path).parts or (name,)  # it takes either kind of slash
     stores = [at for at, part in enumerate(parts) if part.lower().endswith(".zarr")]
     return "/".join(parts[stores[-1] if stores else -1 :])  # "0" alone would name no Zarr group
 
