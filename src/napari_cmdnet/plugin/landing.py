@@ -12,7 +12,7 @@ from napari.layers import Labels, Layer
 from napari_cmdnet.errors import CmdnetError
 from napari_cmdnet.geometry import Shape
 from napari_cmdnet.images.pixel_size import PixelSize
-from napari_cmdnet.plugin.inputs import RECORDED_PIXEL_SIZE, Input
+from napari_cmdnet.plugin.inputs import RECORDED_PIXEL_SIZE, Input, inputs_of
 from napari_cmdnet.plugin.overlying import keep_on
 
 MADE_FOR = "cmdnet_made_for"
@@ -46,6 +46,13 @@ def land_waiting(viewer: ViewerModel, inputs: list[Input]) -> bool:
                 keep_on(frame, layer)
             is_calibrated |= lend_pixel_size(image, made_for)
     return is_calibrated
+
+
+def place_before_adding(viewer: ViewerModel, layer: Layer) -> None:
+    """Give a waiting layer its image's place and units, or napari would warn that they differ."""
+    if MADE_FOR in layer.metadata and (image := _image_for(viewer, layer, inputs_of(viewer))):
+        frame = image.frame(viewer, all_planes=layer.ndim > 2)
+        frame.place(layer, layer.metadata[MADE_FOR].step)
 
 
 def fits(viewer: ViewerModel, image: Input, shape: Shape, ndim: int) -> bool:
