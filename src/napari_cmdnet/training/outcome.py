@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 # Smaller gains are within what another precision or tile size changes.
 _LEAST_GAIN = 0.002
+_LEAST_WITHOUT_PARENT = 0.5
 _FEW_OBJECTS = 30
 _MOST_OVERTURNED = 0.25
 
@@ -29,7 +30,9 @@ class Comparison:
 
     @property
     def scores_higher(self) -> bool:
-        return self.after.overall > (self.before.overall if self.before else 0) + _LEAST_GAIN
+        if self.before is None:
+            return self.after.overall > _LEAST_WITHOUT_PARENT
+        return self.after.overall > self.before.overall + _LEAST_GAIN
 
     @property
     def is_better(self) -> bool:
