@@ -4,13 +4,16 @@ from napari.components import LayerList, ViewerModel
 from napari.layers import Layer
 
 from napari_cmdnet.plugin.inputs import OUTPUT
+from napari_cmdnet.plugin.landing import place_before_adding
 from napari_cmdnet.plugin.readers import LayerData
 from napari_cmdnet.plugin.result_layers import dress
 
 
 def add_layers(viewer: ViewerModel, layers: list[LayerData]) -> None:
     for description in layers:
-        layer = viewer.add_layer(Layer.create(*description))
+        layer = Layer.create(*description)
+        place_before_adding(viewer, layer)
+        viewer.add_layer(layer)
         dress(layer, layer.metadata.get(OUTPUT, ""))
 
 

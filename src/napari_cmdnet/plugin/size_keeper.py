@@ -1,5 +1,6 @@
 """Save in the project each change of an image's pixel size, and find entered sizes again."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -76,7 +77,8 @@ class PixelSizeKeeper(QObject):
             if size.microns:
                 entered_sizes.resize_corrections(project, image, size.microns)
         except CmdnetError as error:
-            self._failed.emit(StorageError(f"The pixel size is not saved. {error}"))
+            with suppress(RuntimeError):  # the window has closed
+                self._failed.emit(StorageError(f"The pixel size is not saved. {error}"))
 
     def _find(self, chosen: Input) -> None:
         project = Project(self._workspace.project)

@@ -6,7 +6,9 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Layer
 
+from napari_cmdnet.errors import InputError
 from napari_cmdnet.geometry import Box
+from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.plugin.correct import planes
 from napari_cmdnet.plugin.correct.session import Session
 from napari_cmdnet.plugin.inputs import Input
@@ -29,9 +31,14 @@ def image_under(workspace: Workspace, frame: Frame, session: Session | None) -> 
     source = session.corrections.source if session else None
     if source is None:  # a result that is open beside some other image of its size is not on it
         return None if session and session.corrections.provenance else next(iter(fitting), None)
-    array = source.levels[0].array
-    own = (e for e in fitting if len(e.layers) > 1 or e.image().levels[0] is array)
-    return next(own, None)
+    return next((entry for entry in fitting if _shows(entry, source)), None)
+
+
+def _shows(entry: Input, source: ImageSource) -> bool:
+    try:
+        return len(entry.layers) > 1 or entry.image().levels[0] is source.levels[0].array
+    except InputError:  # a layer that no model could read
+        return False
 
 
 def is_opaque(layer: Layer) -> bool:
