@@ -47,7 +47,7 @@ SLIDES = {
     "aperio without extension": renamed(vendors.write_svs, "a"),
     "aperio in YCbCr": lambda folder, rgb: vendors.write_svs(folder / "a.svs", rgb, ycbcr=True),
     "kfbio": lambda folder, rgb: vendors.write_svs(
-        folder / "a.svs", rgb, header="Aperio Format Scanned By KFBIO 切片"
+        folder / "a.svs", rgb, header="Aperio Format Scanned By KFBIO 切片 丂"
     ),
     "philips": renamed(vendors.write_philips, "a.tiff"),
     "leica named tif": lambda folder, rgb: vendors.write_scn(

@@ -124,7 +124,8 @@ def write_scenes(path, scenes, pixel_size=1.24, names=None):
 
 def write_svs(path, pixels, pixel_size=1.24, header="Aperio Image Library v10", ycbcr=False):
     """Aperio SVS. With `ycbcr`, in JPEG 2000 whose colours are not subsampled."""
-    description = f"{header}\r\n{pixels.shape[1]}x{pixels.shape[0]}|MPP = {pixel_size}".encode()
+    text = f"{header}\r\n{pixels.shape[1]}x{pixels.shape[0]}|MPP = {pixel_size}"
+    description = text.encode("gbk")  # as Chinese scanners write it, which is not valid UTF-8
     with tifffile.TiffWriter(path) as tiff:
         for factor in (1, 4):
             level = reduced(pixels, factor)

@@ -77,7 +77,7 @@ def dicom_slides(paths: list[Path]) -> dict[Path, Path]:
     """The slide that each DICOM file is a part of."""
     found = dicom.series_among(paths)
     per_folder = Counter(series[0].path.absolute().parent for series in found)
-    slides = {}
+    slides: dict[Path, Path] = {}
     for series in found:
         # A folder's name says more than "level0.dcm", so a slide that has its own goes by that.
         folder = series[0].path.absolute().parent

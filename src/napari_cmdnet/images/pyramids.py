@@ -49,43 +49,59 @@ def true_shapes(
     shapes: Sequence[Shape], tiles: Sequence[Shape], stated: Sequence[float | None] | None = None
 ) -> list[Shape | None]:
     """How many of each level's pixels the finest level spans, or None where that is unknown."""
-    finest = np.array(shapes[0])
-    found: list[Shape | None] = [shapes[0]]
-    downsamples, is_padded = [1.0], False
-    for index in range(1, len(shapes)):
-        shape, tile = np.array(shapes[index]), np.array(tiles[index])
-        ratio = float(finest.max() / shape[finest.argmax()])
-        is_exact = bool((abs(finest / max(round(ratio), 1) - shape) <= 1).all())
+    finest = shapes[0]
+    found: list[Shape | None] = [finest]
+    downsamples, has_padding = [1.0], False
+    for index, shape in enumerate(shapes[1:], 1):
+        ratio = max(finest) / shape[int(np.argmax(finest))]
+        is_whole_tiles = not np.mod(shape, tiles[index]).any()
+        looks_exact = not has_padding and _spans(shape, finest, max(round(ratio), 1))
         candidates = []
         if size := stated and stated[index]:
-            is_whole = abs(size - round(size)) < _ROUNDING * size
-            is_rounding = abs(size - ratio) < _ROUNDING * size and (shape % tile).any()
-            candidates.append(ratio if is_rounding else round(size) if is_whole else size)
-        if not (shape % tile).any() and (is_padded or not is_exact):
-            if len(downsamples) > 1:  # a level of one tile fits many, so keep the step
-                candidates.append(downsamples[-1] ** 2 / downsamples[-2])
-            candidates += _POWERS_OF_TWO
+            is_rounded_ratio = _is_near(size, ratio) and not is_whole_tiles
+            candidates.append(ratio if is_rounded_ratio else _whole_if_near(size))
+        if is_whole_tiles and not looks_exact:
+            candidates += _usual_downsamples(downsamples)
         # The finest level's own padding can make a coarser level fall short of it.
-        slack = 0 if is_exact and not is_padded else np.array(tiles[0])
+        least = np.subtract(finest, 0 if looks_exact else tiles[0])
         fitting = (
             candidate
             for candidate in candidates
             if candidate > downsamples[-1]
-            and ((finest - slack) / candidate - 1 <= shape).all()
-            and (shape < finest / candidate + tile).all()
+            and (least / candidate - 1 <= shape).all()
+            and (np.divide(finest, candidate) + tiles[index] > shape).all()
         )
         downsample = next(fitting, None)
-        if downsample and (abs(finest / downsample - shape) > 1).any():
-            height, width = (max(round(side / downsample), 1) for side in shapes[0])
+        if downsample and not _spans(shape, finest, downsample):
+            height, width = (max(round(side / downsample), 1) for side in finest)
             found.append((height, width))
-            is_padded = True
-        elif downsample or has_same_proportions(shapes[0], shapes[index]):
-            found.append(shapes[index])
+            has_padding = True
+        elif downsample or has_same_proportions(finest, shape):
+            found.append(shape)
         else:
             found.append(None)
             continue
         downsamples.append(downsample or ratio)
     return found
+
+
+def _spans(shape: Shape, finest: Shape, downsample: float) -> bool:
+    """Whether a level is the finest at this downsample, but for rounding."""
+    return bool((abs(np.divide(finest, downsample) - shape) <= 1).all())
+
+
+def _is_near(downsample: float, other: float) -> bool:
+    return abs(downsample - other) < _ROUNDING * downsample
+
+
+def _whole_if_near(downsample: float) -> float:
+    return round(downsample) if _is_near(downsample, round(downsample)) else downsample
+
+
+def _usual_downsamples(finer: Sequence[float]) -> list[float]:
+    """The likeliest first. A level of one tile fits many, so the last step is tried again."""
+    same_step = [finer[-1] ** 2 / finer[-2]] if len(finer) > 1 else []
+    return [*same_step, *_POWERS_OF_TWO]
 
 
 class _Cropped(LazyArray):

@@ -107,7 +107,7 @@ def _is_overview(picture: Scene, pictures: Sequence[Scene]) -> bool:
     """Whether a picture whose name does not tell is a photograph that accompanies the scan."""
     if _TISSUE_NAME.search(picture.name):
         return False
-    sizes = [size[1] for other in pictures if (size := plausible(other.pixel_size))]
+    sizes = [own[1] for other in pictures if (own := plausible(other.pixel_size))]
     if picture.pixel_size:
         size = picture.pixel_size[1]
         return size > _OVERVIEW_PIXEL_SIZE and size > _OVERVIEW_RATIO * min(sizes, default=size)

@@ -60,7 +60,7 @@ def flood(
         head[level] = entries[entry, _NEXT]
         entries[entry, _NEXT] = last_freed[0]
         last_freed[0] = entry
-        return np.int64(entries[entry, _PIXEL]), np.int64(entries[entry, _RUN])
+        return int(entries[entry, _PIXEL]), int(entries[entry, _RUN])
 
     def neighbour(pixel: int, run: int, side: int) -> tuple[int, int]:
         """The pixel above, left, right or below, with its run; -1 if it is background."""
