@@ -55,6 +55,18 @@ def test_a_dicom_slide_opens_once(qtbot, tmp_path, viewer, segment_widget, opene
     assert [layer.name for layer in opened(folder).layers] == ["case 7"]
 
 
+def test_the_whole_glass_opens_too_if_it_was_corrected(tmp_path, opened, project_folder):
+    from napari_cmdnet.images.formats import open_slide
+
+    regions = [(tissue(1, 1), (0, 8)), (tissue(1, 1)[::-1], (40, 300))]
+    path = vendors.write_scn(tmp_path / "a.scn", regions, (400, 600))
+    assert len(opened(path).layers) == 2
+    identity = open_slide(path).canvas.open().identity
+    (folder := project_folder / "corrections" / f"{identity}-glands-slide").mkdir(parents=True)
+    (folder / "journal.bin").touch()
+    assert inputs_of(opened(path))[2].image().identity == identity
+
+
 def test_a_layer_keeps_the_bounds_of_its_slide(tmp_path, opened):
     path = vendors.write_scn(tmp_path / "a.scn", [(tissue(1, 1), (40, 60))], (400, 400))
     (entry,) = inputs_of(opened(path))

@@ -1,12 +1,13 @@
 """napari's entry points for opening slides, images, results and the sample."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.errors import InputError, StorageError
 from napari_cmdnet.images.display import displayed_levels
 from napari_cmdnet.images.formats import SUFFIXES, is_image_folder, open_slide, stem_of
 from napari_cmdnet.images.image import Image
@@ -55,7 +56,7 @@ def _slide_layers(path: Path) -> list[LayerData]:
         own_name = f" ({scene.name})" if scene.name else ""
         images[f"{stem}, scene {number}{own_name}"] = slide.open(number)
     # Releases up to 0.2.0 showed the scenes as one image, and corrections may have been made on it.
-    if slide.canvas and Project.at().corrected(slide.canvas.open().plane().earlier_identity):
+    if slide.canvas and _has_corrections(slide.canvas.open()):
         images[f"{stem}, all scenes"] = slide.canvas.open()
     layers, left = [], 0.0
     for name, image in images.items():
@@ -65,6 +66,12 @@ def _slide_layers(path: Path) -> list[LayerData]:
         left += image.shape[1] * own[0][1]["scale"][-1] * (1 + _GAP_BETWEEN_SCENES)
         layers += own
     return layers
+
+
+def _has_corrections(image: Image) -> bool:
+    with suppress(StorageError):  # a project that cannot be read must not keep a slide shut
+        return bool(Project.at().corrected(image.plane().earlier_identity))
+    return False
 
 
 def sample_layers() -> list[LayerData]:
