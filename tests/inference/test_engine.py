@@ -10,6 +10,8 @@ from napari_cmdnet.geometry import Box
 from napari_cmdnet.inference import engine, predictor
 from napari_cmdnet.inference.preview import Preview
 
+MICRONS = load_model().card.pixel_size  # so that the model's grid is the image's own
+
 
 @pytest.fixture(scope="module")
 def field():
@@ -18,7 +20,7 @@ def field():
 
 @pytest.fixture(scope="module")
 def untiled(field):
-    return segment(field, pixel_size=1.24, tile_size=4096)
+    return segment(field, pixel_size=MICRONS, tile_size=4096)
 
 
 def dice(a, b):
@@ -47,7 +49,7 @@ def test_rates_are_in_image_pixels(sample):
 
 @pytest.mark.parametrize("tile_size", [200, 512])
 def test_tiles_leave_no_trace(field, untiled, tile_size):
-    tiled = segment(field, pixel_size=1.24, tile_size=tile_size)
+    tiled = segment(field, pixel_size=MICRONS, tile_size=tile_size)
     assert len(tiled.arrays.done) > 1
     assert dice(tiled.labels, untiled.labels) >= 0.998
     assert np.abs(tiled.rate_field - untiled.rate_field).mean() < 0.02 * untiled.rate_field.mean()
@@ -63,15 +65,15 @@ def test_tiles_share_the_whole_images_statistics():
 
 def test_augmented_results_turn_with_the_image():
     pixels = tissue(1, 1)[:192]
-    upright = segment(pixels, pixel_size=1.24, tta=True, precision="float32")
-    turned = segment(np.rot90(pixels), pixel_size=1.24, tta=True, precision="float32")
+    upright = segment(pixels, pixel_size=MICRONS, tta=True, precision="float32")
+    turned = segment(np.rot90(pixels), pixel_size=MICRONS, tta=True, precision="float32")
     np.testing.assert_allclose(np.rot90(upright.probability), turned.probability, atol=0.005)
     np.testing.assert_allclose(np.rot90(upright.rate_field), turned.rate_field, atol=0.01)
 
 
 def test_a_region_gives_whole_objects_of_the_whole_images_result(field, untiled):
     region = [(330, 330), (330, 380), (380, 380), (380, 330)]
-    part = segment(field, pixel_size=1.24, regions=[region])
+    part = segment(field, pixel_size=MICRONS, regions=[region])
     reached = np.unique(untiled.labels[330:381, 330:381])
     expected = np.where(np.isin(untiled.labels, reached), untiled.labels, 0)
     assert 0 < part.count == np.count_nonzero(reached) < untiled.count
@@ -88,7 +90,7 @@ def test_the_preview_agrees_with_a_full_run_and_reuses_its_maps(field, untiled, 
 
 def test_relabelling_needs_no_network_and_leaves_the_first_result(field, untiled, monkeypatch):
     expected, before = (
-        segment(field, pixel_size=1.24, tile_size=4096, min_area=20_000),
+        segment(field, pixel_size=MICRONS, tile_size=4096, min_area=20_000),
         untiled.labels.copy(),
     )
     monkeypatch.delattr(predictor.Predictor, "predict")
@@ -108,8 +110,8 @@ def test_labels_that_were_replaced_on_disk_do_not_pass_for_the_old_ones(sample, 
 
 @pytest.mark.parametrize("regions", [None, [[(330, 330), (330, 380), (380, 380)]]])
 def test_a_stored_result_is_relabelled_without_its_weights(field, tmp_path, regions, monkeypatch):
-    first = segment(field, pixel_size=1.24, regions=regions, out=tmp_path / "a.ome.zarr")
-    expected = segment(field, pixel_size=1.24, regions=regions, min_area=20_000)
+    first = segment(field, pixel_size=MICRONS, regions=regions, out=tmp_path / "a.ome.zarr")
+    expected = segment(field, pixel_size=MICRONS, regions=regions, min_area=20_000)
     monkeypatch.delattr(engine, "run")
     open_result(first.path).relabel(min_area=20_000)
     stored = open_result(first.path)
@@ -134,7 +136,7 @@ def limit_memory(monkeypatch, job, pixels):
 
 def test_tiles_shrink_when_memory_runs_out(field, untiled, monkeypatch):
     sizes = limit_memory(monkeypatch, untiled.job, 650_000)
-    assert dice(segment(field, pixel_size=1.24).labels, untiled.labels) >= 0.998
+    assert dice(segment(field, pixel_size=MICRONS).labels, untiled.labels) >= 0.998
     assert len(sizes) > 1
 
 
@@ -149,7 +151,7 @@ def test_no_memory_at_all_is_a_message_and_the_next_run_works(sample, untiled, m
 def test_progress_rises_to_one_and_starts_at_the_focus(field):
     shares = []
     monitor = Monitor(shares.append, focus=(700, 10))
-    result = segment(field[:, :256], pixel_size=1.24, tile_size=256, monitor=monitor)
+    result = segment(field[:, :256], pixel_size=MICRONS, tile_size=256, monitor=monitor)
     assert shares == sorted(shares)
     assert (len(shares), shares[-1]) == (4, 1)
     assert result.arrays.done[0] == Box(512, 0, 768, 256)
@@ -163,7 +165,7 @@ def test_cancel_stops_inside_a_tile(field, untiled):
         network.heads.register_forward_hook(lambda *_: reached.append("heads")),
         pytest.raises(Cancelled),
     ):
-        segment(field, pixel_size=1.24, monitor=monitor)
+        segment(field, pixel_size=MICRONS, monitor=monitor)
     assert not reached
 
 
@@ -191,5 +193,5 @@ def test_bad_settings_are_named(sample, settings, error, cause):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_the_gpu_agrees_with_the_cpu(field):
-    on_gpu, on_cpu = (segment(field, load_model(), 1.24, device=d).labels for d in ("cuda", "cpu"))
+    on_gpu, on_cpu = (segment(field, load_model(), MICRONS, device=d).labels for d in ("cuda", "cpu"))
     assert dice(on_gpu, on_cpu) >= 0.99

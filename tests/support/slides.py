@@ -10,7 +10,7 @@ GLASS = 243
 
 
 def tissue(rows=2, columns=2):
-    """The sample at the gland model's own 1.24 µm per pixel, in rows × columns copies."""
+    """The sample at 1.24 µm per pixel, in rows × columns copies."""
     half = downscale_local_mean(sample_image().levels[0], (2, 2, 1)).round().astype(np.uint8)
     if rows == columns == 1:
         return half

@@ -5,6 +5,7 @@ leaves both their walls whole, as they are in a crowded tumour.
 """
 
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,8 @@ _WIDEST_GAP = 10
 _DEPTH = 20
 """How far from the middle of a gap an object is still stretched."""
 _SMOOTHING = 1.5
+
+Scalar = TypeVar("Scalar", bound=np.generic)
 
 
 def crowd(sample: Sample) -> Sample | None:
@@ -35,8 +38,11 @@ def crowd(sample: Sample) -> Sample | None:
         return None
     sources = np.indices(sample.shape) + shifts
 
-    def warp(plane: NDArray[np.generic], order: int) -> NDArray[np.generic]:
-        return ndimage.map_coordinates(plane, sources, order=order, mode="nearest")
+    def warp(plane: NDArray[Scalar], order: int) -> NDArray[Scalar]:
+        warped: NDArray[Scalar] = ndimage.map_coordinates(
+            plane, sources, order=order, mode="nearest"
+        )
+        return warped
 
     pixels = np.dstack([warp(channel, 1) for channel in np.moveaxis(sample.pixels, 2, 0)])
     labels, known = warp(sample.labels, 0), warp(sample.known, 0)

@@ -24,7 +24,7 @@ from napari_cmdnet.training.imitation import Teacher, recording
 from napari_cmdnet.training.loop import Budget, Fitted, Group, State, fit
 from napari_cmdnet.training.loss import segmentation_loss
 from napari_cmdnet.training.progress import TrainingMonitor
-from napari_cmdnet.training.recipes import Augmentation, Feed, TrainingRecipe
+from napari_cmdnet.training.recipes import Augmentation, Feed, Schedule, TrainingRecipe
 
 _MERGED_CONTOUR_WEIGHT = 0.3
 _UNCHANGED = Augmentation(zoom=0, stretch=0, warp=0)
@@ -48,7 +48,7 @@ class Lessons:
                 if isinstance(module, nn.BatchNorm2d):
                     module.eval()
         if isinstance(network, Host):
-            network.encoder.stages[: recipe.training.frozen_stages].requires_grad_(False).eval()
+            _freeze(network.encoder.stages, recipe.training)
         self._logits: Callable[..., Any] = _Logits(network)
 
     def run(
@@ -132,6 +132,15 @@ class Lessons:
             for group in groups
         )
         return [group for group in learning if group.parameters]
+
+
+def _freeze(stages: nn.ModuleList, schedule: Schedule) -> None:
+    """Take the parts of an encoder that the schedule freezes out of training."""
+    stages[: schedule.frozen_stages].requires_grad_(False).eval()
+    if schedule.frozen_depthwise:
+        for module in stages.modules():
+            if isinstance(module, nn.Conv2d) and 1 < module.groups == module.in_channels:
+                module.requires_grad_(False)
 
 
 class _Logits(nn.Module):

@@ -24,6 +24,7 @@ from napari_cmdnet.models.card import (
 
 FORMAT_VERSION = 1
 IMAGENET_RESNET18 = "timm/resnet18.tv_in1k"
+IMAGENET_CONVNEXT = "timm/convnext_tiny.fb_in22k"
 IMAGENET_COLOURS = FixedColours(mean=(0.485, 0.456, 0.406), deviation=(0.229, 0.224, 0.225))
 
 _HALOS = {"cmdnet": 160, "unet": 160, "fcn8s": 224, "deeplabv3": 320, "ascnet": 64}
@@ -93,6 +94,8 @@ class Schedule(Record):
     """The encoder's weights: a repository on the Hugging Face hub, or a .safetensors file."""
     frozen_stages: int = Field(default=0, ge=0, le=5)
     """How many of the encoder's first stages keep their weights, which makes steps faster."""
+    frozen_depthwise: bool = False
+    """Whether depthwise convolutions keep their weights, whose gradient is slow on a CPU."""
     parent: Text | None = None
     """A model of the same architecture to go on from: a bundled one's name, or a file."""
     anchor: Share = 0
@@ -127,7 +130,7 @@ class Augmentation(Record):
     """The greatest σ, in model pixels."""
 
 
-def has_resnet(layout: Layout) -> bool:
+def has_backbone(layout: Layout) -> bool:
     return isinstance(layout, CMDNetLayout | DeepLabLayout)
 
 
@@ -152,16 +155,19 @@ class TrainingRecipe(Record):
     def _parts_agree(self) -> Self:
         if self.labelling and not self.sizing:
             raise ValueError("[labelling] needs [sizing], which gives its areas their unit")
-        if self.training.pretrained and not has_resnet(self.architecture):
+        if self.training.pretrained and not has_backbone(self.architecture):
             raise ValueError("training.pretrained needs the architecture cmdnet or deeplabv3")
         if self.training.parent and self.training.pretrained:
             raise ValueError("training.parent brings its own encoder, so leave pretrained out")
         if self.training.parent and not (self.sizing and self.normalisation):
             raise ValueError("training.parent needs [sizing] and [normalisation]")
-        if self.training.frozen_stages and not (self.training.pretrained or self.training.parent):
-            raise ValueError("training.frozen_stages needs training.pretrained or training.parent")
-        if self.training.frozen_stages and not isinstance(self.architecture, HostLayout):
-            raise ValueError("training.frozen_stages needs a network with an encoder")
+        for key in ("frozen_stages", "frozen_depthwise"):
+            if not getattr(self.training, key):
+                continue
+            if not (self.training.pretrained or self.training.parent):
+                raise ValueError(f"training.{key} needs training.pretrained or training.parent")
+            if not isinstance(self.architecture, HostLayout):
+                raise ValueError(f"training.{key} needs a network with an encoder")
         if any(part.teacher for part in self.data) and not (self.sizing and self.normalisation):
             raise ValueError("a teacher needs [sizing] and [normalisation]")
         for key in ("anchor", "imitation"):

@@ -43,7 +43,7 @@ _ITEMS_TO_SIZE_BY = 32
 _LEAST_BYTES_PER_FLOAT = 6
 # Left out of a checkpoint's name at their defaults, so that older releases' checkpoints are found.
 _LATER_KEYS = {"backbone", "parent", "anchor", "imitation", "frozen_stages"}
-_LATER_KEYS |= {"odd_colours", "tears", "crowded"}
+_LATER_KEYS |= {"odd_colours", "tears", "crowded", "frozen_depthwise"}
 
 
 class ScratchRun:

@@ -14,7 +14,7 @@ from napari_cmdnet.plugin.workspace import Workspace
 from napari_cmdnet.storage.project import Project
 from napari_cmdnet.training.presets import NETWORKS, preset
 from napari_cmdnet.training.progress import MAX_SECONDS, TrainingMonitor
-from napari_cmdnet.training.recipes import has_resnet
+from napari_cmdnet.training.recipes import has_backbone
 
 if TYPE_CHECKING:
     from napari_cmdnet.training.scratch import Trained
@@ -30,7 +30,7 @@ class FromScratch(Fold):
         self.network = Choice(*NETWORKS)
         self.imagenet = QCheckBox("Begin with ImageNet features")
         self.imagenet.setChecked(True)
-        self.imagenet.setToolTip("Downloads 47 MB from the Hugging Face hub, once")
+        self.imagenet.setToolTip("Downloads up to 180 MB from the Hugging Face hub, once")
         self.minutes, self.seed = Number(1, MAX_SECONDS // 60, suffix=" min"), Number(0, 999_999)
         self.minutes.setValue(_USUAL_MINUTES)
         self.seed.setToolTip("For the first weights and the choice of crops")
@@ -90,5 +90,5 @@ class FromScratch(Fold):
             self.training.bar.advise(f"For that, untick {self.imagenet.text()}.")
 
     def _enable(self) -> None:
-        self.imagenet.setVisible(has_resnet(NETWORKS[self.network.currentText()]))
+        self.imagenet.setVisible(has_backbone(NETWORKS[self.network.currentText()]))
         self.use_button.setVisible(self.trained is not None and not self.training.bar.is_busy)
