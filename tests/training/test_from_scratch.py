@@ -278,7 +278,7 @@ def test_each_bundled_model_has_a_recipe_that_gives_its_card():
     recipes = {path.stem: read_recipe(path) for path in RECIPES.glob("*.toml")}
     assert {"glands-glas-only", "glands-open", "cmdnet-paper", "ascnet-paper"} < set(recipes)
     for name in bundled_names():
-        made, card = recipes.get(f"{name}-further", recipes[name]).card(), load_model(name).card
+        made, card = recipes[name].card(), load_model(name).card
         for part in ("architecture", "sizing", "normalisation", "labelling", "halo", "mirror"):
             assert getattr(made, part) == getattr(card, part), (name, part)
 
