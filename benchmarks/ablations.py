@@ -14,7 +14,9 @@ from statistics import fmean
 from common import GLAS_PIXEL_SIZE, parser_for
 
 from napari_cmdnet import load_model, segment, train
-from napari_cmdnet.analysis.scores import Scores, score
+from napari_cmdnet.evaluation.scores import Scores, score
+from napari_cmdnet.formats.datasets import scoring_pairs
+from napari_cmdnet.formats.masks import read_label_image
 from napari_cmdnet.models.card import (
     ASCNetLayout,
     CMDNetLayout,
@@ -22,8 +24,6 @@ from napari_cmdnet.models.card import (
     FCNLayout,
     UNetLayout,
 )
-from napari_cmdnet.storage.label_images import read_label_image
-from napari_cmdnet.storage.splits import scoring_pairs
 from napari_cmdnet.training.recipe_files import read_recipe
 from napari_cmdnet.training.sources import source_of
 

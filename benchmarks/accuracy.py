@@ -8,9 +8,9 @@ from common import GLAND_TEST_SETS, GLAS_PIXEL_SIZE, mosaic, parser_for
 from convert_starter import convert
 
 from napari_cmdnet import evaluate, load_model, score, segment
-from napari_cmdnet.analysis.matching import Matching
-from napari_cmdnet.storage.folders import labelled_pairs
-from napari_cmdnet.storage.label_images import read_label_image
+from napari_cmdnet.evaluation.matching import Matching
+from napari_cmdnet.formats.datasets import labelled_pairs
+from napari_cmdnet.formats.masks import read_label_image
 
 SECTION_PIXEL_SIZE = 1.24
 

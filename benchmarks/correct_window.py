@@ -41,7 +41,7 @@ def report(title, start, condition):
 
 
 def is_idle():
-    from napari_cmdnet.plugin.tasks import Task
+    from napari_cmdnet.plugin.qt.tasks import Task
 
     return not Task.running
 
@@ -85,8 +85,8 @@ def large_project(viewer, widget):
 def many_objects(viewer, widget, folder, side=316):
     from napari_cmdnet import export_labels
     from napari_cmdnet.editing import tools
-    from napari_cmdnet.plugin.export_panel import KINDS, ExportPanel
-    from napari_cmdnet.storage.label_set import LabelSet
+    from napari_cmdnet.labels.label_set import LabelSet
+    from napari_cmdnet.plugin.common.export_panel import KINDS, ExportPanel
 
     numbers = np.arange(1, side**2 + 1, dtype=np.uint32)
     labels = np.kron(numbers.reshape(side, side), np.pad(np.ones((10, 10), np.uint32), 1))

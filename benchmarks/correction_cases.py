@@ -12,11 +12,11 @@ from skimage.measure import label
 from skimage.transform import resize
 
 from napari_cmdnet import load_model, segment
+from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.editing.scene import ModelMaps, Scene
-from napari_cmdnet.geometry import Box, Grid
+from napari_cmdnet.formats.datasets import labelled_pairs
+from napari_cmdnet.formats.masks import read_label_image
 from napari_cmdnet.images.image import as_image
-from napari_cmdnet.storage.folders import labelled_pairs
-from napari_cmdnet.storage.label_images import read_label_image
 
 PIXEL_SIZE = 0.62
 SETS = ("test", "ebhi-train", "glas-train")

@@ -17,13 +17,13 @@ import numpy as np
 import psutil
 from correction_cases import add_options, load_cases
 
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.editing import tools
 from napari_cmdnet.editing.change import NothingChanged
-from napari_cmdnet.editing.masks import depth
+from napari_cmdnet.editing.distance import depth
 from napari_cmdnet.editing.review import ReviewQueue
 from napari_cmdnet.editing.scene import ModelMaps, Scene
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.inference.monitor import Monitor
 
 
 def gestures(case):

@@ -17,9 +17,9 @@ import numpy as np
 from correction_cases import SETS, add_options, load_cases
 from simulated_user import MAX_POINTS, Look, judged
 
-from napari_cmdnet.analysis.scores import Matching, Scores
 from napari_cmdnet.editing.change import NothingChanged
 from napari_cmdnet.editing.review import ReviewQueue
+from napari_cmdnet.evaluation.scores import Matching, Scores
 
 F1, DICE = 0.97, 0.94
 TREMOR = 5

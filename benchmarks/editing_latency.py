@@ -22,17 +22,18 @@ from qtpy.QtWidgets import QApplication
 from vispy.gloo import gl
 from window import pause, wait_until
 
-from napari_cmdnet.editing.masks import depth
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.core import arrays as pyramid
+from napari_cmdnet.core.arrays import Computed, Stacked
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.editing.distance import depth
+from napari_cmdnet.inference.segment import segment
 from napari_cmdnet.inference.segmentation import Segmentation
-from napari_cmdnet.inference.segmenting import segment
-from napari_cmdnet.lazy import Computed, Stacked
-from napari_cmdnet.plugin.correct import catalogue
+from napari_cmdnet.labels import zarr_store
+from napari_cmdnet.labels.result import Maps
+from napari_cmdnet.plugin.correct import tool_buttons
 from napari_cmdnet.plugin.correct.widget import CorrectWidget
-from napari_cmdnet.plugin.tasks import Task
-from napari_cmdnet.storage import pyramid, zarr_result
-from napari_cmdnet.storage.locations import PROJECT_VARIABLE
-from napari_cmdnet.storage.result import Maps
+from napari_cmdnet.plugin.qt.tasks import Task
+from napari_cmdnet.project.folder import PROJECT_VARIABLE
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.gestures import MOVE, PRESS, RELEASE, send, show_output
@@ -56,7 +57,7 @@ def slide_result(result, source, times, path):
     labels, objects, contours = (
         plane[0][:] for plane in (result.arrays.labels, result.arrays.object, result.arrays.contour)
     )
-    with zarr_result.producing(path, job.provenance, None) as arrays:
+    with zarr_store.producing(path, job.provenance, None) as arrays:
         for index, box in enumerate(Box.of(job.grid.shape).tiles(side, side)):
             arrays.write_maps(box, Maps(objects, contours, None))
             pyramid.write(arrays.labels, box, (labels + index * result.count) * (labels > 0))
@@ -131,17 +132,17 @@ class User:
         beyond = middle + 1.1 * (np.add(nearest, around[:2]) - middle)
         top, bottom = box.top - 15, box.bottom + 5
         for name, tool, *points in (
-            ("Split", catalogue.SPLIT, (top, x), (y, x + 3), (bottom, x)),
-            ("Merge", catalogue.MERGE, middle, beyond),
-            ("Reshape", catalogue.RESHAPE, middle, (top, x - 20), (top, x + 20), (y, x + 5)),
-            ("Smooth", catalogue.SMOOTH, middle),
-            ("Approve", catalogue.APPROVE, middle),
+            ("Split", tool_buttons.SPLIT, (top, x), (y, x + 3), (bottom, x)),
+            ("Merge", tool_buttons.MERGE, middle, beyond),
+            ("Reshape", tool_buttons.RESHAPE, middle, (top, x - 20), (top, x + 20), (y, x + 5)),
+            ("Smooth", tool_buttons.SMOOTH, middle),
+            ("Approve", tool_buttons.APPROVE, middle),
             ("Brush", None, middle, (top, x)),
         ):
             if self.stroke(name, tool, *points):
                 self.undo()
-        self.stroke("Delete", catalogue.DELETE, middle)
-        if self.stroke("Add", catalogue.ADD, middle):
+        self.stroke("Delete", tool_buttons.DELETE, middle)
+        if self.stroke("Add", tool_buttons.ADD, middle):
             self.undo()
         self.undo()
 

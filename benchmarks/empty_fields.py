@@ -5,10 +5,10 @@ from itertools import product
 from common import parser_for
 
 from napari_cmdnet import segment
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.images.formats import open_image
-from napari_cmdnet.storage.folders import labelled_pairs
-from napari_cmdnet.storage.label_images import read_label_image
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.formats.datasets import labelled_pairs
+from napari_cmdnet.formats.masks import read_label_image
+from napari_cmdnet.images.readers.opening import open_image
 
 SIDE, STEP, MARGIN = 128, 32, 6
 

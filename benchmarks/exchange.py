@@ -10,17 +10,15 @@ import numpy as np
 import shapely
 from common import parser_for
 
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.exports import export_labels
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.imports import Target, import_labels
-from napari_cmdnet.inference.enlarging import enlarge_labels
-from napari_cmdnet.lazy import Computed
-from napari_cmdnet.storage.chunked import CHUNK, ChunkedArray
-from napari_cmdnet.storage.label_images import read_label_image
-from napari_cmdnet.storage.label_set import LabelSet
-from napari_cmdnet.storage.label_zarr import copy_labels
-from napari_cmdnet.storage.zarr_chunks import ZarrChunks
+from napari_cmdnet.core.arrays import CHUNK, ChunkedArray, Computed, copy_labels
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.formats.exports import export_labels
+from napari_cmdnet.formats.imports import Target, import_labels
+from napari_cmdnet.formats.masks import read_label_image
+from napari_cmdnet.labels.enlarging import enlarge_labels
+from napari_cmdnet.labels.label_set import LabelSet
+from napari_cmdnet.labels.zarr_chunks import ZarrChunks
 
 NAMES = ("a.geojson", "a.zip", "a.tif", "a.ome.zarr")
 ROWS, COLUMNS = 250, 400
@@ -59,7 +57,7 @@ def round_trips(data, folder):
 
 def slide_outlines(data, folder):
     """GlaS glands at the model's 1.24 µm, as if they lay on a large slide at 40×."""
-    from napari_cmdnet.storage.geojson import write_geojson
+    from napari_cmdnet.formats.geojson import write_geojson
 
     same_grid, full, invalid, path = [], [], 0, folder / NAMES[0]
     for file in sorted((data / "glas/testA").glob("*_anno.png")):

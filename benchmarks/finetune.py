@@ -28,10 +28,10 @@ from common import EBHI_PIXEL_SIZE, GLAS_PIXEL_SIZE, SHARED
 from convert_starter import convert
 
 from napari_cmdnet import Monitor, load_model, score, segment
-from napari_cmdnet.analysis.scores import Scores
-from napari_cmdnet.storage.folders import labelled_pairs
-from napari_cmdnet.storage.label_images import read_label_image
-from napari_cmdnet.training.finetuning import fine_tune
+from napari_cmdnet.evaluation.scores import Scores
+from napari_cmdnet.formats.datasets import labelled_pairs
+from napari_cmdnet.formats.masks import read_label_image
+from napari_cmdnet.training.fine_tune import fine_tune
 from napari_cmdnet.training.suggesting import choose, examine
 
 TEST_SETS = {"ebhi/test": EBHI_PIXEL_SIZE, "glas/testA": GLAS_PIXEL_SIZE, "dsb2018/test": None}

@@ -11,11 +11,11 @@ import numpy as np
 from correction_cases import add_options, load_cases
 from scipy.optimize import minimize
 
-from napari_cmdnet.analysis.scores import Matching
-from napari_cmdnet.editing import signs
+from napari_cmdnet.editing import review_features
 from napari_cmdnet.editing.review import lattice_stride
+from napari_cmdnet.evaluation.scores import Matching
 
-WITH_MAPS = dict.fromkeys(("FALSE", "MERGED", "PART"), signs.GLAND_SIGNS)
+WITH_MAPS = dict.fromkeys(("FALSE", "MERGED", "PART"), review_features.GLAND_SIGNS)
 SHAPE_ONLY = {"NARROW": ("waist",), "ODD": ("thinness", "at_edge", "touching")}
 PENALTY = 2
 EBHI_TRUST = 0.05
@@ -28,13 +28,13 @@ def examples(case, binary_truth):
     """The signs and the faults of each gland, and of each possible miss."""
     scene, matching = case.scene, Matching(case.labels, case.truth)
     stride, hits = lattice_stride(scene), matching.hits()
-    patch = signs.Patch.of(scene, scene.box, stride)
+    patch = review_features.Patch.of(scene, scene.box, stride)
     partner, shared = matching.partners(of_truth=False)
     cover, covered = matching.partners(of_truth=True)
     missed = np.setdiff1d(np.arange(len(cover)), partner[hits])
     glands = []
     for index, name in enumerate(np.unique(case.labels[case.labels != 0])):
-        part = patch.part(scene.bounds(name).coarser(stride).grown(signs.RIM))
+        part = patch.part(scene.bounds(name).coarser(stride).grown(review_features.RIM))
         mostly_true = 2 * shared[index] > matching.predicted.areas[index]
         faults = {
             "FALSE": not hits[index] and not mostly_true,
@@ -44,12 +44,16 @@ def examples(case, binary_truth):
         faults |= {"NARROW": faults["MERGED"], "ODD": not hits[index]}
         # EBHI's truth joins glands that touch, so there the model may be right to part them.
         disputed = binary_truth and faults["PART"] and (partner == partner[index]).sum() > 1
-        if not disputed and (seen := signs.gland_signs(part, name)):
-            glands.append(dict(zip(signs.GLAND_SIGNS, seen[0], strict=True)) | faults)
+        if not disputed and (seen := review_features.gland_signs(part, name)):
+            glands.append(dict(zip(review_features.GLAND_SIGNS, seen[0], strict=True)) | faults)
     misses, unfound = [], set(missed)
-    for seen, place, _ in sorted(signs.miss_signs(scene, patch), key=lambda m: -m[2].area):
+    for seen, place, _ in sorted(
+        review_features.miss_signs(scene, patch), key=lambda m: -m[2].area
+    ):
         true = matching.truth.labels[place] - 1
-        misses.append(dict(zip(signs.MISS_SIGNS, seen, strict=True)) | {"MISSED": true in unfound})
+        misses.append(
+            dict(zip(review_features.MISS_SIGNS, seen, strict=True)) | {"MISSED": true in unfound}
+        )
         unfound.discard(true)  # a second entry for the same gland is of no use
     source = {"binary truth": binary_truth}
     return [row | source for row in glands], [row | source for row in misses]
@@ -77,7 +81,7 @@ def tables(glands, misses):
     for table, rows, faults in (
         ("WITH_MAPS", glands, WITH_MAPS),
         ("SHAPE_ONLY", glands, SHAPE_ONLY),
-        ("MISSES", misses, {"MISSED": signs.MISS_SIGNS}),
+        ("MISSES", misses, {"MISSED": review_features.MISS_SIGNS}),
     ):
         fits = (f"{fault}: {fit(rows, fault, names)}" for fault, names in faults.items())
         yield f"{table} = {{{', '.join(fits)}}}"

@@ -23,7 +23,7 @@ from common import EBHI_PIXEL_SIZE, GLAS_PIXEL_SIZE, mosaic, parser_for
 
 from napari_cmdnet import cli, evaluate, segment
 from napari_cmdnet.batch import FORMATS
-from napari_cmdnet.storage.folders import labelled_pairs
+from napari_cmdnet.formats.datasets import labelled_pairs
 
 FIELDS = {"14 Mpx": (7, 5), "151 Mpx": (22, 17)}
 WRITERS = {

@@ -13,12 +13,12 @@ import psutil
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.corrections import PITCH, discs, painted, picture, result_of, source_of
 
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing import tools
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.change import NothingChanged
 from napari_cmdnet.editing.corrections import Corrections, saved_corrections
 from napari_cmdnet.editing.review import ReviewQueue
-from napari_cmdnet.geometry import Box
 
 
 @contextmanager

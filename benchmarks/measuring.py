@@ -10,10 +10,10 @@ from scipy.special import ellipe
 from skimage.measure import label
 
 from napari_cmdnet import measure, open_result
-from napari_cmdnet.analysis.tally import tally
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.storage.folders import labelled_pairs
-from napari_cmdnet.storage.label_images import read_label_image
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.formats.datasets import labelled_pairs
+from napari_cmdnet.formats.masks import read_label_image
+from napari_cmdnet.measurement.region_stats import tally
 
 SIZES = ("area_um2", "perimeter_um", "major_axis_um", "minor_axis_um")
 

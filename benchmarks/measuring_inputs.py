@@ -8,11 +8,11 @@ from common import GLAS_PIXEL_SIZE, glas_fields
 
 from napari_cmdnet import load_model
 from napari_cmdnet.cli import main
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.storage import pyramid, zarr_result
-from napari_cmdnet.storage.notes import Notes, PackedMask
-from napari_cmdnet.storage.provenance import Provenance
-from napari_cmdnet.storage.result import Maps
+from napari_cmdnet.core import arrays as pyramid
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.labels import zarr_store
+from napari_cmdnet.labels.provenance import Notes, PackedMask, Provenance
+from napari_cmdnet.labels.result import Maps
 
 LAYOUTS = {"glands": (64, 317, 2.5), "nuclei": (20, 1000, 1)}
 """The objects' pitch on the model's grid, how many make a row, and slide pixels to a model's."""
@@ -23,7 +23,7 @@ def simulated_slide(folder, objects, per_side=None):
     pitch, usual, enlargement = LAYOUTS[objects]
     per_side = per_side or usual
     side, path = pitch * per_side, folder / objects / "simulated.ome.zarr"
-    if zarr_result.finished_result(path):
+    if zarr_store.finished_result(path):
         return path
     tissue = np.ones((1024, 1024), bool)
     tissue[:8] = False  # so that the tissue has to be added up too
@@ -46,7 +46,7 @@ def simulated_slide(folder, objects, per_side=None):
         .uniform(pitch / 4, pitch * 15 / 32, (2, per_side**2 + 1))
         .astype(np.float32)
     )
-    with zarr_result.producing(path, provenance, 8) as arrays:
+    with zarr_store.producing(path, provenance, 8) as arrays:
         for tile in Box.of((side, side)).tiles(2048, 2048):
             box = tile & Box.of((side, side))
             y, x = (axis.astype(np.int32) for axis in np.ogrid[box.slices])

@@ -15,7 +15,7 @@ from common import parser_for
 from measuring_inputs import LAYOUTS, simulated_cohort, simulated_slide
 
 import napari_cmdnet
-from napari_cmdnet.storage.label_images import read_label_image
+from napari_cmdnet.formats.masks import read_label_image
 
 
 def timed(title, work):
@@ -80,10 +80,10 @@ def window(arguments, objects="glands"):
     from qtpy.QtWidgets import QApplication
 
     from napari_cmdnet.editing import tools
-    from napari_cmdnet.plugin.layer_list import add_layers
+    from napari_cmdnet.plugin.io.readers import read_layers
     from napari_cmdnet.plugin.measure.widget import MeasureWidget
-    from napari_cmdnet.plugin.readers import read_layers
-    from napari_cmdnet.plugin.tasks import Task
+    from napari_cmdnet.plugin.model.layer_list import add_layers
+    from napari_cmdnet.plugin.qt.tasks import Task
 
     viewer = napari.Viewer()
     viewer.window.resize(1366, 768)

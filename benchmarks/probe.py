@@ -17,9 +17,9 @@ from qtpy.QtWidgets import QApplication
 from window import dock, open_viewer, pause, wait_until
 
 from napari_cmdnet.inference.job import Settings
-from napari_cmdnet.plugin.layer_list import add_layers
-from napari_cmdnet.plugin.readers import read_layers
-from napari_cmdnet.storage.locations import PROJECT_VARIABLE
+from napari_cmdnet.plugin.io.readers import read_layers
+from napari_cmdnet.plugin.model.layer_list import add_layers
+from napari_cmdnet.project.folder import PROJECT_VARIABLE
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.sampling import sampled_pixels

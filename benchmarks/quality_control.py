@@ -14,14 +14,14 @@ from scipy import ndimage
 from spoiling import inked
 
 from napari_cmdnet import measure, score, segment
-from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.measuring import quality_page
-from napari_cmdnet.measuring.measurement import Measurement
-from napari_cmdnet.measuring.object_rows import ObjectRows
-from napari_cmdnet.measuring.quality import judge
-from napari_cmdnet.measuring.specimen import Specimen
-from napari_cmdnet.storage.folders import labelled_pairs
-from napari_cmdnet.storage.label_images import read_label_image
+from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.formats.datasets import labelled_pairs
+from napari_cmdnet.formats.masks import read_label_image
+from napari_cmdnet.measurement import quality_page
+from napari_cmdnet.measurement.measurement import Measurement
+from napari_cmdnet.measurement.object_rows import ObjectRows
+from napari_cmdnet.measurement.quality import judge
+from napari_cmdnet.measurement.specimen import Specimen
 
 FAILED_DICE = 0.7
 

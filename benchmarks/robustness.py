@@ -7,9 +7,9 @@ from scipy import ndimage
 from spoiling import inked, scribbled
 
 from napari_cmdnet import score, segment
-from napari_cmdnet.analysis.scores import Scores
-from napari_cmdnet.storage.folders import labelled_pairs
-from napari_cmdnet.storage.label_images import read_label_image
+from napari_cmdnet.evaluation.scores import Scores
+from napari_cmdnet.formats.datasets import labelled_pairs
+from napari_cmdnet.formats.masks import read_label_image
 
 
 def blur(microns):

@@ -14,9 +14,9 @@ from scipy import ndimage
 from skimage.draw import polygon2mask
 from skimage.measure import label
 
-from napari_cmdnet.analysis.scores import Scores, score
 from napari_cmdnet.editing import strokes, tools
-from napari_cmdnet.editing.masks import depth, opened
+from napari_cmdnet.editing.distance import depth, opened
+from napari_cmdnet.evaluation.scores import Scores, score
 
 GLANCE = 3
 """The user plans on every third pixel. Lengths below are in such pixels."""

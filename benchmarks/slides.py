@@ -18,21 +18,21 @@ from common import GLAS_PIXEL_SIZE, medians, mosaic, parser_for
 from slides_making import QUALITY, make_slide
 
 from napari_cmdnet import open_result, score, segment
-from napari_cmdnet.analysis.scores import Scores
-from napari_cmdnet.images.formats import open_image
-from napari_cmdnet.storage.folders import labelled_pairs
-from napari_cmdnet.storage.label_images import read_label_image
+from napari_cmdnet.evaluation.scores import Scores
+from napari_cmdnet.formats.datasets import labelled_pairs
+from napari_cmdnet.formats.masks import read_label_image
+from napari_cmdnet.images.readers.opening import open_image
 
 PIXEL_SIZE = 0.5
 
 
 def timed_stages():
     """Seconds spent in each stage. Stages overlap, so they add up to more than the run."""
-    from napari_cmdnet.inference import segmenting
+    from napari_cmdnet.inference import segment as segmenting
     from napari_cmdnet.inference.job import Job
     from napari_cmdnet.inference.labeller import Labeller
     from napari_cmdnet.inference.predictor import Predictor
-    from napari_cmdnet.storage.zarr_result import ZarrResult
+    from napari_cmdnet.labels.zarr_store import ZarrResult
 
     seconds = Counter()
 

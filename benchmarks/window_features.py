@@ -14,8 +14,8 @@ from qtpy.QtCore import QTimer
 from window import dock, main, open_viewer, pause, wait_until
 
 from napari_cmdnet import load_model, segment
+from napari_cmdnet.plugin.qt.tasks import Task
 from napari_cmdnet.plugin.segment.scope import ALL_PLANES, REGIONS, VIEW, WHOLE
-from napari_cmdnet.plugin.tasks import Task
 
 ZOOM = 3
 PIXEL_SIZE = 1.55 / ZOOM

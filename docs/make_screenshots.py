@@ -12,11 +12,11 @@ import numpy as np
 import PIL.Image
 from qtpy.QtCore import QEventLoop, QTimer
 
-from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.launch import open_window
-from napari_cmdnet.plugin.result_layers import RATE
-from napari_cmdnet.plugin.tasks import Task
-from napari_cmdnet.storage.locations import PROJECT_VARIABLE
+from napari_cmdnet.plugin.model.result_layers import RATE
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.qt.tasks import Task
+from napari_cmdnet.project.folder import PROJECT_VARIABLE
 
 IMAGES = Path(__file__).with_name("images")
 MAX_BYTES = 300_000

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from napari_cmdnet.images.sample import sample_image
-from napari_cmdnet.storage.locations import PROJECT_VARIABLE
+from napari_cmdnet.project.folder import PROJECT_VARIABLE
 
 # Each worker has one core, and torch's threads would only wait for each other.
 if "PYTEST_XDIST_WORKER" in os.environ:

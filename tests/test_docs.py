@@ -17,8 +17,8 @@ from support.examples import LANGUAGES, PAGES, ROOT, Reader, examples_in
 from support.study import make_study
 
 import napari_cmdnet
-from napari_cmdnet.bioimageio_package import can_check
 from napari_cmdnet.cli import app
+from napari_cmdnet.models.bioimageio import can_check
 from napari_cmdnet.networks.asc.triton_loading import load_triton
 
 DASK_PORT = "8786"
@@ -54,13 +54,13 @@ def in_study(study, tmp_path, monkeypatch):
 
 def train_briefly(monkeypatch):
     """For one step, and without the weights that would have to be downloaded."""
-    from napari_cmdnet.training import finetuning, scratch, scratch_run
+    from napari_cmdnet.training import fine_tune, scratch_run, train
 
     def one_step(function, *arguments, **options):
         call = inspect.signature(function).bind(*arguments, **options)
         return function(**call.arguments | {"steps": 1, "seconds": None})
 
-    for module, name in ((finetuning, "fine_tune"), (scratch, "train")):
+    for module, name in ((fine_tune, "fine_tune"), (train, "train")):
         monkeypatch.setattr(module, name, partial(one_step, getattr(module, name)))
     monkeypatch.setattr(scratch_run, "load_encoder", lambda *arguments: None)
 

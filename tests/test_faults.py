@@ -16,17 +16,10 @@ import tifffile
 from support.commands import cmdnet
 from support.slides import tissue
 
-from napari_cmdnet import (
-    CmdnetError,
-    Monitor,
-    batch,
-    kernel_cache,
-    load_model,
-    open_result,
-    segment,
-)
-from napari_cmdnet.batch import parts
-from napari_cmdnet.errors import Cancelled
+from napari_cmdnet import CmdnetError, Monitor, batch, load_model, open_result, segment
+from napari_cmdnet.batch import outputs
+from napari_cmdnet.core import numba_cache
+from napari_cmdnet.core.errors import Cancelled
 from napari_cmdnet.inference import devices, engine
 from napari_cmdnet.models.model import save_model
 
@@ -62,11 +55,11 @@ def failing(error):
 def test_two_runs_at_once_neither_collide_nor_repeat(image, tmp_path, is_same_image, monkeypatch):
     (other := tmp_path / "other/a.png").parent.mkdir()
     PIL.Image.fromarray(tissue(1, 1)[: None if is_same_image else 200]).save(other)
-    model, together, claiming = load_model(), threading.Barrier(2, timeout=60), parts.claiming
+    model, together, claiming = load_model(), threading.Barrier(2, timeout=60), outputs.claiming
     request = batch.Request(
         tmp_path / "out", "glands", model.card.labelling, pixel_size=(1.24,) * 2
     )
-    monkeypatch.setattr(parts, "claiming", lambda *given: (together.wait(), claiming(*given))[1])
+    monkeypatch.setattr(outputs, "claiming", lambda *given: (together.wait(), claiming(*given))[1])
     with ThreadPoolExecutor(2) as pool:
         items = [batch.plan([path], request)[0] for path in (image, other)]
         statuses = sorted(o.status for o in pool.map(batch.process, items, [request] * 2))
@@ -152,12 +145,12 @@ def test_the_environment_may_choose_the_device(image, monkeypatch):
 @pytest.mark.skipif(sys.platform == "win32", reason="a Windows user always has a cache folder")
 def test_kernels_get_a_private_cache_if_the_install_and_home_are_read_only(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr(kernel_cache, "_is_writable", lambda folder: False)
+    monkeypatch.setattr(numba_cache, "_is_writable", lambda folder: False)
     monkeypatch.delitem(sys.modules, "numba")
     folders = []
     for mode in (0o700, 0o777, 0o700):
         monkeypatch.setenv("NUMBA_CACHE_DIR", "")
-        kernel_cache.ensure_kernel_cache()
+        numba_cache.ensure_kernel_cache()
         folders.append(Path(os.environ["NUMBA_CACHE_DIR"]))
         folders[0].chmod(mode)
     assert folders[0] == folders[1] != folders[2]

@@ -7,22 +7,22 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from napari_cmdnet.kernel_cache import ensure_kernel_cache
+from napari_cmdnet.core.numba_cache import ensure_kernel_cache
 
 if TYPE_CHECKING:
-    from napari_cmdnet.analysis.scores import score as score
-    from napari_cmdnet.bioimageio_package import export_model as export_model
-    from napari_cmdnet.errors import CmdnetError as CmdnetError
-    from napari_cmdnet.evaluation import evaluate as evaluate
-    from napari_cmdnet.exports import export_labels as export_labels
-    from napari_cmdnet.imports import import_labels as import_labels
-    from napari_cmdnet.inference.monitor import Monitor as Monitor
+    from napari_cmdnet.core.errors import CmdnetError as CmdnetError
+    from napari_cmdnet.core.progress import Monitor as Monitor
+    from napari_cmdnet.evaluation.evaluate import evaluate as evaluate
+    from napari_cmdnet.evaluation.scores import score as score
+    from napari_cmdnet.formats.exports import export_labels as export_labels
+    from napari_cmdnet.formats.imports import import_labels as import_labels
+    from napari_cmdnet.inference.segment import segment as segment
     from napari_cmdnet.inference.segmentation import open_result as open_result
-    from napari_cmdnet.inference.segmenting import segment as segment
-    from napari_cmdnet.measuring.measure import measure as measure
+    from napari_cmdnet.measurement.measure import measure as measure
+    from napari_cmdnet.models.bioimageio import export_model as export_model
     from napari_cmdnet.models.model import load_model as load_model
-    from napari_cmdnet.training.finetuning import fine_tune as fine_tune
-    from napari_cmdnet.training.scratch import train as train
+    from napari_cmdnet.training.fine_tune import fine_tune as fine_tune
+    from napari_cmdnet.training.train import train as train
 
     __version__: str
 
@@ -31,19 +31,19 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 ensure_kernel_cache()
 
 _MODULES = {
-    "CmdnetError": "errors",
-    "Monitor": "inference.monitor",
-    "evaluate": "evaluation",
-    "export_labels": "exports",
-    "export_model": "bioimageio_package",
-    "fine_tune": "training.finetuning",
-    "import_labels": "imports",
+    "CmdnetError": "core.errors",
+    "Monitor": "core.progress",
+    "evaluate": "evaluation.evaluate",
+    "export_labels": "formats.exports",
+    "export_model": "models.bioimageio",
+    "fine_tune": "training.fine_tune",
+    "import_labels": "formats.imports",
     "load_model": "models.model",
-    "measure": "measuring.measure",
+    "measure": "measurement.measure",
     "open_result": "inference.segmentation",
-    "score": "analysis.scores",
-    "segment": "inference.segmenting",
-    "train": "training.scratch",
+    "score": "evaluation.scores",
+    "segment": "inference.segment",
+    "train": "training.train",
 }
 __all__ = list(_MODULES)
 

@@ -21,16 +21,16 @@ contributions:
       python_name: napari_cmdnet.plugin.measure.widget:MeasureWidget
     - id: napari-cmdnet.read_outlines
       title: Open outlines from QuPath, ImageJ, ImageScope, ASAP, LabelMe or COCO as labels
-      python_name: napari_cmdnet.plugin.importing:get_reader
+      python_name: napari_cmdnet.plugin.io.importing:get_reader
     - id: napari-cmdnet.write_labels
       title: Save labels
-      python_name: napari_cmdnet.plugin.writers:write_labels
+      python_name: napari_cmdnet.plugin.io.writers:write_labels
     - id: napari-cmdnet.read
       title: Open a slide, image or result
-      python_name: napari_cmdnet.plugin.readers:get_reader
+      python_name: napari_cmdnet.plugin.io.readers:get_reader
     - id: napari-cmdnet.sample
       title: Colon glands
-      python_name: napari_cmdnet.plugin.readers:sample_layers
+      python_name: napari_cmdnet.plugin.io.readers:sample_layers
   widgets:
     - {command: napari-cmdnet.segment, display_name: Segment, tabify: true}
     - {command: napari-cmdnet.correct, display_name: Correct, tabify: true}

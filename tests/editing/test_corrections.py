@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from support.corrections import discs, painted, picture, result_of, source_of
 
+from napari_cmdnet.core.arrays import sampled
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing import tools
-from napari_cmdnet.editing.adoption import prediction_of
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.change import NothingChanged
 from napari_cmdnet.editing.corrections import Corrections, saved_corrections
 from napari_cmdnet.editing.entries import Gland
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.storage.pyramid import sampled
+from napari_cmdnet.editing.merge_prediction import prediction_of
 
 SHAPE = 640, 1152
 SQUARE = [(255.5, 255.5), (255.5, 511.5), (511.5, 511.5), (511.5, 255.5)]

@@ -13,13 +13,13 @@ from support.shapes import (
     virtual_scene,
 )
 
-from napari_cmdnet.editing import doubts, review, tools
+from napari_cmdnet.core.errors import Cancelled
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.editing import review, review_scores, tools
 from napari_cmdnet.editing.change import NothingChanged
 from napari_cmdnet.editing.review import ReviewQueue
 from napari_cmdnet.editing.scene import ModelMaps, Scene
-from napari_cmdnet.errors import Cancelled
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.inference.monitor import Monitor
 
 SHAPE = 300, 420
 GOOD, FAINT, MISSED = disk(80, 80, 50, SHAPE), disk(220, 80, 14, SHAPE), disk(230, 300, 25, SHAPE)
@@ -36,18 +36,18 @@ def scene():
 
 def test_faults_come_first_each_with_its_place_and_reason(scene):
     *faults, last = ReviewQueue.of(scene)
-    assert (last.label, last.reason) == (1, doubts.FINE)
+    assert (last.label, last.reason) == (1, review_scores.FINE)
     found = {doubt.label: doubt for doubt in faults}
     assert len(faults) == len(found) == 3
-    assert (found[0].reason, found[2].reason) == (doubts.MISSED, doubts.MERGED)
-    assert found[3].reason in (doubts.FALSE, doubts.PART)
+    assert (found[0].reason, found[2].reason) == (review_scores.MISSED, review_scores.MERGED)
+    assert found[3].reason in (review_scores.FALSE, review_scores.PART)
     assert MISSED[found[0].place]
     assert found[2].place == pytest.approx((80, 272), abs=12)
 
 
 def test_without_maps_a_narrow_waist_comes_first(scene):
     first, *others = ReviewQueue.of(replace(scene, maps=None))
-    assert (first.label, first.reason, len(others)) == (2, doubts.NARROW, 2)
+    assert (first.label, first.reason, len(others)) == (2, review_scores.NARROW, 2)
     assert first.place == pytest.approx((80, 272), abs=4)
 
 

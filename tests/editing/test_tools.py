@@ -12,12 +12,12 @@ from support.shapes import (
     virtual_scene,
 )
 
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.editing import tools
 from napari_cmdnet.editing.change import NothingChanged
 from napari_cmdnet.editing.scene import ModelMaps, Scene
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box, Grid
-from napari_cmdnet.storage.result import Maps, ResultArrays
+from napari_cmdnet.labels.result import Maps, ResultArrays
 
 LEFT, RIGHT = disk(80, 70, 45), disk(80, 140, 32)
 ROUND = disk(80, 120, 50)

@@ -7,11 +7,11 @@ import pytest
 from scipy import ndimage
 from support.shapes import SHAPE, mask_of_change, piece_count, random_glands, random_stroke
 
-from napari_cmdnet import runs as rle
-from napari_cmdnet.editing import masks, pixels, tools
+from napari_cmdnet.core import rle
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.editing import distance, tools
 from napari_cmdnet.editing.change import Change, NothingChanged
 from napari_cmdnet.editing.scene import Scene
-from napari_cmdnet.geometry import Box
 
 TOOLS = "split", "split_between", "merge", "delete", "add", "reshape", "fill_holes", "smooth"
 TYPES = [("u1", 0), ("i2", -8), ("u2", 0), ("i4", 0), ("u4", 2**31), ("i8", 2**40), ("u8", 2**63)]
@@ -62,7 +62,7 @@ def test_any_sequence_of_gestures(dtype, offset, with_maps):
             assert change.before.dtype == change.after.dtype == before.dtype
             assert np.array_equal(mask_of_change(change), before != now)
             assert change.area == np.count_nonzero(before != now), "runs overlap"
-            assert np.array_equal(pixels.raster_order(change.runs), np.arange(len(change.runs)))
+            assert np.array_equal(rle.raster_order(change.runs), np.arange(len(change.runs)))
             check_tool(name, before, now, first_free)
             first_free = max(first_free, max(change.touched) + 1)
             states.append(now)
@@ -121,22 +121,22 @@ def test_sets_of_runs_agree_with_masks(seed):
     a, b = np.pad(random.random((2, 16, 16)) < random.random(), [(0, 0), (2, 2), (2, 2)])
     first, second = (rle.of_mask(mask, box.top, box.left) for mask in (a, b))
     a[5, 5] = True
-    first = pixels.union(first, pixels.of_points(np.array([[-4.2, -1.8]])))
+    first = rle.union(first, rle.of_points(np.array([[-4.2, -1.8]])))
     for runs, mask in [
-        (pixels.union(first, second), a | b),
-        (pixels.both(first, second), a & b),
-        (pixels.without(first, second), a & ~b),
-        (pixels.grown(first), ndimage.maximum_filter(a, 3)),
-        (pixels.beside(first), ndimage.binary_dilation(a)),
-        (pixels.holes(first), ndimage.binary_fill_holes(a) & ~a),
+        (rle.union(first, second), a | b),
+        (rle.both(first, second), a & b),
+        (rle.without(first, second), a & ~b),
+        (rle.grown(first), ndimage.maximum_filter(a, 3)),
+        (rle.beside(first), ndimage.binary_dilation(a)),
+        (rle.holes(first), ndimage.binary_fill_holes(a) & ~a),
     ]:
         assert np.array_equal(runs, rle.of_mask(mask, box.top, box.left))
-    assert np.array_equal(pixels.contains(first, np.mgrid[box.slices].transpose(1, 2, 0)), a)
+    assert np.array_equal(rle.contains(first, np.mgrid[box.slices].transpose(1, 2, 0)), a)
 
 
 def test_depth_is_near_the_exact_distance():
     mask = np.random.default_rng(0).random((90, 70)) > 0.002
-    assert masks.depth(mask) == pytest.approx(ndimage.distance_transform_edt(mask), rel=0.03)
+    assert distance.depth(mask) == pytest.approx(ndimage.distance_transform_edt(mask), rel=0.03)
 
 
 def test_a_change_is_applied_to_a_window():

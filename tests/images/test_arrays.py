@@ -11,10 +11,10 @@ from support.nuclei import nuclei_field
 from support.slides import tissue
 
 from napari_cmdnet import score, segment
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.images.image import as_image
 from napari_cmdnet.images.resampling import resample, triangle_taps
-from napari_cmdnet.lazy import Computed
 
 
 def with_alpha(rgb):

@@ -11,10 +11,10 @@ from support.pictures import LOSSLESS, LOSSY, first, ome_zarr, pillow, tiff
 from support.slides import tissue, write_slide
 
 from napari_cmdnet import open_result, score, segment
-from napari_cmdnet.errors import InputError, PixelSizeNeeded
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.images.formats import open_image
-from napari_cmdnet.images.openslide_images import open_with_openslide
+from napari_cmdnet.core.errors import InputError, PixelSizeNeeded
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.images.readers.opening import open_image
+from napari_cmdnet.images.readers.openslide import open_with_openslide
 
 SIZE = ("--pixel-size", 1.24)
 
@@ -62,7 +62,7 @@ def test_a_second_sample_that_is_not_alpha_is_a_channel(tmp_path, rgb):
 def test_a_file_too_large_for_memory_reads_alike(tmp_path, rgb, name, monkeypatch):
     (LOSSLESS | LOSSY)[name](tmp_path / name, rgb)
     whole = open_image(tmp_path / name).levels[0]
-    monkeypatch.setattr("napari_cmdnet.images.tiff.MAX_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr("napari_cmdnet.images.readers.tiff.MAX_BYTES_IN_MEMORY", 0)
     lazy = open_image(tmp_path / name).levels[0]
     assert not isinstance(lazy, np.ndarray)
     np.testing.assert_array_equal(lazy[50:200, 7:90], whole[50:200, 7:90])

@@ -10,9 +10,9 @@ from support import vendors
 from support.slides import tissue
 
 from napari_cmdnet import segment
-from napari_cmdnet.images.formats import open_image
+from napari_cmdnet.core.arrays import Computed
 from napari_cmdnet.images.image import as_image
-from napari_cmdnet.lazy import Computed
+from napari_cmdnet.images.readers.opening import open_image
 
 BETWEEN, ELSEWHERE = (20, 20), (200, 180)
 """Places at which a patch lies outside the sampled blocks."""
@@ -95,7 +95,7 @@ def test_samples_of_bare_glass_do_not_give_away_a_missing_slides_result(tmp_path
 
 
 def test_a_slide_that_was_misread_keeps_its_identity_but_not_its_result(tmp_path):
-    from napari_cmdnet.storage.earlier_identities import reopen
+    from napari_cmdnet.project.earlier_identities import reopen
 
     path = vendors.write_dicom(tmp_path / "a", tissue(2, 2)[:328, :400], pad=True)
     misread = open_image(path).earlier()

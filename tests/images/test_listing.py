@@ -7,9 +7,9 @@ import tifffile
 from support import vendors
 from support.slides import tissue
 
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.images.formats import open_image, stem_of
-from napari_cmdnet.storage.folders import find_images
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.formats.datasets import find_images
+from napari_cmdnet.images.readers.opening import open_image, stem_of
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def test_an_ome_tiff_of_several_files_is_one_image(tmp_path, rgb):
 
 
 def test_slides_that_cannot_be_read_are_named(tmp_path, rgb):
-    from napari_cmdnet.images.listing import slides_among
+    from napari_cmdnet.images.readers.listing import slides_among
 
     for name in ("a.vsi", "b.isyntax", "notes.txt"):
         (tmp_path / name).write_bytes(b"anything")
@@ -80,6 +80,6 @@ def test_slides_that_cannot_be_read_are_named(tmp_path, rgb):
 
 
 def test_without_its_library_a_czi_says_what_to_install(tmp_path, rgb, monkeypatch):
-    monkeypatch.setattr("napari_cmdnet.images.formats.find_spec", lambda name: None)
+    monkeypatch.setattr("napari_cmdnet.images.readers.opening.find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"napari-cmdnet\[czi\]"):
         open_image(vendors.write_czi(tmp_path / "a.czi", [rgb]))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import tifffile
 
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.images.formats import open_image
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.images.readers.opening import open_image
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's record of memory")
 
@@ -39,7 +39,7 @@ def test_a_tiff_of_strips_is_not_kept_in_memory(tmp_path, monkeypatch, sample, o
     pixels = np.tile(sample, (12, 12, 1))[:SIDE, :SIDE]
     tifffile.imwrite(tmp_path / "a.tif", pixels, **options)
     prepare = """
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.images import formats, tiff
 tiff.MAX_BYTES_IN_MEMORY = 0
 level = formats.open_image(Path(sys.argv[1])).plane().levels[0]
@@ -47,7 +47,7 @@ level = formats.open_image(Path(sys.argv[1])).plane().levels[0]
     work = "for tile in Box.of(level.shape).tiles(1000, 2000): level.read(tile).max()"
     assert bytes_taken(prepare, work, tmp_path / "a.tif") < pixels.nbytes / 2
 
-    monkeypatch.setattr("napari_cmdnet.images.tiff.MAX_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr("napari_cmdnet.images.readers.tiff.MAX_BYTES_IN_MEMORY", 0)
     level = open_image(tmp_path / "a.tif").plane().levels[0]
     for box in (Box(5, 7, 1500, 90), Box(1000, 5900, 2100, SIDE)):  # the second reads strips again
         np.testing.assert_array_equal(level.read(box), pixels[box.slices])

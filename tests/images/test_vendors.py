@@ -10,10 +10,10 @@ from support.slides import tissue
 from support.vendors import LOSSLESS, padded, reduced, slide_label
 
 from napari_cmdnet import open_result, score, segment
-from napari_cmdnet.errors import InputError, PixelSizeNeeded
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.images.formats import open_image, stem_of
+from napari_cmdnet.core.errors import InputError, PixelSizeNeeded
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.images.image import as_image
+from napari_cmdnet.images.readers.opening import open_image, stem_of
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.models.model import load_model
 

@@ -5,8 +5,14 @@ from support.nuclei import nuclei_field
 from support.slides import tissue
 
 from napari_cmdnet import Monitor, load_model, open_result, score, segment
-from napari_cmdnet.errors import Cancelled, InputError, ModelError, PixelSizeNeeded, StorageError
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.core.errors import (
+    Cancelled,
+    InputError,
+    ModelError,
+    PixelSizeNeeded,
+    StorageError,
+)
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.inference import engine, predictor
 from napari_cmdnet.inference.preview import Preview
 
@@ -193,5 +199,7 @@ def test_bad_settings_are_named(sample, settings, error, cause):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_the_gpu_agrees_with_the_cpu(field):
-    on_gpu, on_cpu = (segment(field, load_model(), MICRONS, device=d).labels for d in ("cuda", "cpu"))
+    on_gpu, on_cpu = (
+        segment(field, load_model(), MICRONS, device=d).labels for d in ("cuda", "cpu")
+    )
     assert dice(on_gpu, on_cpu) >= 0.99

@@ -6,11 +6,11 @@ from scipy import ndimage
 from skimage.segmentation import watershed
 from support.maps import PLAIN, certain, label_in_tiles, label_whole, random_maps, smooth_noise
 
-from napari_cmdnet.geometry import Box, Grid
-from napari_cmdnet.inference.enlarging import enlarge_labels
-from napari_cmdnet.inference.painting import renumber
+from napari_cmdnet.core.geometry import Box, Grid
+from napari_cmdnet.inference.labeller import renumber
 from napari_cmdnet.inference.tiling import CELL, cells_of, cover
-from napari_cmdnet.storage.result import Maps
+from napari_cmdnet.labels.enlarging import enlarge_labels
+from napari_cmdnet.labels.result import Maps
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -6,8 +6,8 @@ from scipy import ndimage
 from scipy.sparse.csgraph import connected_components
 from support.maps import PLAIN, label_whole, random_maps
 
-from napari_cmdnet.inference.painting import renumber
-from napari_cmdnet.storage.result import Maps
+from napari_cmdnet.inference.labeller import renumber
+from napari_cmdnet.labels.result import Maps
 
 VETTED = PLAIN.changed(vetting=True, min_area=100)
 

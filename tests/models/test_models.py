@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from napari_cmdnet import load_model, segment
-from napari_cmdnet.errors import ModelError
+from napari_cmdnet.core.errors import ModelError
 from napari_cmdnet.models.card import FORMAT_VERSION
 from napari_cmdnet.models.model import bundled_names, save_model
 from napari_cmdnet.networks.frozen import freeze

@@ -6,7 +6,7 @@ import torch
 from support.nuclei import nuclei_field
 
 from napari_cmdnet import fine_tune, load_model, segment
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.models.card import (
     ASCNetLayout,
     CMDNetLayout,
@@ -15,11 +15,11 @@ from napari_cmdnet.models.card import (
     UNetLayout,
 )
 from napari_cmdnet.models.model import build_network, save_model
+from napari_cmdnet.networks.cmdc_network import SharedRateUnit
 from napari_cmdnet.networks.convnext import ConvNeXtBlock
+from napari_cmdnet.networks.export import portable
 from napari_cmdnet.networks.frozen import FusedConvNeXtBlock, freeze
-from napari_cmdnet.networks.host import SharedRateUnit
-from napari_cmdnet.networks.portable import portable
-from napari_cmdnet.training.imitation import Teacher, recording
+from napari_cmdnet.training.distillation import Teacher, recording
 from napari_cmdnet.training.loop import Budget, Group, fit
 from napari_cmdnet.training.loss import segmentation_loss, targets_of
 

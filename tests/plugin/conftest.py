@@ -3,7 +3,7 @@ import threading
 import pytest
 from support.window import wait_for
 
-from napari_cmdnet.plugin.tasks import Task
+from napari_cmdnet.plugin.qt.tasks import Task
 
 
 @pytest.fixture

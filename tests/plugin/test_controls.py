@@ -4,8 +4,8 @@ from qtpy.QtCore import QLocale, QPoint, QPointF, Qt
 from qtpy.QtGui import QWheelEvent
 from qtpy.QtWidgets import QApplication, QLabel
 
-from napari_cmdnet.plugin.controls import Choice, Microns
-from napari_cmdnet.plugin.notices import show_error
+from napari_cmdnet.plugin.qt.controls import Choice, Microns
+from napari_cmdnet.plugin.qt.panel import show_error
 
 
 @pytest.mark.parametrize("locale", ["en_US", "de_DE"])

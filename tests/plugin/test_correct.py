@@ -5,16 +5,16 @@ from support.corrections import discs, painted, picture, result_of
 from support.gestures import drag, press, show_output, show_result
 from support.window import add_sample, canvas_of, click, press_segment, wait_for
 
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections, saved_corrections
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.plugin.correct import catalogue
-from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.plugin.correct import tool_buttons
 from napari_cmdnet.plugin.correct.widget import CorrectWidget
-from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE
-from napari_cmdnet.plugin.tasks import Task
-from napari_cmdnet.plugin.workspace import Workspace
-from napari_cmdnet.storage import journal
+from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.tasks import Task
+from napari_cmdnet.project import journal
 
 SHAPE = 384, 512
 CONTROL, SHIFT = Qt.KeyboardModifier.ControlModifier, Qt.KeyboardModifier.ShiftModifier
@@ -111,7 +111,7 @@ def test_each_tool_by_mouse_then_undo(qtbot, viewer, dock, image):
     click(qtbot, widget.redo_button)
     np.testing.assert_array_equal(layer.data, final)
 
-    click(qtbot, widget.toolbox.buttons[catalogue.SPLIT])
+    click(qtbot, widget.toolbox.buttons[tool_buttons.SPLIT])
     qtbot.keyPress(canvas_of(viewer), Qt.Key.Key_Space)
     drag(qtbot, viewer, (20, 64), (60, 64), (110, 64))
     qtbot.keyRelease(canvas_of(viewer), Qt.Key.Key_Space)

@@ -12,14 +12,14 @@ from support.window import settle, wait_for
 
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import saved_corrections
-from napari_cmdnet.exports import export_labels
-from napari_cmdnet.imports import import_labels
-from napari_cmdnet.plugin.correct import offers
-from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.formats.exports import export_labels
+from napari_cmdnet.formats.imports import import_labels
+from napari_cmdnet.plugin.common.export_panel import ExportPanel
 from napari_cmdnet.plugin.correct.widget import CorrectWidget
-from napari_cmdnet.plugin.export_panel import ExportPanel
-from napari_cmdnet.plugin.importing import get_reader
-from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.plugin.io.importing import get_reader
+from napari_cmdnet.plugin.model import saved_corrections as offers
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.workspace import Workspace
 
 SHAPE = 256, 384
 

@@ -11,19 +11,19 @@ from support.slides import tissue, write_slide
 from support.vendors import write_scn
 from support.window import add_sample, click, press_segment, settle, wait_for
 
-from napari_cmdnet import exports, imports
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.approved import approved_regions
-from napari_cmdnet.exports import FORMATS, export_labels
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.imports import Target, import_labels
-from napari_cmdnet.plugin.correct.sessions import Sessions
-from napari_cmdnet.plugin.export_panel import KINDS, ExportPanel
-from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE
-from napari_cmdnet.plugin.layer_list import add_layers
-from napari_cmdnet.plugin.overlying import covers
-from napari_cmdnet.plugin.readers import read_layers
-from napari_cmdnet.plugin.segment.opener import OpenButton
-from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.formats import exports, imports
+from napari_cmdnet.formats.exports import FORMATS, export_labels
+from napari_cmdnet.formats.imports import Target, import_labels
+from napari_cmdnet.plugin.common.export_panel import KINDS, ExportPanel
+from napari_cmdnet.plugin.io.readers import read_layers
+from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE
+from napari_cmdnet.plugin.model.layer_list import add_layers
+from napari_cmdnet.plugin.model.overlying import covers
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.segment.files import OpenButton
 
 PLUGIN = "napari-cmdnet"
 

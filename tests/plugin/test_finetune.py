@@ -7,11 +7,11 @@ from support.tuning import fields, labelled_folder, untrained_model
 from support.window import click, wait_for
 
 from napari_cmdnet import load_model, segment
-from napari_cmdnet.plugin.finetune.material import ALL, SOME
+from napari_cmdnet.plugin.finetune.training_data import ALL, SOME
 from napari_cmdnet.plugin.finetune.where_next import SUGGESTION
 from napari_cmdnet.plugin.finetune.widget import FineTuneWidget
 from napari_cmdnet.training import adapting
-from napari_cmdnet.training.items import Reading
+from napari_cmdnet.training.datasets import Reading
 
 
 @pytest.fixture

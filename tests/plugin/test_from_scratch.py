@@ -4,7 +4,7 @@ from support.window import click, wait_for
 
 from napari_cmdnet.models.card import ASCNetLayout
 from napari_cmdnet.plugin.finetune.widget import FineTuneWidget
-from napari_cmdnet.training.presets import NETWORKS
+from napari_cmdnet.training.recipes import NETWORKS
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from support.window import add_sample, click, press_segment, wait_for
 
 from napari_cmdnet import load_model, segment
 from napari_cmdnet.plugin.finetune.widget import FineTuneWidget
+from napari_cmdnet.plugin.model.result_layers import LABELS
+from napari_cmdnet.plugin.qt.tasks import Task
 from napari_cmdnet.plugin.rates.widget import RateFieldWidget
-from napari_cmdnet.plugin.result_layers import LABELS
 from napari_cmdnet.plugin.segment.widget import SegmentWidget
-from napari_cmdnet.plugin.tasks import Task
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from support.nuclei import nuclei_field
 from support.window import WIDGETS, press_segment, settle
 
 from napari_cmdnet.inference.segmentation import Segmentation
-from napari_cmdnet.plugin.outputs import Output
-from napari_cmdnet.plugin.panel import Panel
-from napari_cmdnet.plugin.tasks import Task
+from napari_cmdnet.plugin.model.outputs import Output
+from napari_cmdnet.plugin.qt.panel import Panel
+from napari_cmdnet.plugin.qt.tasks import Task
 
 
 def alive(*kinds):

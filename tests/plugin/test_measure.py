@@ -10,16 +10,16 @@ from support.corrections import discs, painted, picture, result_of, source_of
 from support.gestures import drag
 from support.window import add_sample, canvas_of, click, on_canvas, press_segment, wait_for
 
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.measuring.measure import measure
-from napari_cmdnet.measuring.measurement import Measurement
-from napari_cmdnet.plugin.layer_list import add_layers
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.formats.region_files import write_regions
+from napari_cmdnet.labels.provenance import NamedRegion
+from napari_cmdnet.measurement.measure import measure
+from napari_cmdnet.measurement.measurement import Measurement
+from napari_cmdnet.plugin.io.readers import read_layers
 from napari_cmdnet.plugin.measure.widget import MeasureWidget
-from napari_cmdnet.plugin.named_regions import NamedRegions
-from napari_cmdnet.plugin.readers import read_layers
-from napari_cmdnet.plugin.tasks import Task
-from napari_cmdnet.storage.notes import NamedRegion
-from napari_cmdnet.storage.region_files import write_regions
+from napari_cmdnet.plugin.model.layer_list import add_layers
+from napari_cmdnet.plugin.model.regions import NamedRegions
+from napari_cmdnet.plugin.qt.tasks import Task
 
 SHAPE = (384, 512)
 MICRONS = {"scale": (0.5, 0.5), "units": ("µm", "µm"), "translate": (100, 40)}

@@ -7,10 +7,10 @@ from napari.components import ViewerModel
 from support.pictures import LOSSLESS, LOSSY, pillow
 from support.slides import tissue
 
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.images.formats import open_image
-from napari_cmdnet.images.tones import read_brightfield
-from napari_cmdnet.plugin.inputs import inputs_of
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.images.bit_depth import read_brightfield
+from napari_cmdnet.images.readers.opening import open_image
+from napari_cmdnet.plugin.model.image_layers import inputs_of
 
 FILES = LOSSLESS | LOSSY
 # napari's own reader cannot open these, or shows them as something other than one picture.

@@ -7,8 +7,8 @@ from support.window import settle
 
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import saved_corrections
-from napari_cmdnet.measuring.measure import measure
-from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.measurement.measure import measure
+from napari_cmdnet.plugin.model.sessions import Sessions
 
 LABELS = discs((256, 384))
 STATED = {"scale": (0.25, 0.25), "units": ("µm", "µm")}

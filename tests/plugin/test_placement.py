@@ -5,7 +5,7 @@ import pytest
 from support.slides import tissue
 from support.window import press_segment, wait_for
 
-from napari_cmdnet.plugin.result_layers import RATE
+from napari_cmdnet.plugin.model.result_layers import RATE
 from napari_cmdnet.plugin.segment.scope import ALL_PLANES, REGIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Non-orthogonal slicing")

@@ -16,13 +16,13 @@ from support.window import add_sample, canvas_of, on_canvas, press_segment, wait
 from napari_cmdnet import load_model
 from napari_cmdnet.inference.job import Settings
 from napari_cmdnet.models.model import save_model
-from napari_cmdnet.plugin.correct.sessions import Sessions
-from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE
-from napari_cmdnet.plugin.layer_list import add_layers
+from napari_cmdnet.plugin.io.readers import read_layers
+from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE
+from napari_cmdnet.plugin.model.layer_list import add_layers
+from napari_cmdnet.plugin.model.result_layers import RATE
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.qt.tasks import Task
 from napari_cmdnet.plugin.rates import widget as module
-from napari_cmdnet.plugin.readers import read_layers
-from napari_cmdnet.plugin.result_layers import RATE
-from napari_cmdnet.plugin.tasks import Task
 
 LEFT, NONE = Qt.MouseButton.LeftButton, Qt.MouseButton.NoButton
 

@@ -8,13 +8,13 @@ from support.corrections import discs, picture
 from support.gestures import show_result
 from support.window import wait_for
 
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.regions import corners_of
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.labels.provenance import NamedRegion
 from napari_cmdnet.plugin.measure.widget import MeasureWidget
-from napari_cmdnet.plugin.named_regions import NamedRegions
-from napari_cmdnet.plugin.tasks import Task
-from napari_cmdnet.storage.notes import NamedRegion
-from napari_cmdnet.storage.prediction import Prediction
+from napari_cmdnet.plugin.model.regions import NamedRegions
+from napari_cmdnet.plugin.qt.tasks import Task
+from napari_cmdnet.project.predictions import Prediction
 
 LABELS = discs((256, 512))
 LEFT = NamedRegion(name="left", vertices=corners_of(Box(0, 0, 256, 128)).tolist())

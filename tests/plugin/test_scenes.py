@@ -11,9 +11,9 @@ from support.slides import tissue, write_slide
 from support.window import press_segment, settle
 
 from napari_cmdnet import segment
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.images.formats import open_image
-from napari_cmdnet.plugin.inputs import inputs_of
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.images.readers.opening import open_image
+from napari_cmdnet.plugin.model.image_layers import inputs_of
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_a_dicom_slide_opens_once(qtbot, tmp_path, viewer, segment_widget, opene
 
 
 def test_the_whole_glass_opens_too_if_it_was_corrected(tmp_path, opened, project_folder):
-    from napari_cmdnet.images.formats import open_slide
+    from napari_cmdnet.images.readers.opening import open_slide
 
     regions = [(tissue(1, 1), (0, 8)), (tissue(1, 1)[::-1], (40, 300))]
     path = vendors.write_scn(tmp_path / "a.scn", regions, (400, 600))

@@ -16,7 +16,7 @@ from support.window import add_sample, click, press_segment, wait_for
 from napari_cmdnet import score, segment
 from napari_cmdnet.inference.predictor import Predictor
 from napari_cmdnet.plugin.launch import open_window
-from napari_cmdnet.plugin.result_layers import RATE
+from napari_cmdnet.plugin.model.result_layers import RATE
 from napari_cmdnet.plugin.segment.scope import ALL_PLANES, COLOURS, REGIONS, VIEW
 
 MICRONS = {"scale": (1.24, 1.24), "units": "um"}

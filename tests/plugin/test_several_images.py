@@ -6,10 +6,10 @@ from support.gestures import drag, press, show_result
 from support.window import click, settle, wait_for
 
 from napari_cmdnet.editing.corrections import saved_corrections
-from napari_cmdnet.measuring.measure import measure
-from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.measurement.measure import measure
 from napari_cmdnet.plugin.correct.widget import CorrectWidget
 from napari_cmdnet.plugin.measure.widget import MeasureWidget
+from napari_cmdnet.plugin.model.sessions import Sessions
 
 LABELS = discs((256, 384))
 

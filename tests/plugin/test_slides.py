@@ -7,9 +7,9 @@ from support.slides import tissue, write_slide
 from support.window import click, press_segment, wait_for
 
 from napari_cmdnet import score, segment
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.inference.predictor import Predictor
-from napari_cmdnet.plugin.readers import read_layers
+from napari_cmdnet.plugin.io.readers import read_layers
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ from support.corrections import discs, picture
 from support.gestures import drag, press, show_result
 from support.window import add_sample, click, press_segment, wait_for
 
-from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.correct.widget import CorrectWidget
-from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE
 from napari_cmdnet.plugin.measure.widget import MeasureWidget
+from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE
+from napari_cmdnet.plugin.model.sessions import Sessions
 
 SHAPE = 384, 512
 

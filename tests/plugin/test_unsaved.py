@@ -8,13 +8,13 @@ from support.gestures import show_result
 from support.window import canvas_of, wait_for
 
 from napari_cmdnet.editing.corrections import saved_corrections
-from napari_cmdnet.editing.saver import wait_for_saves
-from napari_cmdnet.plugin import qt_parts
-from napari_cmdnet.plugin.correct.sessions import Sessions
-from napari_cmdnet.plugin.named_regions import NamedRegions
-from napari_cmdnet.plugin.workspace import Workspace
-from napari_cmdnet.storage.notes import NamedRegion
-from napari_cmdnet.storage.region_files import read_regions
+from napari_cmdnet.formats.region_files import read_regions
+from napari_cmdnet.labels.provenance import NamedRegion
+from napari_cmdnet.plugin import napari_compat
+from napari_cmdnet.plugin.model.regions import NamedRegions
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.project.autosave import wait_for_saves
 
 SHAPE = 256, 256
 
@@ -39,7 +39,7 @@ def close(viewer, answer):
 
     timer.timeout.connect(reply)
     timer.start(10)
-    window = qt_parts.main_window(viewer)
+    window = napari_compat.main_window(viewer)
     window.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose, False)  # the fixture does that
     is_closed = window.close()
     timer.stop()
@@ -48,8 +48,8 @@ def close(viewer, answer):
 
 
 def test_the_window_and_canvas_are_naparis(viewer):
-    assert qt_parts.main_window(viewer) is viewer.window._qt_window
-    assert qt_parts.canvas_of(qt_parts.main_window(viewer)) is canvas_of(viewer)
+    assert napari_compat.main_window(viewer) is viewer.window._qt_window
+    assert napari_compat.canvas_of(napari_compat.main_window(viewer)) is canvas_of(viewer)
 
 
 def test_an_edit_just_before_closing_is_saved_or_asked_about(qtbot, viewer, workspace, tmp_path):

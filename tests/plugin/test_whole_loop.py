@@ -7,15 +7,15 @@ from qtpy.QtWidgets import QScrollBar, QWidget
 from support.gestures import drag, press
 from support.window import add_sample, click, press_segment, wait_for
 
-from napari_cmdnet.plugin.controls import Fold
-from napari_cmdnet.plugin.correct.sessions import Sessions
 from napari_cmdnet.plugin.correct.widget import CorrectWidget
 from napari_cmdnet.plugin.finetune.widget import FineTuneWidget
 from napari_cmdnet.plugin.measure.widget import MeasureWidget
+from napari_cmdnet.plugin.model.result_layers import RATE
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.qt.controls import Fold
+from napari_cmdnet.plugin.qt.tasks import Task
 from napari_cmdnet.plugin.rates.widget import RateFieldWidget
-from napari_cmdnet.plugin.result_layers import RATE
 from napari_cmdnet.plugin.segment.widget import SegmentWidget
-from napari_cmdnet.plugin.tasks import Task
 
 
 def settle(qtbot, widget):

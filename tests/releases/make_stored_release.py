@@ -18,11 +18,11 @@ from support.slides import tissue
 from support.vendors import write_scn
 
 from napari_cmdnet import export_labels, fine_tune, open_result, segment
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.corrections import Corrections
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.images.formats import open_image
-from napari_cmdnet.storage.notes import NamedRegion
-from napari_cmdnet.storage.region_files import path_in_project, write_regions
+from napari_cmdnet.formats.region_files import path_in_project, write_regions
+from napari_cmdnet.images.readers.opening import open_image
+from napari_cmdnet.labels.provenance import NamedRegion
 
 PIXELS = tissue(1, 1)[110:, 90:250]
 REGION = NamedRegion(name="Mucosa", vertices=[(20, 10), (20, 150), (140, 150), (140, 10)])

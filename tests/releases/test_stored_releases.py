@@ -13,10 +13,10 @@ from napari_cmdnet import export_labels, import_labels, load_model, measure, ope
 from napari_cmdnet.batch import FORMATS
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections
-from napari_cmdnet.images.formats import open_image
-from napari_cmdnet.models.private_names import without_image_names
-from napari_cmdnet.storage.project import Project
-from napari_cmdnet.storage.region_files import path_in_project, read_regions, regions_of
+from napari_cmdnet.formats.region_files import path_in_project, read_regions, regions_of
+from napari_cmdnet.images.readers.opening import open_image
+from napari_cmdnet.models.card import without_image_names
+from napari_cmdnet.project.folder import Project
 
 IMAGES = {"field": "field.png", "slide": "slide.scn"}
 REGION = {(20, 10), (20, 150), (140, 150), (140, 10)}

@@ -5,14 +5,15 @@ from types import SimpleNamespace
 import numpy as np
 from skimage.segmentation import find_boundaries
 
+from napari_cmdnet.core import arrays as pyramid
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.change import Change
-from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.inference.segmentation import Segmentation
+from napari_cmdnet.labels import zarr_store
+from napari_cmdnet.labels.provenance import Provenance
+from napari_cmdnet.labels.result import Maps, ResultArrays
 from napari_cmdnet.models.card import Labelling
-from napari_cmdnet.storage import pyramid, zarr_result
-from napari_cmdnet.storage.provenance import Provenance
-from napari_cmdnet.storage.result import Maps, ResultArrays
 
 PITCH = 128
 LABELLING = Labelling(core_threshold=0.5, contour_threshold=0.5, min_core_area=10, min_area=50)
@@ -71,7 +72,7 @@ def result_of(source, labels, path=None, **details):
     if path is None:
         arrays = fill(ResultArrays(labels.shape, None))
     else:
-        with zarr_result.producing(path, provenance, None) as arrays:
+        with zarr_store.producing(path, provenance, None) as arrays:
             fill(arrays)
     job = SimpleNamespace(source=source, provenance=provenance)
     return Segmentation(provenance.grid, arrays, arrays.count, job)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections, saved_corrections
-from napari_cmdnet.geometry import Box
 from support.corrections import discs, painted, picture, result_of, source_of
 
 SHAPE = 384, 640

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import pytest
 
-from napari_cmdnet.bioimageio_package import can_check
 from napari_cmdnet.cli import main
+from napari_cmdnet.models.bioimageio import can_check
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -7,9 +7,9 @@ from qtpy.QtGui import QMouseEvent
 from qtpy.QtWidgets import QApplication
 
 from napari_cmdnet.inference.job import Job
-from napari_cmdnet.plugin.outputs import Output
-from napari_cmdnet.plugin.result_layers import LABELS, contents
-from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.plugin.model.outputs import Output
+from napari_cmdnet.plugin.model.result_layers import LABELS, contents
+from napari_cmdnet.plugin.model.workspace import Workspace
 from support.corrections import result_of
 from support.window import canvas_of, on_canvas
 

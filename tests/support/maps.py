@@ -3,12 +3,11 @@
 import numpy as np
 from scipy import ndimage
 
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.inference.labeller import Labeller
-from napari_cmdnet.inference.painting import renumber
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.inference.labeller import Labeller, renumber
 from napari_cmdnet.inference.tiling import Area
+from napari_cmdnet.labels.result import Maps, ResultArrays
 from napari_cmdnet.models.card import Labelling
-from napari_cmdnet.storage.result import Maps, ResultArrays
 
 PLAIN = Labelling(core_threshold=0.8, contour_threshold=0.3, min_core_area=5, min_area=20)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.networks.asc import adaptive_conv
 
 

@@ -3,10 +3,9 @@
 import numpy as np
 from scipy import ndimage
 
-from napari_cmdnet import runs as rle
-from napari_cmdnet.editing import pixels
+from napari_cmdnet.core import rle
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.scene import ModelMaps, Scene
-from napari_cmdnet.geometry import Box
 
 SHAPE = 160, 240
 
@@ -80,4 +79,4 @@ def virtual_scene(shape, boxes, reads):
 
 def mask_of_change(change, shape=SHAPE):
     assert change.box & Box.of(shape) == change.box
-    return rle.to_mask(pixels.union(change.runs), Box.of(shape))
+    return rle.to_mask(rle.union(change.runs), Box.of(shape))

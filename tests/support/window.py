@@ -5,12 +5,12 @@ from qtpy.QtCore import QPoint, Qt
 
 from napari_cmdnet.plugin.correct.widget import CorrectWidget
 from napari_cmdnet.plugin.finetune.widget import FineTuneWidget
-from napari_cmdnet.plugin.layer_list import add_layers
+from napari_cmdnet.plugin.io.readers import sample_layers
 from napari_cmdnet.plugin.measure.widget import MeasureWidget
+from napari_cmdnet.plugin.model.layer_list import add_layers
+from napari_cmdnet.plugin.qt.tasks import Task
 from napari_cmdnet.plugin.rates.widget import RateFieldWidget
-from napari_cmdnet.plugin.readers import sample_layers
 from napari_cmdnet.plugin.segment.widget import SegmentWidget
-from napari_cmdnet.plugin.tasks import Task
 
 PATIENCE_MS = 120_000
 WIDGETS = SegmentWidget, CorrectWidget, FineTuneWidget, RateFieldWidget, MeasureWidget

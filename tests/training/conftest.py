@@ -1,7 +1,7 @@
 import pytest
 from support.tuning import fields, untrained_model
 
-from napari_cmdnet.training.finetuning import fine_tune
+from napari_cmdnet.training.fine_tune import fine_tune
 
 
 @pytest.fixture(scope="package")

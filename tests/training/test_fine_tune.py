@@ -11,18 +11,23 @@ from support.nuclei import nuclei_field
 from support.tuning import fields, labelled_folder
 
 from napari_cmdnet import Monitor, load_model, score, segment
+from napari_cmdnet.core.errors import (
+    Cancelled,
+    InputError,
+    PixelSizeNeeded,
+    StorageError,
+    TrainingError,
+)
 from napari_cmdnet.editing import tools
 from napari_cmdnet.editing.corrections import Corrections
-from napari_cmdnet.errors import Cancelled, InputError, PixelSizeNeeded, StorageError, TrainingError
 from napari_cmdnet.images.image import as_image
 from napari_cmdnet.training import adapting, holdout, tuning_run
-from napari_cmdnet.training.annotations import Annotation
 from napari_cmdnet.training.crops import Atlas
-from napari_cmdnet.training.finetuning import fine_tune
-from napari_cmdnet.training.items import Reading, items_of
+from napari_cmdnet.training.datasets import Reading, items_of
+from napari_cmdnet.training.fine_tune import fine_tune
 from napari_cmdnet.training.progress import TrainingMonitor
 from napari_cmdnet.training.recipes import Augmentation
-from napari_cmdnet.training.samples import anchored_sample_of
+from napari_cmdnet.training.samples import Annotation, anchored_sample_of
 
 
 def dice_on_a_new_field(model):

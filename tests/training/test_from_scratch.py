@@ -14,7 +14,7 @@ from support.nuclei import nuclei_field
 from support.tuning import fields, labelled_folder
 
 from napari_cmdnet import load_model, score, segment, train
-from napari_cmdnet.errors import (
+from napari_cmdnet.core.errors import (
     Cancelled,
     InputError,
     ModelError,
@@ -22,15 +22,15 @@ from napari_cmdnet.errors import (
     StorageError,
     TrainingError,
 )
+from napari_cmdnet.formats.datasets import scoring_pairs
 from napari_cmdnet.models.card import CMDNetLayout, DeepLabLayout, Standardised
 from napari_cmdnet.models.model import build_network, bundled_names
-from napari_cmdnet.storage.splits import scoring_pairs
 from napari_cmdnet.training import lessons
-from napari_cmdnet.training.blemishes import blanked, spoilt
+from napari_cmdnet.training.augment import blanked, spoilt
 from napari_cmdnet.training.crops import Atlas, Batch
+from napari_cmdnet.training.datasets import Item
 from napari_cmdnet.training.destination import Destination
-from napari_cmdnet.training.imitation import Teacher, recording
-from napari_cmdnet.training.items import Item
+from napari_cmdnet.training.distillation import Teacher, recording
 from napari_cmdnet.training.pretrained import load_encoder
 from napari_cmdnet.training.progress import TrainingMonitor
 from napari_cmdnet.training.recipe_files import read_recipe

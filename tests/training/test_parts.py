@@ -6,19 +6,18 @@ import pytest
 import torch
 from support.corrections import discs, picture, source_of
 
-from napari_cmdnet.errors import TrainingError
+from napari_cmdnet.core.errors import TrainingError
 from napari_cmdnet.models.card import Native
 from napari_cmdnet.models.model import load_model
 from napari_cmdnet.networks.ascnet import ASCNet
 from napari_cmdnet.training import holdout
-from napari_cmdnet.training.annotations import Annotation, with_rim
-from napari_cmdnet.training.colours import recoloured
+from napari_cmdnet.training.augment import recoloured
 from napari_cmdnet.training.crops import Atlas
 from napari_cmdnet.training.folding import folded, unfold
 from napari_cmdnet.training.loop import Budget, Group, fit
 from napari_cmdnet.training.loss import segmentation_loss, targets_of
 from napari_cmdnet.training.recipes import Augmentation
-from napari_cmdnet.training.samples import Sample, sample_of
+from napari_cmdnet.training.samples import Annotation, Sample, sample_of, with_rim
 
 CPU = torch.device("cpu")
 

@@ -7,8 +7,8 @@ import pytest
 from support.nuclei import nuclei_field
 
 from napari_cmdnet import score, segment, train
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Grid
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Grid
 from napari_cmdnet.inference import engine
 from napari_cmdnet.training.pseudo_labels import Verdict, correct, read_corrections
 

@@ -4,10 +4,10 @@ from support.corrections import result_of
 from support.tuning import fields, labelled_folder
 
 from napari_cmdnet import load_model
+from napari_cmdnet.core.errors import PixelSizeNeeded
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections
-from napari_cmdnet.errors import PixelSizeNeeded
-from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.training.suggesting import Candidate, Place, choose, suggest
 

@@ -11,14 +11,12 @@ import napari_cmdnet
 from napari_cmdnet.cli.evaluate import evaluate
 from napari_cmdnet.cli.finetune import finetune
 from napari_cmdnet.cli.measure import measure
-from napari_cmdnet.cli.models import models
-from napari_cmdnet.cli.package import package
+from napari_cmdnet.cli.models import models, package
 from napari_cmdnet.cli.segment import segment
-from napari_cmdnet.cli.streams import escape_what_cannot_be_encoded
+from napari_cmdnet.cli.terminal import Command, escape_what_cannot_be_encoded
 from napari_cmdnet.cli.train import train
-from napari_cmdnet.cli.usage import Command
 from napari_cmdnet.cli.view import view
-from napari_cmdnet.errors import CmdnetError, reporting_memory
+from napari_cmdnet.core.errors import CmdnetError, reporting_memory
 
 COMMANDS = (view, segment, evaluate, finetune, train, measure, models, package)
 

@@ -6,9 +6,8 @@ from typing import Annotated
 from typer import Argument
 
 from napari_cmdnet.cli import options
-from napari_cmdnet.cli.progress import progress_bar
-from napari_cmdnet.cli.streams import plain
-from napari_cmdnet.wording import counted
+from napari_cmdnet.cli.terminal import plain, progress_bar
+from napari_cmdnet.core.text import counted
 
 
 def evaluate(
@@ -24,7 +23,7 @@ def evaluate(
     as_json: options.AsJson = False,
 ) -> None:
     """Score a model on annotated images."""
-    from napari_cmdnet import evaluation
+    from napari_cmdnet.evaluation import evaluate as evaluation
 
     settings = {"device": device, "tta": tta, "precision": precision, "channel": channel}
     with progress_bar("Evaluating") as monitor:

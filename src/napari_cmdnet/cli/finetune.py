@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from napari_cmdnet.cli import options
-from napari_cmdnet.cli.progress import progress_bar
+from napari_cmdnet.cli.terminal import progress_bar
 
 
 def finetune(
@@ -37,7 +37,7 @@ def finetune(
     as_json: options.AsJson = False,
 ) -> None:
     """Fine-tune a model on corrections or annotated images. Ctrl+C stops and keeps the best."""
-    from napari_cmdnet.training.finetuning import fine_tune
+    from napari_cmdnet.training.fine_tune import fine_tune
     from napari_cmdnet.training.progress import Progress, TrainingMonitor
 
     monitor = TrainingMonitor()

@@ -4,8 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from napari_cmdnet.cli.progress import progress_bar
-from napari_cmdnet.cli.streams import plain
+from napari_cmdnet.cli.terminal import plain, progress_bar
 
 
 def measure(
@@ -45,10 +44,10 @@ def measure(
     ] = False,
 ) -> None:
     """Write tables of glands and images, and a quality page."""
+    from napari_cmdnet.formats.sample_sheet import read_manifest
     from napari_cmdnet.images.pixel_size import given
-    from napari_cmdnet.measuring.cohort import Cohort
-    from napari_cmdnet.measuring.report import write_report
-    from napari_cmdnet.storage.manifest import read_manifest
+    from napari_cmdnet.measurement.cohort import Cohort
+    from napari_cmdnet.measurement.report import write_report
 
     size = None if pixel_size is None else given(pixel_size)
     sheet = read_manifest(manifest) if manifest else None

@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from napari_cmdnet.cli import options
-from napari_cmdnet.cli.progress import progress_bar
-from napari_cmdnet.cli.streams import plain
+from napari_cmdnet.cli.terminal import plain, progress_bar
 
 
 def segment(
@@ -52,12 +51,12 @@ def segment(
 ) -> None:
     """Segment images and slides. What is already done is skipped, and stopped runs resume."""
     from napari_cmdnet import batch
-    from napari_cmdnet.cluster import run_on_cluster
+    from napari_cmdnet.batch.cluster import run_on_cluster
+    from napari_cmdnet.formats.datasets import list_images
+    from napari_cmdnet.formats.sample_sheet import read_manifest
     from napari_cmdnet.images.pixel_size import given
     from napari_cmdnet.inference.job import Settings
     from napari_cmdnet.models.model import load_model
-    from napari_cmdnet.storage.folders import list_images
-    from napari_cmdnet.storage.manifest import read_manifest
 
     loaded = load_model(model)
     if device != "auto" and not scheduler:  # one message, and not one for each file

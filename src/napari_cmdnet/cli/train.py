@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from napari_cmdnet.cli import options
-from napari_cmdnet.cli.progress import progress_bar
+from napari_cmdnet.cli.terminal import progress_bar
 
 
 def train(
@@ -29,7 +29,7 @@ def train(
     as_json: options.AsJson = False,
 ) -> None:
     """Train a new model by a recipe. Ctrl+C pauses it, and the same command goes on."""
-    from napari_cmdnet.training import scratch
+    from napari_cmdnet.training import train as scratch
     from napari_cmdnet.training.progress import Progress, TrainingMonitor
 
     monitor, tenths = TrainingMonitor(), {0}

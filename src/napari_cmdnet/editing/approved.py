@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.editing import known as knowledge
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.editing import supervision_mask as knowledge
 from napari_cmdnet.editing.corrections import saved_corrections
 from napari_cmdnet.editing.state import State
-from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.storage.imported_slides import outlined_in
-from napari_cmdnet.storage.pixel_store import REMEDY, PixelStore
-from napari_cmdnet.storage.project import Project, Subject
+from napari_cmdnet.project.folder import Project, Subject
+from napari_cmdnet.project.imported_slides import outlined_in
+from napari_cmdnet.project.training_pixels import REMEDY, PixelStore
 
 _log = logging.getLogger(__name__)
 _GAP_MARGIN = 32

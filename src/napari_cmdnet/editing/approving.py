@@ -4,13 +4,13 @@ import numpy as np
 import shapely
 from numpy.typing import ArrayLike
 
-from napari_cmdnet.editing import outlines
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.editing import regions as outlines
 from napari_cmdnet.editing.change import NothingChanged
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.editing.regions import corners_of
 from napari_cmdnet.editing.review import Doubt
 from napari_cmdnet.editing.state import State
-from napari_cmdnet.geometry import Box
 
 
 def toggle_at(corrections: Corrections, point: ArrayLike) -> None:

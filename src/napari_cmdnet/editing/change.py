@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet import runs as rle
-from napari_cmdnet.editing import pixels
+from napari_cmdnet.core import rle
+from napari_cmdnet.core.errors import CmdnetError
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.rle import ROW, START, STOP, Runs
 from napari_cmdnet.editing.scene import runs_between
-from napari_cmdnet.errors import CmdnetError
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.runs import ROW, START, STOP, Runs
 
 
 class NothingChanged(CmdnetError):
@@ -54,13 +53,13 @@ class Change:
     @cached_property
     def boxes(self) -> list[Box]:
         """Compact ones, which together hold it."""
-        if self.box.area <= pixels.COMPACT:
+        if self.box.area <= rle.COMPACT:
             return [self.box]
-        return [rle.bounds(part) for part in pixels.clusters(self.runs)]
+        return [rle.bounds(part) for part in rle.clusters(self.runs)]
 
     @property
     def area(self) -> int:
-        return pixels.area(self.runs)
+        return rle.area(self.runs)
 
     @cached_property
     def touched(self) -> set[int]:

@@ -17,30 +17,22 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from psygnal import Signal
 
-from napari_cmdnet.editing.adoption import Adoption, plan_adoption, prediction_of
+from napari_cmdnet.core.errors import InputError, StorageError
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.change import Change, NothingChanged
-from napari_cmdnet.editing.copier import Copier
 from napari_cmdnet.editing.entries import Entry, Gland, Region, Step
 from napari_cmdnet.editing.history import Changed, History
-from napari_cmdnet.editing.logbook import InUse, Logbook
+from napari_cmdnet.editing.journal_writer import Copier, InUse, Logbook
+from napari_cmdnet.editing.merge_prediction import Adoption, plan_adoption, prediction_of
 from napari_cmdnet.editing.painting import storable
 from napari_cmdnet.editing.regions import region_to_approve
-from napari_cmdnet.editing.saver import wait_for_saves
 from napari_cmdnet.editing.subjects import subject_of
-from napari_cmdnet.errors import InputError, StorageError
-from napari_cmdnet.geometry import Box
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.segmentation import Segmentation
-from napari_cmdnet.storage.prediction import Prediction, run_folder
-from napari_cmdnet.storage.project import (
-    JOURNAL,
-    SUBJECT,
-    Project,
-    Subject,
-    last_saved,
-    read_record,
-)
+from napari_cmdnet.project.autosave import wait_for_saves
+from napari_cmdnet.project.folder import JOURNAL, SUBJECT, Project, Subject, last_saved, read_record
+from napari_cmdnet.project.predictions import Prediction, run_folder
 
 Where = str | Path | Project | None
 

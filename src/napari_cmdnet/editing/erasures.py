@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet import runs as rle
-from napari_cmdnet.editing import outlines, pixels
+from napari_cmdnet.core import rle
+from napari_cmdnet.core.geometry import Box, Shape
+from napari_cmdnet.core.rle import Runs
+from napari_cmdnet.editing import regions
 from napari_cmdnet.editing.overlay import paint
-from napari_cmdnet.geometry import Box, Shape
-from napari_cmdnet.runs import Runs
 
 
 class Erasure(NamedTuple):
@@ -32,7 +32,7 @@ class Erasures:
         return len(self._all)
 
     def add(self, shape: Shape, runs: Runs) -> None:
-        self._all += [Erasure(shape, rle.bounds(part), part) for part in pixels.clusters(runs)]
+        self._all += [Erasure(shape, rle.bounds(part), part) for part in rle.clusters(runs)]
 
     def keep_first(self, count: int) -> None:
         del self._all[count:]
@@ -58,14 +58,14 @@ class Erasures:
             if own == shape:
                 paint(erased, box, runs, np.ones(len(runs), np.uint32))
             elif (part := Box(*edges[:, number].tolist()) & box).area:
-                erased[part.within(box)] |= outlines.resampled(
+                erased[part.within(box)] |= regions.resampled(
                     partial(_ones, runs), own, shape, part
                 )
         return erased > 0
 
     def _edges(self, shape: Shape) -> NDArray[np.int64]:
         edges = self._boxes.get(shape, np.empty((4, 0), np.int64))
-        if new := [outlines.rescaled(e.box, e.shape, shape) for e in self._all[edges.shape[1] :]]:
+        if new := [regions.rescaled(e.box, e.shape, shape) for e in self._all[edges.shape[1] :]]:
             edges = self._boxes[shape] = np.ascontiguousarray(np.hstack((edges, np.transpose(new))))
         return edges
 

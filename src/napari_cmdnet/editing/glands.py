@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from napari_cmdnet import runs as rle
-from napari_cmdnet.editing import pixels
+from napari_cmdnet.core import rle
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.rle import ROW, START, Runs
 from napari_cmdnet.editing.change import Change, NothingChanged
 from napari_cmdnet.editing.scene import Scene, runs_between
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.runs import ROW, START, Runs
 
 MAX_WINDOW = 1 << 26
 """Pixels of the largest box that a tool holds in memory at once."""
@@ -34,7 +33,7 @@ def labels_under(scene: Scene, runs: Runs) -> tuple[Runs, NDArray[Any], NDArray[
 
     Also each piece's label, and the run that it comes from.
     """
-    found = [(pixels.NONE, np.empty(0, label_type(scene)), np.empty(0, np.intp))]
+    found = [(rle.NONE, np.empty(0, label_type(scene)), np.empty(0, np.intp))]
     for strip in _strips(runs[:, ROW]):
         box = rle.bounds(runs[strip]) & scene.box
         if box.area:
@@ -42,7 +41,7 @@ def labels_under(scene: Scene, runs: Runs) -> tuple[Runs, NDArray[Any], NDArray[
             begins = np.ones(box.shape, bool)
             np.not_equal(labels[:, 1:], labels[:, :-1], out=begins[:, 1:])
             present = runs_between(begins)
-            pieces, own, other = pixels.shared(runs[strip], rle.moved(present, box.top, box.left))
+            pieces, own, other = rle.shared(runs[strip], rle.moved(present, box.top, box.left))
             found.append((pieces, labels[present[other, ROW], present[other, START]], strip[own]))
     pieces, names, sources = (np.concatenate(part) for part in zip(*found, strict=True))
     return pieces, names, sources
@@ -53,7 +52,7 @@ def gland_of(scene: Scene, label: int) -> Runs:
     if scene.pixels:
         return scene.pixels(label)
     box = scene.bounds(label)
-    runs, names, _ = labels_under(scene, pixels.of_box(box) if box else pixels.NONE)
+    runs, names, _ = labels_under(scene, rle.of_box(box) if box else rle.NONE)
     return runs[names == label]
 
 
@@ -97,11 +96,11 @@ def painted(scene: Scene, layers: list[tuple[Runs, ArrayLike]], nothing: str) ->
     `nothing` is what the user is told if no pixel changes.
     """
     kind = label_type(scene)
-    runs = np.concatenate([pixels.NONE, *(runs for runs, _ in layers)])
+    runs = np.concatenate([rle.NONE, *(runs for runs, _ in layers)])
     labels = np.concatenate(
         [np.empty(0, kind), *(np.full(len(runs), label, kind) for runs, label in layers)]
     )
-    order = pixels.raster_order(runs)
+    order = rle.raster_order(runs)
     pieces, before, sources = labels_under(scene, runs[order])
     after = labels[order][sources]
     differ = before != after

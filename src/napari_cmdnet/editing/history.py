@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from napari_cmdnet import runs as rle
-from napari_cmdnet.editing import outlines, pixels
+from napari_cmdnet.core import rle
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.editing import regions as outlines
 from napari_cmdnet.editing.change import Change
 from napari_cmdnet.editing.entries import UNREVIEWED, Entry, Gland, Step
 from napari_cmdnet.editing.state import State
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.storage.prediction import Prediction
-from napari_cmdnet.storage.project import Subject
+from napari_cmdnet.project.folder import Subject
+from napari_cmdnet.project.predictions import Prediction
 
 
 class Changed(NamedTuple):
@@ -112,7 +112,7 @@ class History(State):
         merged = set().union(*(others for label, others in givers.items() if label))
         glands = {}
         for label in change.touched:
-            if label in givers or pixels.area(self.overlay.pixels_of(label)) > lost[label]:
+            if label in givers or rle.area(self.overlay.pixels_of(label)) > lost[label]:
                 classes = (self.gland(n).category for n in (label, *sorted(givers.get(label, ()))))
                 category, approved = next(filter(None, classes), ""), self.gland(label).approved
                 glands[label] = Gland(approved=approved, corrected=True, category=category)

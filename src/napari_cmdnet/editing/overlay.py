@@ -1,5 +1,6 @@
-"""A prediction with changes laid over it, as a pyramid whose chunks are made when they are read."""
+"""A prediction's labels with changes laid over them, and its maps with those of later runs."""
 
+import copy
 import threading
 from collections import OrderedDict
 from itertools import product
@@ -9,15 +10,14 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from napari_cmdnet import runs as rle
-from napari_cmdnet.editing import pixels
+from napari_cmdnet.core import rle
+from napari_cmdnet.core.arrays import CHUNK, ChunkedArray, Pyramid, cell_of, level_shapes
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.label_index import note_boxes
+from napari_cmdnet.core.rle import ROW, START, STOP, Runs
 from napari_cmdnet.editing.change import Change
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.runs import ROW, START, STOP, Runs
-from napari_cmdnet.storage.chunked import CHUNK, ChunkedArray, cell_of
-from napari_cmdnet.storage.label_index import note_boxes
-from napari_cmdnet.storage.prediction import Prediction
-from napari_cmdnet.storage.pyramid import Pyramid, level_shapes
+from napari_cmdnet.labels.result import ResultArrays
+from napari_cmdnet.project.predictions import Prediction
 
 _CACHED_CHUNKS = 128
 Key = tuple[int, int]
@@ -102,12 +102,12 @@ class Overlay:
 
     def pixels_of(self, label: int) -> Runs:
         """Every pixel of a label. Only the chunks that may hold it are read."""
-        parts, box = [pixels.NONE], self.extent(label) or Box(0, 0, 0, 0)
+        parts, box = [rle.NONE], self.extent(label) or Box(0, 0, 0, 0)
         for cell in self.levels[0].cells(box):
             key, part = self.levels[0].key(cell), cell & box
-            if box.area <= pixels.COMPACT or self._may_hold(key, label):
+            if box.area <= rle.COMPACT or self._may_hold(key, label):
                 parts.append(rle.of_mask(self.chunk(0, key)[part.within(cell)] == label, *part[:2]))
-        return pixels.union(*parts)
+        return rle.union(*parts)
 
     def bounds(self, label: int) -> Box | None:
         """The smallest box that holds a label, or None if it has no pixel."""
@@ -119,9 +119,9 @@ class Overlay:
     def surroundings(self, label: int) -> list[Box]:
         """Compact boxes that hold a label, if it has pixels, and little else."""
         box = self.extent(label)
-        if box is None or box.area <= pixels.COMPACT:
+        if box is None or box.area <= rle.COMPACT:
             return [box] if box else []
-        return [rle.bounds(part) for part in pixels.clusters(self.pixels_of(label))]
+        return [rle.bounds(part) for part in rle.clusters(self.pixels_of(label))]
 
     def warm_up(self) -> None:
         """Load the kernels, and the prediction."""
@@ -197,3 +197,40 @@ class _Level:
 
     def __setitem__(self, key: Key, chunk: NDArray[Any], /) -> None:
         raise TypeError("Corrected labels are changed through Corrections.apply.")
+
+
+def layered(runs: list[ResultArrays]) -> ResultArrays | None:
+    """Runs on another grid than the first are left out. With several, there is only level 0."""
+    alike = [run for run in runs if run.shape == runs[0].shape]
+    if len(alike) < 2:
+        return alike[0] if alike else None
+    arrays = copy.copy(alike[0])
+    arrays.done = [box for run in alike for box in run.done]
+    arrays.object = [_plane([(run.object[0], run.done) for run in alike], 1)]
+    arrays.contour = [_plane([(run.contour[0], run.done) for run in alike], 1)]
+    if stride := arrays.rate_stride:
+        rates = [(r.rate[0], r.done) for r in alike if r.rate and r.rate_stride == stride]
+        arrays.rate = [_plane(rates, stride)]
+    return arrays
+
+
+def _plane(layers: list[tuple[ChunkedArray, list[Box]]], stride: int) -> ChunkedArray:
+    first = layers[0][0]
+    return ChunkedArray(first.box.shape, first.dtype, CHUNK, _Layers(layers, stride))
+
+
+class _Layers:
+    def __init__(self, layers: list[tuple[ChunkedArray, list[Box]]], stride: int) -> None:
+        self._base = layers[0][0]
+        self._later = [(plane, box.coarser(stride)) for plane, done in layers[1:] for box in done]
+
+    def get(self, key: tuple[int, int], /) -> NDArray[Any]:
+        cell = cell_of(key)
+        chunk = self._base.read(cell)
+        for plane, box in self._later:
+            if (part := box & cell).area:
+                chunk[part.within(cell)] = plane.read(part)
+        return chunk
+
+    def __setitem__(self, key: tuple[int, int], chunk: NDArray[Any], /) -> None:
+        raise TypeError("A prediction's maps never change.")

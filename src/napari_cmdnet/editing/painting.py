@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_cmdnet.core.arrays import ChunkedArray
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.tiles import checked_labels
 from napari_cmdnet.editing.change import Change
 from napari_cmdnet.editing.overlay import paint
 from napari_cmdnet.editing.state import State
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.storage.chunked import ChunkedArray
-from napari_cmdnet.storage.label_images import checked_labels
 
 _STRIP = 512
 _HIGHEST = 2**32 - 1

@@ -8,18 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet import runs as rle
-from napari_cmdnet.editing import doubts, glands, pixels, signs
+from napari_cmdnet.core import rle
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.label_index import note_boxes
+from napari_cmdnet.core.progress import Monitor, core_count
+from napari_cmdnet.core.rle import ROW, START
+from napari_cmdnet.editing import glands, review_features, review_scores
 from napari_cmdnet.editing.change import Change
-from napari_cmdnet.editing.doubts import Doubt
-from napari_cmdnet.editing.gland_kernels import RIM
+from napari_cmdnet.editing.review_features import Patch
+from napari_cmdnet.editing.review_kernels import RIM
+from napari_cmdnet.editing.review_scores import Doubt
 from napari_cmdnet.editing.scene import Scene, runs_of
-from napari_cmdnet.editing.signs import Patch
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.runs import ROW, START
-from napari_cmdnet.storage.label_index import note_boxes
-from napari_cmdnet.threads import core_count
 
 _TILE, _CELL, _MARGIN = 1024, 128, 64
 """In lattice pixels. A miss belongs to the cell of its peak, and is seen with a margin round it."""
@@ -65,9 +64,9 @@ class ReviewQueue:
 
     def rescore(self, scene: Scene, *changes: Change) -> None:
         """Follow edits, or their undoing, which `scene` already shows. Reads only near them."""
-        changed = pixels.union(pixels.NONE, *(change.runs for change in changes))
+        changed = rle.union(rle.NONE, *(change.runs for change in changes))
         stride = lattice_stride(scene)
-        neighbours = glands.labels_under(scene, pixels.grown(changed, RIM * stride))[1]
+        neighbours = glands.labels_under(scene, rle.grown(changed, RIM * stride))[1]
         labels = {*glands.distinct(neighbours)}.union(*(change.touched for change in changes))
         pieces = {label: glands.gland_of(scene, label) for label in labels}
         boxes = {label: rle.bounds(runs) for label, runs in pieces.items() if len(runs)}
@@ -92,7 +91,7 @@ class ReviewQueue:
         for entry in self._entries:
             label, score, (row, column), box, reason = entry.item()
             place = int(row), int(column)
-            yield Doubt(label, score, place, Box(*box.tolist()), doubts.REASONS[reason])
+            yield Doubt(label, score, place, Box(*box.tolist()), review_scores.REASONS[reason])
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -104,7 +103,7 @@ def lattice_stride(scene: Scene) -> int:
 
 def _packed(scene: Scene, found: Iterable[Doubt]) -> NDArray[Any]:
     label = "u8" if glands.label_type(scene) == np.uint64 else "i8"
-    rows = [(*doubt[:4], doubts.REASONS.index(doubt.reason)) for doubt in found]
+    rows = [(*doubt[:4], review_scores.REASONS.index(doubt.reason)) for doubt in found]
     return np.array(rows, np.dtype([("label", label), *_FIELDS]))
 
 
@@ -164,17 +163,23 @@ def _scored(
 def _glands(
     scene: Scene, patch: Patch, boxes: dict[int, Box], windows: NDArray[np.int64]
 ) -> Iterator[Doubt]:
-    seen, places = signs.signs_of(patch, list(boxes), windows)
-    scored = zip(*doubts.of_glands(seen, scene.maps is not None), places.tolist(), strict=True)
+    seen, places = review_features.signs_of(patch, list(boxes), windows)
+    scored = zip(
+        *review_scores.of_glands(seen, scene.maps is not None), places.tolist(), strict=True
+    )
     for (label, box), (score, reason, (row, column)) in zip(boxes.items(), scored, strict=True):
         if row >= 0:
             yield Doubt(label, score, (row, column), box, reason)
         elif len(runs := glands.gland_of(scene, label)):  # a speck between the lattice's pixels
-            yield Doubt(label, 1, (int(runs[0, ROW]), int(runs[0, START])), box, doubts.FALSE)
+            yield Doubt(
+                label, 1, (int(runs[0, ROW]), int(runs[0, START])), box, review_scores.FALSE
+            )
 
 
 def _misses(scene: Scene, patch: Patch, cell: Box) -> Iterator[Doubt]:
-    for seen, (row, column), box in signs.miss_signs(scene, patch):
+    for seen, (row, column), box in review_features.miss_signs(scene, patch):
         spot = Box(row, column, row + 1, column + 1)
-        if (spot & cell.finer(patch.stride)).area and (score := doubts.of_miss(seen)) > _LEAST_MISS:
-            yield Doubt(0, score, (row, column), box & scene.box, doubts.MISSED)
+        if (spot & cell.finer(patch.stride)).area and (
+            score := review_scores.of_miss(seen)
+        ) > _LEAST_MISS:
+            yield Doubt(0, score, (row, column), box & scene.box, review_scores.MISSED)

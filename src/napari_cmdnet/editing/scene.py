@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet import runs as rle
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box, Grid, Shape
-from napari_cmdnet.inference.enlarging import enlarge_labels, enlarge_map
-from napari_cmdnet.runs import Runs
-from napari_cmdnet.storage.result import CERTAIN, ResultArrays
+from napari_cmdnet.core import rle
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box, Grid, Shape
+from napari_cmdnet.core.rle import Runs
+from napari_cmdnet.labels.enlarging import enlarge_labels, enlarge_map
+from napari_cmdnet.labels.result import CERTAIN, ResultArrays
 
 ReadMap = Callable[[Box], NDArray[np.uint8]]
 

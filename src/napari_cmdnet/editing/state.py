@@ -7,19 +7,19 @@ import numpy as np
 import shapely
 from numpy.typing import ArrayLike, NDArray
 
-from napari_cmdnet.editing import outlines
+from napari_cmdnet.core.arrays import Pyramid
+from napari_cmdnet.core.geometry import Box, Grid
+from napari_cmdnet.core.text import counted
+from napari_cmdnet.editing import regions
 from napari_cmdnet.editing.entries import UNREVIEWED, Entry, Gland, Region
 from napari_cmdnet.editing.erasures import Erasures
-from napari_cmdnet.editing.layered_maps import layered
-from napari_cmdnet.editing.overlay import Overlay
+from napari_cmdnet.editing.overlay import Overlay, layered
 from napari_cmdnet.editing.scene import ModelMaps, Scene
-from napari_cmdnet.geometry import Box, Grid
-from napari_cmdnet.storage.prediction import Prediction
-from napari_cmdnet.storage.project import Subject
-from napari_cmdnet.storage.provenance import Provenance
-from napari_cmdnet.storage.pyramid import Pyramid
-from napari_cmdnet.storage.result import ResultArrays
-from napari_cmdnet.wording import counted
+from napari_cmdnet.labels.label_set import LabelSet, recorded_bounds
+from napari_cmdnet.labels.provenance import Provenance
+from napari_cmdnet.labels.result import ResultArrays
+from napari_cmdnet.project.folder import Subject
+from napari_cmdnet.project.predictions import Prediction
 
 
 class State:
@@ -54,6 +54,18 @@ class State:
     def grid(self) -> Grid:
         """`grid.shape` is the labels' shape: the image's or, on a slide, the model's."""
         return self.predictions[0].grid
+
+    def label_set(self) -> LabelSet:
+        """Return the corrected labels with all that a file should say of them."""
+        return LabelSet(
+            self.labels[0] if self.is_slide else self.labels[0][...],
+            self.grid.image_shape,
+            self.subject.pixel_size,
+            self.provenance,
+            corrected=bool(self.revision) or self.provenance is None,
+            classes={n: gland.category for n, gland in self.glands.items() if gland.category},
+            bounds=recorded_bounds(self.provenance) if self.provenance else None,
+        )
 
     @property
     def is_slide(self) -> bool:
@@ -100,7 +112,7 @@ class State:
         """The approved regions as one shapely geometry of (row, column) pixel edges."""
         key = self.regions, self.grid
         if self._outline[0] != key:
-            self._outline = key, outlines.outline_of((r.vertices for r in self.regions), self.grid)
+            self._outline = key, regions.outline_of((r.vertices for r in self.regions), self.grid)
         return self._outline[1]
 
     def in_approved_region(self, points: ArrayLike) -> NDArray[np.bool_]:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.core.errors import InputError
 
 Points = NDArray[np.float64]
 

@@ -2,10 +2,10 @@
 
 import hashlib
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.storage.prediction import Prediction
-from napari_cmdnet.storage.project import Subject
+from napari_cmdnet.project.folder import Subject
+from napari_cmdnet.project.predictions import Prediction
 
 
 def kind_of(objects: str) -> str:

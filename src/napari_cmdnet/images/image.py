@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box, Shape
-from napari_cmdnet.images.channels import are_stains
+from napari_cmdnet.core.arrays import LazyArray, box_of
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.images.readers.channels import are_stains
 from napari_cmdnet.images.source import ImageSource, Level
 
 MAX_PIXELS_IN_MEMORY = 1 << 28
@@ -23,6 +25,10 @@ MAX_BYTES_IN_MEMORY = 4 << 30
 """A larger file is read piece by piece."""
 MAX_PLANES = 100_000
 _MOST_CHANNELS_LAST = 8
+
+# A viewer loads its coarsest level whole, so a slide that has none this small gets more.
+_LARGEST_OVERVIEW = 8192
+_READ_SIDE = 4096
 
 
 class Header(NamedTuple):
@@ -168,7 +174,7 @@ def as_image(
 ) -> Image:
     """Describe a file, an array of any library, or a list of arrays that form a pyramid."""
     if isinstance(image, str | os.PathLike):
-        from napari_cmdnet.images.formats import open_image
+        from napari_cmdnet.images.readers.opening import open_image
 
         image = open_image(Path(image), scene)
     elif not isinstance(image, Image):
@@ -187,7 +193,7 @@ def _levels_of(image: Any) -> list[Any]:
     if not levels or not all(hasattr(level, "shape") for level in levels):
         if not hasattr(image, "getbands"):
             raise InputError(f"Expected an image array or a path, not {type(image).__name__}.")
-        from napari_cmdnet.images.pictures import in_rgb
+        from napari_cmdnet.images.readers.pillow import in_rgb
 
         levels = [in_rgb(image)]
     if hasattr(levels[0], "detach"):  # torch tensors do not have NumPy's dtypes
@@ -222,3 +228,51 @@ def _is_alpha(array: Any) -> bool:
     """Whether the last of four planes is opaque or a mask, which no picture of tissue is."""
     corner = np.asarray(array[(*[0] * (len(array.shape) - 3), 3, slice(1024), slice(1024))])
     return bool(corner.any()) and bool(((corner == 0) | (corner == corner.max())).all())
+
+
+def displayed_levels(image: Image, channel: int | None) -> tuple[list[Any], bool]:
+    """The levels, and whether their last axis is colour. Planes of length one are left out."""
+    image = replace(image, channel=channel)
+    levels: list[Any] = [_Displayed(image, level, 1) for level in range(len(image.levels))]
+    is_rgb = levels[0].is_rgb
+    if not image.is_slide:
+        is_huge_stack = levels[0].size * levels[0].dtype.itemsize > MAX_BYTES_IN_MEMORY
+        return [levels[0] if is_huge_stack else np.asarray(levels[0])], is_rgb
+    factor = 1
+    while max(levels[-1].plane_shape) > _LARGEST_OVERVIEW:
+        factor *= 4
+        levels.append(_Displayed(image, len(image.levels) - 1, factor))
+    return levels, is_rgb
+
+
+def image_behind(array: Any) -> Image | None:
+    """The image that one of `displayed_levels`' lazy arrays shows."""
+    return array.image if isinstance(array, _Displayed) else None
+
+
+class _Displayed(LazyArray):
+    """One stored level, or every `factor`th pixel of it."""
+
+    def __init__(self, image: Image, level: int, factor: int) -> None:
+        self.image, self._level, self._factor = image, level, factor
+        stored = image.plane((0,) * len(image.stack_shape)).levels[level]
+        self._planes = [side for side in image.stack_shape if side > 1]
+        self.plane_shape = Box.of(stored.shape).coarser(factor).shape
+        self._whole = Box.of(stored.shape)
+        self.is_rgb = stored.channels > 2
+        shape = (*self._planes, *self.plane_shape, *[stored.channels] * self.is_rgb)
+        super().__init__(shape, np.dtype(stored.array.dtype).newbyteorder("="))
+
+    def _read(self, slices: tuple[slice, ...]) -> NDArray[Any]:
+        planes, factor = len(self._planes), self._factor
+        box = box_of(*slices[planes : planes + 2])
+        colour = slices[-1] if self.is_rgb else 0
+        result = np.empty([part.stop - part.start for part in slices], self.dtype)
+        for place in np.ndindex(result.shape[:planes]):
+            positions = iter(part.start + n for part, n in zip(slices, place, strict=False))
+            index = tuple(next(positions) if side > 1 else 0 for side in self.image.stack_shape)
+            level = self.image.plane(index).levels[self._level]
+            for tile in box.tiles(*[max(_READ_SIDE // factor, 1)] * 2):
+                pixels = level.read((tile & box).finer(factor) & self._whole)
+                result[place][(tile & box).within(box)] = pixels[::factor, ::factor, colour]
+        return result

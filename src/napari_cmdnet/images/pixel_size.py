@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from numbers import Real
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.core.errors import InputError
 
 PixelSize = tuple[float, float]
 

@@ -11,8 +11,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.threads import in_bands
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.progress import in_bands
 
 _PIXELS_PER_READ = 1 << 24
 _PIXELS_PER_THREAD = 1 << 19

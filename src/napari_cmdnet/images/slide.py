@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Shape
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Shape
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.pixel_size import PixelSize, plausible
 

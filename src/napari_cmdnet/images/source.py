@@ -11,12 +11,17 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.errors import CmdnetError, InputError
-from napari_cmdnet.geometry import Box, Shape, round_up
-from napari_cmdnet.images.intensity import Extremes, Intensity, measure_extremes, measure_intensity
-from napari_cmdnet.images.padding import inside_frame
+from napari_cmdnet.core.arrays import LazyArray
+from napari_cmdnet.core.errors import CmdnetError, InputError
+from napari_cmdnet.core.geometry import Box, Shape, round_up
+from napari_cmdnet.images.intensity import (
+    Extremes,
+    Intensity,
+    inside_frame,
+    measure_extremes,
+    measure_intensity,
+)
 from napari_cmdnet.images.pixel_size import PixelSize
-from napari_cmdnet.lazy import LazyArray
 
 # A level may be this much coarser than wanted: scanners' levels are never exact.
 _LEVEL_TOLERANCE = 1.02

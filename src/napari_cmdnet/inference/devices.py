@@ -5,7 +5,7 @@ import os
 import psutil
 import torch
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.networks.base import Network
 
 # Larger tiles save little halo, and on the CPU they would break the promise of flat, small memory.

@@ -14,14 +14,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from napari_cmdnet.geometry import Box, round_up
+from napari_cmdnet.core.geometry import Box, round_up
+from napari_cmdnet.core.progress import Monitor, core_count
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.labeller import Labeller
-from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.predictor import Predictor, Window, extent_for, predictor_for
 from napari_cmdnet.inference.tiling import CELL, Area, Cells, cells_of, cover, dilated, halo_for
-from napari_cmdnet.storage.result import Maps, ResultArrays
-from napari_cmdnet.threads import core_count
+from napari_cmdnet.labels.result import Maps, ResultArrays
 
 T = TypeVar("T")
 

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from napari_cmdnet.errors import InputError, PixelSizeNeeded
-from napari_cmdnet.geometry import Box, Grid
-from napari_cmdnet.images import tones
+from napari_cmdnet.core.errors import InputError, PixelSizeNeeded
+from napari_cmdnet.core.geometry import Box, Grid
+from napari_cmdnet.images import bit_depth
+from napari_cmdnet.images.readers.unscanned import read_scanned
 from napari_cmdnet.images.resampling import resample, triangle_taps
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.images.unscanned import read_scanned
+from napari_cmdnet.labels.provenance import Notes, Provenance
 from napari_cmdnet.models.card import (
     AtPixelSize,
     FixedColours,
@@ -23,8 +24,6 @@ from napari_cmdnet.models.card import (
     Record,
 )
 from napari_cmdnet.models.model import Model
-from napari_cmdnet.storage.notes import Notes
-from napari_cmdnet.storage.provenance import Provenance
 
 MAX_GRID_SIDE = 1 << 19
 MAX_GRID_PIXELS = 1 << 36
@@ -112,7 +111,7 @@ class Job:
             shift = tuple(-m / d for m, d in zip(colours.mean, colours.deviation, strict=True))
             read = read_scanned
         else:
-            scale, shift, read = (1.0,) * 3, (0.0,) * 3, tones.read_standardised  # type: ignore[assignment]
+            scale, shift, read = (1.0,) * 3, (0.0,) * 3, bit_depth.read_standardised  # type: ignore[assignment]
         return resample(lambda part: read(source, level, part), rows, columns, scale, shift)
 
     @cached_property

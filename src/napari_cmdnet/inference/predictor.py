@@ -12,16 +12,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from napari_cmdnet.errors import ModelError
-from napari_cmdnet.geometry import Box, round_up
+from napari_cmdnet.core.arrays import CHUNK
+from napari_cmdnet.core.errors import ModelError
+from napari_cmdnet.core.geometry import Box, round_up
 from napari_cmdnet.inference import devices
 from napari_cmdnet.inference.tiling import CELL, halo_for
+from napari_cmdnet.labels.result import CERTAIN, Maps
 from napari_cmdnet.models.model import Model
 from napari_cmdnet.networks.base import Output
 from napari_cmdnet.networks.cpu_memory import Arena
 from napari_cmdnet.networks.frozen import freeze
-from napari_cmdnet.storage.chunked import CHUNK
-from napari_cmdnet.storage.result import CERTAIN, Maps
 
 _LARGEST_TILE = 2048
 # Batches only keep a GPU busy; on the CPU they gain nothing past small windows.

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.inference import engine
 from napari_cmdnet.inference.job import Job
-from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.inference.painting import renumber
+from napari_cmdnet.inference.labeller import renumber
 from napari_cmdnet.inference.tiling import Area, cells_of, dilated
+from napari_cmdnet.labels.result import ResultArrays
 from napari_cmdnet.models.card import Labelling
-from napari_cmdnet.storage.result import ResultArrays
 
 _KEPT_PIXELS = 1 << 26
 # An object that leaves the view is followed this far, so that its holes close.

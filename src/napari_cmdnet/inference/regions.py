@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box, Grid
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box, Grid
+from napari_cmdnet.core.rle import ROW, START, STOP, Runs
+from napari_cmdnet.formats.region_files import Regions, regions_of
 from napari_cmdnet.inference.job import Job, Polygon
 from napari_cmdnet.inference.tiling import CELL, Area, Cells, cells_of, dilated
-from napari_cmdnet.runs import ROW, START, STOP, Runs
-from napari_cmdnet.storage.region_files import Regions, regions_of
 
 REACH = 1024
 """Grid pixels past a region to which an object is followed."""

@@ -11,18 +11,18 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from napari_cmdnet.errors import InputError, StorageError, reporting_memory
-from napari_cmdnet.geometry import Box, Grid
-from napari_cmdnet.inference.enlarging import enlarge_labels, enlarge_map
+from napari_cmdnet.core.arrays import Computed, Planes, Pyramid
+from napari_cmdnet.core.errors import InputError, StorageError, reporting_memory
+from napari_cmdnet.core.geometry import Box, Grid
+from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.core.text import counted
 from napari_cmdnet.inference.job import Job
-from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.stored_maps import relabel_stored
-from napari_cmdnet.lazy import Computed, Planes
-from napari_cmdnet.storage.provenance import Provenance
-from napari_cmdnet.storage.pyramid import Pyramid
-from napari_cmdnet.storage.result import CERTAIN, ResultArrays
-from napari_cmdnet.storage.zarr_result import ZarrResult
-from napari_cmdnet.wording import counted
+from napari_cmdnet.labels.enlarging import enlarge_labels, enlarge_map
+from napari_cmdnet.labels.label_set import LabelSet, recorded_bounds
+from napari_cmdnet.labels.provenance import Provenance
+from napari_cmdnet.labels.result import CERTAIN, ResultArrays
+from napari_cmdnet.labels.zarr_store import ZarrResult, open_finished
 
 PLANE_ENDING = "_plane{}"
 """Follows the stem of a result on disk that holds one of several planes, counted from 0."""
@@ -88,7 +88,7 @@ class Segmentation:
         before = self.job.labelling if self.job else self.provenance.labelling
         after, monitor = before.changed(**labelling), monitor or Monitor()
         if self.job:
-            from napari_cmdnet.inference.segmenting import relabel
+            from napari_cmdnet.inference.segment import relabel
 
             result = relabel(replace(self.job, labelling=after), self.arrays, monitor)
         else:
@@ -98,6 +98,13 @@ class Segmentation:
         if self.path and after != before:
             self._replaced.set()
         return result
+
+    def label_set(self) -> LabelSet:
+        """Return the labels with all that a file should say of them."""
+        labels = self.arrays.labels[0] if self.path else self.labels
+        made_by = self.provenance
+        bounds = self.job.source.bounds if self.job else recorded_bounds(made_by)
+        return LabelSet(labels, self.grid.image_shape, made_by.pixel_size, made_by, bounds=bounds)
 
     def _map(self, pyramid: Pyramid, stride: int, scale: float) -> Any:
         grid = self.grid
@@ -159,10 +166,19 @@ class StackSegmentation:
         planes = [plane.relabel(monitor, **labelling) for plane in self.planes]
         return StackSegmentation(planes, self.stack_shape)
 
+    def label_set(self) -> LabelSet:
+        """Return the labels of all planes with all that a file should say of them."""
+        if self.path:
+            raise InputError("This result has several planes on disk. Export each of its `planes`.")
+        return replace(self.planes[0].label_set(), labels=self.labels)
+
     def stacked(self, planes: list[Any]) -> Any:
         stack = Planes(planes, self.stack_shape)
         with reporting_memory():
             return stack if self.planes[0].path else np.asarray(stack)
+
+
+Result = Segmentation | StackSegmentation
 
 
 class SceneSegmentations:
@@ -198,7 +214,5 @@ class SceneSegmentations:
 
 def open_result(path: str | Path) -> Segmentation:
     """Open an OME-Zarr result lazily."""
-    arrays = ZarrResult(Path(path).expanduser())
-    if arrays.count is None:
-        raise InputError(f"{path} is unfinished. Segment the image again to resume it.")
-    return Segmentation(arrays.provenance.grid, arrays, arrays.count, None)
+    arrays = open_finished(Path(path).expanduser())
+    return Segmentation(arrays.provenance.grid, arrays, arrays.count or 0, None)

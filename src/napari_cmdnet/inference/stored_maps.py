@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.inference.labeller import Labeller
-from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.inference.regions import area_of
 from napari_cmdnet.inference.tiling import Area, cells_of, cover
+from napari_cmdnet.labels.provenance import Provenance
+from napari_cmdnet.labels.zarr_store import ZarrResult, producing
 from napari_cmdnet.models.card import Labelling
-from napari_cmdnet.storage.provenance import Provenance
-from napari_cmdnet.storage.zarr_result import ZarrResult, producing
 
 _TILE = 2048
 # Results of releases 0.1.0 and 0.2.0 do not record their unit. Those releases' models are known

@@ -8,7 +8,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from napari_cmdnet.runs import ROW, START, STOP, Runs
+from napari_cmdnet.core.rle import ROW, START, STOP, Runs
 
 # The columns of an entry in the queue.
 _PIXEL, _RUN, _NEXT = 0, 1, 2

@@ -1,10 +1,11 @@
 """The model card: all that is needed to run a network, and all that a user should know of it."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.core.errors import InputError
 
 FORMAT_VERSION = 3
 
@@ -13,6 +14,9 @@ Width = Annotated[int, Field(ge=4, le=512)]
 FirstWidth = Annotated[int, Field(ge=4, le=128)]
 Blocks = Annotated[int, Field(ge=1, le=36)]
 Deviation = Annotated[float, Field(gt=0)]
+
+# Fine-tuning up to release 0.2.0 wrote "40 glands in 2 images (a.tif, b.tif). Before that: ...".
+_LISTED_NAMES = re.compile(r"(in [\d,]+ images?) \(.*?\)(?=\. Before that: )", re.DOTALL)
 
 
 class Record(BaseModel):
@@ -254,3 +258,8 @@ def _in_words(score: Score) -> str:
         ("pixel Dice {:.3f}", score.pixel_dice),
     )
     return ", ".join(text.format(value) for text, value in parts if value is not None)
+
+
+def without_image_names(training_data: str) -> str:
+    """A card's account of its training data, with the numbers of images but not their names."""
+    return _LISTED_NAMES.sub(r"\1", training_data)

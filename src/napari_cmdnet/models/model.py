@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
-from napari_cmdnet.errors import ModelError
-from napari_cmdnet.files import replacing
+from napari_cmdnet.core.errors import ModelError
+from napari_cmdnet.core.files import replacing
 from napari_cmdnet.models.card import FORMAT_VERSION, Card, HostLayout, first_fault
 
 if TYPE_CHECKING:

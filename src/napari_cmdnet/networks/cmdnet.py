@@ -6,9 +6,9 @@ from functools import partial
 from torch import Tensor, nn
 
 from napari_cmdnet.networks import cmdc
-from napari_cmdnet.networks.backbone import Backbone
+from napari_cmdnet.networks.base import Backbone
+from napari_cmdnet.networks.cmdc_network import Host
 from napari_cmdnet.networks.convnext import ConvNeXt
-from napari_cmdnet.networks.host import Host
 from napari_cmdnet.networks.layers import AdaptiveUnit, RateNet, Unit
 from napari_cmdnet.networks.resnet import ResNet
 

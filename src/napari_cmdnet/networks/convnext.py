@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from napari_cmdnet.networks.backbone import Backbone
+from napari_cmdnet.networks.base import Backbone
 
 EPSILON = 1e-6
 _EXPANSION = 4

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from napari_cmdnet.geometry import round_up
+from napari_cmdnet.core.geometry import round_up
 
 _ALIGNMENT = 64
 _current: ContextVar["Arena | None"] = ContextVar("arena", default=None)

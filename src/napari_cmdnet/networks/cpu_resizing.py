@@ -14,8 +14,8 @@ from numba.extending import overload
 from numpy.typing import NDArray
 from torch import Tensor
 
+from napari_cmdnet.core.progress import in_bands
 from napari_cmdnet.networks.cpu_memory import empty
-from napari_cmdnet.threads import in_bands
 
 # Below this, waking a second thread costs more than it saves.
 _ELEMENTS_PER_THREAD = 1 << 20

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from napari_cmdnet.networks import cmdc
-from napari_cmdnet.networks.host import Host
+from napari_cmdnet.networks.cmdc_network import Host
 from napari_cmdnet.networks.layers import Unit, add_enlarged
 from napari_cmdnet.networks.resnet import ResNet
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from napari_cmdnet.networks import cmdc
-from napari_cmdnet.networks.host import Host
+from napari_cmdnet.networks.cmdc_network import Host
 from napari_cmdnet.networks.layers import MaxPool, Unit, add_enlarged
 
 _CONVOLUTIONS = (2, 2, 3, 3, 3)

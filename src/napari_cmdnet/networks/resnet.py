@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from napari_cmdnet.networks.backbone import Backbone
+from napari_cmdnet.networks.base import Backbone
 from napari_cmdnet.networks.layers import MaxPool, Unit
 
 _TIMM_RENAMES = (

@@ -7,7 +7,7 @@ from typing import Any
 
 import napari
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.core.errors import InputError
 
 try:
     from qtpy.QtCore import QtMsgType, qInstallMessageHandler
@@ -15,9 +15,9 @@ try:
 except ImportError as error:
     raise InputError(f"The window needs Qt: install the 'app' extra. ({error})") from None
 
-from napari_cmdnet.plugin import importing
-from napari_cmdnet.plugin.layer_list import add_layers
-from napari_cmdnet.plugin.readers import read_layers, sample_layers
+from napari_cmdnet.plugin.io import importing
+from napari_cmdnet.plugin.io.readers import read_layers, sample_layers
+from napari_cmdnet.plugin.model.layer_list import add_layers
 from napari_cmdnet.plugin.segment.widget import SegmentWidget
 
 _DOCK = "Segment (CMD-Net)"

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from napari_cmdnet.geometry import Box, round_up
+from napari_cmdnet.core.geometry import Box, round_up
 from napari_cmdnet.inference.devices import fastest_dtype
 from napari_cmdnet.models.card import Card, FixedShape
 from napari_cmdnet.networks.base import Network
-from napari_cmdnet.training.colours import recoloured
+from napari_cmdnet.training.augment import recoloured
 from napari_cmdnet.training.crops import Atlas, Batch
 from napari_cmdnet.training.folding import folded, unfold
 from napari_cmdnet.training.loop import Budget, Fitted, Group, fit

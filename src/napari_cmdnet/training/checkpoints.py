@@ -7,8 +7,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from napari_cmdnet.errors import StorageError
-from napari_cmdnet.files import replacing
+from napari_cmdnet.core.errors import StorageError
+from napari_cmdnet.core.files import replacing
 from napari_cmdnet.training.loop import State
 
 FORMAT_VERSION = 1

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.training.loss import targets_of
 from napari_cmdnet.training.memory import require_memory
 from napari_cmdnet.training.recipes import Augmentation

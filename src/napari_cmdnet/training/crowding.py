@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.training.samples import Sample
 
 # All in model pixels.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.files import temporary_beside, writing
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.files import temporary_beside, writing
 from napari_cmdnet.models.model import BUNDLED, SUFFIX, Model
 
 

@@ -9,12 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from napari_cmdnet.analysis.scores import Scores, score
-from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.inference.segmenting import segment_in_memory
+from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.evaluation.scores import Scores, score
+from napari_cmdnet.inference.segment import segment_in_memory
 from napari_cmdnet.models.model import Model
-from napari_cmdnet.training.annotations import Annotation, with_rim
-from napari_cmdnet.training.samples import job_for
+from napari_cmdnet.training.samples import Annotation, job_for, with_rim
 
 FEWEST_OBJECTS = 3
 """To score on, and to train on beside them."""

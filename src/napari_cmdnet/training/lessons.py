@@ -14,13 +14,12 @@ from torch import Tensor, nn
 
 from napari_cmdnet.models.card import Card
 from napari_cmdnet.networks.base import Network
-from napari_cmdnet.networks.host import Host
+from napari_cmdnet.networks.cmdc_network import Host
 from napari_cmdnet.networks.layers import RateNet
 from napari_cmdnet.training.adapting import mixed_precision
-from napari_cmdnet.training.blemishes import blanked, spoilt
-from napari_cmdnet.training.colours import recoloured
+from napari_cmdnet.training.augment import blanked, recoloured, spoilt
 from napari_cmdnet.training.crops import Atlas, Batch
-from napari_cmdnet.training.imitation import Teacher, recording
+from napari_cmdnet.training.distillation import Teacher, recording
 from napari_cmdnet.training.loop import Budget, Fitted, Group, State, fit
 from napari_cmdnet.training.loss import segmentation_loss
 from napari_cmdnet.training.progress import TrainingMonitor

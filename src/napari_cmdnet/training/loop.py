@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw  # the optimiser classes take a second to import torch._dynamo
 
-from napari_cmdnet.errors import TrainingError
+from napari_cmdnet.core.errors import TrainingError
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.training.memory import reusing_memory
 from napari_cmdnet.training.progress import Progress

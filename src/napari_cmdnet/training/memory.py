@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from napari_cmdnet.errors import TrainingError
+from napari_cmdnet.core.errors import TrainingError
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 # The most that glibc raises the thresholds to by itself, and its usual padding.

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from napari_cmdnet.core.text import counted
 from napari_cmdnet.models.model import Model
-from napari_cmdnet.wording import counted
 
 if TYPE_CHECKING:
     from napari_cmdnet.training.holdout import Agreement

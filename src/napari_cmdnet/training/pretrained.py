@@ -5,9 +5,9 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from napari_cmdnet.errors import ModelError
+from napari_cmdnet.core.errors import ModelError
 from napari_cmdnet.models.model import SUFFIX
-from napari_cmdnet.networks.host import Host
+from napari_cmdnet.networks.cmdc_network import Host
 
 
 def load_encoder(network: Host, source: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from napari_cmdnet.inference.monitor import Monitor
+from napari_cmdnet.core.progress import Monitor
 
 DEFAULT_SECONDS = 45
 MAX_SECONDS = 24 * 3600

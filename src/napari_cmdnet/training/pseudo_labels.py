@@ -9,19 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from napari_cmdnet import runs as rle
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box, Grid
+from napari_cmdnet.core import rle
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box, Grid
+from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.formats.geojson import read_geojson
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.inference.enlarging import enlarge_labels, enlarge_map
 from napari_cmdnet.inference.job import Job, Settings
-from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.inference.segmenting import segment_to_disk
+from napari_cmdnet.inference.segment import segment_to_disk
+from napari_cmdnet.labels import zarr_store
+from napari_cmdnet.labels.enlarging import enlarge_labels, enlarge_map
+from napari_cmdnet.labels.result import CERTAIN
 from napari_cmdnet.models.model import Model
-from napari_cmdnet.storage import zarr_result
-from napari_cmdnet.storage.geojson_reading import read_geojson
-from napari_cmdnet.storage.result import CERTAIN
-from napari_cmdnet.training.items import MAX_ITEM_PIXELS
+from napari_cmdnet.training.datasets import MAX_ITEM_PIXELS
 from napari_cmdnet.training.samples import Sample
 
 # In pixels of the student's grid.
@@ -145,7 +145,7 @@ def _predict(
     """Return the teacher's labels and object probability on `grid`."""
     teacher = teaching.teacher
     job = Job(source, teacher, teacher.card.labelling, Settings(device=teaching.device))
-    path = teaching.results / f"{source.name}{zarr_result.SUFFIX}"
+    path = teaching.results / f"{source.name}{zarr_store.SUFFIX}"
     arrays = segment_to_disk(job, path, teaching.monitor).arrays
     resampling, whole = Grid(grid.shape, job.grid.shape), Box.of(grid.shape)
     labels = enlarge_labels(arrays.labels[0], resampling, whole).astype(np.int32)

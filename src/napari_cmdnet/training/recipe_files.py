@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.models.model import SUFFIX
 from napari_cmdnet.training.recipes import FORMAT_VERSION, TrainingRecipe
 

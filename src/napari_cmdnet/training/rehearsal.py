@@ -3,11 +3,10 @@
 From a few deletions and one outline, the simplest lesson is that hardly anything is an object.
 """
 
+from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.images.sample import sample_image
-from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.models.model import Model
-from napari_cmdnet.training.annotations import Annotation
-from napari_cmdnet.training.samples import Sample, predicted_sample_of
+from napari_cmdnet.training.samples import Annotation, Sample, predicted_sample_of
 
 _ENOUGH_OBJECTS = 20
 _MOST_SAMPLES = 8

@@ -12,31 +12,31 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from napari_cmdnet.analysis.scores import Scores
-from napari_cmdnet.errors import Cancelled, InputError, PixelSizeNeeded
-from napari_cmdnet.geometry import round_up
+from napari_cmdnet.core.errors import Cancelled, InputError, PixelSizeNeeded
+from napari_cmdnet.core.geometry import round_up
+from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.core.text import counted
+from napari_cmdnet.evaluation.scores import Scores
 from napari_cmdnet.inference.devices import choose_device
-from napari_cmdnet.inference.monitor import Monitor
 from napari_cmdnet.models.card import Card, FixedShape, Record, Score
 from napari_cmdnet.models.model import Model, build_network, load_model, save_model
-from napari_cmdnet.networks.host import Host
+from napari_cmdnet.networks.cmdc_network import Host
 from napari_cmdnet.training import checkpoints
 from napari_cmdnet.training.crops import Atlas
 from napari_cmdnet.training.crowding import crowd
+from napari_cmdnet.training.datasets import Item, read_plane
 from napari_cmdnet.training.destination import Destination
 from napari_cmdnet.training.holdout import scores_on
-from napari_cmdnet.training.items import Item, read_plane
-from napari_cmdnet.training.kinds import card_for_new_kind
 from napari_cmdnet.training.lessons import Lessons
 from napari_cmdnet.training.loop import State
 from napari_cmdnet.training.memory import require_memory
+from napari_cmdnet.training.new_class import card_for_new_kind
 from napari_cmdnet.training.pretrained import load_encoder
 from napari_cmdnet.training.progress import Progress, TrainingMonitor
 from napari_cmdnet.training.pseudo_labels import Teaching, pseudo_labelled_samples
 from napari_cmdnet.training.recipes import Feed, TrainingRecipe
 from napari_cmdnet.training.samples import Sample, sample_of
 from napari_cmdnet.training.sources import Source, Unlabelled
-from napari_cmdnet.wording import counted
 
 _ITEMS_TO_SIZE_BY = 32
 # Of those that inference holds at once. Training keeps every layer's, for the gradients.

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.images.formats import stem_of
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.text import counted
+from napari_cmdnet.formats.datasets import find_images, left_out_beside, patients_in, training_pairs
+from napari_cmdnet.images.readers.opening import stem_of
 from napari_cmdnet.models.model import Model, load_model
-from napari_cmdnet.storage.folders import find_images, left_out_beside
-from napari_cmdnet.storage.project import is_project
-from napari_cmdnet.storage.splits import patients_in, training_pairs
-from napari_cmdnet.training.items import Item, Reading, items_of, of_kind
+from napari_cmdnet.project.folder import is_project
+from napari_cmdnet.training.datasets import Item, Reading, items_of, of_kind
 from napari_cmdnet.training.recipes import Data, Feed
-from napari_cmdnet.wording import counted
 
 
 @dataclass(frozen=True)

@@ -11,21 +11,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box, Grid, round_up
+from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.editing.approved import ApprovedRegion
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box, Grid, round_up
+from napari_cmdnet.formats.datasets import find_images
 from napari_cmdnet.images import pixel_size as pixel_sizes
 from napari_cmdnet.images.image import as_image
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference import devices
 from napari_cmdnet.inference.job import Job
-from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.inference.tiling import CELL
-from napari_cmdnet.inference.tissue import tissue_area
+from napari_cmdnet.inference.tiling import CELL, tissue_area
 from napari_cmdnet.models.model import Model
 from napari_cmdnet.networks.frozen import freeze
-from napari_cmdnet.storage.folders import find_images
 
 SUGGESTIONS = 8
 SECONDS = 15.0

@@ -11,33 +11,32 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from napari_cmdnet.errors import InputError, PixelSizeNeeded
+from napari_cmdnet.core.errors import InputError, PixelSizeNeeded
+from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.core.text import counted
 from napari_cmdnet.inference.devices import choose_device
-from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.models.card import Card, Score
+from napari_cmdnet.models.card import Card, Score, without_image_names
 from napari_cmdnet.models.model import Model, save_model
-from napari_cmdnet.models.private_names import without_image_names
 from napari_cmdnet.networks.base import Network
-from napari_cmdnet.training import holdout, kinds, rehearsal
+from napari_cmdnet.training import holdout, new_class, rehearsal
 from napari_cmdnet.training.adapting import NEW_KIND, SAME_KIND, Adapter
-from napari_cmdnet.training.annotations import Annotation
+from napari_cmdnet.training.datasets import MAX_ITEM_PIXELS, UNNAMED_OBJECTS, Item
 from napari_cmdnet.training.destination import Destination
 from napari_cmdnet.training.holdout import Agreement, Split, Trial
-from napari_cmdnet.training.items import MAX_ITEM_PIXELS, UNNAMED_OBJECTS, Item
 from napari_cmdnet.training.loop import Budget
 from napari_cmdnet.training.outcome import Comparison, Tuned
 from napari_cmdnet.training.progress import Progress, TrainingMonitor
 from napari_cmdnet.training.samples import (
+    Annotation,
     Sample,
     anchored_sample_of,
     job_for,
     pieces_for,
     sample_of,
 )
-from napari_cmdnet.wording import counted
 
 if TYPE_CHECKING:
-    from napari_cmdnet.training.finetuning import Wishes
+    from napari_cmdnet.training.fine_tune import Wishes
 
 # Each stage before training may take its share of the budget, or these seconds.
 _STAGE_SHARE, _SAMPLING_SHARE, _STAGE_SECONDS = 0.07, 0.25, 3.0
@@ -154,10 +153,12 @@ class TuningRun:
         if named:
             is_new = named.casefold() != card.objects.casefold()
         else:
-            is_new = kinds.is_new_kind(annotations, self._parent, self._wishes.device, self._quiet)
+            is_new = new_class.is_new_kind(
+                annotations, self._parent, self._wishes.device, self._quiet
+            )
         if not is_new:
             return card, False
-        card = kinds.card_for_new_kind(annotations, card, network)
+        card = new_class.card_for_new_kind(annotations, card, network)
         self.notes.append(
             f"These are new to the model '{card.name}', so the new model is for their kind "
             f"alone. From the annotations: {card.facts()['Input'].lower()}, smallest area "

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from napari_cmdnet.core.progress import in_bands
 from napari_cmdnet.networks import cpu_memory
 from napari_cmdnet.networks.asc import layout
 from napari_cmdnet.networks.asc.cpu_kernels import BLOCK, OUTSIDE, backward_band, forward_band
-from napari_cmdnet.threads import in_bands
 
 _PIXELS_PER_THREAD = 1024  # fewer take less time than waking a thread
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from napari_cmdnet import geometry
+from napari_cmdnet.core import geometry
 
 CHANNEL_STEP = 8  # the narrowest vector: 32 bytes of float32 on a CPU, 16 of float16 on a GPU
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
-from napari_cmdnet.plugin.camera import bring_into_view
-from napari_cmdnet.plugin.controls import Text, button, row, single_shot
-from napari_cmdnet.plugin.correct.catalogue import APPROVE_KEY, BACK_KEY, NEXT_KEY
-from napari_cmdnet.plugin.correct.session import Session
-from napari_cmdnet.plugin.job_bar import JobBar
-from napari_cmdnet.plugin.tasks import Task
+from napari_cmdnet.plugin.correct.tool_buttons import APPROVE_KEY, BACK_KEY, NEXT_KEY
+from napari_cmdnet.plugin.model.session import Session
+from napari_cmdnet.plugin.model.transform import bring_into_view
+from napari_cmdnet.plugin.qt.controls import Text, button, row, single_shot
+from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.tasks import Task
 
 if TYPE_CHECKING:
     from napari_cmdnet.editing.change import Change

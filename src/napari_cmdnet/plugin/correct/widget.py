@@ -8,26 +8,25 @@ import numpy as np
 from napari.layers import Labels, Layer
 from qtpy.QtWidgets import QCheckBox, QPushButton
 
-from napari_cmdnet.errors import StorageError
-from napari_cmdnet.plugin.controls import Fold, Text, button, form, row, single_shot
-from napari_cmdnet.plugin.correct import catalogue, planes
-from napari_cmdnet.plugin.correct.catalogue import TOOLS, Tool
-from napari_cmdnet.plugin.correct.gestures import Gestures
-from napari_cmdnet.plugin.correct.hand import Hand
-from napari_cmdnet.plugin.correct.images import image_over
-from napari_cmdnet.plugin.correct.keeping import ProjectFold, Prompt
-from napari_cmdnet.plugin.correct.marks import Marks
+from napari_cmdnet.core.errors import StorageError
+from napari_cmdnet.plugin.common.canvas_overlay import Marks
+from napari_cmdnet.plugin.common.pickers import LabelsPicker
+from napari_cmdnet.plugin.correct import tool_buttons
+from napari_cmdnet.plugin.correct.mouse_input import Gestures, Hand
 from napari_cmdnet.plugin.correct.reviewing import Review
-from napari_cmdnet.plugin.correct.session import Session
-from napari_cmdnet.plugin.correct.sessions import Sessions
-from napari_cmdnet.plugin.correct.toolbox import Toolbox
-from napari_cmdnet.plugin.inputs import OUTPUT
-from napari_cmdnet.plugin.job_bar import JobBar
-from napari_cmdnet.plugin.labels_picker import LabelsPicker
-from napari_cmdnet.plugin.panel import Panel
-from napari_cmdnet.plugin.result_layers import RATE
-from napari_cmdnet.plugin.tasks import Task, describe
-from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.plugin.correct.saving_controls import ProjectFold, Prompt
+from napari_cmdnet.plugin.correct.tool_buttons import TOOLS, Tool, Toolbox
+from napari_cmdnet.plugin.model import planes
+from napari_cmdnet.plugin.model.image_layers import OUTPUT
+from napari_cmdnet.plugin.model.origins import image_over
+from napari_cmdnet.plugin.model.result_layers import RATE
+from napari_cmdnet.plugin.model.session import Session
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.controls import Fold, Text, button, form, row, single_shot
+from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.panel import Panel
+from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 _REPORT_MS = 150
 
@@ -82,9 +81,9 @@ class CorrectWidget(Panel):
     def _keys(self) -> dict[str, Callable[[], object]]:
         return {
             **{tool.key: partial(self.toolbox.pick, tool) for tool in TOOLS},
-            catalogue.NEXT_KEY: partial(self._when_open, lambda session: self.review.next()),
-            catalogue.BACK_KEY: self.review.back,
-            catalogue.APPROVE_KEY: self.review.approve,
+            tool_buttons.NEXT_KEY: partial(self._when_open, lambda session: self.review.next()),
+            tool_buttons.BACK_KEY: self.review.back,
+            tool_buttons.APPROVE_KEY: self.review.approve,
         }
 
     def _connect(self) -> None:
@@ -198,7 +197,7 @@ class CorrectWidget(Panel):
         self._when_open(lambda session: session.do(edit))
 
     def _drawing(self, points: list[Any]) -> None:
-        from napari_cmdnet.editing.outlines import region_of
+        from napari_cmdnet.editing.regions import region_of
 
         if self.session and (tool := self.toolbox.tool):
             stroke = self._in_labels(self.session, points)

@@ -5,19 +5,18 @@ from typing import TYPE_CHECKING
 
 from qtpy.QtWidgets import QCheckBox
 
-from napari_cmdnet.errors import CmdnetError, ModelError
-from napari_cmdnet.plugin.controls import Choice, Fold, Number, Text, button, main_button
-from napari_cmdnet.plugin.finetune.material import Material
+from napari_cmdnet.core.errors import CmdnetError, ModelError
 from napari_cmdnet.plugin.finetune.options import Options
 from napari_cmdnet.plugin.finetune.training_bar import TrainingBar
-from napari_cmdnet.plugin.workspace import Workspace
-from napari_cmdnet.storage.project import Project
-from napari_cmdnet.training.presets import NETWORKS, preset
+from napari_cmdnet.plugin.finetune.training_data import Material
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.controls import Choice, Fold, Number, Text, button, main_button
+from napari_cmdnet.project.folder import Project
 from napari_cmdnet.training.progress import MAX_SECONDS, TrainingMonitor
-from napari_cmdnet.training.recipes import has_backbone
+from napari_cmdnet.training.recipes import NETWORKS, has_backbone, preset
 
 if TYPE_CHECKING:
-    from napari_cmdnet.training.scratch import Trained
+    from napari_cmdnet.training.train import Trained
 
 _USUAL_MINUTES = 30
 
@@ -66,8 +65,8 @@ class FromScratch(Fold):
         hold_out, device = options.hold_out.isChecked(), options.device.device
 
         def work(monitor: TrainingMonitor, tell: Callable[[str], None]) -> "Trained":
-            from napari_cmdnet.training.items import Reading
-            from napari_cmdnet.training.scratch import train_into
+            from napari_cmdnet.training.datasets import Reading
+            from napari_cmdnet.training.train import train_into
 
             items, folder = load(Reading(pixel_size)), Project.at(project).models
             return train_into(folder, items, recipe, hold_out, device, monitor, tell)

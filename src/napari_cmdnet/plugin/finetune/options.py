@@ -2,8 +2,8 @@
 
 from qtpy.QtWidgets import QCheckBox, QLineEdit
 
-from napari_cmdnet.plugin.controls import Fold, Microns, Text
-from napari_cmdnet.plugin.segment.devices import DevicePicker
+from napari_cmdnet.plugin.common.pickers import DevicePicker
+from napari_cmdnet.plugin.qt.controls import Fold, Microns, Text
 
 
 class Options(Fold):

@@ -8,17 +8,18 @@ from napari.components import ViewerModel
 from napari.layers import Shapes
 from qtpy.QtWidgets import QFileDialog, QVBoxLayout, QWidget
 
-from napari_cmdnet.errors import CmdnetError, PixelSizeNeeded
-from napari_cmdnet.plugin.controls import button, row
-from napari_cmdnet.plugin.finetune.listing import ShortList
+from napari_cmdnet.core.errors import CmdnetError, PixelSizeNeeded
 from napari_cmdnet.plugin.finetune.options import Options
-from napari_cmdnet.plugin.inputs import GIVEN_PIXEL_SIZE, OUTPUT, Input
-from napari_cmdnet.plugin.job_bar import JobBar
-from napari_cmdnet.plugin.layer_list import add_layers, insert_unselected, set_visible
-from napari_cmdnet.plugin.placement import Frame
-from napari_cmdnet.plugin.readers import read_layers
-from napari_cmdnet.plugin.tasks import Task
-from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.plugin.finetune.training_data import ShortList
+from napari_cmdnet.plugin.io.readers import read_layers
+from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE, OUTPUT, Input
+from napari_cmdnet.plugin.model.layer_list import add_layers, set_visible
+from napari_cmdnet.plugin.model.transform import Frame
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.napari_compat import insert_unselected
+from napari_cmdnet.plugin.qt.controls import button, row
+from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.tasks import Task
 
 if TYPE_CHECKING:
     from napari_cmdnet.training.suggesting import Place, Suggestions

@@ -5,24 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 from qtpy.QtWidgets import QWidget
 
-from napari_cmdnet.errors import Cancelled, CmdnetError, PixelSizeNeeded
-from napari_cmdnet.files import writing
+from napari_cmdnet.core.errors import Cancelled, CmdnetError, PixelSizeNeeded
+from napari_cmdnet.core.files import writing
 from napari_cmdnet.inference.job import Job, Settings
 from napari_cmdnet.models.model import Model
-from napari_cmdnet.plugin.controls import Number, button, form, main_button, row
-from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.plugin.common.pickers import ImagePicker, ModelPicker
 from napari_cmdnet.plugin.finetune.from_scratch import FromScratch
-from napari_cmdnet.plugin.finetune.material import Material
 from napari_cmdnet.plugin.finetune.options import Options
 from napari_cmdnet.plugin.finetune.training_bar import TrainingBar
+from napari_cmdnet.plugin.finetune.training_data import Material
 from napari_cmdnet.plugin.finetune.where_next import WhereNext
-from napari_cmdnet.plugin.named_regions import NamedRegions
-from napari_cmdnet.plugin.outputs import Output
-from napari_cmdnet.plugin.panel import Panel
-from napari_cmdnet.plugin.pickers import ImagePicker, ModelPicker
-from napari_cmdnet.plugin.running import Runner
-from napari_cmdnet.plugin.workspace import Workspace
-from napari_cmdnet.storage.project import Project
+from napari_cmdnet.plugin.model.outputs import Output
+from napari_cmdnet.plugin.model.regions import NamedRegions
+from napari_cmdnet.plugin.model.runner import Runner
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.controls import Number, button, form, main_button, row
+from napari_cmdnet.plugin.qt.panel import Panel
+from napari_cmdnet.project.folder import Project
 from napari_cmdnet.training.progress import DEFAULT_SECONDS, MAX_SECONDS, TrainingMonitor
 
 if TYPE_CHECKING:
@@ -92,8 +92,8 @@ class FineTuneWidget(Panel):
         }
 
         def work(monitor: TrainingMonitor, tell: Callable[[str], None]) -> "Tuned":
-            from napari_cmdnet.training.finetuning import fine_tune
-            from napari_cmdnet.training.items import Reading
+            from napari_cmdnet.training.datasets import Reading
+            from napari_cmdnet.training.fine_tune import fine_tune
 
             def data() -> Any:  # lazily, so that reading the project counts towards the time
                 yield from load(Reading(pixel_size))

@@ -7,13 +7,13 @@ from qtpy.QtCore import QUrl
 from qtpy.QtGui import QDesktopServices
 from qtpy.QtWidgets import QFileDialog, QLineEdit
 
-from napari_cmdnet.plugin.controls import Choice, Fold, button, row
-from napari_cmdnet.plugin.job_bar import JobBar
-from napari_cmdnet.plugin.tasks import Task
-from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.controls import Choice, Fold, button, row
+from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.tasks import Task
 
 if TYPE_CHECKING:
-    from napari_cmdnet.measuring.report import Report
+    from napari_cmdnet.measurement.report import Report
 
 _MOST_LINES = 6
 
@@ -40,9 +40,9 @@ class CohortFold(Fold):
         project, manifest = self._workspace.project, self.manifest.text().strip()
 
         def work(task: Task) -> "Report":
-            from napari_cmdnet.measuring.cohort import Cohort
-            from napari_cmdnet.measuring.report import write_report
-            from napari_cmdnet.storage.manifest import read_manifest
+            from napari_cmdnet.formats.sample_sheet import read_manifest
+            from napari_cmdnet.measurement.cohort import Cohort
+            from napari_cmdnet.measurement.report import write_report
 
             sheet = read_manifest(Path(manifest)) if manifest else None
             cohort = Cohort.at(source, project if project.exists() else None)

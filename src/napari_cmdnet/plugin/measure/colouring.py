@@ -15,16 +15,16 @@ from numpy.typing import NDArray
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QLabel, QWidget
 
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.lazy import Computed
-from napari_cmdnet.plugin.controls import Choice, form
-from napari_cmdnet.plugin.correct import planes
-from napari_cmdnet.plugin.inputs import OUTPUT
-from napari_cmdnet.plugin.layer_list import insert_unselected
+from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.plugin.measure.live import LiveMeasurement, Shown
 from napari_cmdnet.plugin.measure.table import Columns, as_words, title_of
-from napari_cmdnet.plugin.tasks import Task, describe
+from napari_cmdnet.plugin.model import planes
+from napari_cmdnet.plugin.model.image_layers import OUTPUT
+from napari_cmdnet.plugin.napari_compat import insert_unselected
+from napari_cmdnet.plugin.qt.controls import Choice, form
+from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 ROLE = "measurement colours"
 # A pixel holds its colour's number times _SPACING, so that rounding on the GPU cannot change it.

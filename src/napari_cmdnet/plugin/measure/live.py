@@ -8,21 +8,21 @@ import numpy as np
 from napari.layers import Labels
 from qtpy.QtCore import QObject, Signal
 
-from napari_cmdnet.errors import Cancelled, CmdnetError
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.plugin.controls import single_shot
-from napari_cmdnet.plugin.correct import planes
-from napari_cmdnet.plugin.correct.session import Session
-from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.core.errors import Cancelled, CmdnetError
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.plugin.measure.specimens import description_of, specimen_reader
-from napari_cmdnet.plugin.named_regions import NamedRegions
-from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, Frame
-from napari_cmdnet.plugin.tasks import Task, describe
-from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.plugin.model import planes
+from napari_cmdnet.plugin.model.regions import NamedRegions
+from napari_cmdnet.plugin.model.session import Session
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.transform import TRANSFORM_EVENTS, Frame
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.controls import single_shot
+from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 if TYPE_CHECKING:
-    from napari_cmdnet.measuring.measurement import Measurement
-    from napari_cmdnet.measuring.object_rows import ObjectRows
+    from napari_cmdnet.measurement.measurement import Measurement
+    from napari_cmdnet.measurement.object_rows import ObjectRows
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,9 +176,9 @@ class LiveMeasurement(QObject):
         self._is_stale = self._must_start_over = False
 
         def work(task: Task) -> Shown:
-            from napari_cmdnet.measuring.measurement import Measurement
-            from napari_cmdnet.measuring.object_rows import ObjectRows
-            from napari_cmdnet.measuring.summaries import summaries
+            from napari_cmdnet.measurement.measurement import Measurement
+            from napari_cmdnet.measurement.object_rows import ObjectRows
+            from napari_cmdnet.measurement.plane_rows import summaries
 
             specimen = replace(read(), **description)
             if earlier:

@@ -8,16 +8,16 @@ from pathlib import Path
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QFileDialog, QLineEdit, QListWidget
 
-from napari_cmdnet.plugin.controls import Fold, button, row
-from napari_cmdnet.plugin.correct.images import image_under
-from napari_cmdnet.plugin.export_panel import Kind, ask_where_to_save
-from napari_cmdnet.plugin.inputs import Input
-from napari_cmdnet.plugin.job_bar import JobBar
+from napari_cmdnet.formats import region_files
+from napari_cmdnet.plugin.common.export_panel import Kind, ask_where_to_save
 from napari_cmdnet.plugin.measure.live import LiveMeasurement
 from napari_cmdnet.plugin.measure.table import as_words
-from napari_cmdnet.plugin.named_regions import NamedRegions
-from napari_cmdnet.plugin.tasks import Task
-from napari_cmdnet.storage import region_files
+from napari_cmdnet.plugin.model.image_layers import Input
+from napari_cmdnet.plugin.model.origins import image_under
+from napari_cmdnet.plugin.model.regions import NamedRegions
+from napari_cmdnet.plugin.qt.controls import Fold, button, row
+from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.tasks import Task
 
 
 class RegionsFold(Fold):
@@ -50,7 +50,7 @@ class RegionsFold(Fold):
         pixels = image.image()
 
         def work(task: Task) -> region_files.Regions:
-            from napari_cmdnet.measuring.zones import regions_in
+            from napari_cmdnet.measurement.zones import regions_in
 
             return regions_in(path, pixels.shape, pixels.bounds)
 

@@ -11,18 +11,18 @@ from napari.utils.colormaps import DirectLabelColormap
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QLabel
 
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.plugin.controls import Choice, Fold, button, row
-from napari_cmdnet.plugin.correct import planes
-from napari_cmdnet.plugin.inputs import OUTPUT
-from napari_cmdnet.plugin.job_bar import JobBar
-from napari_cmdnet.plugin.layer_list import insert_unselected
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.plugin.measure.live import LiveMeasurement, Shown
 from napari_cmdnet.plugin.measure.specimens import plane_of
-from napari_cmdnet.plugin.tasks import Task
+from napari_cmdnet.plugin.model import planes
+from napari_cmdnet.plugin.model.image_layers import OUTPUT
+from napari_cmdnet.plugin.napari_compat import insert_unselected
+from napari_cmdnet.plugin.qt.controls import Choice, Fold, button, row
+from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.tasks import Task
 
 if TYPE_CHECKING:
-    from napari_cmdnet.measuring.comparison import Comparison
+    from napari_cmdnet.measurement.comparison import Comparison
 
 ROLE = "mistakes"
 _COLOURS = ("#ff9100", "#ffea00", "#2979ff", "#ff1744")
@@ -65,7 +65,7 @@ class ScoresFold(Fold):
         view = np.reshape(shown.frame.view_box(live.workspace.viewer), (2, 2)) * shown.step
 
         def work(task: Task) -> "Comparison":
-            from napari_cmdnet.measuring.comparison import compare
+            from napari_cmdnet.measurement.comparison import compare
 
             found = compare(shown.measured, truth, Box(*view.astype(int).ravel().tolist()))
             task.monitor.check()

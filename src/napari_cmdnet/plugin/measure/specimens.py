@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from napari.layers import Labels
 
-from napari_cmdnet.errors import InputError
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.images import pixel_size as pixel_sizes
-from napari_cmdnet.inference.monitor import Monitor
-from napari_cmdnet.lazy import Computed
-from napari_cmdnet.plugin.correct import planes
-from napari_cmdnet.plugin.correct.images import image_under
-from napari_cmdnet.plugin.correct.session import Session
-from napari_cmdnet.plugin.correct.sessions import Sessions
-from napari_cmdnet.plugin.export_panel import Measurer
-from napari_cmdnet.plugin.named_regions import NamedRegions, pixel_size_source
-from napari_cmdnet.plugin.placement import Frame
-from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.plugin.common.export_panel import Measurer
+from napari_cmdnet.plugin.model import planes
+from napari_cmdnet.plugin.model.origins import image_under
+from napari_cmdnet.plugin.model.regions import NamedRegions, pixel_size_source
+from napari_cmdnet.plugin.model.session import Session
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.transform import Frame
+from napari_cmdnet.plugin.model.workspace import Workspace
 
 if TYPE_CHECKING:
-    from napari_cmdnet.measuring.object_rows import ByLabel
-    from napari_cmdnet.measuring.specimen import Specimen
+    from napari_cmdnet.measurement.object_rows import ByLabel
+    from napari_cmdnet.measurement.specimen import Specimen
     from napari_cmdnet.plugin.measure.live import Shown
 
 
@@ -69,7 +69,7 @@ def specimen_reader(
         source = image.image().plane(image.frame(workspace.viewer).index or ())
 
     def read() -> "Specimen":
-        from napari_cmdnet.measuring.specimen import Specimen
+        from napari_cmdnet.measurement.specimen import Specimen
 
         if state:
             return Specimen.of_state(state, source)
@@ -99,8 +99,8 @@ def measurer_of(workspace: Workspace, layer: Labels, shown: "Shown | None") -> M
     ]
 
     def measure(monitor: Monitor) -> "ByLabel":
-        from napari_cmdnet.measuring.measurement import Measurement
-        from napari_cmdnet.measuring.object_rows import ObjectRows, by_label_of_planes
+        from napari_cmdnet.measurement.measurement import Measurement
+        from napari_cmdnet.measurement.object_rows import ObjectRows, by_label_of_planes
 
         values = []
         for index, (read, description) in enumerate(readers):

@@ -10,27 +10,26 @@ import numpy as np
 from napari.layers import Labels
 from qtpy.QtCore import QTimer
 
-from napari_cmdnet.plugin.camera import bring_into_view
-from napari_cmdnet.plugin.controls import Fold, Text, button, form
-from napari_cmdnet.plugin.correct.marks import Marks
-from napari_cmdnet.plugin.correct.opening import EarlierCorrections
-from napari_cmdnet.plugin.correct.session import Session
-from napari_cmdnet.plugin.export_panel import ExportPanel, Kind, Measurer, ask_where_to_save
-from napari_cmdnet.plugin.job_bar import JobBar
-from napari_cmdnet.plugin.labels_picker import LabelsPicker
-from napari_cmdnet.plugin.measure.classes import ClassButtons
+from napari_cmdnet.core.text import counted
+from napari_cmdnet.plugin.common.canvas_overlay import Marks
+from napari_cmdnet.plugin.common.export_panel import ExportPanel, Kind, Measurer, ask_where_to_save
+from napari_cmdnet.plugin.common.pickers import LabelsPicker
+from napari_cmdnet.plugin.measure.classes import ClassButtons, Pointer
 from napari_cmdnet.plugin.measure.cohort_fold import CohortFold
 from napari_cmdnet.plugin.measure.colouring import Colouring
 from napari_cmdnet.plugin.measure.live import LiveMeasurement, Shown
-from napari_cmdnet.plugin.measure.pointer import Pointer
 from napari_cmdnet.plugin.measure.regions_fold import RegionsFold
 from napari_cmdnet.plugin.measure.scores_fold import ScoresFold
 from napari_cmdnet.plugin.measure.specimens import measurer_of
 from napari_cmdnet.plugin.measure.table import Columns, ObjectTable, as_words
-from napari_cmdnet.plugin.panel import Panel
-from napari_cmdnet.plugin.tasks import Task, describe
-from napari_cmdnet.plugin.workspace import Workspace
-from napari_cmdnet.wording import counted
+from napari_cmdnet.plugin.model.opening import EarlierCorrections
+from napari_cmdnet.plugin.model.session import Session
+from napari_cmdnet.plugin.model.transform import bring_into_view
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.controls import Fold, Text, button, form
+from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.panel import Panel
+from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 MOST_CLASSED_AT_ONCE = 1000
 _PROGRESS_MS = 300
@@ -130,8 +129,8 @@ class MeasureWidget(Panel):
 
         def start(shown: Shown) -> None:
             def work(task: Task) -> list[Path]:
-                from napari_cmdnet.measuring.plane_rows import PlaneRows
-                from napari_cmdnet.measuring.tables import Tables
+                from napari_cmdnet.measurement.plane_rows import PlaneRows
+                from napari_cmdnet.measurement.tables import Tables
 
                 return Tables.of([PlaneRows.of(shown.measured, shown.rows)]).save_as(path)
 

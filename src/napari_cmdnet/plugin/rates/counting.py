@@ -4,12 +4,12 @@ from typing import Any
 
 from qtpy.QtCore import QObject, Signal
 
-from napari_cmdnet.analysis.rates import RateStatistics, rate_statistics
-from napari_cmdnet.errors import Cancelled
-from napari_cmdnet.plugin.correct.sessions import Sessions
+from napari_cmdnet.core.errors import Cancelled
+from napari_cmdnet.measurement.rates import RateStatistics, rate_statistics
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.tasks import Task, describe
 from napari_cmdnet.plugin.rates.fields import Field
-from napari_cmdnet.plugin.tasks import Task, describe
-from napari_cmdnet.plugin.workspace import Workspace
 
 
 class Counting(QObject):

@@ -10,15 +10,16 @@ from napari.components import ViewerModel
 from napari.layers import Image, Layer
 from napari.utils.colormaps import Colormap
 
-from napari_cmdnet.analysis.rates import Unit
-from napari_cmdnet.analysis.tiles import nearest
-from napari_cmdnet.geometry import Box
-from napari_cmdnet.lazy import Computed
-from napari_cmdnet.plugin.inputs import OUTPUT
-from napari_cmdnet.plugin.layer_list import insert_unselected, set_visible
-from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS
+from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.tiles import nearest
+from napari_cmdnet.measurement.rates import Unit
+from napari_cmdnet.plugin.model.image_layers import OUTPUT
+from napari_cmdnet.plugin.model.layer_list import set_visible
+from napari_cmdnet.plugin.model.result_layers import IN_MICRONS, IN_PIXELS
+from napari_cmdnet.plugin.model.transform import TRANSFORM_EVENTS
+from napari_cmdnet.plugin.napari_compat import insert_unselected
 from napari_cmdnet.plugin.rates.fields import Field
-from napari_cmdnet.plugin.result_layers import IN_MICRONS, IN_PIXELS
 
 KERNEL = "kernel"
 """Its layer stays above the other overlays."""

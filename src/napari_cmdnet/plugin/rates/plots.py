@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.widgets import SpanSelector
 from qtpy.QtCore import Signal
 
-from napari_cmdnet.analysis.rate_plots import Plots, draw_plots, drawn_objects
-from napari_cmdnet.analysis.rates import PIXELS, RateStatistics, Unit
+from napari_cmdnet.measurement.rate_plots import Plots, draw_plots, drawn_objects
+from napari_cmdnet.measurement.rates import PIXELS, RateStatistics, Unit
 
 _HEIGHT, _REACH = 340, 12
 

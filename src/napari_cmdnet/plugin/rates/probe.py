@@ -8,14 +8,14 @@ import numpy as np
 from napari.utils.colormaps import Colormap, ensure_colormap
 from qtpy.QtCore import QObject
 
-from napari_cmdnet.analysis.rates import PIXELS, Unit
-from napari_cmdnet.errors import Cancelled, CmdnetError
-from napari_cmdnet.inference.probe import ReceptiveField, kernel_at, receptive_field
-from napari_cmdnet.plugin.controls import Text
+from napari_cmdnet.core.errors import Cancelled, CmdnetError
+from napari_cmdnet.inference.receptive_field import ReceptiveField, kernel_at, receptive_field
+from napari_cmdnet.measurement.rates import PIXELS, Unit
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.controls import Text
+from napari_cmdnet.plugin.qt.tasks import Task, describe
 from napari_cmdnet.plugin.rates.fields import Field
 from napari_cmdnet.plugin.rates.overlays import KERNEL, Overlay
-from napari_cmdnet.plugin.tasks import Task, describe
-from napari_cmdnet.plugin.workspace import Workspace
 
 _CLICK_SLOP = 4
 _POINT_AT = "Point at the image."

@@ -7,22 +7,21 @@ import numpy as np
 from napari.utils.theme import get_theme
 from qtpy.QtWidgets import QCheckBox, QMenu, QPushButton, QVBoxLayout, QWidget
 
-from napari_cmdnet.analysis import rates
-from napari_cmdnet.analysis.rates import PIXELS, RateStatistics, Unit
-from napari_cmdnet.plugin.controls import Choice, Fold, Text, form, listen, row, single_shot
-from napari_cmdnet.plugin.correct.sessions import Sessions
-from napari_cmdnet.plugin.export_panel import Kind, ask_where_to_save
-from napari_cmdnet.plugin.job_bar import JobBar
-from napari_cmdnet.plugin.layer_list import set_visible
-from napari_cmdnet.plugin.panel import Panel
+from napari_cmdnet.measurement import rates
+from napari_cmdnet.measurement.rates import PIXELS, RateStatistics, Unit
+from napari_cmdnet.plugin.common.export_panel import Kind, ask_where_to_save
+from napari_cmdnet.plugin.model.layer_list import set_visible
+from napari_cmdnet.plugin.model.result_layers import RATE, dress
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.controls import Choice, Fold, Text, form, listen, row, single_shot
+from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.panel import Panel
+from napari_cmdnet.plugin.qt.tasks import Task
 from napari_cmdnet.plugin.rates import overlays
-from napari_cmdnet.plugin.rates.choices import FieldChoices
 from napari_cmdnet.plugin.rates.counting import Counting
-from napari_cmdnet.plugin.rates.fields import Field, what_is_missing
+from napari_cmdnet.plugin.rates.fields import Field, FieldChoices, what_is_missing
 from napari_cmdnet.plugin.rates.probe import Probe
-from napari_cmdnet.plugin.result_layers import RATE, dress
-from napari_cmdnet.plugin.tasks import Task
-from napari_cmdnet.plugin.workspace import Workspace
 
 PLOTS_PNG, PLOTS_SVG = "Plots as PNG", "Plots as SVG"
 OBJECTS_CSV, HISTOGRAM_CSV = "Objects as CSV", "Histogram as CSV"
@@ -236,8 +235,8 @@ class RateFieldWidget(Panel):
         counted, unit = statistics or self.statistics, self._unit()
 
         def work(task: Task) -> None:
-            from napari_cmdnet.analysis.rate_plots import save_plots
-            from napari_cmdnet.storage.spreadsheet import write_table
+            from napari_cmdnet.formats.csv import write_table
+            from napari_cmdnet.measurement.rate_plots import save_plots
 
             if what in (PLOTS_PNG, PLOTS_SVG):
                 save_plots(path, counted, unit)

@@ -8,9 +8,9 @@ from qtpy.QtCore import Qt
 from qtpy.QtGui import QPainter
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
-from napari_cmdnet.plugin.controls import Microns, Text, button, listen, row
-from napari_cmdnet.plugin.inputs import FROM_FILE, FROM_LABELS, GIVEN_PIXEL_SIZE
-from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.plugin.model.image_layers import FROM_FILE, FROM_LABELS, GIVEN_PIXEL_SIZE
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.controls import Microns, Text, button, listen, row
 
 PRESETS = {"10×": 1.0, "20×": 0.5, "40×": 0.25}
 

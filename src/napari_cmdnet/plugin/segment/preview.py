@@ -7,16 +7,16 @@ from typing import Any
 from napari.layers import Labels
 from qtpy.QtWidgets import QCheckBox
 
-from napari_cmdnet.errors import Cancelled, CmdnetError
-from napari_cmdnet.geometry import Box
+from napari_cmdnet.core.errors import Cancelled, CmdnetError
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.inference.job import Job
-from napari_cmdnet.plugin.controls import Text, listen, single_shot
-from napari_cmdnet.plugin.inputs import OUTPUT
-from napari_cmdnet.plugin.layer_list import insert_unselected
-from napari_cmdnet.plugin.placement import TRANSFORM_EVENTS, Frame
-from napari_cmdnet.plugin.result_layers import LABEL_OPACITY, bright_colours, warm_up
-from napari_cmdnet.plugin.tasks import Task, describe
-from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.plugin.model.image_layers import OUTPUT
+from napari_cmdnet.plugin.model.result_layers import LABEL_OPACITY, bright_colours, warm_up
+from napari_cmdnet.plugin.model.transform import TRANSFORM_EVENTS, Frame
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.napari_compat import insert_unselected
+from napari_cmdnet.plugin.qt.controls import Text, listen, single_shot
+from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 MAX_PIXELS = 1 << 23
 """Of the model's grid. A wider view is better served by a run over the whole slide."""

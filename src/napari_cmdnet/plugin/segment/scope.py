@@ -1,13 +1,13 @@
 """Choose how much of the image is segmented: which scene, which area, and which planes."""
 
-from napari_cmdnet.errors import InputError
+from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.inference.job import Polygon
-from napari_cmdnet.plugin import regions
-from napari_cmdnet.plugin.controls import Choice
-from napari_cmdnet.plugin.inputs import IS_STACK, SCENE, Input
-from napari_cmdnet.plugin.named_regions import NamedRegions
-from napari_cmdnet.plugin.placement import Frame
-from napari_cmdnet.plugin.workspace import Workspace
+from napari_cmdnet.plugin.model import regions
+from napari_cmdnet.plugin.model.image_layers import IS_STACK, SCENE, Input
+from napari_cmdnet.plugin.model.regions import NamedRegions
+from napari_cmdnet.plugin.model.transform import Frame
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.controls import Choice
 
 WHOLE, VIEW, REGIONS = "Whole image", "Current view", "Drawn regions"
 THIS_PLANE, ALL_PLANES, COLOURS = "This plane", "All planes", "They are red, green, blue"

@@ -4,7 +4,7 @@ from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QCheckBox
 
 from napari_cmdnet.models.card import Card, Labelling
-from napari_cmdnet.plugin.controls import Fold, Number, button
+from napari_cmdnet.plugin.qt.controls import Fold, Number, button
 
 # Setting: title, greatest value, step, power of its unit of length, tip.
 _NUMBERS = {

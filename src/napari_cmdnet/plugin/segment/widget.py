@@ -6,28 +6,26 @@ from typing import Any
 
 from qtpy.QtWidgets import QCheckBox
 
-from napari_cmdnet.errors import CmdnetError, InputError, PixelSizeNeeded
+from napari_cmdnet.core.errors import CmdnetError, InputError, PixelSizeNeeded
 from napari_cmdnet.inference.job import Job, Polygon, Settings
 from napari_cmdnet.models.card import Labelling
-from napari_cmdnet.plugin.controls import Fold, Text, form, main_button, row, single_shot
-from napari_cmdnet.plugin.correct.sessions import Sessions
-from napari_cmdnet.plugin.inputs import Input
-from napari_cmdnet.plugin.job_bar import JobBar
-from napari_cmdnet.plugin.named_regions import NamedRegions
-from napari_cmdnet.plugin.panel import Panel
-from napari_cmdnet.plugin.pickers import ImagePicker, ModelPicker
-from napari_cmdnet.plugin.placement import Frame
-from napari_cmdnet.plugin.result_layers import RATE, warm_up
-from napari_cmdnet.plugin.running import Runner
-from napari_cmdnet.plugin.segment.devices import DevicePicker
-from napari_cmdnet.plugin.segment.folder import FolderPanel
-from napari_cmdnet.plugin.segment.opener import OpenButton
+from napari_cmdnet.plugin.common.pickers import DevicePicker, ImagePicker, ModelPicker
+from napari_cmdnet.plugin.model.image_layers import Input
+from napari_cmdnet.plugin.model.regions import NamedRegions
+from napari_cmdnet.plugin.model.result_layers import RATE, warm_up
+from napari_cmdnet.plugin.model.runner import Runner
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.transform import Frame
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.controls import Fold, Text, form, main_button, row, single_shot
+from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.panel import Panel
+from napari_cmdnet.plugin.qt.tasks import Task
+from napari_cmdnet.plugin.segment.files import FolderPanel, OpenButton
 from napari_cmdnet.plugin.segment.pixel_size import PixelSizeControl
 from napari_cmdnet.plugin.segment.preview import LivePreview
 from napari_cmdnet.plugin.segment.scope import AreaPicker, PlanesPicker, ScenePicker
 from napari_cmdnet.plugin.segment.thresholds import Thresholds
-from napari_cmdnet.plugin.tasks import Task
-from napari_cmdnet.plugin.workspace import Workspace
 
 _SETTLE_MS = 120
 _LEGEND = "The shading is the rate field: how far apart the network samples the image."
@@ -186,6 +184,6 @@ class SegmentWidget(Panel):
 
 
 def _load_engine(task: Task) -> None:
-    from napari_cmdnet.inference import segmenting  # noqa: F401
+    from napari_cmdnet.inference import segment as segmenting  # noqa: F401
 
     warm_up()

@@ -1,1 +1,0 @@
-"""Numbers from labels: scores against a reference, and measurements."""

@@ -1,0 +1,78 @@
+"""What a batch is to do, as plain data."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from napari_cmdnet.batch.output_names import stems_for
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.files import writing
+from napari_cmdnet.formats import exports
+from napari_cmdnet.formats.sample_sheet import Manifest, Row
+from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.inference.job import Settings
+from napari_cmdnet.measurement import batch_outputs
+from napari_cmdnet.models.card import Labelling
+
+FORMATS = {
+    **exports.FORMATS,
+    **{
+        name: replace(exports.FORMATS[name], write=partial(batch_outputs.write_tiff, name))
+        for name in ("tiff", "tiff-full")
+    },
+    "geojson": replace(exports.FORMATS["geojson"], write=batch_outputs.write_geojson),
+    "csv": exports.Format(".csv", batch_outputs.write_csv, batch_outputs.csv_provenance),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is the same for all files. It travels to a cluster's workers, so it is plain data."""
+
+    out: Path
+    model: str
+    """A bundled model's name or an absolute path."""
+    labelling: Labelling
+    settings: Settings = field(default_factory=Settings)
+    pixel_size: PixelSize | None = None
+    channel: int | None = None
+    formats: tuple[str, ...] = ()
+    """By default TIFF for an image and Zarr for a slide."""
+    read_regions: bool = True
+    """Keep to the regions in the GeoJSON beside each image."""
+
+    def __post_init__(self) -> None:
+        if unknown := set(self.formats) - set(FORMATS):
+            raise InputError(f"There is no format '{min(unknown)}'. Choose {', '.join(FORMATS)}.")
+
+
+@dataclass(frozen=True)
+class Item:
+    path: Path
+    stems: tuple[str, ...]
+    """Names for its outputs, best first. No other item of the batch has any of them."""
+    share: float
+    """Of the batch's work, judged by file size."""
+    row: Row | None = None
+    """What the manifest says of it."""
+
+
+def plan(paths: list[Path], request: Request, manifest: Manifest | None = None) -> list[Item]:
+    with writing(request.out):
+        request.out.mkdir(parents=True, exist_ok=True)
+    sizes = [bytes_in(path) + 1 for path in paths]
+    total = sum(sizes)
+    paths = [path.absolute() for path in paths]
+    rows = manifest.rows_for(paths) if manifest else [None] * len(paths)
+    return [
+        Item(path, stems, size / total, row)
+        for path, stems, size, row in zip(paths, stems_for(paths), sizes, rows, strict=True)
+    ]
+
+
+def bytes_in(path: Path) -> int:
+    try:
+        files = path.rglob("*") if path.is_dir() else [path]
+        return sum(file.stat().st_size for file in files)
+    except OSError:
+        return 0  # opening it will say what is wrong

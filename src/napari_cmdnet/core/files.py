@@ -1,0 +1,110 @@
+"""Write files so that they are either whole or as they were, and say why one cannot be used."""
+
+import errno
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import takewhile
+from pathlib import Path
+
+from napari_cmdnet.core.errors import CmdnetError, StorageError
+
+
+def is_stray(name: str) -> bool:
+    """Whether a file manager put it there."""
+    return name.startswith("._") or name.lower() in (".ds_store", "thumbs.db", "desktop.ini")
+
+
+def refuse_newer(version: object, known: int, path: Path) -> None:
+    if isinstance(version, int) and version > known:
+        raise StorageError(f"{path} was written by a newer napari-cmdnet. Upgrade to open it.")
+
+
+def temporary_beside(path: Path) -> Path:
+    return path.with_name(f".{secrets.token_hex(8)}.tmp")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failure of the disk with the path that was being written."""
+    try:
+        yield
+    except CmdnetError:
+        raise
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def sync_folder(folder: Path) -> None:
+    """Wait until the names in a folder are on disk. Syncing a file saves only its contents."""
+    if sys.platform == "win32":  # it cannot open a folder
+        return
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some network drives cannot sync a folder, and a drop box may be written but not opened.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise
+
+
+def make_folder(folder: Path, durable: bool = True) -> None:
+    """Create a folder and its parents. If `durable`, the new ones survive a power cut."""
+    missing = list(takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
+    folder.mkdir(parents=True, exist_ok=True)
+    if durable:
+        for new in missing:
+            sync_folder(new.parent)
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """A hidden file to write, which takes the place of `path` if all goes well.
+
+    A `durable` file also survives a power cut, at the cost of waiting for the disk.
+    """
+    temporary = temporary_beside(path)
+    try:
+        with writing(path):
+            make_folder(path.parent, durable)
+            yield temporary
+            if durable:
+                with temporary.open("rb+") as file:
+                    os.fsync(file.fileno())
+            try:
+                temporary.replace(path)
+            except PermissionError as error:  # as on Windows, while the file is open
+                raise StorageError(
+                    f"Cannot replace {path}: {error.strerror}. Close it in other programs."
+                ) from error
+            if durable:
+                sync_folder(path.parent)
+    except BaseException:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Copy files that are never changed in place, as hard links where the disk can.
+
+    It can be repeated after a failure.
+    """
+    target.mkdir(parents=True, exist_ok=True)
+    for entry in list(os.scandir(source)):
+        copy = target / entry.name
+        if entry.is_dir():
+            link_tree(Path(entry), copy)
+        elif not (entry.name.startswith(".") or (copy.exists() and copy.samefile(entry))):
+            copy.unlink(missing_ok=True)
+            try:
+                os.link(entry, copy)
+            except OSError:
+                with replacing(copy, durable=False) as temporary:
+                    shutil.copyfile(entry, temporary)

@@ -1,0 +1,69 @@
+"""Follow and cancel long work, and spread it over the cores."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import pairwise
+
+from napari_cmdnet.core.errors import Cancelled
+
+Progress = Callable[[float], None]
+"""Told the share of the work that is done. It may raise to stop the work."""
+
+
+@dataclass
+class Monitor:
+    progress: Callable[[float], None] = lambda share: None
+    """Told the share of the work that is done, from any thread."""
+    cancel: threading.Event = field(default_factory=threading.Event)
+    focus: tuple[float, float] | None = None
+    """Tiles nearest to this row and column of the image go first. It may change during a run."""
+
+    def check(self) -> None:
+        if self.cancel.is_set():
+            raise Cancelled
+
+    def part(self, start: float, share: float) -> "Monitor":
+        """For a step that begins at `start` of the work and is `share` of it."""
+        return Monitor(lambda done: self.progress(start + done * share), self.cancel, self.focus)
+
+
+def unwatched(share: float) -> None:
+    pass
+
+
+def progress_of(monitor: Monitor) -> Progress:
+    def progress(share: float) -> None:
+        monitor.check()
+        monitor.progress(share)
+
+    return progress
+
+
+def core_count() -> int:
+    """The cores that this process may use, which a cluster job limits."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool per process: a forked child inherits the object but not its threads."""
+    return ThreadPoolExecutor(core_count(), thread_name_prefix="cmdnet-band")
+
+
+def in_bands(work: Callable[[int, int], object], count: int, threads: int | None = None) -> None:
+    """Call `work(start, stop)` on equal slices of `range(count)` at once, and wait for all."""
+    bands = max(1, min(threads or core_count(), count))
+    first, *others = pairwise(count * band // bands for band in range(bands + 1))
+    futures = [_pool(os.getpid()).submit(work, *band) for band in others]
+    try:
+        work(*first)
+    finally:
+        wait(futures)
+    for future in futures:
+        future.result()

@@ -1,0 +1,1 @@
+"""Readers for each kind of image file. Vendors' quirks end here."""

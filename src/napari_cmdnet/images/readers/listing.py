@@ -1,0 +1,139 @@
+"""Find each slide once among files and folders, and name those that cannot be read."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from napari_cmdnet.images.readers import dicom
+from napari_cmdnet.images.readers.opening import (
+    PICTURES,
+    SUFFIXES,
+    TIFFS,
+    UNREADABLE,
+    ZARR,
+    is_dicom_folder,
+    is_zarr,
+    stem_of,
+    why_unreadable,
+)
+from napari_cmdnet.images.slide import NOT_TISSUE_NAME
+
+# What lies beside slides and is known not to be one, so that it need not be opened.
+_DOCUMENTS = (".csv", ".geojson", ".json", ".xml", ".txt", ".zip", ".html", ".npy", ".roi")
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A file that looks like a slide or a picture, and is not segmented."""
+
+    path: Path
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.path.name} is left out: {self.reason}."
+
+
+@dataclass(frozen=True)
+class Listing:
+    slides: list[Path]
+    """For each image or slide, the one path that opens it."""
+    left_out: list[LeftOut]
+
+
+def slides_among(paths: Iterable[Path]) -> Listing:
+    """Sort the entries of a folder, or the paths that were named, keeping their order.
+
+    A slide's other files are passed over without a word, as is whatever is no image at all.
+    """
+    paths = list(paths)
+    slide_of = dicom_slides(paths)
+    photographs = _photographs_of_slides(paths)
+    slides: list[Path] = []
+    left_out = []
+    parts = _parts_of_slides(paths)
+    for path in paths:
+        suffix = path.suffix.lower()
+        if path in parts:
+            continue
+        if path in slide_of:
+            slides.append(slide_of[path])
+        elif is_zarr(path) or suffix == ZARR:
+            slides.append(path)
+        elif path.is_dir():
+            slides += dicom_slides(sorted(path.glob("[!.]*"))).values()
+        elif path in photographs:
+            left_out.append(LeftOut(path, f"it is a photograph of the slide {photographs[path]}"))
+        elif suffix in UNREADABLE:
+            left_out.append(LeftOut(path, why_unreadable(suffix)))
+        elif suffix in SUFFIXES or _is_vendors(path):
+            slides.append(path)
+    return Listing(list(dict.fromkeys(slides)), left_out)
+
+
+def dicom_slides(paths: list[Path]) -> dict[Path, Path]:
+    """The slide that each DICOM file is a part of."""
+    found = dicom.series_among(paths)
+    per_folder = Counter(series[0].path.absolute().parent for series in found)
+    slides: dict[Path, Path] = {}
+    for series in found:
+        # A folder's name says more than "level0.dcm", so a slide that has its own goes by that.
+        folder = series[0].path.absolute().parent
+        has_own_folder = per_folder[folder] == 1 and is_dicom_folder(folder)
+        slide = folder if has_own_folder else series[0].path
+        slides |= dict.fromkeys((file.path for file in series), slide)
+    return slides
+
+
+def _is_vendors(path: Path) -> bool:
+    """Whether OpenSlide recognises a file whose extension does not tell."""
+    if path.suffix.lower() in _DOCUMENTS or not path.is_file():
+        return False
+    from napari_cmdnet.images.readers.openslide import vendor_of
+
+    return vendor_of(path) is not None
+
+
+def _parts_of_slides(paths: list[Path]) -> set[Path]:
+    """The files and folders that are read through another of the paths."""
+    parts: set[Path] = set()
+    for path in paths:
+        if path not in parts:
+            with suppress(Exception):  # opening a damaged slide will say what is wrong with it
+                parts |= {path.with_name(name) for name in _names_of_parts(path)} - {path}
+    return parts
+
+
+def _names_of_parts(path: Path) -> set[str]:
+    suffix = path.suffix.lower()
+    if suffix == ".mrxs":
+        return {path.stem}
+    if suffix in (".vms", ".vmu"):
+        lines = path.read_text("utf-8", "replace")
+        return set(re.findall(r"^\w*(?:File|Image)[^=\n]*=([^/\\\n]+?)\s*$", lines, re.MULTILINE))
+    if suffix in TIFFS and stem_of(path) != path.stem:
+        from napari_cmdnet.images.readers.tiff_series import ome_file_names
+
+        # A file that was renamed or copied still names the one that it was.
+        names = ome_file_names(path)
+        return names if path.name in names else set()
+    return set()
+
+
+def _photographs_of_slides(paths: list[Path]) -> dict[Path, str]:
+    """Pictures such as NAME_macro.jpg beside a slide NAME, each with that slide's name."""
+    slides = {
+        (path.parent, stem): path.name
+        for path in paths
+        if path.suffix.lower() in (*SUFFIXES, *UNREADABLE) and path.suffix.lower() not in PICTURES
+        for stem in (stem_of(path), path.name)
+    }
+    photographs = {}
+    for path in paths:
+        if path.suffix.lower() in (*PICTURES, *TIFFS):
+            ending = NOT_TISSUE_NAME.search(path.stem)
+            if ending and (slide := slides.get((path.parent, path.stem[: ending.start()]))):
+                photographs[path] = slide
+    return photographs

@@ -1,0 +1,142 @@
+"""Scanners' own formats, as OpenSlide describes them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openslide
+import PIL.Image
+from numpy.typing import NDArray
+
+from napari_cmdnet.core.arrays import LazyArray, box_of
+from napari_cmdnet.core.geometry import Box, Shape
+from napari_cmdnet.images import pixel_size
+from napari_cmdnet.images.image import Image
+from napari_cmdnet.images.readers import dicom
+from napari_cmdnet.images.readers.pyramids import true_shapes
+from napari_cmdnet.images.slide import Scene, Slide
+
+
+def vendor_of(path: Path) -> str | None:
+    """OpenSlide's name for the scanner whose file this is, such as "aperio", by its content."""
+    vendor = openslide.OpenSlide.detect_format(path)
+    # That is any tiled TIFF, of which OpenSlide would read only the first plane, in eight bits.
+    return None if vendor == "generic-tiff" else vendor
+
+
+def open_with_openslide(path: Path) -> Slide:
+    """Open a slide. Each scanned region is a scene, unless there is only one."""
+    file = _File(path)
+    whole = _whole_canvas(file)
+    not_tissue = tuple(file.slide.associated_images)
+    regions = _regions(file)
+    if len(regions) < 2:
+        return Slide((Scene.of(whole),), not_tissue)
+    scenes = tuple(Scene.of(_region_of(whole, region)) for region in regions)
+    return Slide(scenes, not_tissue, canvas=Scene.of(whole))
+
+
+class _File:
+    """An open slide that outlives a damaged tile."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.slide = path, openslide.OpenSlide(path)
+        self.properties = dict(self.slide.properties)
+
+    def read(self, corner: tuple[int, int], level: int, shape: Shape) -> NDArray[np.uint8]:
+        """RGB pixels of a level, from a (row, column) of level 0."""
+        try:
+            region = self.slide.read_region(corner[::-1], level, shape[::-1])
+        except openslide.OpenSlideError:
+            self.slide = openslide.OpenSlide(self.path)  # after one error it refuses every read
+            raise
+        glass = PIL.Image.new("RGB", region.size, "white")  # unscanned parts are transparent
+        glass.paste(region, mask=region)
+        return np.array(glass)
+
+    def box(self, prefix: str) -> Box | None:
+        """The rectangle in the properties whose names start with `prefix`."""
+        if f"{prefix}width" not in self.properties:
+            return None
+        keys = ("y", "x", "height", "width")
+        top, left, height, width = (int(self.properties[prefix + key]) for key in keys)
+        return Box(top, left, top + height, left + width)
+
+
+class _Level(LazyArray):
+    """`shape` pixels of a stored level, from a `corner` that is in pixels of level 0."""
+
+    def __init__(
+        self, file: _File, level: int, shape: Shape, corner: tuple[int, int] = (0, 0)
+    ) -> None:
+        super().__init__((*shape, 3), np.uint8)
+        self.file, self.level, self._corner = file, level, corner
+        # OpenSlide divides a corner by this, whether or not it is the level's true downsample.
+        self._factor = file.slide.level_downsamples[level]
+
+    def _read(self, slices: tuple[slice, ...]) -> NDArray[Any]:
+        box = box_of(*slices[:2])
+        top = self._corner[0] + round(box.top * self._factor)
+        left = self._corner[1] + round(box.left * self._factor)
+        return self.file.read((top, left), self.level, box.shape)[..., slices[2]]
+
+
+def _whole_canvas(file: _File) -> Image:
+    stored = [(height, width) for width, height in file.slide.level_dimensions]
+    sizes = [float(file.properties.get(f"openslide.mpp-{axis}", 0)) for axis in "yx"]
+    bounds = file.box("openslide.bounds-")
+    image = Image(
+        [_Level(file, level, shape) for level, shape in enumerate(stored)],
+        "YXS",
+        pixel_size.stated(sizes, ["µm"] * 2),
+        from_scanner=True,
+        bounds=None if bounds == Box.of(stored[0]) else bounds,
+    )
+    tiles = [_tile_shape(file, level) for level in range(len(stored))]
+    shapes = true_shapes(stored, tiles, _stated_downsamples(file, stored))
+    if shapes == stored:
+        return image
+    levels = [_Level(file, level, shape) for level, shape in enumerate(shapes) if shape]
+    return replace(image, levels=levels, earlier=lambda: image)
+
+
+def _tile_shape(file: _File, level: int) -> Shape:
+    """One pixel where tiles are irregular, since no such level is padded."""
+    prefix = f"openslide.level[{level}].tile-"
+    return int(file.properties.get(prefix + "height", 1)), int(
+        file.properties.get(prefix + "width", 1)
+    )
+
+
+def _stated_downsamples(file: _File, shapes: Sequence[Shape]) -> list[float | None]:
+    if file.properties["openslide.vendor"] != "dicom":
+        return list(file.slide.level_downsamples)
+    by_shape = dicom.spacings_of(file.path)
+    spacings = [by_shape.get(shape) for shape in shapes]
+    return [spacing / spacings[0] if spacing and spacings[0] else None for spacing in spacings]
+
+
+def _regions(file: _File) -> list[Box]:
+    """The scanned rectangles. Those that overlap are joined, or their glands would count twice."""
+    regions: list[Box] = []
+    while region := file.box(f"openslide.region[{len(regions)}]."):
+        regions.append(region)
+    while pair := next(((a, b) for a, b in combinations(regions, 2) if (a & b).area), None):
+        regions.remove(pair[1])
+        regions[regions.index(pair[0])] = pair[0] | pair[1]
+    return regions
+
+
+def _region_of(whole: Image, region: Box) -> Image:
+    levels = []
+    for level in whole.levels:
+        height, width = (
+            max(round(side * coarse / fine), 1)
+            for side, coarse, fine in zip(region.shape, level.shape, whole.shape, strict=False)
+        )
+        levels.append(_Level(level.file, level.level, (height, width), region[:2]))
+    bounds = (whole.bounds or Box.of(whole.shape)).moved(-region.top, -region.left)
+    return replace(whole, levels=levels, bounds=bounds, earlier=None)

@@ -1,0 +1,96 @@
+"""One HTML file that shows every image of a cohort, the most doubtful first."""
+
+import base64
+import math
+from html import escape
+from pathlib import Path
+
+from napari_cmdnet.core.errors import StorageError
+from napari_cmdnet.core.files import replacing
+from napari_cmdnet.core.text import counted
+from napari_cmdnet.measurement import quality
+from napari_cmdnet.measurement.quality import Verdict
+
+NAME = "quality.html"
+_START = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="napari-cmdnet">\n'
+_HEAD = """<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Quality control</title>
+<style>
+:root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif; }
+body { margin: 1.5rem; }
+main { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)); }
+article { border: 1px solid #8886; border-radius: 6px; padding: .6rem; overflow-wrap: anywhere; }
+article.flagged { border-color: #d9480f; box-shadow: 0 0 0 1px #d9480f; }
+img { width: 100%; aspect-ratio: 3 / 2; object-fit: contain; background: #8881; }
+h2 { font-size: 1rem; margin: .3rem 0; }
+article p { margin: .2rem 0; }
+mark { background: #d9480f; color: white; border-radius: 3px; padding: 0 .4em;
+  white-space: nowrap; }
+small { opacity: .8; }
+</style>
+"""
+
+
+def is_quality_page(path: Path) -> bool:
+    """Whether this module wrote the file."""
+    try:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            return file.read(len(_START)) == _START
+    except OSError:
+        return False
+
+
+def check_replaceable(path: Path) -> None:
+    if path.exists() and not is_quality_page(path):
+        raise StorageError(f"{path} is not a page of ours, so it stays. Choose another folder.")
+
+
+def write_page(path: Path, verdicts: list[Verdict], failed: list[str], left_out: list[str]) -> None:
+    """`failed` has names and no reasons, because those name folders and the page may be shared."""
+    flagged = sum(bool(verdict.flags) for verdict in verdicts)
+    images = counted(len(verdicts), "images")
+    with (
+        replacing(path) as temporary,
+        temporary.open("w", encoding="utf-8", errors="replace") as file,
+    ):
+        file.write(f"{_START}{_HEAD}<h1>{flagged:,} of {images} flagged</h1>\n")
+        file.write(
+            "<p>The most doubtful come first. Objects are green; what was not analysed is grey. "
+            f"An image is flagged for confidence below {quality.LEAST_CONFIDENCE} "
+            f"({quality.LEAST_OTHER_CONFIDENCE} for other objects than glands), sharpness below "
+            f"{quality.LEAST_SHARPNESS} or over {quality.MOST_INK} mm² of ink. "
+            "These limits were set on H&amp;E sections of colon.</p>\n"
+        )
+        for name in failed:
+            file.write(f"<p><mark>not measured</mark> {escape(name)}</p>\n")
+        for sentence in left_out:
+            file.write(f"<p><mark>left out</mark> {escape(sentence)}</p>\n")
+        file.write("<main>\n")
+        file.writelines(map(_card, sorted(verdicts, key=lambda verdict: -verdict.doubt)))
+        file.write("</main>\n</html>\n")
+
+
+def _card(verdict: Verdict) -> str:
+    signs = [
+        text.format(value)
+        for text, value in (
+            ("confidence {:.2f}", verdict.confidence),
+            ("sharpness {:.2f}", verdict.sharpness),
+            ("ink {:.3f} mm²", verdict.ink or math.nan),
+        )
+        if not math.isnan(value)
+    ]
+    if not verdict.has_image:
+        signs.append("image not found, so not checked for blur and ink")
+    elif verdict.damage:
+        signs.append("image damaged, so not checked for blur and ink")
+    flags = " ".join(f"<mark>{flag}</mark>" for flag in verdict.flags)
+    picture, name = base64.b64encode(verdict.picture).decode(), escape(verdict.name)
+    counts = f"{verdict.objects}: {verdict.count:,} counted, {verdict.visible:,} visible"
+    return (
+        f'<article class="{"flagged" if flags else "clean"}">'
+        f'<img alt="{name}" loading="lazy" src="data:image/jpeg;base64,{picture}">'
+        f"<h2>{name} {flags}</h2><p>{escape(counts)}</p>"
+        f"<p><small>{' · '.join([verdict.review, *signs])}</small></p></article>\n"
+    )

@@ -1,0 +1,185 @@
+"""Choose an image, a model, a Labels layer or a device."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from napari.layers import Labels, Layer
+from qtpy.QtCore import Signal
+from qtpy.QtWidgets import QFileDialog
+
+from napari_cmdnet.core.errors import CmdnetError
+from napari_cmdnet.models.model import SUFFIX, Model, load_model
+from napari_cmdnet.plugin.model.image_layers import OUTPUT
+from napari_cmdnet.plugin.model.origins import image_under, is_opaque
+from napari_cmdnet.plugin.model.planes import plane_on_show
+from napari_cmdnet.plugin.model.result_layers import LABELS
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.controls import Choice, single_shot
+from napari_cmdnet.plugin.qt.panel import Panel
+from napari_cmdnet.plugin.qt.tasks import Task, describe
+from napari_cmdnet.project.folder import Project
+
+_NAMES = {"auto": "Fastest available", "cpu": "CPU", "mps": "Apple GPU"}
+
+
+class ImagePicker(Choice):
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+        self.setPlaceholderText("Open an image")
+        self.currentIndexChanged.connect(self._chosen)
+        workspace.inputs_changed.connect(self._refresh)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        inputs, current = self._workspace.inputs, self._workspace.input
+        self.offer([entry.name for entry in inputs], inputs.index(current) if current else -1)
+
+    def _chosen(self, index: int) -> None:
+        self._workspace.choose_input(self._workspace.inputs[index])
+
+
+class ModelPicker(Choice):
+    refused = Signal(str)
+    """Why the file that the user picked is not a model."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+        self.currentIndexChanged.connect(self._chosen)
+        workspace.models_changed.connect(self._refresh)
+        self._refresh()
+
+    def showPopup(self) -> None:
+        self._workspace.look_for_models()  # another window or a command may have trained one
+        super().showPopup()
+
+    def _refresh(self) -> None:
+        workspace = self._workspace
+        names = Counter(model.card.name for model in workspace.models)
+        entries = [
+            model.card.name if names[model.card.name] == 1 else f"{model.card.name} ({model.path})"
+            for model in workspace.models
+        ]
+        entries += [f"{path.stem} (cannot be used)" for path in workspace.unusable]
+        self.offer([*entries, "From a file…"], workspace.models.index(workspace.model))
+
+    def _chosen(self, index: int) -> None:
+        workspace = self._workspace
+        listed: list[Model | Path] = [*workspace.models, *workspace.unusable]
+        self._refresh()
+        if chosen := listed[index] if index < len(listed) else self._ask_for_file():
+            try:
+                workspace.choose_model(load_model(chosen))
+            except (CmdnetError, OSError) as error:
+                self.refused.emit(describe(error))
+
+    def _ask_for_file(self) -> str:
+        folder = str(Project(self._workspace.project).models)
+        kinds = f"Models (*{SUFFIX});;All files (*)"
+        return str(QFileDialog.getOpenFileName(self, "Model", folder, kinds)[0])
+
+
+class LabelsPicker(Choice):
+    """Follows the selection in the layer list. Once its panel is closed, it offers nothing."""
+
+    layer_changed = Signal()
+    refreshed = Signal()
+    """`layer`, `offered` or the plane on show may have changed."""
+
+    def __init__(self, panel: Panel, sessions: Sessions) -> None:
+        super().__init__()
+        self.setPlaceholderText("No Labels layer")
+        self.layer: Labels | None = None
+        self.offered: list[Labels] = []
+        self._panel, self._sessions, self._workspace = panel, sessions, sessions.workspace
+        self._timer = single_shot(self, self.refresh)
+        layers, dims = self._workspace.viewer.layers, self._workspace.viewer.dims
+        for event in (
+            layers.events.inserted,
+            layers.events.removed,
+            layers.selection.events.active,
+            dims.events.point,
+            self._workspace.outputs_changed,
+        ):
+            event.connect(self.refresh_soon)
+        panel.docked_changed.connect(self._docked_changed)
+        self.activated.connect(self._picked)
+        self.refresh_soon()
+
+    def refresh_soon(self, *_: object) -> None:
+        if self._panel.is_docked:  # a closed panel may outlive the window
+            self._timer.start(0)
+
+    def refresh(self) -> None:
+        self._timer.stop()
+        layers = self._workspace.viewer.layers
+        offered = self.offered = [
+            layer
+            for layer in (layers if self._panel.is_docked else ())
+            if isinstance(layer, Labels) and layer.metadata.get(OUTPUT, LABELS) == LABELS
+        ]
+        earlier, layer = self.layer, self._wanted()
+        self.layer = layer
+        self.offer([one.name for one in offered], offered.index(layer) if layer else -1)
+        for one in offered:
+            one.events.name.connect(self.refresh_soon)
+        if layer is not earlier:
+            self.layer_changed.emit()
+        self.refreshed.emit()
+
+    def _wanted(self) -> Labels | None:
+        """Return the selected labels, else those of the selected image, else the last ones."""
+        workspace = self._workspace
+        selected = workspace.viewer.layers.selection.active
+        session = self._sessions.find(selected)
+        if (labels := session.layer if session else selected) in self.offered:
+            return labels
+        candidates = [one for one in (self.layer, *reversed(self.offered)) if one in self.offered]
+        if any(selected is image.layer for image in workspace.inputs) and is_opaque(selected):
+            candidates = [one for one in candidates if self._may_belong_to(one, selected)]
+        return next(iter(candidates), None)
+
+    def _may_belong_to(self, labels: Labels, image_layer: Layer) -> bool:
+        frame = plane_on_show(self._workspace, labels)
+        image = image_under(self._workspace, frame, self._sessions.find(labels))
+        return image is None or image_layer in image.layers
+
+    def _docked_changed(self, is_docked: bool) -> None:
+        self.refresh_soon() if is_docked else self.refresh()
+
+    def _picked(self, index: int) -> None:
+        self._workspace.viewer.layers.selection.active = self.offered[index]
+
+
+class DevicePicker(Choice):
+    def __init__(self) -> None:
+        self._devices = ["auto", "cpu"]
+        self._asked = False
+        super().__init__(*map(_name, self._devices))
+
+    @property
+    def device(self) -> str:
+        return self._devices[self.currentIndex()]
+
+    def showEvent(self, event: Any) -> None:
+        super().showEvent(event)
+        if not self._asked:
+            self._asked = True
+            Task(self, _find_devices, self._found, lambda error: None)
+
+    def _found(self, devices: list[str]) -> None:
+        current, self._devices = self.device, ["auto", *devices]
+        self.offer([_name(device) for device in self._devices], self._devices.index(current))
+
+
+def _find_devices(task: Task) -> list[str]:
+    from napari_cmdnet.inference.devices import available_devices
+
+    return available_devices()
+
+
+def _name(device: str) -> str:
+    return _NAMES.get(device, f"GPU ({device})")

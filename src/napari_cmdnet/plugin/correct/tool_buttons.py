@@ -1,0 +1,73 @@
+"""The correction tools as the user meets them: a button, a key and a hint for each."""
+
+from functools import partial
+from typing import NamedTuple
+
+from qtpy.QtCore import Qt, Signal
+from qtpy.QtWidgets import QGridLayout, QSizePolicy, QWidget
+
+from napari_cmdnet.plugin.qt.controls import Text, button
+
+_COLUMNS = 3
+_NO_TOOL = "Pick a tool, or use napari's brush."
+
+
+class Tool(NamedTuple):
+    name: str
+    key: str
+    hint: str
+    function: str = ""
+    """Its name in `editing.tools`."""
+
+    @property
+    def takes_a_region(self) -> bool:
+        return not self.function
+
+
+SPLIT = Tool("Split", "S", "Draw across a false merge, or click in each part.", "split")
+MERGE = Tool("Merge", "G", "Drag across the pieces of one gland.", "merge")
+DELETE = Tool("Delete", "D", "Click a gland, or drag across several.", "delete")
+ADD = Tool("Add", "A", "Click a missed gland, or draw round it.", "add")
+RESHAPE = Tool("Reshape", "R", "Out of a gland and back adds; in and out cuts.", "reshape")
+FILL_HOLES = Tool("Fill holes", "H", "Click a gland to fill its holes.", "fill_holes")
+SMOOTH = Tool("Smooth", "O", "Click a gland to smooth its outline.", "smooth")
+SEGMENT_AGAIN = Tool("Re-segment", "T", "Drag over a region. What you checked stays.")
+APPROVE = Tool("Approve", "W", "Click a gland, or drag over a region that is all right.")
+TOOLS = (SPLIT, MERGE, DELETE, ADD, RESHAPE, FILL_HOLES, SMOOTH, SEGMENT_AGAIN, APPROVE)
+
+NEXT_KEY, BACK_KEY, APPROVE_KEY = "N", "Shift+N", "Y"
+
+
+class Toolbox(QWidget):
+    picked = Signal(object)
+    """The Tool, or None."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tool: Tool | None = None
+        self.hint = Text(_NO_TOOL)
+        self.hint.setMinimumHeight(2 * self.hint.fontMetrics().height())
+        self.hint.setAlignment(Qt.AlignmentFlag.AlignTop)
+        self.buttons = {
+            tool: button(f"{tool.name}\n{tool.key}", partial(self._toggle, tool), tool.hint)
+            for tool in TOOLS
+        }
+        layout = QGridLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.setSpacing(4)
+        for index, control in enumerate(self.buttons.values()):
+            control.setCheckable(True)
+            control.setFocusPolicy(Qt.FocusPolicy.NoFocus)  # or Space would press it, and not pan
+            control.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
+            layout.addWidget(control, *divmod(index, _COLUMNS))
+        layout.addWidget(self.hint, layout.rowCount(), 0, 1, _COLUMNS)
+
+    def pick(self, tool: Tool | None) -> None:
+        self.tool = tool
+        for own, control in self.buttons.items():
+            control.setChecked(own is tool)
+        self.hint.say(f"{tool.hint} Hold Space to pan." if tool else _NO_TOOL)
+        self.picked.emit(tool)
+
+    def _toggle(self, tool: Tool) -> None:
+        self.pick(None if tool is self.tool else tool)

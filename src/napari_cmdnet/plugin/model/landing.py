@@ -1,0 +1,91 @@
+"""Lay the layers of a saved result or export on their image, whichever of the two is opened first.
+
+Files may be read on a worker, which cannot see the viewer. So a layer only notes which image it
+was made for, and is placed once both are in the viewer.
+"""
+
+from typing import NamedTuple
+
+from napari.components import ViewerModel
+from napari.layers import Labels, Layer
+
+from napari_cmdnet.core.errors import CmdnetError
+from napari_cmdnet.core.geometry import Shape
+from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.plugin.model.image_layers import RECORDED_PIXEL_SIZE, Input, inputs_of
+from napari_cmdnet.plugin.model.overlying import keep_on
+
+MADE_FOR = "cmdnet_made_for"
+"""The key of a `MadeFor` in the metadata of a layer that has not found its image yet."""
+
+
+class MadeFor(NamedTuple):
+    """What a file records of its image."""
+
+    shape: Shape
+    pixel_size: PixelSize | None
+    identity: str | None
+    step: tuple[float, float] = (1, 1)
+    """Image pixels per pixel of the layer."""
+
+
+def land_waiting(viewer: ViewerModel, inputs: list[Input]) -> bool:
+    """Place each layer whose image is among `inputs`, best first.
+
+    Returns:
+        Whether that gave an image its pixel size.
+    """
+    is_calibrated = False
+    for layer in [layer for layer in viewer.layers if MADE_FOR in layer.metadata]:
+        made_for = layer.metadata[MADE_FOR]
+        if image := _image_for(viewer, layer, inputs):
+            del layer.metadata[MADE_FOR]
+            frame = image.frame(viewer, all_planes=layer.ndim > 2)
+            frame.place(layer, made_for.step)
+            if isinstance(layer, Labels):
+                keep_on(frame, layer)
+            is_calibrated |= lend_pixel_size(image, made_for)
+    return is_calibrated
+
+
+def place_before_adding(viewer: ViewerModel, layer: Layer) -> None:
+    """Give a waiting layer its image's place and units, or napari would warn that they differ."""
+    if MADE_FOR in layer.metadata and (image := _image_for(viewer, layer, inputs_of(viewer))):
+        frame = image.frame(viewer, all_planes=layer.ndim > 2)
+        frame.place(layer, layer.metadata[MADE_FOR].step)
+
+
+def fits(viewer: ViewerModel, image: Input, shape: Shape, ndim: int) -> bool:
+    """Whether a layer of `ndim` dimensions, made for an image of this shape, can lie on `image`."""
+    sides = image.layer.level_shapes[0]
+    has_shape = tuple(sides[image.axes.index(axis)] for axis in "YX") == tuple(shape)
+    frame = image.frame(viewer, all_planes=ndim > 2)
+    return has_shape and len(frame.transform()["scale"]) == ndim
+
+
+def _image_for(viewer: ViewerModel, layer: Layer, inputs: list[Input]) -> Input | None:
+    made_for = layer.metadata[MADE_FOR]
+    fitting = [image for image in inputs if fits(viewer, image, made_for.shape, layer.ndim)]
+    if len(set(fitting)) > 1:  # only then, because it reads their pixels
+        fitting.sort(key=lambda image: not _may_be(image, made_for))
+    return fitting[0] if fitting else None
+
+
+def lend_pixel_size(image: Input, made_for: MadeFor) -> bool:
+    """Give an image that has no pixel size the one at which it was segmented, if it was."""
+    if not made_for.pixel_size or image.pixel_size()[0] or not _may_be(image, made_for):
+        return False
+    image.layer.metadata[RECORDED_PIXEL_SIZE] = made_for.pixel_size
+    return True
+
+
+def _may_be(image: Input, made_for: MadeFor) -> bool:
+    """Another image of the same shape may have been taken at another magnification."""
+    if made_for.identity is None:
+        return True
+    try:
+        pixels = image.image()
+        planes = (plane.identity for plane in pixels.planes())
+        return made_for.identity in planes or made_for.identity == pixels.identity
+    except CmdnetError:  # such as an image of five channels, of which one was segmented
+        return False

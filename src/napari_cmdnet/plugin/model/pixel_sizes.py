@@ -1,0 +1,116 @@
+"""Save in the project each change of an image's pixel size, and find entered sizes again."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from qtpy.QtCore import QObject, Signal
+
+from napari_cmdnet.core.errors import CmdnetError, InputError, StorageError
+from napari_cmdnet.images.image import Image
+from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE, Input
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.qt.panel import show_error
+from napari_cmdnet.plugin.qt.tasks import Task, describe
+from napari_cmdnet.project import entered_sizes
+from napari_cmdnet.project.autosave import Saver, wait_for_saves
+from napari_cmdnet.project.folder import Project
+
+
+class _Size(NamedTuple):
+    microns: PixelSize | None
+    is_entered: bool
+
+    @classmethod
+    def of(cls, chosen: Input) -> "_Size":
+        return cls(chosen.pixel_size()[0], bool(chosen.layer.metadata.get(GIVEN_PIXEL_SIZE)))
+
+
+class PixelSizeKeeper(QObject):
+    changed = Signal(object)
+    """The `Input` whose pixel size is now another."""
+    _failed = Signal(object)
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self._workspace = workspace
+        self._sizes: dict[Input, _Size] = {}
+        self._saved_in: dict[Input, Path] = {}
+        self._saver = Saver(lambda: None)
+        self._failed.connect(self._show_failure)
+        workspace.inputs_changed.connect(self._look)
+        self._look()
+
+    def keep_with_corrections(self, chosen: Input) -> None:
+        """Save a size that was entered before this project had anything of the image."""
+        size = self._sizes.get(chosen)
+        if size and size.is_entered and self._saved_in.get(chosen) != self._workspace.project:
+            self._save(chosen, size)
+
+    def _look(self) -> None:
+        earlier = self._sizes
+        self._sizes = {chosen: _Size.of(chosen) for chosen in self._workspace.inputs}
+        for gone in earlier.keys() - self._sizes.keys():
+            self._saved_in.pop(gone, None)
+        for chosen, size in self._sizes.items():
+            if chosen not in earlier:
+                self._find(chosen)
+            elif size != earlier[chosen] and (size.is_entered or earlier[chosen].microns):
+                # A size that merely became known, from a file, must not replace an entered one.
+                self._saved_in.pop(chosen, None)
+                if self._workspace.project.is_dir():  # a pixel size alone starts no project
+                    self._save(chosen, size)
+                self.changed.emit(chosen)
+
+    def _save(self, chosen: Input, size: _Size) -> None:
+        if image := _image_of(chosen):
+            self._saved_in[chosen] = project = self._workspace.project
+            self._saver.add(partial(self._write, Project(project), image, size))
+
+    def _write(self, project: Project, image: Image, size: _Size) -> None:
+        """Runs on the saver's thread. A failure is told once, since entering it again is quick."""
+        entered = size.microns if size.is_entered else None
+        try:
+            entered_sizes.keep_entered_size(project, image.identity, entered)
+            if size.microns:
+                entered_sizes.resize_corrections(project, image, size.microns)
+        except CmdnetError as error:
+            with suppress(RuntimeError):  # the window has closed
+                self._failed.emit(StorageError(f"The pixel size is not saved. {error}"))
+
+    def _find(self, chosen: Input) -> None:
+        project = Project(self._workspace.project)
+        if self._sizes[chosen].is_entered or not (project.path / entered_sizes.FOLDER).is_dir():
+            return
+        if (image := _image_of(chosen)) is None:
+            return
+
+        def work(task: Task) -> PixelSize | None:
+            wait_for_saves()
+            try:
+                return entered_sizes.entered_pixel_size(project, image.identity)
+            except InputError:  # pixels that cannot be read are reported when they are segmented
+                return None
+
+        def done(entered: PixelSize | None) -> None:
+            if entered and chosen in self._sizes and not self._sizes[chosen].is_entered:
+                chosen.layer.metadata[GIVEN_PIXEL_SIZE] = entered
+                self._sizes[chosen] = _Size.of(chosen)
+                self._saved_in[chosen] = project.path
+                self.changed.emit(chosen)
+                self._workspace.inputs_changed.emit()
+
+        Task(self, work, done, self._show_failure)
+
+    def _show_failure(self, error: Exception) -> None:
+        show_error(describe(error))
+
+
+def _image_of(chosen: Input) -> Image | None:
+    """Return None for a layer that cannot be segmented, and so has nothing in the project."""
+    try:
+        return chosen.image()
+    except CmdnetError:
+        return None

@@ -1,0 +1,1 @@
+"""Controls and background tasks that know nothing of layers."""

@@ -1,0 +1,1 @@
+"""The project folder: predictions, journals of corrections, and the pixels for training."""

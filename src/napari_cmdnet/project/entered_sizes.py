@@ -1,0 +1,52 @@
+"""The pixel sizes that the user has entered, which a project keeps for each image."""
+
+from pathlib import Path
+
+from napari_cmdnet.core.files import writing
+from napari_cmdnet.images.image import Image
+from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.project.folder import (
+    SUBJECT,
+    Project,
+    Subject,
+    Versioned,
+    read_record,
+    write_record,
+)
+
+FOLDER = "pixel-sizes"
+
+
+class _Entered(Versioned):
+    pixel_size: tuple[float, float]
+
+
+def entered_pixel_size(project: Project, identity: str) -> PixelSize | None:
+    """Return what was last entered for an image, or None if nothing was."""
+    path = _path(project, identity)
+    if not path.is_file():
+        return None
+    return read_record(_Entered, path, "Delete it, and enter the pixel size again.").pixel_size
+
+
+def keep_entered_size(project: Project, identity: str, pixel_size: PixelSize | None) -> None:
+    """Save what was entered for an image, or with None forget it."""
+    path = _path(project, identity)
+    if pixel_size:
+        write_record(_Entered(pixel_size=pixel_size), path)
+    else:
+        with writing(path):
+            path.unlink(missing_ok=True)
+
+
+def resize_corrections(project: Project, image: Image, pixel_size: PixelSize) -> None:
+    """Give this pixel size to all saved corrections of an image, of any plane and kind."""
+    for plane in image.planes():
+        for folder in project.corrected(plane.identity):
+            subject = read_record(Subject, folder / SUBJECT)
+            if subject.pixel_size != pixel_size:
+                write_record(subject.changed(pixel_size=pixel_size), folder / SUBJECT)
+
+
+def _path(project: Project, identity: str) -> Path:
+    return project.path / FOLDER / f"{identity}.json"

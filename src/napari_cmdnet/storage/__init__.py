@@ -1,1 +1,0 @@
-"""Where results are kept: in memory, in OME-Zarr, and in the files that other tools read."""

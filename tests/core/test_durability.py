@@ -1,0 +1,33 @@
+"""A file that is said to survive a power cut has its name on disk too."""
+
+import errno
+import os
+import stat
+import sys
+
+import pytest
+
+from napari_cmdnet.core.files import replacing
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot sync a folder")
+
+
+def test_the_folder_is_synced_after_the_rename_and_so_are_new_folders(tmp_path, monkeypatch):
+    path, synced = tmp_path / "new" / "newer" / "file", {}
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.update({os.fstat(fd).st_ino: path.exists()}))
+    with replacing(path) as temporary:
+        temporary.write_text("saved")
+    assert synced[path.stat().st_ino] is False
+    assert synced[path.parent.stat().st_ino] is True
+    assert {tmp_path.stat().st_ino, (tmp_path / "new").stat().st_ino} <= synced.keys()
+
+
+def test_a_drive_that_cannot_sync_folders_is_still_written(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with replacing(tmp_path / "file") as temporary:
+        temporary.write_text("saved")
+    assert (tmp_path / "file").read_text() == "saved"
