@@ -12,6 +12,7 @@ from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.cmdc import Fuse
 from napari_cmdnet.networks.convnext import EPSILON, ConvNeXtBlock
 from napari_cmdnet.networks.layers import AdaptiveUnit, RateNet, Unit, affine_of
+from napari_cmdnet.networks.torch_compat import FusedConvolution, can_fuse_convolutions
 
 # From this size on, adding into zeroed memory of our own beats letting torch allocate the output.
 _LARGE_OUTPUT = 1 << 21
@@ -35,7 +36,7 @@ def _convert(parent: nn.Module, device: torch.device, dtype: torch.dtype) -> Non
             _convert(child, device, torch.float32)
         elif isinstance(child, AdaptiveUnit):
             child.to(device, torch.float32 if device.type == "cpu" else dtype)
-        elif isinstance(child, Unit) and fused:
+        elif isinstance(child, Unit) and fused and can_fuse_convolutions():
             setattr(parent, name, FusedUnit(child, dtype))
         elif isinstance(child, ConvNeXtBlock) and fused:
             setattr(parent, name, FusedConvNeXtBlock(child, dtype))
@@ -65,34 +66,17 @@ class FusedUnit(nn.Module):
 
     def __init__(self, unit: Unit, dtype: torch.dtype) -> None:
         super().__init__()
-        conv = unit.conv
-        weight = conv.weight
-        if conv.groups > 1:  # oneDNN is faster on the dense form of a few narrow groups
-            rows = torch.block_diag(*weight.flatten(1).chunk(conv.groups))
-            weight = rows.view(conv.out_channels, conv.in_channels, *conv.kernel_size)
-        self.geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), 1)
-        self.weight = torch.ops.mkldnn._reorder_convolution_weight(
-            weight.to(dtype), *self.geometry, [1, conv.in_channels, 128, 128]
-        )
-        self.bias = None if conv.bias is None else conv.bias.to(dtype)
-        self.relu = unit.relu
-        self.outputs = conv.out_channels
+        self.convolve = FusedConvolution(unit.conv, dtype, relu=unit.relu)
+        self.stride = unit.conv.stride[0]
+        self.out_channels = unit.conv.out_channels
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        arguments = (self.weight, self.bias, *self.geometry)
-        stride = self.geometry[1][0]
-        shape = (len(x), self.outputs, *(-(-side // stride) for side in x.shape[2:]))
+        """Apply the block. If there is a residual, the result is written over it."""
+        sides = [math.ceil(side / self.stride) for side in x.shape[2:]]
+        shape = (len(x), self.out_channels, *sides)
         if residual is None and math.prod(shape) > _LARGE_OUTPUT:
             residual = cpu_memory.empty(shape, x.dtype).zero_()
-        y: Tensor
-        if residual is None:
-            finish = "relu" if self.relu else "none"
-            y = torch.ops.mkldnn._convolution_pointwise(x, *arguments, finish, [], "")
-        else:
-            y = torch.ops.mkldnn._convolution_pointwise_.binary(
-                residual, x, *arguments, "add", None, "relu" if self.relu else None, [], None
-            )
-        return y
+        return self.convolve(x, residual)
 
 
 class FusedConvNeXtBlock(nn.Module):
