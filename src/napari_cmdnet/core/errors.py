@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class CmdnetError(Exception):
-    pass
+    """The base of every error that this package raises on purpose."""
 
 
 class InputError(CmdnetError, ValueError):
@@ -25,11 +25,15 @@ class StorageError(CmdnetError, OSError):
 
 
 class OutOfMemory(CmdnetError, MemoryError):
+    """The computer or the GPU has too little free memory for the work."""
+
     def __init__(self, message: str = "Out of memory. Close other programs and try again.") -> None:
         super().__init__(message)
 
 
 class Cancelled(CmdnetError):
+    """The user stopped the work before it was done."""
+
     def __init__(self, message: str = "Cancelled.") -> None:
         super().__init__(message)
 
@@ -40,6 +44,10 @@ class TrainingError(CmdnetError):
 
 @contextmanager
 def reporting_memory() -> Iterator[None]:
+    """Turn each way in which Python reports a lack of memory into `OutOfMemory`.
+
+    Without memory, starting a thread or loading a library fails with an error of another type.
+    """
     try:
         yield
     except OutOfMemory:
@@ -47,6 +55,7 @@ def reporting_memory() -> Iterator[None]:
     except MemoryError as error:
         raise OutOfMemory from error
     except (RuntimeError, ImportError) as error:
-        if not any(sign in str(error) for sign in ("start new thread", "failed to map segment")):
+        symptoms = ("start new thread", "failed to map segment")
+        if not any(symptom in str(error) for symptom in symptoms):
             raise
         raise OutOfMemory from error

@@ -14,22 +14,24 @@ from napari_cmdnet.core.errors import CmdnetError, StorageError
 
 
 def is_stray(name: str) -> bool:
-    """Whether a file manager put it there."""
+    """Tell whether a file name is one that a file manager leaves in folders."""
     return name.startswith("._") or name.lower() in (".ds_store", "thumbs.db", "desktop.ini")
 
 
 def refuse_newer(version: object, known: int, path: Path) -> None:
+    """Raise `StorageError` if the format `version` of the file at `path` is above `known`."""
     if isinstance(version, int) and version > known:
         raise StorageError(f"{path} was written by a newer napari-cmdnet. Upgrade to open it.")
 
 
 def temporary_beside(path: Path) -> Path:
+    """Return a random hidden name in the folder of `path`, from which a rename is atomic."""
     return path.with_name(f".{secrets.token_hex(8)}.tmp")
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report a failure of the disk with the path that was being written."""
+    """Turn an `OSError` in the block into a `StorageError` that names `path`."""
     try:
         yield
     except CmdnetError:
@@ -65,7 +67,7 @@ def make_folder(folder: Path, durable: bool = True) -> None:
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """A hidden file to write, which takes the place of `path` if all goes well.
+    """Yield a temporary path to write to, which replaces `path` atomically if all goes well.
 
     A `durable` file also survives a power cut, at the cost of waiting for the disk.
     """
@@ -92,19 +94,25 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
 
 def link_tree(source: Path, target: Path) -> None:
-    """Copy files that are never changed in place, as hard links where the disk can.
+    """Copy a folder as hard links where the disk can, leaving out hidden files.
 
-    It can be repeated after a failure.
+    Its files must never be changed in place. The copy can be repeated after a failure.
     """
     target.mkdir(parents=True, exist_ok=True)
     for entry in list(os.scandir(source)):
         copy = target / entry.name
         if entry.is_dir():
             link_tree(Path(entry), copy)
-        elif not (entry.name.startswith(".") or (copy.exists() and copy.samefile(entry))):
-            copy.unlink(missing_ok=True)
-            try:
-                os.link(entry, copy)
-            except OSError:
-                with replacing(copy, durable=False) as temporary:
-                    shutil.copyfile(entry, temporary)
+        elif not entry.name.startswith("."):
+            _link_or_copy(Path(entry), copy)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    if target.exists() and target.samefile(source):
+        return
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        with replacing(target, durable=False) as temporary:
+            shutil.copyfile(source, temporary)

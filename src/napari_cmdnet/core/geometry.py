@@ -1,14 +1,19 @@
-"""Rectangles of pixels."""
+"""Rectangles of pixels, and the grid on which a model sees an image."""
 
 from collections.abc import Iterator
 from math import ceil, floor
 from typing import NamedTuple
 
 Shape = tuple[int, int]
+"""Height and width, in pixels."""
 
 
 class Box(NamedTuple):
-    """Rows `top` to `bottom` and columns `left` to `right`, the far ends excluded."""
+    """A rectangle of rows `top` to `bottom` and columns `left` to `right`, far ends excluded.
+
+    The order is that of scikit-image's `bbox`. `a & b` is the intersection of two boxes, and
+    `a | b` the smallest box that holds both.
+    """
 
     top: int
     left: int
@@ -17,53 +22,69 @@ class Box(NamedTuple):
 
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> "Box":
+        """Return the box that covers an array whose first two axes are rows and columns."""
         return cls(0, 0, shape[0], shape[1])
 
     @property
     def shape(self) -> Shape:
+        """The height and width, which are never negative."""
         return max(self.bottom - self.top, 0), max(self.right - self.left, 0)
 
     @property
     def area(self) -> int:
+        """The number of pixels, which is zero for an empty box."""
         return self.shape[0] * self.shape[1]
 
     @property
     def centre(self) -> tuple[float, float]:
+        """The middle as (row, column), where pixel i spans i to i + 1."""
         return (self.top + self.bottom) / 2, (self.left + self.right) / 2
 
     @property
     def slices(self) -> tuple[slice, slice]:
+        """The index of this box in an array that starts at pixel (0, 0)."""
         return slice(self.top, self.bottom), slice(self.left, self.right)
 
     def within(self, outer: "Box") -> tuple[slice, slice]:
-        """Where this box lies in an array that holds `outer`."""
+        """Return the index of this box in an array that holds the pixels of `outer`."""
         return self.moved(-outer.top, -outer.left).slices
 
     def moved(self, rows: int, columns: int) -> "Box":
+        """Return this box translated down by `rows` and right by `columns`."""
         return Box(self.top + rows, self.left + columns, self.bottom + rows, self.right + columns)
 
     def grown(self, margin: int) -> "Box":
+        """Return this box with `margin` more pixels on each side."""
         return Box(self.top - margin, self.left - margin, self.bottom + margin, self.right + margin)
 
     def __and__(self, other: "Box") -> "Box":
-        top, left = max(self.top, other.top), max(self.left, other.left)
-        bottom, right = min(self.bottom, other.bottom), min(self.right, other.right)
+        top = max(self.top, other.top)
+        left = max(self.left, other.left)
+        bottom = min(self.bottom, other.bottom)
+        right = min(self.right, other.right)
         return Box(top, left, max(bottom, top), max(right, left))
 
     def __or__(self, other: "Box") -> "Box":
-        top, left = min(self.top, other.top), min(self.left, other.left)
-        return Box(top, left, max(self.bottom, other.bottom), max(self.right, other.right))
+        top = min(self.top, other.top)
+        left = min(self.left, other.left)
+        bottom = max(self.bottom, other.bottom)
+        right = max(self.right, other.right)
+        return Box(top, left, bottom, right)
 
     def coarser(self, factor: int) -> "Box":
-        """The cells of `factor` pixels that this box touches."""
+        """Return this box in an image that is downscaled by `factor`, rounded outwards."""
         top, left, bottom, right = self
         return Box(top // factor, left // factor, -(-bottom // factor), -(-right // factor))
 
     def finer(self, factor: int) -> "Box":
+        """Return this box in an image that is upscaled by `factor`."""
         return Box(*(edge * factor for edge in self))
 
     def tiles(self, height: int, width: int) -> Iterator["Box"]:
-        """Each whole cell that this box touches, of a grid that starts at pixel (0, 0)."""
+        """Yield each tile that this box touches, of a tiling that starts at pixel (0, 0).
+
+        Tiles come in raster order and are whole: `tile & box` clips one.
+        """
         if self.area:
             for top in range(self.top // height * height, self.bottom, height):
                 for left in range(self.left // width * width, self.right, width):
@@ -74,6 +95,7 @@ class Box(NamedTuple):
 
 
 def round_up(value: int, multiple: int) -> int:
+    """Return the smallest multiple of `multiple` that is at least `value`."""
     return -(-value // multiple) * multiple
 
 
@@ -85,11 +107,17 @@ class Grid(NamedTuple):
 
     @property
     def step(self) -> tuple[float, float]:
-        """Image pixels per grid pixel."""
+        """The number of image pixels per grid pixel, along y and x."""
         return self.image_shape[0] / self.shape[0], self.image_shape[1] / self.shape[1]
 
     def covering(self, box: Box) -> Box:
-        """The grid pixels under a box of image pixels."""
-        (y, x), (top, left, bottom, right) = self.step, box
-        edges = floor(top / y), floor(left / x), ceil(bottom / y), ceil(right / x)
-        return Box(*edges) & Box.of(self.shape)
+        """Convert a box of image pixels to the box of grid pixels that covers it."""
+        step_y, step_x = self.step
+        top, left, bottom, right = box
+        on_grid = Box(
+            top=floor(top / step_y),
+            left=floor(left / step_x),
+            bottom=ceil(bottom / step_y),
+            right=ceil(right / step_x),
+        )
+        return on_grid & Box.of(self.shape)

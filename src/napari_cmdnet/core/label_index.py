@@ -1,47 +1,64 @@
-"""Where each label lies."""
-
-from typing import Any
+"""Find where each label lies: its runs, its bounding box and the chunks that hold it."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet.core import rle
+from napari_cmdnet.core.arrays import ChunkKey
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.rle import ROW, START, STOP, Runs
 
 
-def label_runs(labels: NDArray[Any], box: Box) -> tuple[Runs, NDArray[np.uint32]]:
-    """The runs of the labels that fill `box`, in raster order, and the label of each."""
+def label_runs(labels: NDArray[np.integer], box: Box) -> tuple[Runs, NDArray[np.uint32]]:
+    """Encode a label image as runs, leaving out the background.
+
+    Args:
+        labels: The label image, with the shape of `box`.
+        box: Where it lies in the plane whose coordinates the runs get.
+
+    Returns:
+        The runs in raster order, and the label of each.
+    """
+    # One type and layout, so that the kernel is compiled only once.
     values = np.require(labels, np.uint32, ["C", "W"]).ravel()
-    rows = np.full((box.shape[0] * bool(values.any()), 3), (0, box.left, box.right), np.int32)
-    rows[:, ROW] = np.arange(len(rows)) + box.top
-    runs, begins = rle.split(rows, values if len(rows) else values[:0])
+    if not values.any():
+        return np.empty((0, 3), np.int32), np.empty(0, np.uint32)
+    runs, begins = rle.split(rle.of_box(box), values)
     return runs, values[begins]
 
 
-def note_boxes(boxes: dict[int, Box], runs: Runs, labels: NDArray[Any]) -> None:
-    """Widen each label's box to hold its runs."""
-    names, edges = _edges(runs, labels)
-    for label, box in zip(names.tolist(), map(Box._make, edges.tolist()), strict=True):
+def note_boxes(boxes: dict[int, Box], runs: Runs, labels: NDArray[np.integer]) -> None:
+    """Add or widen each label's entry in `boxes`, so that it holds the label's runs."""
+    distinct, edges = _bounding_boxes(runs, labels)
+    for label, box in zip(distinct.tolist(), map(Box._make, edges.tolist()), strict=True):
         boxes[label] = boxes[label] | box if label in boxes else box
 
 
-def _edges(runs: Runs, labels: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int32]]:
-    """The labels, sorted, and the box of each."""
-    if not (labels != 0).all():
-        runs, labels = runs[labels != 0], labels[labels != 0]
+def _bounding_boxes(
+    runs: Runs, labels: NDArray[np.integer]
+) -> tuple[NDArray[np.integer], NDArray[np.int32]]:
+    """Return the distinct labels other than 0, sorted, and their boxes as an (n, 4) array."""
+    is_object = labels != 0
+    if not is_object.all():
+        runs = runs[is_object]
+        labels = labels[is_object]
     if not len(labels):
         return labels, np.empty((0, 4), np.int32)
     order = np.argsort(labels, kind="stable")
-    runs, labels = runs[order], labels[order]
+    runs = runs[order]
+    labels = labels[order]
     firsts = np.flatnonzero(np.concatenate(([True], labels[1:] != labels[:-1])))
-    low, high = np.minimum.reduceat(runs, firsts), np.maximum.reduceat(runs, firsts)
+    low = np.minimum.reduceat(runs, firsts)
+    high = np.maximum.reduceat(runs, firsts)
     edges = (low[:, ROW], low[:, START], high[:, ROW] + 1, high[:, STOP])
     return labels[firsts], np.column_stack(edges)
 
 
-class _Boxes:
-    """In one array: so many `Box` objects would make the garbage collector stop the window."""
+class _BoxTable:
+    """The bounding box of each label, in one array.
+
+    A `Box` object for every label of a slide would make the garbage collector freeze the window.
+    """
 
     def __init__(self) -> None:
         self._rows: dict[int, int] = {}
@@ -51,37 +68,44 @@ class _Boxes:
         return label in self._rows
 
     def get(self, label: int) -> Box | None:
+        """Return a label's box, or None if the label has not been seen."""
         row = self._rows.get(label)
         return None if row is None else Box._make(self._edges[row].tolist())
 
-    def widen(self, labels: NDArray[Any], edges: NDArray[np.int32]) -> None:
-        """A reader on another thread finds a label only once its box is in place."""
+    def widen(self, labels: NDArray[np.integer], edges: NDArray[np.int32]) -> None:
+        """Add or widen the boxes of distinct labels, so that each holds its row of `edges`."""
         rows = np.array([self._rows.get(label, -1) for label in labels.tolist()], np.intp)
-        is_new, first = rows < 0, len(self._rows)
-        known, end = rows[~is_new], first + int(is_new.sum())
-        if end > len(self._edges):
-            self._edges = np.concatenate((self._edges, np.empty((end, 4), np.int32)))
+        is_new = rows < 0
+        known = rows[~is_new]
         self._edges[known, :2] = np.minimum(self._edges[known, :2], edges[~is_new, :2])
         self._edges[known, 2:] = np.maximum(self._edges[known, 2:], edges[~is_new, 2:])
+
+        first = len(self._rows)
+        end = first + int(is_new.sum())
+        if end > len(self._edges):
+            self._edges = np.concatenate((self._edges, np.empty((end, 4), np.int32)))
         self._edges[first:end] = edges[is_new]
+        # Last, so that a reader on another thread finds a label only once its box is in place.
         self._rows.update(zip(labels[is_new].tolist(), range(first, end), strict=True))
 
 
 class LabelIndex:
-    """What has been seen of a plane, chunk by chunk."""
+    """The labels in each chunk of a plane that has been read so far, and their bounding boxes."""
 
     def __init__(self) -> None:
-        self.boxes = _Boxes()
-        self._labels: dict[tuple[int, int], NDArray[np.uint32]] = {}
+        self.boxes = _BoxTable()
+        self._labels: dict[ChunkKey, NDArray[np.integer]] = {}
 
-    def __contains__(self, key: tuple[int, int]) -> bool:
+    def __contains__(self, key: ChunkKey) -> bool:
         return key in self._labels
 
-    def note(self, key: tuple[int, int], labels: NDArray[np.uint32], cell: Box) -> None:
+    def note(self, key: ChunkKey, labels: NDArray[np.uint32], cell: Box) -> None:
+        """Index the chunk at `key`, whose `labels` fill `cell`, unless it is indexed already."""
         if key not in self._labels:
-            names, edges = _edges(*label_runs(labels, cell))
-            self.boxes.widen(names, edges)
-            self._labels[key] = names
+            distinct, edges = _bounding_boxes(*label_runs(labels, cell))
+            self.boxes.widen(distinct, edges)
+            self._labels[key] = distinct
 
-    def may_hold(self, key: tuple[int, int], label: int) -> bool:
+    def may_hold(self, key: ChunkKey, label: int) -> bool:
+        """Tell whether a chunk holds an object's label, or might because it is not indexed yet."""
         return label > 0 and (key not in self._labels or label in self._labels[key])

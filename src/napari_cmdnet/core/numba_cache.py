@@ -7,7 +7,10 @@ from pathlib import Path
 
 
 def ensure_kernel_cache() -> None:
-    """numba tries the package's folder and the user's cache, and then fails on import."""
+    """Point numba at a temporary folder if it can write to none of its usual ones.
+
+    It tries the package's folder and the user's cache, and then fails on import.
+    """
     package = Path(__file__).parent
     if os.environ.get("NUMBA_CACHE_DIR") or sys.platform == "win32":
         return
@@ -15,7 +18,8 @@ def ensure_kernel_cache() -> None:
         return
     with suppress(OSError):
         os.environ["NUMBA_CACHE_DIR"] = _private_folder()
-    if numba := sys.modules.get("numba"):
+    numba = sys.modules.get("numba")
+    if numba:
         numba.config.reload_config()
 
 
@@ -27,12 +31,13 @@ def _user_cache() -> Path:
 
 
 def _is_writable(folder: Path) -> bool:
+    """Tell whether a folder can be written to, or created if it does not exist."""
     nearest = next((path for path in (folder, *folder.parents) if os.access(path, os.F_OK)), folder)
     return os.access(nearest, os.W_OK)
 
 
 def _private_folder() -> str:
-    """The cache holds code, so a folder that anyone else could write to is not used."""
+    """Return a temporary folder that only this user can write to, since the cache holds code."""
     import tempfile
 
     folder = Path(tempfile.gettempdir(), f"napari-cmdnet-kernels-{os.getuid()}")

@@ -10,32 +10,42 @@ from itertools import pairwise
 
 from napari_cmdnet.core.errors import Cancelled
 
-Progress = Callable[[float], None]
-"""Told the share of the work that is done. It may raise to stop the work."""
+Progress = Callable[[float], object]
+"""A callback for the share of the work that is done, from 0 to 1. It may raise to stop the work."""
 
 
 @dataclass
 class Monitor:
+    """A handle by which a caller follows, steers and cancels long work."""
+
     progress: Callable[[float], None] = lambda share: None
-    """Told the share of the work that is done, from any thread."""
+    """Called from any thread with the share of the work that is done, from 0 to 1."""
     cancel: threading.Event = field(default_factory=threading.Event)
+    """Set this event to stop the work, which then raises `Cancelled`."""
     focus: tuple[float, float] | None = None
     """Tiles nearest to this row and column of the image go first. It may change during a run."""
 
     def check(self) -> None:
+        """Raise `Cancelled` if the work has been cancelled."""
         if self.cancel.is_set():
             raise Cancelled
 
     def part(self, start: float, share: float) -> "Monitor":
-        """For a step that begins at `start` of the work and is `share` of it."""
-        return Monitor(lambda done: self.progress(start + done * share), self.cancel, self.focus)
+        """Return a monitor for a step that begins at `start` of the work and is `share` of it."""
+        return Monitor(
+            progress=lambda done: self.progress(start + done * share),
+            cancel=self.cancel,
+            focus=self.focus,
+        )
 
 
 def unwatched(share: float) -> None:
-    pass
+    """Ignore a report of progress. This is the default wherever a `Progress` is optional."""
 
 
 def progress_of(monitor: Monitor) -> Progress:
+    """Return a callback that reports to a monitor, and raises once the monitor is cancelled."""
+
     def progress(share: float) -> None:
         monitor.check()
         monitor.progress(share)
@@ -44,7 +54,7 @@ def progress_of(monitor: Monitor) -> Progress:
 
 
 def core_count() -> int:
-    """The cores that this process may use, which a cluster job limits."""
+    """Return the number of cores that this process may use, which a cluster job limits."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -52,12 +62,15 @@ def core_count() -> int:
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool per process: a forked child inherits the object but not its threads."""
+    """Return the pool of a process. A forked child inherits the object but not its threads."""
     return ThreadPoolExecutor(core_count(), thread_name_prefix="cmdnet-band")
 
 
 def in_bands(work: Callable[[int, int], object], count: int, threads: int | None = None) -> None:
-    """Call `work(start, stop)` on equal slices of `range(count)` at once, and wait for all."""
+    """Call `work(start, stop)` on equal slices of `range(count)` at once, and wait for all.
+
+    There is one slice for each of `threads`, or by default for each core.
+    """
     bands = max(1, min(threads or core_count(), count))
     first, *others = pairwise(count * band // bands for band in range(bands + 1))
     futures = [_pool(os.getpid()).submit(work, *band) for band in others]

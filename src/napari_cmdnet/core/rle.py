@@ -1,11 +1,14 @@
 """Sets of pixels as runs, so that work and memory follow the objects and not their surroundings.
 
-Runs are an (n, 3) int32 array of row, first column and the column past the last. Values that
-belong to the pixels are *packed*: one flat array, run after run.
+*Runs* are an (n, 3) int32 array of row, first column and the column past the last. A *set* is runs
+in raster order that do not overlap; `union` makes one from any runs. Values that belong to the
+pixels are *packed*: one flat array, run after run.
+
+In order: measures, conversions, packed values, set operations, dilation and connected components.
 """
 
 from math import isqrt
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numba import njit
@@ -15,77 +18,163 @@ from napari_cmdnet.core.geometry import Box
 
 Runs = NDArray[np.int32]
 ROW, START, STOP = range(3)
+"""The columns of `Runs`."""
 
-Keys = NDArray[np.int64]
+NONE: Runs = np.empty((0, 3), np.int32)
+"""The set without pixels."""
+COMPACT = 1 << 22
+"""The area, in pixels, of the largest box that is cheap to read whole."""
+
+Indices = NDArray[np.int64]
+_Keys = NDArray[np.int64]
+_Value = TypeVar("_Value", bound=np.generic)
+_FAR_KEY = 2**62
+_CLUSTER_SIDE = 1024
+
+
+# Measures
 
 
 def lengths(runs: Runs) -> NDArray[np.int32]:
+    """Return the number of pixels in each run."""
     return runs[:, STOP] - runs[:, START]
 
 
-def offsets(runs: Runs) -> NDArray[np.int64]:
-    """Where each run's values begin in a packed array, and last the array's length."""
-    return np.concatenate(([0], np.cumsum(lengths(runs), dtype=np.int64)))
-
-
-def moved(runs: Runs, rows: int, columns: int) -> Runs:
-    return runs + np.array([rows, columns, columns], np.int32)
+def area(runs: Runs) -> int:
+    """Return the number of pixels in a set."""
+    return int(lengths(runs).sum(dtype=np.int64))
 
 
 def bounds(runs: Runs) -> Box:
-    (top, left, _), (bottom, _, right) = runs.min(0).tolist(), runs.max(0).tolist()
-    return Box(top, left, bottom + 1, right)
+    """Return the bounding box of one run or more."""
+    top, left, _ = runs.min(0).tolist()
+    last_row, _, right = runs.max(0).tolist()
+    return Box(top, left, last_row + 1, right)
 
 
-def touch_next(runs: Runs) -> NDArray[np.bool_]:
-    """For each run but the last, whether the next goes on where it stops."""
-    return (runs[:-1, ROW] == runs[1:, ROW]) & (runs[:-1, STOP] == runs[1:, START])
+def contains(runs: Runs, points: NDArray[np.floating]) -> NDArray[np.bool_]:
+    """Tell for each point whether its nearest pixel is in a set.
+
+    Args:
+        runs: The set.
+        points: An array of any shape with (row, column) along its last axis.
+    """
+    pixels = np.rint(points).astype(np.int64)
+    keys = (pixels[..., 0] << 32) + pixels[..., 1]
+    starts, stops = _keys(runs)
+    return np.searchsorted(starts, keys, "right") > np.searchsorted(stops, keys, "right")
 
 
-def joined(runs: Runs, with_next: NDArray[np.bool_]) -> tuple[Runs, NDArray[np.bool_]]:
-    """Extend each marked run to the end of the next. Also returns which runs begin a new one."""
-    begins, ends = np.ones((2, len(runs)), bool)
-    begins[1:] = ends[:-1] = ~with_next
-    result = runs[begins]
-    result[:, STOP] = runs[ends, STOP]
-    return result, begins
+# Conversions
+
+
+def of_box(box: Box) -> Runs:
+    """Return the pixels of a box, as one run for each row."""
+    height = box.shape[0] if box.area else 0
+    runs = np.empty((height, 3), np.int32)
+    runs[:, ROW] = np.arange(height) + box.top
+    runs[:, START] = box.left
+    runs[:, STOP] = box.right
+    return runs
 
 
 def of_mask(mask: NDArray[np.bool_], top: int = 0, left: int = 0) -> Runs:
+    """Return the true pixels of a mask whose first pixel lies at (`top`, `left`)."""
     height, width = mask.shape
-    rows = np.zeros((height, 3), np.int32)
-    rows[:, ROW], rows[:, STOP] = np.arange(height), width
-    return moved(split(rows, mask.ravel())[0], top, left)
+    rows = of_box(Box(top, left, top + height, left + width))
+    return split(rows, mask.ravel())[0]
+
+
+def of_points(points: NDArray[np.floating]) -> Runs:
+    """Return the pixels that are nearest to (n, 2) points of (row, column)."""
+    rows, columns = np.rint(points).astype(np.int32).T
+    return union(np.stack((rows, columns, columns + 1), 1))
 
 
 def to_mask(runs: Runs, box: Box) -> NDArray[np.bool_]:
-    """The runs, which lie inside `box`, as a mask of it."""
+    """Rasterize runs to a mask of `box`, leaving out whatever lies outside it."""
+    inside = runs.compress((runs[:, ROW] >= box.top) & (runs[:, ROW] < box.bottom), axis=0)
+    inside[:, START] = inside[:, START].clip(box.left, box.right)
+    inside[:, STOP] = inside[:, STOP].clip(box.left, box.right)
     mask = np.zeros(box.shape, bool)
-    fill(mask.ravel(), positions(runs, box), lengths(runs), np.ones(len(runs), bool))
+    fill(mask.ravel(), positions(inside, box), lengths(inside), np.ones(len(inside), bool))
     return mask
 
 
-def positions(runs: Runs, box: Box) -> NDArray[np.int64]:
-    """Where each run begins in a flattened array that holds `box`."""
-    return (runs[:, ROW].astype(np.int64) - box.top) * box.shape[1] + runs[:, START] - box.left
+mask_of = to_mask
+
+
+def moved(runs: Runs, rows: int, columns: int) -> Runs:
+    """Return the runs translated down by `rows` and right by `columns`."""
+    return runs + np.array([rows, columns, columns], np.int32)
+
+
+def clusters(runs: Runs) -> list[Runs]:
+    """Split a set into parts whose bounding boxes are cheap to read whole.
+
+    The pieces of one object may lie a slide apart.
+    """
+    if not len(runs):
+        return []
+    if bounds(runs).area <= COMPACT:
+        return [runs]
+    # Cut each run at the edges of a grid of squares, then group the pieces by square.
+    first_columns = runs[:, START] // _CLUSTER_SIDE
+    counts = (runs[:, STOP] - 1) // _CLUSTER_SIDE - first_columns + 1
+    pieces = runs.repeat(counts, 0)
+    columns = _concatenated_ranges(first_columns, counts)
+    left = (columns * _CLUSTER_SIDE)[:, None]
+    pieces[:, START:] = pieces[:, START:].clip(left, left + _CLUSTER_SIDE)
+    rows = pieces[:, ROW].astype(np.int64) // _CLUSTER_SIDE
+    squares = (rows << 32) + columns
+    order = np.argsort(squares, kind="stable")
+    return np.split(pieces[order], np.flatnonzero(np.diff(squares[order])) + 1)
+
+
+def _concatenated_ranges(firsts: NDArray[np.integer], counts: NDArray[np.integer]) -> Indices:
+    """Return `range(first, first + count)` for each pair, end to end in one array."""
+    shifts = (firsts - np.cumsum(counts) + counts).repeat(counts)
+    return np.arange(len(shifts)) + shifts
+
+
+# Packed values
+
+
+def offsets(runs: Runs) -> Indices:
+    """Return where each run's values begin in a packed array, and last the array's length."""
+    return np.concatenate(([0], np.cumsum(lengths(runs), dtype=np.int64)))
+
+
+def positions(runs: Runs, box: Box) -> Indices:
+    """Return where each run begins in a flattened array that holds the pixels of `box`."""
+    rows = runs[:, ROW].astype(np.int64) - box.top
+    return rows * box.shape[1] + runs[:, START] - box.left
 
 
 @njit(nogil=True, cache=True)
-def split(runs: Runs, packed: NDArray[Any]) -> tuple[Runs, NDArray[np.int64]]:
-    """The stretches of one value other than zero, and where each begins in `packed`."""
+def split(runs: Runs, packed: NDArray[np.generic]) -> tuple[Runs, Indices]:
+    """Cut runs wherever their packed value changes, and drop the pieces whose value is zero.
+
+    Returns:
+        The pieces, and where each begins in `packed`.
+    """
     most = len(runs)
     for i in range(1, len(packed)):
         most += packed[i] != packed[i - 1]
-    pieces, begins = np.empty((most, 3), np.int32), np.empty(most, np.int64)
-    count = offset = 0
+    pieces = np.empty((most, 3), np.int32)
+    begins = np.empty(most, np.int64)
+    count = 0
+    offset = 0
     for row, start, stop in runs:
         values = packed[offset : offset + stop - start]
         first = 0
         for i in range(1, len(values) + 1):
             if i == len(values) or values[i] != values[first]:
                 if values[first]:
-                    pieces[count, ROW], begins[count] = row, offset + first
-                    pieces[count, START], pieces[count, STOP] = start + first, start + i
+                    pieces[count, ROW] = row
+                    pieces[count, START] = start + first
+                    pieces[count, STOP] = start + i
+                    begins[count] = offset + first
                     count += 1
                 first = i
         offset += len(values)
@@ -93,12 +182,13 @@ def split(runs: Runs, packed: NDArray[Any]) -> tuple[Runs, NDArray[np.int64]]:
 
 
 @njit(nogil=True, cache=True)
-def take(flat: NDArray[Any], begins: NDArray[np.int64], counts: NDArray[np.int32]) -> NDArray[Any]:
+def take(flat: NDArray[_Value], begins: Indices, counts: NDArray[np.int32]) -> NDArray[_Value]:
     """Pack the stretches of `flat` that have these beginnings and lengths."""
     packed = np.empty(counts.sum(), flat.dtype)
     offset = 0
     for run in range(len(begins)):
-        source, target = flat[begins[run] :], packed[offset:]
+        source = flat[begins[run] :]
+        target = packed[offset:]
         for i in range(counts[run]):
             target[i] = source[i]
         offset += counts[run]
@@ -107,94 +197,51 @@ def take(flat: NDArray[Any], begins: NDArray[np.int64], counts: NDArray[np.int32
 
 @njit(nogil=True, cache=True)
 def fill(
-    flat: NDArray[Any], begins: NDArray[np.int64], counts: NDArray[np.int32], values: NDArray[Any]
+    flat: NDArray[np.generic],
+    begins: Indices,
+    counts: NDArray[np.int32],
+    values: NDArray[np.generic],
 ) -> None:
+    """Set each stretch of `flat` that has one of these beginnings and lengths to its value."""
     for run in range(len(begins)):
         flat[begins[run] : begins[run] + counts[run]] = values[run]
 
 
-@njit(nogil=True, cache=True)
-def components(runs: Runs) -> tuple[NDArray[np.int32], int]:
-    """Number the 4-connected components of runs in raster order, from 0 by first pixel."""
-    parent = np.empty(len(runs), np.int32)
-    above = 0
-    for run in range(len(runs)):
-        parent[run] = root = run
-        row, start, stop = runs[run]
-        while runs[above, ROW] < row - 1 or (runs[above, ROW] < row and runs[above, STOP] <= start):
-            above += 1
-        other = above
-        while runs[other, ROW] < row and runs[other, START] < stop:
-            found = other
-            while parent[found] != found:
-                parent[found] = parent[parent[found]]
-                found = parent[found]
-            parent[max(found, root)] = min(found, root)
-            root = min(found, root)
-            other += 1
-    count = 0
-    for run in range(len(runs)):  # a parent comes before its child, so it has its number by now
-        if parent[run] == run:
-            parent[run] = count
-            count += 1
-        else:
-            parent[run] = parent[parent[run]]
-    return parent, count
+# Set operations
 
 
-NONE: Runs = np.empty((0, 3), np.int32)
-_FAR = 2**62
-COMPACT = 1 << 22
-"""Pixels of a box that is cheap to read whole."""
-_CLUSTER = 1024
-
-
-def area(runs: Runs) -> int:
-    return int(lengths(runs).sum(dtype=np.int64))
-
-
-def of_box(box: Box) -> Runs:
-    runs = np.empty((box.shape[0] if box.area else 0, 3), np.int32)
-    runs[:, ROW], runs[:, START], runs[:, STOP] = (
-        np.arange(len(runs)) + box.top,
-        box.left,
-        box.right,
-    )
-    return runs
-
-
-def of_points(points: NDArray[np.floating]) -> Runs:
-    rows, columns = np.rint(points).astype(np.int32).T
-    return union(np.stack((rows, columns, columns + 1), 1))
-
-
-def clusters(runs: Runs) -> list[Runs]:
-    """A set in parts whose boxes are compact, for an object's pieces may lie a slide apart."""
-    if not len(runs) or bounds(runs).area <= COMPACT:
-        return [runs] if len(runs) else []
-    first = runs[:, START] // _CLUSTER
-    counts = (runs[:, STOP] - 1) // _CLUSTER - first + 1
-    pieces = runs.repeat(counts, 0)
-    columns = np.arange(len(pieces)) + (first - np.cumsum(counts) + counts).repeat(counts)
-    left = (columns * _CLUSTER)[:, None]
-    pieces[:, START:] = pieces[:, START:].clip(left, left + _CLUSTER)
-    cells = (pieces[:, ROW].astype(np.int64) // _CLUSTER << 32) + columns
-    order = np.argsort(cells, kind="stable")
-    return np.split(pieces[order], np.flatnonzero(np.diff(cells[order])) + 1)
-
-
-def _keys(runs: Runs) -> tuple[Keys, Keys]:
-    """Starts and stops along one line that holds all rows end to end."""
+def _keys(runs: Runs) -> tuple[_Keys, _Keys]:
+    """Return the starts and the stops along one line that holds all rows end to end."""
     rows = runs[:, ROW].astype(np.int64) << 32
     return rows + runs[:, START], rows + runs[:, STOP]
 
 
 def raster_order(runs: Runs) -> NDArray[np.intp]:
+    """Return the indices that sort runs by row and then by first column."""
     return np.argsort(_keys(runs)[0], kind="stable")
 
 
+def touch_next(runs: Runs) -> NDArray[np.bool_]:
+    """Tell for each run but the last whether the next one starts where it stops."""
+    return (runs[:-1, ROW] == runs[1:, ROW]) & (runs[:-1, STOP] == runs[1:, START])
+
+
+def joined(runs: Runs, with_next: NDArray[np.bool_]) -> tuple[Runs, NDArray[np.bool_]]:
+    """Join each run that `with_next` marks to the run after it.
+
+    Returns:
+        The joined runs, and a mask of the given runs with which one of those begins.
+    """
+    is_first = np.ones(len(runs), bool)
+    is_last = np.ones(len(runs), bool)
+    is_first[1:] = is_last[:-1] = ~with_next
+    result = runs[is_first]
+    result[:, STOP] = runs[is_last, STOP]
+    return result, is_first
+
+
 def union(*sets: Runs) -> Runs:
-    """The runs may overlap and come in any order."""
+    """Return the set of all the given pixels. The runs may overlap and come in any order."""
     runs = np.concatenate(sets)
     if not len(runs):
         return runs
@@ -205,91 +252,144 @@ def union(*sets: Runs) -> Runs:
     return joined(runs, starts[1:] <= reached[:-1])[0]
 
 
-def _clipped(runs: Runs, starts: Keys, stops: Keys) -> tuple[Runs, Keys, Keys]:
-    own_starts, own_stops = _keys(runs)
-    first = np.searchsorted(stops, own_starts, "right")
-    counts = np.searchsorted(starts, own_stops) - first
-    own = np.repeat(np.arange(len(runs)), counts)
-    other = np.arange(len(own)) + (first - np.cumsum(counts) + counts)[own]
-    pieces = runs[own]
-    pieces[:, START] += np.maximum(starts[other] - own_starts[own], 0).astype(np.int32)
-    pieces[:, STOP] -= np.maximum(own_stops[own] - stops[other], 0).astype(np.int32)
-    return pieces, own, other
-
-
-def shared(first: Runs, second: Runs) -> tuple[Runs, Keys, Keys]:
-    """The intersection, and the run of each set from which each of its runs comes."""
-    return _clipped(first, *_keys(second))
-
-
-def outside(first: Runs, second: Runs) -> tuple[Runs, Keys]:
-    """The difference, and the run of `first` from which each of its runs comes."""
-    starts, stops = _keys(union(second))
-    return _clipped(first, np.append(-_FAR, stops), np.append(starts, _FAR))[:2]
-
-
 def both(first: Runs, second: Runs) -> Runs:
+    """Return the pixels of `first` that are also in the set `second`."""
     return shared(first, second)[0]
 
 
+def shared(first: Runs, second: Runs) -> tuple[Runs, Indices, Indices]:
+    """Intersect `first` with the set `second`, and tell where each resulting run comes from.
+
+    Returns:
+        The runs, the index of each one's run in `first`, and that of its run in `second`.
+    """
+    return _clip_to_intervals(first, *_keys(second))
+
+
 def without(first: Runs, second: Runs) -> Runs:
+    """Return the pixels of `first` that are not in `second`."""
     return outside(first, second)[0]
 
 
+def outside(first: Runs, second: Runs) -> tuple[Runs, Indices]:
+    """Subtract `second` from `first`, and tell where each resulting run comes from.
+
+    Returns:
+        The runs, and the index of each one's run in `first`.
+    """
+    starts, stops = _keys(union(second))
+    gap_starts = np.append(-_FAR_KEY, stops)
+    gap_stops = np.append(starts, _FAR_KEY)
+    return _clip_to_intervals(first, gap_starts, gap_stops)[:2]
+
+
+def _clip_to_intervals(runs: Runs, starts: _Keys, stops: _Keys) -> tuple[Runs, Indices, Indices]:
+    """Return the pieces of runs inside sorted intervals, with each piece's run and interval."""
+    run_starts, run_stops = _keys(runs)
+    first_intervals = np.searchsorted(stops, run_starts, "right")
+    counts = np.searchsorted(starts, run_stops) - first_intervals
+    run = np.repeat(np.arange(len(runs)), counts)
+    interval = _concatenated_ranges(first_intervals, counts)
+    pieces = runs[run]
+    pieces[:, START] += np.maximum(starts[interval] - run_starts[run], 0).astype(np.int32)
+    pieces[:, STOP] -= np.maximum(run_stops[run] - stops[interval], 0).astype(np.int32)
+    return pieces, run, interval
+
+
+# Dilation
+
+
 def grown(runs: Runs, margin: int = 1) -> Runs:
-    """Dilated by a square."""
+    """Dilate by a square of side 2 × `margin` + 1. The default adds the 8-connected neighbours."""
     wide = runs + np.array([0, -margin, margin], np.int32)
     return union(*(moved(wide, rows, 0) for rows in range(-margin, margin + 1)))
 
 
-def grown_round(runs: Runs, radius: int) -> Runs:
-    """Dilated by a disk."""
-    reaches = ((rows, isqrt(radius**2 - rows**2)) for rows in range(-radius, radius + 1))
-    return union(*(runs + np.array([rows, -far, far], np.int32) for rows, far in reaches))
+def grown_round(runs: Runs, radius: int = 1) -> Runs:
+    """Dilate by a disk. The default radius adds the 4-connected neighbours."""
+    copies = []
+    for rows in range(-radius, radius + 1):
+        half_width = isqrt(radius**2 - rows**2)
+        copies.append(runs + np.array([rows, -half_width, half_width], np.int32))
+    return union(*copies)
 
 
-def beside(runs: Runs) -> Runs:
-    """The set and its 4-connected neighbours."""
-    steps = (-1, 0), (0, -1), (0, 1), (1, 0)
-    return union(runs, *(moved(runs, *step) for step in steps))
+beside = grown_round
 
 
-def contains(runs: Runs, points: NDArray[np.floating]) -> NDArray[np.bool_]:
-    """`points` is any array with row and column along its last axis."""
-    whole = np.rint(points).astype(np.int64)
-    keys = (whole[..., 0] << 32) + whole[..., 1]
-    starts, stops = _keys(runs)
-    return np.searchsorted(starts, keys, "right") > np.searchsorted(stops, keys, "right")
+# Connected components
 
 
-def mask_of(runs: Runs, box: Box) -> NDArray[np.bool_]:
-    return to_mask(both(runs, of_box(box)), box)
+@njit(nogil=True, cache=True)
+def components(runs: Runs) -> tuple[NDArray[np.int32], int]:
+    """Label the 4-connected components of a set, from 0 in the order of their first pixels.
+
+    Returns:
+        The component of each run, and the number of components.
+    """
+    parent = np.empty(len(runs), np.int32)  # a union-find forest
+    above = 0
+    for run in range(len(runs)):
+        parent[run] = root = run
+        row, start, stop = runs[run]
+        # Skip to the first run of the row above that may touch this one.
+        while runs[above, ROW] < row - 1 or (runs[above, ROW] < row and runs[above, STOP] <= start):
+            above += 1
+        other = above
+        while runs[other, ROW] < row and runs[other, START] < stop:
+            other_root = other
+            while parent[other_root] != other_root:
+                parent[other_root] = parent[parent[other_root]]
+                other_root = parent[other_root]
+            parent[max(other_root, root)] = min(other_root, root)
+            root = min(other_root, root)
+            other += 1
+    count = 0
+    for run in range(len(runs)):  # a parent comes before its child, so it has its label by now
+        if parent[run] == run:
+            parent[run] = count
+            count += 1
+        else:
+            parent[run] = parent[parent[run]]
+    return parent, count
 
 
 class Pieces:
-    """The 4-connected pieces of a set."""
+    """The 4-connected components of a set.
+
+    Attributes:
+        runs: The set.
+        names: The component of each run, from 0 in the order of their first pixels.
+        count: The number of components.
+        areas: The number of pixels in each component.
+    """
 
     def __init__(self, runs: Runs) -> None:
         self.runs = runs
         self.names, self.count = components(runs)
-        self.areas = np.bincount(self.names, lengths(runs), self.count)
+        self.areas = np.bincount(self.names, weights=lengths(runs), minlength=self.count)
 
     def meeting(self, other: Runs) -> NDArray[np.bool_]:
-        """Which pieces share a pixel with `other`."""
-        return np.bincount(self.names[shared(self.runs, other)[1]], minlength=self.count) > 0
+        """Tell for each component whether it shares a pixel with the set `other`."""
+        _, overlapped_runs, _ = shared(self.runs, other)
+        return np.bincount(self.names[overlapped_runs], minlength=self.count) > 0
 
     def chosen(self, which: NDArray[np.bool_]) -> Runs:
+        """Return the pixels of the components that `which` marks."""
         return self.runs[which[self.names]]
 
     def largest(self) -> Runs:
+        """Return the pixels of the largest component, or none if the set is empty."""
         return self.runs[self.names == self.areas.argmax()] if self.count else NONE
 
 
 def surroundings(runs: Runs) -> Pieces:
-    """The pieces of all that is not in the set. Piece 0 is the outside; the others are holes."""
-    return Pieces(without(of_box(bounds(runs).grown(1)), runs))
+    """Return the components of a set's background: 0 is the outside, and the others are holes."""
+    frame = of_box(bounds(runs).grown(1))
+    return Pieces(without(frame, runs))
 
 
 def holes(runs: Runs) -> Runs:
-    around = surroundings(runs)
-    return around.runs[around.names > 0]
+    """Return the background pixels that a set encloses."""
+    background = surroundings(runs)
+    return background.runs[background.names > 0]

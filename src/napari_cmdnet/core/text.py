@@ -1,4 +1,4 @@
-"""Numbers of things, in words for the user."""
+"""Format counts of things for the user, in the singular or the plural."""
 
 # Endings of plurals and of their singulars, the more particular first.
 _ENDINGS = {
@@ -26,11 +26,14 @@ _ENDINGS = {
 
 
 def counted(count: int, plural: str) -> str:
-    """As in "1 gland" and "2,400 glands". Plural, because models name their objects so."""
+    """Format a count with its noun, as in "1 gland" and "2,400 glands".
+
+    The noun is given in the plural, because that is how models name their objects.
+    """
     return f"{count:,} {singular(plural) if count == 1 else plural}"
 
 
 def singular(plural: str) -> str:
-    """Of the last word. One that has no known ending stays as it is."""
+    """Put the last word of a phrase in the singular. One with no known ending stays as it is."""
     ending = next((ending for ending in _ENDINGS if plural.endswith(ending)), "")
     return plural.removesuffix(ending) + _ENDINGS.get(ending, "")
