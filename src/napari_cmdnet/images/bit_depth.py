@@ -1,10 +1,9 @@
-"""Read pixels of any bit depth as the tones that a model expects."""
-
-from typing import Any
+"""Read pixels of any bit depth in the range that a model expects: 8-bit, or standardised."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_cmdnet.core.arrays import Pixels
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.images.intensity import brightness, despeckled, split_alpha
@@ -18,69 +17,85 @@ _ROWS_AT_ONCE = 16
 
 
 def read_brightfield(source: ImageSource, level: Level, box: Box) -> NDArray[np.uint8]:
-    """Eight-bit grey or RGB, with transparent parts as white glass."""
+    """Read a box of a level as 8-bit grey or RGB, with transparent parts as white glass."""
     dtype = np.dtype(level.array.dtype)
     if dtype == np.uint8:
         pixels, alpha = split_alpha(source.read(level, box))
         opaque = 255.0
     else:
-        white = _white(source, dtype)
+        white = _white_level(source, dtype)
         pixels, alpha = _read_despeckled(source, level, box, -white, _OVERSHOOT * white)
-        pixels, opaque = _in_eight_bits(pixels, white), source.extremes.opaque or 1
+        pixels = _to_uint8(pixels, white)
+        opaque = source.extremes.opaque or 1
     if alpha is not None and alpha.min() < opaque:
-        pixels = np.rint(_over(pixels, alpha / np.float32(opaque), 255))
+        pixels = np.rint(_composite(pixels, alpha / np.float32(opaque), 255))
     return pixels.astype(np.uint8, copy=False)
 
 
-def _in_eight_bits(pixels: NDArray[Any], white: float) -> NDArray[np.uint8]:
-    """Low bits are dropped, which undoes every usual way of widening eight."""
+def _to_uint8(pixels: Pixels, white: float) -> NDArray[np.uint8]:
+    """Scale pixels so that `white` becomes 255.
+
+    Low bits are dropped and not rounded, which undoes every usual way of widening eight bits.
+    """
     scale = np.float32(256 / (white + 1) if white > 255 else 255 / white)
+    to_integer = np.floor if white > 255 else np.rint
     result = np.empty(pixels.shape, np.uint8)
     for top in range(0, len(pixels), _ROWS_AT_ONCE):
         values = pixels[top : top + _ROWS_AT_ONCE] * scale
-        (np.floor if white > 255 else np.rint)(values, out=values)
+        to_integer(values, out=values)
         result[top : top + _ROWS_AT_ONCE] = values.clip(0, 255, out=values)
     return result
 
 
 def read_standardised(source: ImageSource, level: Level, box: Box) -> NDArray[np.float32]:
-    """Grey or RGB with zero mean and unit variance over the whole image. Padding becomes zero."""
+    """Read a box of a level, scaled to zero mean and unit variance over the whole image.
+
+    Transparent parts, black padding and a frame become zero.
+    """
     intensity = source.intensity
     pixels, alpha = _read_despeckled(source, level, box, *intensity.plausible)
     values = (pixels.astype(np.float32) - intensity.mean) / (intensity.deviation or 1)
     if alpha is not None and alpha.min() < intensity.opaque:
-        values = _over(values, alpha / np.float32(intensity.opaque), 0)
+        values = _composite(values, alpha / np.float32(intensity.opaque), 0)
     if intensity.black_is_padding:
         values[brightness(pixels) == 0] = 0
-    seen = Grid(source.shape, level.shape).covering(source.content) & box
-    if seen != box:
-        framed, values = values, np.zeros_like(values)
-        values[seen.within(box)] = framed[seen.within(box)]
+    content = Grid(source.shape, level.shape).covering(source.content) & box
+    if content != box:
+        unframed = np.zeros_like(values)
+        unframed[content.within(box)] = values[content.within(box)]
+        values = unframed
     return values.astype(np.float32, copy=False)
 
 
-def _white(source: ImageSource, dtype: np.dtype[Any]) -> float:
-    """The top of the smallest usual range that holds the image. Brightfield always nears it."""
-    floor, ceiling = source.extremes.floor, source.extremes.ceiling
+def _white_level(source: ImageSource, dtype: np.dtype[np.generic]) -> float:
+    """Return the value of white: the top of the smallest usual range that holds the image.
+
+    A brightfield image always comes near the top of its range.
+    """
+    floor = source.extremes.floor
+    ceiling = source.extremes.ceiling
     if floor < -0.25 * abs(ceiling):
         raise InputError(
             f"{source.name} has values down to {floor:.3g}, and this model needs colours "
             "from 0 (black) up. Use the image as it was before it was normalised."
         )
     slack = _OVERSHOOT if dtype.kind == "f" else 1
-    tops = [1] * (dtype.kind in "fb") + [2**bits - 1 for bits in _BIT_DEPTHS]
+    tops = [2**bits - 1 for bits in _BIT_DEPTHS]
+    if dtype.kind in "fb":
+        tops.insert(0, 1)
     return float(next((top for top in tops if ceiling <= top * slack), ceiling))
 
 
 def _read_despeckled(
     source: ImageSource, level: Level, box: Box, low: float, high: float
-) -> tuple[NDArray[Any], NDArray[Any] | None]:
+) -> tuple[Pixels, Pixels | None]:
+    """Return the colours of a box, without values outside `low` to `high`, and any alpha."""
     wider = box.grown(1) & Box.of(level.shape)
     pixels, alpha = split_alpha(source.read(level, wider))
     inside = box.within(wider)
     return despeckled(pixels, low, high)[inside], None if alpha is None else alpha[inside]
 
 
-def _over(pixels: NDArray[Any], opacity: NDArray[Any], background: float) -> NDArray[Any]:
-    blended: NDArray[Any] = pixels * opacity + background * (1 - opacity)
-    return blended
+def _composite(pixels: Pixels, opacity: NDArray[np.floating], background: float) -> Pixels:
+    """Blend pixels over a plain background, by an opacity from 0 to 1."""
+    return pixels * opacity + background * (1 - opacity)

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import LazyArray, box_of
+from napari_cmdnet.core.arrays import LazyArray, Pixels, Sliceable, box_of
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.images.pixel_size import PixelSize
@@ -24,15 +23,16 @@ MAX_PIXELS_IN_MEMORY = 1 << 28
 MAX_BYTES_IN_MEMORY = 4 << 30
 """A larger file is read piece by piece."""
 MAX_PLANES = 100_000
-_MOST_CHANNELS_LAST = 8
+# A last axis up to this long is taken for channels, and a longer one for columns.
+_MAX_CHANNELS_LAST = 8
 
 # A viewer loads its coarsest level whole, so a slide that has none this small gets more.
-_LARGEST_OVERVIEW = 8192
+_MAX_OVERVIEW_SIDE = 8192
 _READ_SIDE = 4096
 
 
 class Header(NamedTuple):
-    """What a file says without being decoded."""
+    """The facts about an image file that can be read without decoding its pixels."""
 
     shape: Shape
     pixel_size: PixelSize | None
@@ -44,28 +44,35 @@ class Header(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    levels: Sequence[Any]
-    """Arrays, finest first."""
+    """An array or a pyramid of arrays, with the meaning of its axes and its pixel size.
+
+    Pixels are read through `plane` or `planes`, which give an `ImageSource` for each 2D plane.
+    """
+
+    levels: Sequence[Sliceable]
+    """The arrays of the pyramid, finest first. A plain image has one."""
     axes: str
     """A letter per axis: Y, X, S for colour (grey or RGB, then alpha), C for channels, others
     for planes."""
     pixel_size: PixelSize | None = None
     name: str = "image"
     from_scanner: bool = False
+    """Whether a slide scanner wrote the file, which makes it a slide at any size."""
     channel: int | None = None
     """The one channel to use, or None for all."""
     channel_names: tuple[str, ...] = ()
     scene: int | None = None
     """Which of its slide's scenes this is, counted from 1. None if there is only one."""
     bounds: Box | None = None
-    """The rectangle that QuPath shows as the image, if that is not this one."""
+    """The rectangle that QuPath shows as the image, if that is not the whole image."""
     earlier: "Callable[[], Image] | None" = None
-    """Opens the image as release 0.2.0 read it, if that was otherwise."""
+    """Opens the image as release 0.2.0 read it, if that release read it differently."""
     keeps_earlier_identity: bool = False
     """Whether it goes by the identity that 0.2.0 gave it, under which work on it is stored."""
 
     def __post_init__(self) -> None:
-        shape, dtype = self.levels[0].shape, np.dtype(self.levels[0].dtype)
+        shape = self.levels[0].shape
+        dtype = np.dtype(self.levels[0].dtype)
         letters = "".join(sorted(letter for letter in self.axes if letter in "YXSC"))
         if len(self.axes) != len(shape) or letters not in ("XY", "CXY", "SXY"):
             raise InputError(
@@ -79,24 +86,24 @@ class Image:
 
     @property
     def shape(self) -> Shape:
+        """The height and width of one plane at the finest level."""
         shape = self.levels[0].shape
         return shape[self.axes.index("Y")], shape[self.axes.index("X")]
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
+        """The lengths of the axes that count planes, such as Z and T. Empty for a 2D image."""
         sides = zip(self.levels[0].shape, self.axes, strict=True)
         return tuple(side for side, letter in sides if letter not in "YXSC")
 
     @property
     def is_slide(self) -> bool:
-        too_large = self.shape[0] * self.shape[1] > MAX_PIXELS_IN_MEMORY
-        in_memory = isinstance(self.levels[0], np.ndarray) and len(self.levels) == 1
-        return (
-            self.from_scanner
-            or len(self.levels) > 1
-            or (too_large and not in_memory)
-            or self.shape[0] * self.shape[1] > 4 * MAX_PIXELS_IN_MEMORY
-        )
+        """Whether it is read piece by piece: it is a scanner's file, a pyramid, or very large."""
+        if self.from_scanner or len(self.levels) > 1:
+            return True
+        is_in_memory = isinstance(self.levels[0], np.ndarray)
+        limit = 4 * MAX_PIXELS_IN_MEMORY if is_in_memory else MAX_PIXELS_IN_MEMORY
+        return self.shape[0] * self.shape[1] > limit
 
     @property
     def channel_count(self) -> int:
@@ -111,14 +118,16 @@ class Image:
 
     @property
     def identity(self) -> str:
-        """A digest of all its planes."""
-        first, *others = (plane.identity for plane in self.planes())
-        return (
-            hashlib.sha256("".join([first, *others]).encode()).hexdigest()[:32] if others else first
-        )
+        """A digest of the pixels of all its planes. That of a 2D image is its plane's."""
+        identities = [plane.identity for plane in self.planes()]
+        if len(identities) == 1:
+            return identities[0]
+        return hashlib.sha256("".join(identities).encode()).hexdigest()[:32]
 
     def planes(self) -> Iterator[ImageSource]:
-        if (count := math.prod(self.stack_shape)) > MAX_PLANES:
+        """Iterate over the 2D planes, in raster order of `stack_shape`."""
+        count = math.prod(self.stack_shape)
+        if count > MAX_PLANES:
             raise InputError(
                 f"{self.name} has {count:,} planes, past the limit of {MAX_PLANES:,}. Check the "
                 "order of its axes, or segment a part of it."
@@ -126,28 +135,38 @@ class Image:
         return (self.plane(index) for index in np.ndindex(self.stack_shape))
 
     def plane(self, index: tuple[int, ...] = ()) -> ImageSource:
+        """Return one 2D plane, given its position along each axis of `stack_shape`."""
         positions = iter(index)
-        key = [self._channels(axis) if letter in "SC" else letter if letter in "YX"
-               else next(positions) for axis, letter in enumerate(self.axes)]  # fmt: skip
-        levels = [Level(array, tuple(key)) for array in self.levels]
+        key: list[int | slice | str] = []
+        for axis, letter in enumerate(self.axes):
+            if letter in "SC":
+                key.append(self._channel_slice(axis))
+            elif letter in "YX":
+                key.append(letter)
+            else:
+                key.append(next(positions))
         return ImageSource(
-            levels,
-            self.pixel_size,
-            self.name,
-            index,
-            self.scene,
-            self.bounds,
-            partial(self._earlier_plane, self.earlier, index) if self.earlier else None,
-            self.keeps_earlier_identity,
+            levels=[Level(array, tuple(key)) for array in self.levels],
+            pixel_size=self.pixel_size,
+            name=self.name,
+            index=index,
+            scene=self.scene,
+            bounds=self.bounds,
+            earlier=partial(self._earlier_plane, self.earlier, index) if self.earlier else None,
+            keeps_earlier_identity=self.keeps_earlier_identity,
         )
 
     def _earlier_plane(self, earlier: "Callable[[], Image]", index: tuple[int, ...]) -> ImageSource:
-        image = earlier() if self.channel is None else replace(earlier(), channel=self.channel)
+        """Return the same plane and channel of the image as release 0.2.0 read it."""
+        image = earlier()
+        if self.channel is not None:
+            image = replace(image, channel=self.channel)
         # A viewer leaves out the axes of length one.
         positions = iter(n for n, side in zip(index, self.stack_shape, strict=True) if side > 1)
         return image.plane(tuple(next(positions, 0) if n > 1 else 0 for n in image.stack_shape))
 
-    def _channels(self, axis: int) -> slice:
+    def _channel_slice(self, axis: int) -> slice:
+        """Return the channels to read along `axis`, or raise if the user has to choose one."""
         count = self.levels[0].shape[axis]
         if self.channel is not None:
             if not 0 <= self.channel < count:
@@ -161,7 +180,8 @@ class Image:
                 f"{self.name} has {count} channels that are not red, green and blue. Choose one "
                 f"(channel= in Python, --channel on the command line): {listed}."
             )
-        if count not in ((1, 2, 3, 4) if self.axes[axis] == "S" else (1, 3)):
+        usable_counts = (1, 2, 3, 4) if self.axes[axis] == "S" else (1, 3)
+        if count not in usable_counts:
             raise InputError(
                 f"{self.name} has {count} channels, and the models take grey or RGB. Choose one "
                 "channel (channel= in Python, --channel on the command line)."
@@ -170,36 +190,48 @@ class Image:
 
 
 def as_image(
-    image: Any, axes: str | None = None, channel: int | None = None, scene: int | None = None
+    image: object, axes: str | None = None, channel: int | None = None, scene: int | None = None
 ) -> Image:
-    """Describe a file, an array of any library, or a list of arrays that form a pyramid."""
-    if isinstance(image, str | os.PathLike):
+    """Make an `Image` of whatever the user gives as one.
+
+    Args:
+        image: A path, an `Image`, a Pillow image, an array of any library, or a list of arrays that
+            form a pyramid.
+        axes: A letter for each axis, in place of those that are stated or inferred.
+        channel: The one channel to use.
+        scene: Which of a file's scenes to open, counted from 1.
+    """
+    if isinstance(image, Image):
+        result = image
+    elif isinstance(image, str | os.PathLike):
         from napari_cmdnet.images.readers.opening import open_image
 
-        image = open_image(Path(image), scene)
-    elif not isinstance(image, Image):
-        if scene is not None:
-            raise InputError("An array has no scenes. Leave out scene=, or give the slide's path.")
-        levels = _levels_of(image)
-        image = Image(levels, axes.upper() if axes else infer_axes(levels[-1]))
-    described: Image = image
+        result = open_image(Path(image), scene)
+    elif scene is not None:
+        raise InputError("An array has no scenes. Leave out scene=, or give the slide's path.")
+    else:
+        import PIL.Image
+
+        if isinstance(image, PIL.Image.Image):
+            from napari_cmdnet.images.readers.pillow import in_rgb
+
+            image = in_rgb(image)
+        levels = pyramid_levels(image)
+        result = Image(levels, axes.upper() if axes else infer_axes(levels[-1]))
     if channel is not None:
-        described = replace(described, channel=channel)
-    return replace(described, axes=axes.upper()) if axes else described
+        result = replace(result, channel=channel)
+    return replace(result, axes=axes.upper()) if axes else result
 
 
-def _levels_of(image: Any) -> list[Any]:
-    levels = list(image) if isinstance(image, Sequence) else [image]
-    if not levels or not all(hasattr(level, "shape") for level in levels):
-        if not hasattr(image, "getbands"):
-            raise InputError(f"Expected an image array or a path, not {type(image).__name__}.")
-        from napari_cmdnet.images.readers.pillow import in_rgb
-
-        levels = [in_rgb(image)]
-    if hasattr(levels[0], "detach"):  # torch tensors do not have NumPy's dtypes
-        levels = [level.detach().cpu().numpy() for level in levels]
+def pyramid_levels(image: object) -> list[Sliceable]:
+    """Check an array or a list of arrays from the user, and return it as levels, finest first."""
+    arrays = list(image) if isinstance(image, Sequence) else [image]
+    if not arrays or not all(hasattr(array, "shape") for array in arrays):
+        raise InputError(f"Expected an image array or a path, not {type(image).__name__}.")
+    levels = [_without_torch(array) for array in arrays]
     sizes = [float(math.prod(level.shape)) for level in levels]
-    if len({len(level.shape) for level in levels}) > 1 or any(np.diff(sizes) >= 0):
+    axis_counts = {len(level.shape) for level in levels}
+    if len(axis_counts) > 1 or any(np.diff(sizes) >= 0):
         raise InputError(
             "A list of arrays must be a pyramid, largest first. Stack planes or channels into one "
             "array, or segment separate images one by one."
@@ -207,8 +239,18 @@ def _levels_of(image: Any) -> list[Any]:
     return levels
 
 
-def infer_axes(array: Any) -> str:
-    """Three or four values last are colour, as are three values before the rows."""
+def _without_torch(array: object) -> Sliceable:
+    """Convert a torch tensor, whose dtypes are not NumPy's. Return any other array as it is."""
+    if hasattr(array, "detach"):
+        array = array.detach().cpu().numpy()
+    return cast(Sliceable, array)
+
+
+def infer_axes(array: Sliceable) -> str:
+    """Guess the letters of an array's axes from its shape.
+
+    Three or four values last are colour, as are three values before the rows.
+    """
     shape = tuple(array.shape)
     if len(shape) < 2:
         raise InputError(f"An image needs rows and columns, but this array has shape {shape}.")
@@ -217,62 +259,74 @@ def infer_axes(array: Any) -> str:
     planes = "Z" * (len(shape) - 3)
     if shape[-1] in (1, 3, 4):
         return planes + "YXS"
-    if shape[-3] == 3 or (shape[-3] == 4 and _is_alpha(array)):
+    if shape[-3] == 3 or (shape[-3] == 4 and _fourth_plane_is_alpha(array)):
         return planes + "SYX"
-    if shape[-1] <= _MOST_CHANNELS_LAST < min(shape[-3:-1]):
+    if shape[-1] <= _MAX_CHANNELS_LAST < min(shape[-3:-1]):
         return planes + "YXC"
     return planes + "ZYX"
 
 
-def _is_alpha(array: Any) -> bool:
-    """Whether the last of four planes is opaque or a mask, which no picture of tissue is."""
-    corner = np.asarray(array[(*[0] * (len(array.shape) - 3), 3, slice(1024), slice(1024))])
+def _fourth_plane_is_alpha(array: Sliceable) -> bool:
+    """Tell whether the last of four planes is opaque or a mask, which no picture of tissue is."""
+    first_stack = (0,) * (len(array.shape) - 3)
+    corner = np.asarray(array[*first_stack, 3, :1024, :1024])
     return bool(corner.any()) and bool(((corner == 0) | (corner == corner.max())).all())
 
 
-def displayed_levels(image: Image, channel: int | None) -> tuple[list[Any], bool]:
-    """The levels, and whether their last axis is colour. Planes of length one are left out."""
+def displayed_levels(image: Image, channel: int | None) -> tuple[list[Sliceable], bool]:
+    """Arrange an image, or one channel of it, as the arrays that a viewer shows.
+
+    Returns:
+        The levels, and whether their last axis is colour. Planes come first, without any axis of
+        length one.
+    """
     image = replace(image, channel=channel)
-    levels: list[Any] = [_Displayed(image, level, 1) for level in range(len(image.levels))]
-    is_rgb = levels[0].is_rgb
+    levels = [_DisplayedLevel(image, level, stride=1) for level in range(len(image.levels))]
+    finest = levels[0]
     if not image.is_slide:
-        is_huge_stack = levels[0].size * levels[0].dtype.itemsize > MAX_BYTES_IN_MEMORY
-        return [levels[0] if is_huge_stack else np.asarray(levels[0])], is_rgb
-    factor = 1
-    while max(levels[-1].plane_shape) > _LARGEST_OVERVIEW:
-        factor *= 4
-        levels.append(_Displayed(image, len(image.levels) - 1, factor))
-    return levels, is_rgb
+        is_huge_stack = finest.size * finest.dtype.itemsize > MAX_BYTES_IN_MEMORY
+        return [finest if is_huge_stack else np.asarray(finest)], finest.is_rgb
+    stride = 1
+    while max(levels[-1].plane_shape) > _MAX_OVERVIEW_SIDE:
+        stride *= 4
+        levels.append(_DisplayedLevel(image, len(image.levels) - 1, stride))
+    return list(levels), finest.is_rgb
 
 
-def image_behind(array: Any) -> Image | None:
-    """The image that one of `displayed_levels`' lazy arrays shows."""
-    return array.image if isinstance(array, _Displayed) else None
+def image_behind(array: object) -> Image | None:
+    """Return the image that a lazy array from `displayed_levels` shows, or None for any other."""
+    return array.image if isinstance(array, _DisplayedLevel) else None
 
 
-class _Displayed(LazyArray):
-    """One stored level, or every `factor`th pixel of it."""
+class _DisplayedLevel(LazyArray):
+    """Every `stride`th pixel of one stored level, with the axes in a viewer's order."""
 
-    def __init__(self, image: Image, level: int, factor: int) -> None:
-        self.image, self._level, self._factor = image, level, factor
+    def __init__(self, image: Image, level: int, stride: int) -> None:
+        self.image = image
+        self._level = level
+        self._stride = stride
         stored = image.plane((0,) * len(image.stack_shape)).levels[level]
-        self._planes = [side for side in image.stack_shape if side > 1]
-        self.plane_shape = Box.of(stored.shape).coarser(factor).shape
+        self._stack_shape = [side for side in image.stack_shape if side > 1]
         self._whole = Box.of(stored.shape)
+        self.plane_shape = self._whole.coarser(stride).shape
         self.is_rgb = stored.channels > 2
-        shape = (*self._planes, *self.plane_shape, *[stored.channels] * self.is_rgb)
-        super().__init__(shape, np.dtype(stored.array.dtype).newbyteorder("="))
+        colour_shape = (stored.channels,) if self.is_rgb else ()
+        dtype = np.dtype(stored.array.dtype).newbyteorder("=")
+        super().__init__((*self._stack_shape, *self.plane_shape, *colour_shape), dtype)
 
-    def _read(self, slices: tuple[slice, ...]) -> NDArray[Any]:
-        planes, factor = len(self._planes), self._factor
-        box = box_of(*slices[planes : planes + 2])
+    def _read(self, slices: tuple[slice, ...]) -> Pixels:
+        stack_axes = len(self._stack_shape)
+        stride = self._stride
+        tile_side = max(_READ_SIDE // stride, 1)
+        box = box_of(*slices[stack_axes : stack_axes + 2])
         colour = slices[-1] if self.is_rgb else 0
         result = np.empty([part.stop - part.start for part in slices], self.dtype)
-        for place in np.ndindex(result.shape[:planes]):
+        for place in np.ndindex(result.shape[:stack_axes]):
             positions = iter(part.start + n for part, n in zip(slices, place, strict=False))
             index = tuple(next(positions) if side > 1 else 0 for side in self.image.stack_shape)
             level = self.image.plane(index).levels[self._level]
-            for tile in box.tiles(*[max(_READ_SIDE // factor, 1)] * 2):
-                pixels = level.read((tile & box).finer(factor) & self._whole)
-                result[place][(tile & box).within(box)] = pixels[::factor, ::factor, colour]
+            for tile in box.tiles(tile_side, tile_side):
+                inside = tile & box
+                pixels = level.read(inside.finer(stride) & self._whole)
+                result[place][inside.within(box)] = pixels[::stride, ::stride, colour]
         return result

@@ -1,16 +1,16 @@
 """Whole-image statistics that padding and a few hot or dead pixels cannot move.
 
-It would distort an image's statistics. A background that is truly flat differs from padding in
-that objects fade into it, or are small islands in it.
+Padding, a frame or black fill, is found and left out. A background that is truly flat differs from
+padding in that objects fade into it, or are small islands in it.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_cmdnet.core.arrays import Pixels
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.images.blank_field import has_edges
 
@@ -30,40 +30,48 @@ _BLANK_RANGE = 2.2
 _ROUNDING = 1.5
 
 
-def brightness(pixels: NDArray[Any]) -> NDArray[np.float32]:
-    """The sum of the channels. NumPy is slow to reduce a short last axis."""
+def brightness(pixels: Pixels) -> NDArray[np.float32]:
+    """Sum the channels of (rows, columns, channels). NumPy is slow to reduce a short last axis."""
     total = pixels[..., 0].astype(np.float32)
     for channel in range(1, pixels.shape[2]):
         total += pixels[..., channel]
     return total
 
 
-def inside_frame(pixels: NDArray[Any]) -> Box:
-    """All but the bars of one colour along the image's edges."""
+def inside_frame(pixels: Pixels) -> Box:
+    """Return the box that is left without any bars of one colour along the image's edges."""
     whole = Box.of(pixels.shape)
     edges = pixels[0], pixels[:, 0], pixels[-1], pixels[:, -1]
     if not any((edge == edge[0]).all() for edge in edges):
         return whole
     grey = brightness(pixels)
+    # The image as lines going inwards from the top, the left, the bottom and the right.
     sides = grey, grey.T, grey[::-1], grey.T[::-1]
-    flat = [int(np.argmin((side == side[0, 0]).all(1))) for side in sides]
-    inner = _without(whole, flat)
+    flat_counts = [int(np.argmin((side == side[0, 0]).all(1))) for side in sides]
+    inner = _trim(whole, flat_counts)
     if not inner.area:
         return whole
-    usual, (rows, columns) = _median(grey[inner.slices]), inner.slices
+    usual = _median(grey[inner.slices])
+    rows, columns = inner.slices
     widths = [
-        _bar_width(side[:, along], width, usual) if width else 0
-        for side, along, width in zip(sides, (columns, rows) * 2, flat, strict=True)
+        _bar_width(side[:, along], flat, usual) if flat else 0
+        for side, along, flat in zip(sides, (columns, rows) * 2, flat_counts, strict=True)
     ]
-    return content if (content := _without(whole, widths)).area else whole
+    content = _trim(whole, widths)
+    return content if content.area else whole
 
 
-def _without(box: Box, widths: Sequence[int]) -> Box:
-    return Box(widths[0], widths[1], box.bottom - widths[2], box.right - widths[3])
+def _trim(whole: Box, widths: Sequence[int]) -> Box:
+    """Cut these widths off the top, left, bottom and right of an image's box."""
+    top, left, bottom, right = widths
+    return Box(top, left, whole.bottom - bottom, whole.right - right)
 
 
 def _bar_width(lines: NDArray[np.float32], flat: int, usual: float) -> int:
-    """Zero unless the lines after the flat ones step straight to the image's usual brightness."""
+    """Return the width of a bar whose first `flat` lines have one value, or 0 if it is background.
+
+    After a bar, the lines step straight to the image's `usual` brightness.
+    """
     gap = abs(usual - lines[0, 0])
     for index, line in enumerate(lines[flat : flat + _SMEAR + 1], flat):
         distances = np.abs(line - lines[0, 0])
@@ -72,33 +80,41 @@ def _bar_width(lines: NDArray[np.float32], flat: int, usual: float) -> int:
     return 0
 
 
-def is_padded_with_black(blocks: Sequence[NDArray[Any]]) -> bool:
-    """As mosaics with missing fields and turned images are."""
-    seen, rims = [], []
+def is_padded_with_black(blocks: Sequence[Pixels]) -> bool:
+    """Tell whether black is padding, as in rotated images and in mosaics with missing fields.
+
+    It is if the rest of the image is solid, and is about as bright at its rim as elsewhere.
+    """
+    areas = []
+    rims = []
     for block in blocks:
         grey = brightness(block)
-        is_seen = grey != 0
-        seen.append(grey[is_seen])
-        for values, lit in ((grey, is_seen), (grey.T, is_seen.T)):
-            steps = lit[1:] != lit[:-1]
-            rims.append(values[1:][steps] + values[:-1][steps])
-    area, rim = np.concatenate(seen), np.concatenate(rims)
+        is_lit = grey != 0
+        areas.append(grey[is_lit])
+        for values, lit in ((grey, is_lit), (grey.T, is_lit.T)):
+            at_rim = lit[1:] != lit[:-1]
+            rims.append(values[1:][at_rim] + values[:-1][at_rim])  # one of the two is zero
+    area = np.concatenate(areas)
+    rim = np.concatenate(rims)
     if not 0 < _SOLID * len(rim) <= len(area):
         return False
-    one_level = np.diff(np.unique(_some(area))).min(initial=np.inf)
+    one_level = np.diff(np.unique(_subsample(area))).min(initial=np.inf)
     return bool(_median(rim) >= max(_median(area) / 2, _FADING_LEVELS * one_level))
 
 
-def _some(values: NDArray[Any]) -> NDArray[Any]:
+def _subsample(values: Pixels) -> Pixels:
+    """Return enough values for a median, at a stride that is odd so as not to follow columns."""
     return values.ravel()[:: values.size // _ENOUGH_FOR_A_MEDIAN | 1]
 
 
-def _median(values: NDArray[Any]) -> float:
-    return float(np.median(_some(values)))
+def _median(values: Pixels) -> float:
+    return float(np.median(_subsample(values)))
 
 
 @dataclass(frozen=True)
 class Extremes:
+    """The range of an image's values, which single hot or dead pixels do not widen."""
+
     floor: float
     """The darkest value that a whole 3×3 patch reaches."""
     ceiling: float
@@ -110,6 +126,7 @@ class Extremes:
 
     @property
     def plausible(self) -> tuple[float, float]:
+        """The lowest and the highest value that is not taken for a fault of the sensor."""
         floor, ceiling = sorted((self.floor, self.ceiling))
         margin = _OUTLIER_MARGIN * (ceiling - floor)
         return floor - margin, ceiling + margin
@@ -117,35 +134,54 @@ class Extremes:
 
 @dataclass(frozen=True)
 class Intensity(Extremes):
-    """Projects store it, so a new field needs a default."""
+    """The statistics by which an image is standardised, or is found to be blank.
+
+    Projects store it, so a new field needs a default.
+    """
 
     mean: float
     deviation: float
+    """The standard deviation of the values."""
     noise: float
+    """The standard deviation of the noise, estimated from neighbouring pixels."""
     has_edges: bool = True
+    """Whether the outline of any object shows."""
     black_is_padding: bool = False
 
     @property
     def is_blank(self) -> bool:
+        """Whether the image holds only a flat field or noise."""
         is_noise = self.contrast <= _BLANK_RANGE * self.noise
         return is_noise or self.deviation == 0 or not self.has_edges
 
 
-def split_alpha(pixels: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any] | None]:
-    return (pixels[..., :-1], pixels[..., -1:]) if pixels.shape[2] in (2, 4) else (pixels, None)
+def split_alpha(pixels: Pixels) -> tuple[Pixels, Pixels | None]:
+    """Split (rows, columns, channels) into its grey or RGB channels, and its alpha or None."""
+    if pixels.shape[2] in (2, 4):
+        return pixels[..., :-1], pixels[..., -1:]
+    return pixels, None
 
 
-def measure_extremes(blocks: list[NDArray[Any]]) -> Extremes:
-    floors = np.min([_over_patches(np.maximum, b).min(0).min(0) for b in blocks], 0).astype(float)
-    tops = np.max([_over_patches(np.minimum, b).max(0).max(0) for b in blocks], 0).astype(float)
+def measure_extremes(blocks: list[Pixels]) -> Extremes:
+    """Measure the range of an image's values, from blocks of (rows, columns, channels)."""
+    block_floors = [_filter_3x3(np.maximum, block).min(0).min(0) for block in blocks]
+    block_ceilings = [_filter_3x3(np.minimum, block).max(0).max(0) for block in blocks]
+    floors = np.min(block_floors, 0).astype(float)
+    ceilings = np.max(block_ceilings, 0).astype(float)
     alphas = [alpha for _, alpha in map(split_alpha, blocks) if alpha is not None]
     if alphas:
-        floors, tops = floors[:-1], tops[:-1]
-    opaque = max((float(alpha.max()) for alpha in alphas), default=0.0)
-    return Extremes(float(floors.min()), float(tops.max()), float((tops - floors).max()), opaque)
+        floors = floors[:-1]
+        ceilings = ceilings[:-1]
+    return Extremes(
+        floor=float(floors.min()),
+        ceiling=float(ceilings.max()),
+        contrast=float((ceilings - floors).max()),
+        opaque=max((float(alpha.max()) for alpha in alphas), default=0.0),
+    )
 
 
-def measure_intensity(blocks: list[NDArray[Any]], extremes: Extremes) -> Intensity:
+def measure_intensity(blocks: list[Pixels], extremes: Extremes) -> Intensity:
+    """Measure an image's statistics from blocks of it, without transparent parts and padding."""
     colours, alphas = zip(*map(split_alpha, blocks), strict=True)
     is_padded = extremes.floor == 0 and is_padded_with_black(colours)
     count = total = squares = steps = 0.0
@@ -154,28 +190,32 @@ def measure_intensity(blocks: list[NDArray[Any]], extremes: Extremes) -> Intensi
         values = despeckled(block, *extremes.plausible).astype(np.float32)
         values -= extremes.floor
         steps += float(np.abs(np.diff(values, axis=1)).sum(dtype=np.float64))
-        greys.append(brightness(values) / np.float32(values.shape[2]))
+        grey = brightness(values) / np.float32(values.shape[2])
         seen = np.ones(block.shape[:2], bool) if alpha is None else alpha[..., 0] > 0
         if is_padded:
             seen &= brightness(block) != 0
         if not seen.all():
-            values, greys[-1][~seen] = values[seen], np.nan
+            values = values[seen]
+            grey[~seen] = np.nan
+        greys.append(grey)
         count += values.size
         total += float(values.sum(dtype=np.float64))
         squares += float(np.square(values, dtype=np.float64).sum())
     count = max(count, 1)
     mean = extremes.floor + total / count
+    rounding = _ROUNDING if blocks[0].dtype.kind in "ui" else 0.0
     return Intensity(
         **vars(extremes),
         mean=mean,
         deviation=max(squares / count - (total / count) ** 2, 0) ** 0.5,
         noise=steps / count * np.pi**0.5 / 2,  # of a normal distribution with this mean step
-        has_edges=has_edges(greys, mean, _ROUNDING * (blocks[0].dtype.kind in "ui")),
+        has_edges=has_edges(greys, mean, rounding),
         black_is_padding=is_padded,
     )
 
 
-def _over_patches(reduce: Callable[..., NDArray[Any]], pixels: NDArray[Any]) -> NDArray[Any]:
+def _filter_3x3(reduce: Callable[[Pixels, Pixels], Pixels], pixels: Pixels) -> Pixels:
+    """Return the minimum or the maximum of each whole 3×3 patch."""
     for _ in range(2):
         if len(pixels) >= 3:
             pixels = reduce(reduce(pixels[:-2], pixels[1:-1]), pixels[2:])
@@ -183,13 +223,13 @@ def _over_patches(reduce: Callable[..., NDArray[Any]], pixels: NDArray[Any]) -> 
     return pixels
 
 
-def despeckled(pixels: NDArray[Any], low: float, high: float) -> NDArray[Any]:
+def despeckled(pixels: Pixels, low: float, high: float) -> Pixels:
     """Replace values outside the range by the median of their 3×3 neighbourhood."""
     if low <= pixels.min() and pixels.max() <= high:
         return pixels
     rows, columns, channels = np.nonzero((pixels < low) | (pixels > high))
     padded = np.pad(pixels, ((1, 1), (1, 1), (0, 0)), "reflect")
-    around = [padded[rows + y, columns + x, channels] for y in range(3) for x in range(3)]
+    neighbourhood = [padded[rows + y, columns + x, channels] for y in range(3) for x in range(3)]
     pixels = pixels.copy()
-    pixels[rows, columns, channels] = np.sort(around, 0)[4]
+    pixels[rows, columns, channels] = np.sort(neighbourhood, 0)[4]
     return pixels

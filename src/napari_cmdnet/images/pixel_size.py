@@ -1,4 +1,4 @@
-"""Pixel sizes, as micrometres along y and x."""
+"""Convert and check the pixel sizes that files state and that users give."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -6,14 +6,17 @@ from numbers import Real
 from napari_cmdnet.core.errors import InputError
 
 PixelSize = tuple[float, float]
+"""Micrometres per pixel, along y and x."""
 
-SMALLEST, LARGEST = 0.02, 10.0
-"""What light microscopes and scanners give. A screen's 72 or 96 dpi lies far outside."""
+# In µm: what light microscopes and scanners give. A screen's 72 or 96 dpi lies far outside.
+SMALLEST = 0.02
+LARGEST = 10.0
 # The highest setting that flatbed scanners offer is 19,200 dpi, or 1.32 µm. Centimetres, and
 # pyramids, are the mark of software that knows the scale, so they are believed past 9,600 dpi.
-_MOST_DPI, _MOST_OPTICAL_DPI = 19_250, 9_650
+_MAX_FLATBED_DPI = 19_250
+_MAX_OPTICAL_DPI = 9_650
 
-_MICRONS = {
+_MICRONS_PER_UNIT = {
     spelling: microns
     for microns, spellings in {
         1e-4: "å angstrom",
@@ -29,41 +32,44 @@ _MICRONS = {
 
 
 def in_microns(sizes: Sequence[float | None], units: Sequence[str | None]) -> PixelSize | None:
-    """Convert a pixel size, however coarse. None if a size or a unit of length is missing."""
+    """Convert (y, x) sizes to µm, however coarse. Return None if a size or its unit is missing."""
     microns = [
-        float(size or 0) * _MICRONS.get(str(unit).lower().removesuffix("s"), 0)
+        float(size or 0) * _MICRONS_PER_UNIT.get(str(unit).lower().removesuffix("s"), 0)
         for size, unit in zip(sizes, units, strict=True)
     ]
-    y, x = (float(f"{size:.9g}") for size in microns)
+    y, x = (float(f"{size:.9g}") for size in microns)  # drops the conversion's rounding error
     return (y, x) if y > 0 and x > 0 else None
 
 
 def plausible(size: PixelSize | None) -> PixelSize | None:
-    """The size, if a microscope can have given it."""
+    """Return the size if a microscope can have given it, or else None."""
     return size if size and min(size) >= SMALLEST and max(size) <= LARGEST else None
 
 
 def stated(sizes: Sequence[float | None], units: Sequence[str | None]) -> PixelSize | None:
-    """The pixel size that a file or layer states, or None if it states none that can be meant."""
+    """Convert the (y, x) sizes that a file or layer states to µm. Return None if implausible."""
     return plausible(in_microns(sizes, units))
 
 
 def from_density(
     counts: Sequence[float | None], unit: str | None, is_pyramid: bool = False
 ) -> PixelSize | None:
-    """The pixel size from pixels per inch or centimetre, unless that may be a printer's setting.
+    """Convert pixels per inch or centimetre to a pixel size, unless that may be a print setting.
 
     Photo editors, printers and flatbed scanners write such a tag into any picture.
     """
     size = stated([1 / count if count else None for count in counts], [unit] * 2)
-    most_dpi = _MOST_DPI if unit == "inch" and not is_pyramid else _MOST_OPTICAL_DPI
-    return size if size and _MICRONS["inch"] / max(size) > most_dpi else None
+    dpi_limit = _MAX_FLATBED_DPI if unit == "inch" and not is_pyramid else _MAX_OPTICAL_DPI
+    return size if size and _MICRONS_PER_UNIT["inch"] / max(size) > dpi_limit else None
 
 
 def given(pixel_size: float | Sequence[float]) -> PixelSize:
     """Check a pixel size that the user gave, as one number or as (y, x)."""
     try:
-        y, x = map(float, [pixel_size] * 2 if isinstance(pixel_size, Real | str) else pixel_size)  # type: ignore[arg-type]
+        if isinstance(pixel_size, float | int | Real | str):
+            y = x = float(pixel_size)
+        else:
+            y, x = map(float, pixel_size)
     except (TypeError, ValueError):
         raise InputError(
             f"The pixel size must be a number of micrometres, or two as (y, x), not {pixel_size!r}."

@@ -3,11 +3,16 @@
 from napari_cmdnet.images.image import Image
 
 ESTIMATED_PIXEL_SIZE = 0.62
-"""The picture states none. At this size its glands are as large as colon glands are."""
+"""In µm. The picture states none, and at this size its glands are as large as colon glands are."""
 
 
 def sample_image() -> Image:
-    """Colonic glands, from scikit-image's bundled data (no known copyright restrictions)."""
+    """Return scikit-image's picture of colonic glands (no known copyright restrictions)."""
     from skimage.data import immunohistochemistry
 
-    return Image([immunohistochemistry()], "YXS", (ESTIMATED_PIXEL_SIZE,) * 2, "Colon glands")
+    return Image(
+        levels=[immunohistochemistry()],
+        axes="YXS",
+        pixel_size=(ESTIMATED_PIXEL_SIZE, ESTIMATED_PIXEL_SIZE),
+        name="Colon glands",
+    )

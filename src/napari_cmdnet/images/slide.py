@@ -18,7 +18,8 @@ NOT_TISSUE_NAME = re.compile(
 )
 _TISSUE_NAME = re.compile(r"scene|region|position|\broi", re.IGNORECASE)
 # An overview is this many times coarser than the scan, and coarser than a 5× objective's µm.
-_OVERVIEW_RATIO, _OVERVIEW_PIXEL_SIZE = 3, 2.0
+_OVERVIEW_RATIO = 3
+_OVERVIEW_PIXEL_SIZE = 2.0
 # A scan has at least this many times the pixels of any photograph that accompanies it.
 _SCAN_RATIO = 4
 
@@ -38,11 +39,18 @@ class Scene:
     """As the file states it, even if it is too coarse for tissue."""
     is_pyramid: bool
     open: Callable[[], Image]
+    """Opens the picture as an image."""
 
     @classmethod
     def of(cls, image: Image, name: str = "") -> Self:
         """Describe an image that is already open."""
-        return cls(name, image.shape, image.pixel_size, len(image.levels) > 1, lambda: image)
+        return cls(
+            name=name,
+            shape=image.shape,
+            pixel_size=image.pixel_size,
+            is_pyramid=len(image.levels) > 1,
+            open=lambda: image,
+        )
 
     def __str__(self) -> str:
         return f"{self.name or 'unnamed'} ({self.shape[1]} × {self.shape[0]} pixels)"
@@ -61,8 +69,8 @@ class Slide:
 
     @classmethod
     def of(cls, pictures: Sequence[Scene]) -> Self:
-        """Sort the pictures of a file into scenes, and labels or overviews."""
-        scenes = [picture for picture in pictures if not _is_named_otherwise(picture, pictures)]
+        """Make a slide of a file's pictures, telling scenes of tissue from labels and overviews."""
+        scenes = [picture for picture in pictures if not _has_photograph_name(picture, pictures)]
         scenes = scenes or [max(pictures, key=_area)]
         scenes = [scene for scene in scenes if not _is_overview(scene, scenes)]
         not_tissue = [str(picture) for picture in pictures if picture not in scenes]
@@ -70,7 +78,7 @@ class Slide:
 
     @property
     def numbers(self) -> list[int | None]:
-        """What `open` takes for each scene: None for an only scene, or else 1, 2 and so on."""
+        """The number that opens each scene: None for an only scene, or else 1, 2 and so on."""
         return [None] if len(self.scenes) == 1 else list(range(1, len(self.scenes) + 1))
 
     def open(self, scene: int | None = None) -> Image:
@@ -93,21 +101,24 @@ def _area(picture: Scene) -> int:
     return picture.shape[0] * picture.shape[1]
 
 
-def _is_named_otherwise(picture: Scene, pictures: Sequence[Scene]) -> bool:
-    """Whether a picture's name says that it is a label, an overview or the like."""
-    if not (ending := NOT_TISSUE_NAME.search(picture.name)):
+def _has_photograph_name(picture: Scene, pictures: Sequence[Scene]) -> bool:
+    """Tell whether a picture's name says that it is a label, an overview or the like."""
+    ending = NOT_TISSUE_NAME.search(picture.name)
+    if not ending:
         return False
     # The scan is often named after its file, which a user may have called "colon overview".
     may_be_users = ending.start() > 0 and "image" not in ending[0].lower()
     others = [other for other in pictures if other is not picture]
-    return not (may_be_users and all(_area(picture) > _SCAN_RATIO * _area(o) for o in others))
+    is_scan_sized = all(_area(picture) > _SCAN_RATIO * _area(other) for other in others)
+    return not (may_be_users and is_scan_sized)
 
 
 def _is_overview(picture: Scene, pictures: Sequence[Scene]) -> bool:
-    """Whether a picture whose name does not tell is a photograph that accompanies the scan."""
+    """Tell by its resolution whether a picture is a photograph that accompanies the scan."""
     if _TISSUE_NAME.search(picture.name):
         return False
-    sizes = [own[1] for other in pictures if (own := plausible(other.pixel_size))]
+    plausible_sizes = filter(None, (plausible(other.pixel_size) for other in pictures))
+    sizes = [size_x for _, size_x in plausible_sizes]
     if picture.pixel_size:
         size = picture.pixel_size[1]
         return size > _OVERVIEW_PIXEL_SIZE and size > _OVERVIEW_RATIO * min(sizes, default=size)

@@ -5,13 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import LazyArray
+from napari_cmdnet.core.arrays import LazyArray, Pixels, Sliceable
 from napari_cmdnet.core.errors import CmdnetError, InputError
 from napari_cmdnet.core.geometry import Box, Shape, round_up
 from napari_cmdnet.images.intensity import (
@@ -25,7 +23,9 @@ from napari_cmdnet.images.pixel_size import PixelSize
 
 # A level may be this much coarser than wanted: scanners' levels are never exact.
 _LEVEL_TOLERANCE = 1.02
+# In pixels. A larger level is sampled for its statistics, in a lattice of blocks.
 _SAMPLE_ALL_BELOW = 1 << 25
+# In pixels. Releases up to 0.2.0 sampled a larger plain image for its identity.
 _DIGEST_ALL_BELOW = 1 << 28
 _STRIP_PIXELS = 1 << 20
 _SAMPLE_BLOCK = 256
@@ -36,37 +36,47 @@ _digests: WeakKeyDictionary[LazyArray, dict[str, str]] = WeakKeyDictionary()
 
 
 def has_same_proportions(fine: Shape, coarse: Shape) -> bool:
-    """Whether two levels can show the same area, allowing for the rounding of their sides."""
+    """Tell whether two levels can show the same area, allowing for the rounding of their sides."""
     return abs(coarse[0] * fine[1] - coarse[1] * fine[0]) <= 2 * (fine[0] + fine[1])
 
 
 @dataclass(frozen=True, eq=False)
 class Level:
-    array: Any
+    """One plane at one resolution: an array, and the index that picks the plane from it."""
+
+    array: Sliceable
     key: tuple[int | slice | str, ...]
     """For each axis of the array: "Y", "X", a plane's index, or the slice of channels."""
 
     @property
     def shape(self) -> Shape:
+        """The plane's height and width at this resolution."""
         return self.array.shape[self.key.index("Y")], self.array.shape[self.key.index("X")]
 
     @property
     def channels(self) -> int:
+        """The number of channels that `read` gives, including any alpha."""
         return next((part.stop - part.start for part in self.key if isinstance(part, slice)), 1)
 
-    def read(self, box: Box) -> NDArray[Any]:
-        """Rows, columns and channels."""
+    def read(self, box: Box) -> Pixels:
+        """Return the pixels of a box as (rows, columns, channels), in the array's own type."""
         spans = dict(zip("YX", box.slices, strict=True))
         key = tuple(spans[part] if isinstance(part, str) else part for part in self.key)
         pixels = np.asarray(self.array[key])
-        kept = [part for part in self.key if isinstance(part, str | slice)]
-        pixels = np.moveaxis(pixels, (kept.index("Y"), kept.index("X")), (0, 1))
+        kept_axes = [part for part in self.key if isinstance(part, str | slice)]
+        pixels = np.moveaxis(pixels, (kept_axes.index("Y"), kept_axes.index("X")), (0, 1))
         return pixels if pixels.ndim == 3 else pixels[..., None]
 
 
 @dataclass(frozen=True, eq=False)
 class ImageSource:
+    """One 2D plane of an image at each of its resolutions, with its statistics and identity.
+
+    `scene`, `bounds`, `earlier` and `keeps_earlier_identity` are as in `Image`.
+    """
+
     levels: list[Level]
+    """Finest first."""
     pixel_size: PixelSize | None
     name: str
     index: tuple[int, ...] = ()
@@ -75,14 +85,14 @@ class ImageSource:
     bounds: Box | None = None
     earlier: "Callable[[], ImageSource] | None" = None
     keeps_earlier_identity: bool = False
-    """These four are as in `Image`."""
 
     @property
     def shape(self) -> Shape:
+        """The height and width at the finest level."""
         return self.levels[0].shape
 
     def level_for(self, shape: Shape) -> Level:
-        """The coarsest level that has the detail of the whole image at `shape`."""
+        """Return the coarsest level with enough detail to resize the whole image to `shape`."""
         for level in reversed(self.levels):
             sides = zip(level.shape, shape, strict=True)
             has_detail = all(side * _LEVEL_TOLERANCE >= wanted for side, wanted in sides)
@@ -91,8 +101,12 @@ class ImageSource:
                 return level
         return self.levels[0]
 
-    def read(self, level: Level, box: Box) -> NDArray[Any]:
-        """Raw pixels, with any failure reported with its place."""
+    def read(self, level: Level, box: Box) -> Pixels:
+        """Return the raw pixels of a box of a level, as (rows, columns, channels).
+
+        Raises:
+            InputError: If they cannot be read or are not finite. The message gives the place.
+        """
         try:
             pixels = level.read(box)
         except (CmdnetError, MemoryError):
@@ -110,7 +124,7 @@ class ImageSource:
 
     @cached_property
     def content(self) -> Box:
-        """All but a frame. In a large image it is not sought."""
+        """The box inside any frame of one colour. In a large image, no frame is looked for."""
         whole = Box.of(self.shape)
         if whole.area > _SAMPLE_ALL_BELOW:
             return whole
@@ -118,13 +132,16 @@ class ImageSource:
 
     @cached_property
     def extremes(self) -> Extremes:
-        """The quick part of `intensity`, which a piece of an image is given by the whole."""
-        given: Intensity | None = vars(self).get("intensity")
-        return given or measure_extremes(list(self._samples(self.levels[0])))
+        """The range of the pixel values: the part of `intensity` that is quick to measure."""
+        # A piece that was cut from an image has the whole image's `intensity` set on it.
+        known: Intensity | None = vars(self).get("intensity")
+        return known or measure_extremes(list(self._samples(self.levels[0])))
 
     @cached_property
     def intensity(self) -> Intensity:
-        return measure_intensity(list(self._samples(self.levels[0], self.content)), self.extremes)
+        """The statistics of the pixel values inside `content`."""
+        blocks = list(self._samples(self.levels[0], self.content))
+        return measure_intensity(blocks, self.extremes)
 
     @cached_property
     def identity(self) -> str:
@@ -134,19 +151,17 @@ class ImageSource:
         """
         if self.keeps_earlier_identity:
             return self.earlier_identity
-        return self._remembered("whole", self._digest_of_whole)
+        return self._cached_digest("whole", self._digest_of_whole)
 
     @cached_property
     def earlier_identity(self) -> str:
         """The identity that releases up to 0.2.0 gave it. They only sampled a large level."""
         if self.earlier is not None:
             earlier = self.earlier
-            return self._remembered("earlier", lambda: earlier().earlier_identity)
+            return self._cached_digest("earlier", lambda: earlier().earlier_identity)
         if not self._is_coarsest_large:
-            return self._remembered("whole", self._digest_of_whole)
-        ends = dict.fromkeys((self.levels[0], self.levels[-1]))
-        blocks = (block for level in ends for block in self._samples(level))
-        return self._remembered("earlier", lambda: self._digest(blocks))
+            return self._cached_digest("whole", self._digest_of_whole)
+        return self._cached_digest("earlier", lambda: self._digest(self._earlier_samples()))
 
     @property
     def had_other_identity(self) -> bool:
@@ -156,17 +171,23 @@ class ImageSource:
     @property
     def was_told_apart(self) -> bool:
         """Whether `earlier_identity` saw any tissue. If not, other slides have the same."""
-        ends = dict.fromkeys((self.levels[0], self.levels[-1]))
-        blocks = (block for level in ends for block in self._samples(level))
-        return any((block != block[0, 0]).any() for block in blocks)
+        return any((block != block[0, 0]).any() for block in self._earlier_samples())
 
     @property
     def _is_coarsest_large(self) -> bool:
+        """Whether releases up to 0.2.0 only sampled the coarsest level."""
         limit = _DIGEST_ALL_BELOW if len(self.levels) == 1 else _SAMPLE_ALL_BELOW
         return Box.of(self.levels[-1].shape).area > limit
 
+    def _earlier_samples(self) -> Iterator[Pixels]:
+        """Yield the samples of the finest and the coarsest level, which 0.2.0 digested."""
+        for level in dict.fromkeys((self.levels[0], self.levels[-1])):
+            yield from self._samples(level)
+
     def _digest_of_whole(self) -> str:
-        coarsest, whole = self.levels[-1], Box.of(self.levels[-1].shape)
+        """Digest samples of a pyramid's finest level, then all of the coarsest."""
+        coarsest = self.levels[-1]
+        whole = Box.of(coarsest.shape)
         if whole.area <= _SAMPLE_ALL_BELOW or isinstance(coarsest.array, np.ndarray):
             strips = self._strips(whole)
         else:
@@ -175,14 +196,16 @@ class ImageSource:
         samples = self._samples(self.levels[0]) if len(self.levels) > 1 else ()
         return self._digest(chain(samples, (self.read(coarsest, strip) for strip in strips)))
 
-    def _digest(self, blocks: Iterable[NDArray[Any]]) -> str:
+    def _digest(self, blocks: Iterable[Pixels]) -> str:
+        """Hash the plane's shape, its place in the stack and these pixels."""
         index = tuple(map(int, self.index)) if any(self.index) else ()
         digest = hashlib.sha256(repr((self.shape, index)).encode())
         for block in blocks:
             digest.update(np.ascontiguousarray(block).data)
         return digest.hexdigest()[:32]
 
-    def _remembered(self, kind: str, compute: Callable[[], str]) -> str:
+    def _cached_digest(self, kind: str, compute: Callable[[], str]) -> str:
+        """Return `compute()`, which is called only once for each plane of a lazy array."""
         finest = self.levels[0]
         if not isinstance(finest.array, LazyArray):
             return compute()
@@ -193,13 +216,13 @@ class ImageSource:
         return known[key]
 
     def _strips(self, box: Box) -> list[Box]:
-        """In memory, few enough rows to stay in the cache. On disk, many whole chunks."""
+        """Cut a box into strips: in memory, low enough for the cache; on disk, of whole chunks."""
         in_memory = isinstance(self.levels[0].array, np.ndarray)
         rows = round_up(_STRIP_PIXELS // box.right + 1, 128) if in_memory else 2048
         return [strip & box for strip in box.tiles(rows, box.right)]
 
-    def _samples(self, level: Level, part: Box | None = None) -> Iterator[NDArray[Any]]:
-        """The whole level in strips or, if it is large, a lattice of blocks."""
+    def _samples(self, level: Level, part: Box | None = None) -> Iterator[Pixels]:
+        """Read a level or a part of it: all of it in strips or, if large, a lattice of blocks."""
         whole = part or Box.of(level.shape)
         if whole.area <= _SAMPLE_ALL_BELOW:
             boxes = self._strips(whole)

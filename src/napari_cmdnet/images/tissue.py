@@ -1,6 +1,6 @@
 """Find the tissue in a low-resolution overview, whatever the colour of the light."""
 
-from typing import Any
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,37 +12,44 @@ from napari_cmdnet.images.resampling import resample, triangle_taps
 from napari_cmdnet.images.source import ImageSource
 
 Mask = NDArray[np.bool_]
+Colours = NDArray[np.float32]
+"""Rows, columns and RGB, from 0 to 255."""
+
+TISSUE_VERSION = 2
+"""The version of the method. Version 1 took tinted glass and rims of black fill for tissue."""
+USUAL_PIXEL_SIZE = 0.5
+"""In µm. It only sets the scale for finding glass, blur and ink in an image that states none."""
+# In µm. An overview is coarser than this only to keep within its longest side.
+_OVERVIEW_PIXEL_SIZE = 8
+_MAX_OVERVIEW_SIDE = 2048
 
 # Under a balanced light, glass is this white, and within these limits; all of 255.
-_WHITE, _DARKEST_CHANNEL, _TINT, _FLAT_RANGE = 240, 195, 25, 6
+_WHITE = 240
+_DARKEST_CHANNEL = 195
+_TINT = 25
+_FLAT_RANGE = 6
 # Software fills what was not scanned with pure white, which says nothing of the light.
 _FILL = 254
 # Stains only darken, so glass is nearly as light as the lightest hundredth of an image.
-_LIGHTEST_QUANTILE, _NEARLY_LIGHTEST = 0.99, 0.9
+_LIGHTEST_QUANTILE = 0.99
+_NEARLY_LIGHTEST = 0.9
 # Eosin and haematoxylin absorb green most. A flat pink field is colloid or serum, and not glass.
 _LEAST_GREEN = 0.93
 # Half of a dimly lit brightfield image is lighter than this, and fluorescence is darker; of 255.
 _DIM = 50
 # In mm². Smaller gaps are part of the tissue, as are enclosed ones up to the size of a lumen.
-_SMALLEST_GLASS, _LARGEST_LUMEN, _LARGEST_DUST = 0.003, 0.25, 0.004
-
-Colours = NDArray[np.float32]
-"""Rows, columns and RGB, from 0 to 255."""
-
-USUAL_PIXEL_SIZE = 0.5
-"""Only sets the scale at which glass, blur and ink are sought, in an image that states none."""
-TISSUE_VERSION = 2
-"""Of the method that finds tissue. Version 1 took tinted glass and rims of black fill for it."""
-_MICRONS = 8
-_LONGEST_SIDE = 2048
+_SMALLEST_GLASS = 0.003
+_LARGEST_LUMEN = 0.25
+# In mm². A smaller speck on the glass is not tissue.
+_LARGEST_DUST = 0.004
 
 
-def tissue_mask(colours: NDArray[np.float32], pixel_area: float) -> Mask:
-    """All but bare glass and what was not scanned. In fluorescence, all.
+def tissue_mask(colours: Colours, pixel_area: float) -> Mask:
+    """Return a mask of all but bare glass and unscanned parts. In fluorescence, that is all.
 
     Args:
         colours: Rows, columns and RGB from 0 to 255, at about 8 µm per pixel.
-        pixel_area: In mm².
+        pixel_area: The area of one of those pixels, in mm².
     """
     if min(colours.shape[:2]) > 2:  # resizing often leaves a dark line round a picture
         colours = np.pad(colours[1:-1, 1:-1], ((1, 1), (1, 1), (0, 0)), "edge")
@@ -54,19 +61,19 @@ def tissue_mask(colours: NDArray[np.float32], pixel_area: float) -> Mask:
         light = _colour_of_glass(colours)
         if light is not None:
             glass |= _flat_and_clear(np.minimum(colours * (_WHITE / light), 255))
-    patches, areas = _patches(glass, pixel_area)
+    patches, areas = _label_patches(glass, pixel_area)
     at_edge = np.zeros(len(areas), bool)
     at_edge[patches[[0, -1]]] = at_edge[patches[:, [0, -1]]] = True
     is_large = areas > np.where(at_edge, _SMALLEST_GLASS, _LARGEST_LUMEN)
     glass &= is_large[patches]
     if not glass.any():
         return ~glass
-    patches, areas = _patches(~glass, pixel_area)
+    patches, areas = _label_patches(~glass, pixel_area)
     return np.asarray(~glass & (areas > _LARGEST_DUST)[patches])
 
 
-def _colour_of_glass(colours: NDArray[np.float32]) -> NDArray[np.float32] | None:
-    """The median colour of the lightest patches, or None if that is not glass."""
+def _colour_of_glass(colours: Colours) -> NDArray[np.float32] | None:
+    """Return the median colour of the lightest patches, or None if that is not glass."""
     from scipy import ndimage
 
     is_scanned = ~ndimage.maximum_filter(colours.min(2) >= _FILL, 5)
@@ -84,19 +91,21 @@ def _colour_of_glass(colours: NDArray[np.float32]) -> NDArray[np.float32] | None
     return None if is_stained else light
 
 
-def _flat_and_clear(colours: NDArray[Any]) -> Mask:
-    """Flat patches of white, grey or black, up to their edges."""
+def _flat_and_clear(colours: NDArray[np.floating]) -> Mask:
+    """Return a mask of the flat patches of white, grey or black, up to their edges."""
     from scipy import ndimage
 
-    darkest, lightest = colours.min(2), colours.max(2)
-    is_clear = (darkest > _DARKEST_CHANNEL) & (lightest - darkest < _TINT) | (lightest <= BLACK)
+    darkest = colours.min(2)
+    lightest = colours.max(2)
+    is_white = (darkest > _DARKEST_CHANNEL) & (lightest - darkest < _TINT)
+    is_clear = is_white | (lightest <= BLACK)
     # The step from glass to a whiter fill is no texture.
     is_flat = ndimage.morphological_gradient(np.minimum(darkest, _WHITE), 3) < _FLAT_RANGE
     return np.asarray(ndimage.maximum_filter(is_clear & is_flat, 5) & is_clear)
 
 
-def _patches(mask: Mask, pixel_area: float) -> tuple[NDArray[np.int32], NDArray[np.floating]]:
-    """The connected components, and their areas."""
+def _label_patches(mask: Mask, pixel_area: float) -> tuple[NDArray[np.int32], NDArray[np.floating]]:
+    """Label the connected components of a mask, and return the area of each label too."""
     from scipy import ndimage
 
     patches = ndimage.label(mask)[0]
@@ -104,20 +113,18 @@ def _patches(mask: Mask, pixel_area: float) -> tuple[NDArray[np.int32], NDArray[
 
 
 def colours_at(source: ImageSource, shape: Shape, box: Box | None = None) -> Colours:
-    """The image, or a box of it, as it is when resized to `shape`."""
+    """Resize an image to `shape` as RGB, with unscanned parts white. `box` picks a part of that."""
     level = source.level_for(shape)
-    rows, columns = (
-        triangle_taps(np.arange(span.start, span.stop), length / side, length)
-        for span, side, length in zip(
-            (box or Box.of(shape)).slices, shape, level.shape, strict=True
-        )
-    )
-    return resample(
-        lambda part: read_scanned(source, level, part), rows, columns, (1,) * 3, (0,) * 3
-    )
+    box = box or Box.of(shape)
+    height, width = level.shape
+    rows = triangle_taps(np.arange(box.top, box.bottom), height / shape[0], height)
+    columns = triangle_taps(np.arange(box.left, box.right), width / shape[1], width)
+    read = partial(read_scanned, source, level)
+    return resample(read, rows, columns, scale=(1, 1, 1), shift=(0, 0, 0))
 
 
 def shape_at(source: ImageSource, microns: float) -> Shape:
+    """Return an image's shape at a pixel size of `microns`, but never more than its own."""
     sizes = source.pixel_size or (USUAL_PIXEL_SIZE,) * 2
     height, width = (
         min(max(round(side * size / microns), 1), side)
@@ -127,11 +134,18 @@ def shape_at(source: ImageSource, microns: float) -> Shape:
 
 
 class Overview:
+    """A whole image at about 8 µm per pixel, in which to find the tissue.
+
+    Attributes:
+        colours: Its pixels.
+        pixel_area: The area of one of them, in mm².
+        is_brightfield: Whether its background is light, unlike that of fluorescence.
+    """
+
     def __init__(self, source: ImageSource) -> None:
-        sides = np.multiply(source.shape, source.pixel_size or USUAL_PIXEL_SIZE)
-        shape = shape_at(source, max(_MICRONS, sides.max() / _LONGEST_SIDE))
-        self.pixel_area = float(np.prod(sides / shape)) / 1e6
-        """In mm²."""
+        extent = np.multiply(source.shape, source.pixel_size or USUAL_PIXEL_SIZE)  # in µm
+        shape = shape_at(source, max(_OVERVIEW_PIXEL_SIZE, extent.max() / _MAX_OVERVIEW_SIDE))
+        self.pixel_area = float(np.prod(extent / shape)) / 1e6
         try:
             self.colours = colours_at(source, shape)
         except InputError:
@@ -140,6 +154,6 @@ class Overview:
             self.colours = np.zeros((*shape, 3), np.float32)  # standardised: it has no white
         self.is_brightfield = is_lit(self.colours)
 
-    def tissue(self) -> NDArray[np.bool_]:
-        """All but bare glass and what the scanner left out. In fluorescence, all."""
+    def tissue(self) -> Mask:
+        """Return a mask of all but bare glass and unscanned parts. In fluorescence, that is all."""
         return tissue_mask(self.colours, self.pixel_area)

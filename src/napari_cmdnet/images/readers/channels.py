@@ -18,7 +18,7 @@ def _distinct_parts(names: Sequence[str]) -> list[str]:
 
 
 def are_stains(names: Sequence[str]) -> bool:
-    """Whether channels of these names, such as DAPI or CD3, are not the colours of one picture."""
+    """Tell whether channels have the names of stains, such as DAPI, and not those of colours."""
     if len(set(names)) < 2:
         return False
     names = _distinct_parts(names)

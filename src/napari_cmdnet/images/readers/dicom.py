@@ -1,4 +1,4 @@
-"""Which DICOM files make one slide, and the true size of each level's pixels.
+"""Find which DICOM files make one slide, and the true size of each level's pixels.
 
 OpenSlide reads the pixels, but gives a level's downsample only as a ratio of sizes.
 """
@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from napari_cmdnet.core.geometry import Shape
 
-_WHOLE_SLIDE = "1.2.840.10008.5.1.4.1.1.77.1.6"
-_PREAMBLE = 128
+_WHOLE_SLIDE_CLASS = "1.2.840.10008.5.1.4.1.1.77.1.6"
+_PREAMBLE_BYTES = 128
 # A folder may hold thousands of these, which are not worth opening.
 _NEVER_DICOM = (".png", ".jpg", ".jpeg", ".csv", ".geojson", ".json", ".xml", ".dat")
 _TAGS = [
@@ -37,11 +37,11 @@ class DicomFile(NamedTuple):
 
 
 def is_dicom(path: Path) -> bool:
-    """Tell by content, since archives give these files any extension or none."""
+    """Tell whether a file is DICOM, by its content: archives give these any extension or none."""
     with suppress(OSError):
         if path.suffix.lower() not in _NEVER_DICOM and path.is_file():
             with path.open("rb") as file:
-                return file.read(_PREAMBLE + 4)[_PREAMBLE:] == b"DICM"
+                return file.read(_PREAMBLE_BYTES + 4)[_PREAMBLE_BYTES:] == b"DICM"
     return False
 
 
@@ -49,7 +49,8 @@ def series_among(paths: Iterable[Path]) -> list[list[DicomFile]]:
     """Group the files of whole-slide images by slide, each with its finest level first."""
     groups = defaultdict(list)
     for path in filter(is_dicom, paths):
-        if file := _described(path):
+        file = _read_header(path)
+        if file:
             groups[path.absolute().parent, file.series].append(file)
     return [
         sorted(files, key=lambda file: (not file.is_level, -file.shape[1], file.path))
@@ -58,24 +59,24 @@ def series_among(paths: Iterable[Path]) -> list[list[DicomFile]]:
 
 
 def series_in(folder: Path) -> list[list[DicomFile]]:
-    """The slides whose files lie directly in a folder."""
+    """Group the whole-slide files that lie directly in a folder, as `series_among` does."""
     return series_among(sorted(folder.glob("[!.]*")))
 
 
 def spacings_of(path: Path) -> dict[Shape, float | None]:
-    """The pixel spacing of each level of the slide that a file is part of, by the level's shape."""
-    own = _described(path)
+    """Return the pixel spacing of each level of a file's slide, by the level's shape."""
+    own = _read_header(path)
     files = [file for series in series_in(path.parent) for file in series]
     return {f.shape: f.spacing for f in files if own and f.series == own.series and f.is_level}
 
 
-def _described(path: Path) -> DicomFile | None:
+def _read_header(path: Path) -> DicomFile | None:
     """Read a file's header. None if it is damaged, or is another kind of DICOM, such as CT."""
     import pydicom
 
     try:
         header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=_TAGS)
-        if header.SOPClassUID != _WHOLE_SLIDE:
+        if header.SOPClassUID != _WHOLE_SLIDE_CLASS:
             return None
         shape = header.TotalPixelMatrixRows, header.TotalPixelMatrixColumns
         spacing = None

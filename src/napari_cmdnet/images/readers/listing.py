@@ -38,13 +38,15 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Listing:
+    """The images among some paths, and the files that only look like usable ones."""
+
     slides: list[Path]
     """For each image or slide, the one path that opens it."""
     left_out: list[LeftOut]
 
 
 def slides_among(paths: Iterable[Path]) -> Listing:
-    """Sort the entries of a folder, or the paths that were named, keeping their order.
+    """Find the images among the entries of a folder or the named paths, keeping their order.
 
     A slide's other files are passed over without a word, as is whatever is no image at all.
     """
@@ -68,13 +70,13 @@ def slides_among(paths: Iterable[Path]) -> Listing:
             left_out.append(LeftOut(path, f"it is a photograph of the slide {photographs[path]}"))
         elif suffix in UNREADABLE:
             left_out.append(LeftOut(path, why_unreadable(suffix)))
-        elif suffix in SUFFIXES or _is_vendors(path):
+        elif suffix in SUFFIXES or _is_scanner_file(path):
             slides.append(path)
     return Listing(list(dict.fromkeys(slides)), left_out)
 
 
 def dicom_slides(paths: list[Path]) -> dict[Path, Path]:
-    """The slide that each DICOM file is a part of."""
+    """Map each DICOM file among the paths to the path that opens its slide."""
     found = dicom.series_among(paths)
     per_folder = Counter(series[0].path.absolute().parent for series in found)
     slides: dict[Path, Path] = {}
@@ -87,8 +89,8 @@ def dicom_slides(paths: list[Path]) -> dict[Path, Path]:
     return slides
 
 
-def _is_vendors(path: Path) -> bool:
-    """Whether OpenSlide recognises a file whose extension does not tell."""
+def _is_scanner_file(path: Path) -> bool:
+    """Tell whether OpenSlide recognises a file whose extension does not tell."""
     if path.suffix.lower() in _DOCUMENTS or not path.is_file():
         return False
     from napari_cmdnet.images.readers.openslide import vendor_of
@@ -97,7 +99,7 @@ def _is_vendors(path: Path) -> bool:
 
 
 def _parts_of_slides(paths: list[Path]) -> set[Path]:
-    """The files and folders that are read through another of the paths."""
+    """Return the files and folders that are read through another of the paths."""
     parts: set[Path] = set()
     for path in paths:
         if path not in parts:
@@ -107,6 +109,7 @@ def _parts_of_slides(paths: list[Path]) -> set[Path]:
 
 
 def _names_of_parts(path: Path) -> set[str]:
+    """Return the names of the files or folders beside `path` that are part of its slide."""
     suffix = path.suffix.lower()
     if suffix == ".mrxs":
         return {path.stem}
@@ -123,7 +126,7 @@ def _names_of_parts(path: Path) -> set[str]:
 
 
 def _photographs_of_slides(paths: list[Path]) -> dict[Path, str]:
-    """Pictures such as NAME_macro.jpg beside a slide NAME, each with that slide's name."""
+    """Map each picture such as NAME_macro.jpg beside a slide NAME to that slide's file name."""
     slides = {
         (path.parent, stem): path.name
         for path in paths

@@ -27,11 +27,12 @@ UNREADABLE = (
 SCENE_ENDING = "_scene{}"
 """Follows the stem of an output that holds one of several scenes, counted from 1."""
 
-_ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
-
 
 def stem_of(path: Path) -> str:
-    """The name that an image's outputs start with."""
+    """Return the name that an image's outputs start with: its own, without the extension.
+
+    A group in a Zarr store is named after the store and its path in it.
+    """
     if path.suffix.lower() not in (*SUFFIXES, ".partial"):
         for store in path.parents:
             if store.suffix.lower() == ZARR and not path.is_file():
@@ -43,29 +44,32 @@ def stem_of(path: Path) -> str:
 
 
 def is_zarr(path: Path) -> bool:
-    """Whether a path is a Zarr store, or a group or array in one."""
+    """Tell whether a path is a Zarr store, or a group or array in one."""
+    markers = ("zarr.json", ".zgroup", ".zarray")
     with suppress(OSError):
-        return any((path / marker).is_file() for marker in _ZARR_MARKERS)
+        return any((path / marker).is_file() for marker in markers)
     return False
 
 
 def is_dicom_folder(folder: Path) -> bool:
-    """Whether a folder holds the files of one DICOM slide, and no other image or slide."""
+    """Tell whether a folder holds the files of one DICOM slide, and no other image or slide."""
     entries = list(folder.glob("[!.]*"))
     for entry in entries:
         suffix = entry.suffix.lower()
         if suffix != ".dcm" and suffix in (*SUFFIXES, *UNREADABLE) and not dicom.is_dicom(entry):
             return False
     slides = dicom.series_among(entries)
-    return len(slides) == 1 and not any(map(dicom.series_in, filter(Path.is_dir, entries)))
+    subfolders = filter(Path.is_dir, entries)
+    return len(slides) == 1 and not any(map(dicom.series_in, subfolders))
 
 
 def is_image_folder(path: Path) -> bool:
-    """Whether a folder is one image or slide, rather than a folder of images."""
+    """Tell whether a folder is one image or slide, rather than a folder of images."""
     return path.is_dir() and (path.suffix.lower() == ZARR or is_zarr(path) or is_dicom_folder(path))
 
 
 def why_unreadable(suffix: str) -> str:
+    """Return the advice for a file with an extension that no reader takes, without a full stop."""
     return f"{suffix} files cannot be read. Convert it to OME-TIFF, as QuPath and Bio-Formats can"
 
 
@@ -80,24 +84,26 @@ def open_slide(path: Path) -> Slide:
     if not path.exists():
         raise InputError(f"There is no file {path}.")
     with reading(path):
-        slide = _opened_folder(path) if path.is_dir() else _opened_file(path)
-    scenes = tuple(replace(s, open=partial(_reported, path, s.open)) for s in slide.scenes)
-    return replace(slide, scenes=scenes, name=_name_of(path))
+        slide = _open_folder(path) if path.is_dir() else _open_file(path)
+    scenes = [replace(scene, open=partial(_open_scene, path, scene.open)) for scene in slide.scenes]
+    return replace(slide, scenes=tuple(scenes), name=_name_of(path))
 
 
 def _name_of(path: Path) -> str:
+    """Return the name to show for a file, or for a group together with its Zarr store."""
     path = path.absolute()
     stores = [parent for parent in path.parents if parent.suffix.lower() == ZARR]
     name = path.relative_to(stores[0].parent).as_posix() if stores and path.is_dir() else path.name
     return name.encode(errors="replace").decode()  # its bytes may not be text
 
 
-def _reported(path: Path, open_scene: Callable[[], Image]) -> Image:
+def _open_scene(path: Path, open_scene: Callable[[], Image]) -> Image:
+    """Call a reader's function that opens a scene, and report a failure with the path."""
     with reading(path):
         return open_scene()
 
 
-def _opened_folder(folder: Path) -> Slide:
+def _open_folder(folder: Path) -> Slide:
     if is_zarr(folder) or folder.suffix.lower() == ZARR:
         from napari_cmdnet.images.readers.zarr import open_zarr
 
@@ -107,16 +113,18 @@ def _opened_folder(folder: Path) -> Slide:
         raise InputError(f"{folder} is a folder that holds neither OME-Zarr nor a DICOM slide.")
     if len(slides) > 1:
         raise InputError(f"{folder} holds {len(slides)} DICOM slides. Open a file of one of them.")
-    return _opened_file(slides[0][0].path)
+    return _open_file(slides[0][0].path)
 
 
-def _opened_file(path: Path) -> Slide:
+def _open_file(path: Path) -> Slide:
+    """Pick the reader by the file's content. Each is imported only when it is needed."""
     from napari_cmdnet.images.readers.openslide import open_with_openslide, vendor_of
 
     suffix = path.suffix.lower()
     if _starts_with(path, b"ZISRAWFILE"):
-        return _opened_czi(path)
-    if vendor := vendor_of(path):
+        return _open_czi(path)
+    vendor = vendor_of(path)
+    if vendor:
         from napari_cmdnet.images.readers.vendor_tiffs import open_vendor_tiff
 
         is_vendor_tiff = is_tiff(path) and vendor != "dicom"  # a DICOM file can be a TIFF too
@@ -138,8 +146,8 @@ def _opened_file(path: Path) -> Slide:
     return Slide((Scene.of(open_picture(path)),))
 
 
-def _opened_czi(path: Path) -> Slide:
-    """OpenSlide reads only some brightfield CZI files, so Zeiss's library comes first."""
+def _open_czi(path: Path) -> Slide:
+    """Open a CZI with Zeiss's library if that is installed: OpenSlide reads only some."""
     from openslide import OpenSlideError
 
     from napari_cmdnet.images.readers.openslide import open_with_openslide
@@ -154,7 +162,7 @@ def _opened_czi(path: Path) -> Slide:
 
 
 def header_of(path: Path) -> Header | None:
-    """Describe a TIFF or a picture. A file that is gone or damaged states nothing."""
+    """Describe a TIFF or a picture without decoding it. Return None if it is gone or damaged."""
     from napari_cmdnet.images.readers.openslide import vendor_of
     from napari_cmdnet.images.readers.pillow import picture_header
     from napari_cmdnet.images.readers.tiff import tiff_header
@@ -168,7 +176,7 @@ def header_of(path: Path) -> Header | None:
 
 
 def is_tiff(path: Path) -> bool:
-    """Tell by content, since people rename files to convert them."""
+    """Tell whether a file is a TIFF, by its content: people rename files to convert them."""
     return _starts_with(path, b"II") or _starts_with(path, b"MM")
 
 
@@ -179,6 +187,7 @@ def _starts_with(path: Path, signature: bytes) -> bool:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn any library's error in the block into an `InputError` that names `path`."""
     try:
         yield
     except (CmdnetError, MemoryError):

@@ -1,14 +1,12 @@
-"""PNG, JPEG, BMP, WebP and JPEG 2000. Pixels stay as they are stored, whatever EXIF says."""
+"""Read PNG, JPEG, BMP, WebP and JPEG 2000. Pixels stay as stored, whatever EXIF says."""
 
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import imagecodecs
 import numpy as np
 import PIL.Image
-from numpy.typing import NDArray
 from PIL.BmpImagePlugin import BmpImageFile
 from PIL.ExifTags import Base
 from PIL.GifImagePlugin import GifImageFile
@@ -18,12 +16,14 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from napari_cmdnet.core.arrays import Pixels
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.images import pixel_size
 from napari_cmdnet.images.image import Header, Image
 
 MAX_PICTURE_PIXELS = 1 << 29
-_KINDS: dict[bytes, Callable[[Path], ImageFile]] = {
+# Pillow's class for each format, by a pattern of the file's first bytes.
+_FORMATS: dict[bytes, Callable[[Path], ImageFile]] = {
     rb"\x89PNG": PngImageFile,
     rb"\xff\xd8": JpegImageFile,
     rb"BM": BmpImageFile,
@@ -37,13 +37,16 @@ _ROWS_AT_ONCE = 256
 
 
 def opened(path: Path) -> ImageFile:
-    """Only the header is read. `PIL.Image.open` would warn of a picture of 90 Mpx."""
+    """Open a picture with Pillow, reading only its header.
+
+    `PIL.Image.open` is not used, since it would warn of a picture of 90 Mpx.
+    """
     with path.open("rb") as file:
         start = file.read(16)
-    kind = next((kind for sign, kind in _KINDS.items() if re.match(sign, start, re.DOTALL)), None)
-    if kind is None:
+    signature = next((pattern for pattern in _FORMATS if re.match(pattern, start, re.DOTALL)), None)
+    if signature is None:
         raise ValueError("it is empty, damaged, or not a picture")
-    picture = kind(path)
+    picture = _FORMATS[signature](path)
     if picture.width * picture.height > MAX_PICTURE_PIXELS:
         picture.close()
         raise InputError(
@@ -54,36 +57,37 @@ def opened(path: Path) -> ImageFile:
 
 
 def open_picture(path: Path) -> Image:
+    """Decode a whole picture, as grey or RGB with any alpha."""
     with opened(path) as picture:
-        pixels = stored_values(picture, path) if _is_plain(picture) else in_rgb(picture)
+        pixels = stored_values(picture, path) if _is_grey_or_rgb(picture) else in_rgb(picture)
         return Image([pixels], "YXS"[: pixels.ndim], _stated_size(picture), path.name)
 
 
-def _is_plain(picture: PIL.Image.Image) -> bool:
+def _is_grey_or_rgb(picture: PIL.Image.Image) -> bool:
     return picture.mode not in _NOT_RGB
 
 
-def stored_values(picture: ImageFile, path: Path) -> NDArray[Any]:
-    """Pillow would drop 16-bit colour to 8."""
+def stored_values(picture: ImageFile, path: Path) -> Pixels:
+    """Decode the values that a picture stores, keeping 16-bit colour that Pillow would cut to 8."""
     if picture.mode in ("RGB", "RGBA"):
         if picture.format == "PNG":
             return imagecodecs.png_decode(path.read_bytes())
         if picture.format == "JPEG2000":
             return imagecodecs.jpeg2k_decode(path.read_bytes())
-    return _copied(picture, None)
+    return _to_array(picture, None)
 
 
-def in_rgb(picture: PIL.Image.Image) -> NDArray[Any]:
-    """The colours of a palette or of inks; other pixels as they are."""
-    if _is_plain(picture):
-        return _copied(picture, None)
-    return _copied(picture, "RGBA" if picture.has_transparency_data else "RGB")
+def in_rgb(picture: PIL.Image.Image) -> Pixels:
+    """Convert a picture to an array. A palette or inks become RGB, and other pixels are kept."""
+    if _is_grey_or_rgb(picture):
+        return _to_array(picture, None)
+    return _to_array(picture, "RGBA" if picture.has_transparency_data else "RGB")
 
 
-def _copied(picture: PIL.Image.Image, mode: str | None) -> NDArray[Any]:
-    """In strips, since Pillow makes two more copies on the way to an array."""
+def _to_array(picture: PIL.Image.Image, mode: str | None) -> Pixels:
+    """Copy a picture in strips, since Pillow makes two more copies on the way to an array."""
 
-    def strip(top: int) -> NDArray[Any]:
+    def strip(top: int) -> Pixels:
         part = picture.crop((0, top, picture.width, min(top + _ROWS_AT_ONCE, picture.height)))
         return np.asarray(part.convert(mode) if mode else part)
 
@@ -100,16 +104,17 @@ def _stated_size(picture: PIL.Image.Image) -> pixel_size.PixelSize | None:
 
 
 def picture_header(path: Path) -> Header:
+    """Describe a picture without decoding it."""
     with opened(path) as picture, path.open("rb") as file:
         is_deep = picture.format == "JPEG2000" or (
             picture.format == "PNG" and file.read(_PNG_DEPTH_AT + 1)[-1] > 8
         )
         is_misread = is_deep if picture.mode in ("RGB", "RGBA") else picture.mode == "CMYK"
-        return Header(picture.size[::-1], _stated_size(picture), is_misread)
+        return Header(picture.size[::-1], _stated_size(picture), needs_conversion=is_misread)
 
 
 def exif_orientation(path: Path) -> int:
-    """1 if a photo viewer shows the pixels as they are stored."""
+    """Return a picture's EXIF orientation: 1 if a photo viewer shows the pixels as stored."""
     with opened(path) as picture:
         exif = PIL.Image.Exif()
         exif.load(picture.info.get("exif", b""))  # `getexif` would decode a PNG

@@ -6,12 +6,10 @@ downsample, and whatever is found on a coarse level would be displaced on the fi
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import LazyArray
+from napari_cmdnet.core.arrays import LazyArray, Pixels, Sliceable
 from napari_cmdnet.core.geometry import Shape
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import has_same_proportions
@@ -26,40 +24,46 @@ def without_padding(
 ) -> Image:
     """Crop padded levels, and drop any whose downsample cannot be told.
 
-    `tiles` is the shape of each level's tiles, and `stated` its downsample if the file gives one.
+    Args:
+        image: The pyramid as it is stored. It is returned as it is if no level changes.
+        tiles: The shape of each level's tiles.
+        stated: Each level's downsample, where the file gives one.
     """
     plane = image.axes.index("Y"), image.axes.index("X")
     shapes = [(level.shape[plane[0]], level.shape[plane[1]]) for level in image.levels]
-    levels = []
-    for level, shape, true in zip(
-        image.levels, shapes, true_shapes(shapes, tiles, stated), strict=True
-    ):
-        if true is not None:
-            levels.append(level if true == shape else _Cropped(level, plane, true))
-    if _are_same(levels, image.levels):
+    unpadded_shapes = true_shapes(shapes, tiles, stated)
+    if unpadded_shapes == shapes:
         return image
+    levels = []
+    for level, shape, unpadded in zip(image.levels, shapes, unpadded_shapes, strict=True):
+        if unpadded is not None:
+            levels.append(level if unpadded == shape else _Cropped(level, plane, unpadded))
     return replace(image, levels=levels, earlier=lambda: image)
-
-
-def _are_same(levels: Sequence[Any], others: Sequence[Any]) -> bool:
-    return list(map(id, levels)) == list(map(id, others))
 
 
 def true_shapes(
     shapes: Sequence[Shape], tiles: Sequence[Shape], stated: Sequence[float | None] | None = None
 ) -> list[Shape | None]:
-    """How many of each level's pixels the finest level spans, or None where that is unknown."""
+    """Return the shape of the part of each level that the finest spans, or None if unknown.
+
+    Args:
+        shapes: The stored shape of each level, finest first.
+        tiles: The shape of each level's tiles.
+        stated: Each level's downsample, where the file gives one.
+    """
     finest = shapes[0]
     found: list[Shape | None] = [finest]
-    downsamples, has_padding = [1.0], False
+    downsamples = [1.0]
+    has_padding = False
     for index, shape in enumerate(shapes[1:], 1):
         ratio = max(finest) / shape[int(np.argmax(finest))]
         is_whole_tiles = not np.mod(shape, tiles[index]).any()
         looks_exact = not has_padding and _spans(shape, finest, max(round(ratio), 1))
         candidates = []
-        if size := stated and stated[index]:
-            is_rounded_ratio = _is_near(size, ratio) and not is_whole_tiles
-            candidates.append(ratio if is_rounded_ratio else _whole_if_near(size))
+        stated_downsample = stated[index] if stated else None
+        if stated_downsample:
+            is_rounded_ratio = _is_near(stated_downsample, ratio) and not is_whole_tiles
+            candidates.append(ratio if is_rounded_ratio else _whole_if_near(stated_downsample))
         if is_whole_tiles and not looks_exact:
             candidates += _usual_downsamples(downsamples)
         # The finest level's own padding can make a coarser level fall short of it.
@@ -86,7 +90,7 @@ def true_shapes(
 
 
 def _spans(shape: Shape, finest: Shape, downsample: float) -> bool:
-    """Whether a level is the finest at this downsample, but for rounding."""
+    """Tell whether a level is the finest at this downsample, but for rounding."""
     return bool((abs(np.divide(finest, downsample) - shape) <= 1).all())
 
 
@@ -99,7 +103,10 @@ def _whole_if_near(downsample: float) -> float:
 
 
 def _usual_downsamples(finer: Sequence[float]) -> list[float]:
-    """The likeliest first. A level of one tile fits many, so the last step is tried again."""
+    """List the downsamples that may follow those of the finer levels, the likeliest first.
+
+    A level of one tile fits many, so the last step between levels is tried before any other.
+    """
     same_step = [finer[-1] ** 2 / finer[-2]] if len(finer) > 1 else []
     return [*same_step, *_POWERS_OF_TWO]
 
@@ -107,13 +114,13 @@ def _usual_downsamples(finer: Sequence[float]) -> list[float]:
 class _Cropped(LazyArray):
     """A level cut to `shape` along its `plane` axes. Where it is smaller, its edge is repeated."""
 
-    def __init__(self, array: Any, plane: tuple[int, int], shape: Shape) -> None:
+    def __init__(self, array: Sliceable, plane: tuple[int, int], shape: Shape) -> None:
         sides = list(array.shape)
         sides[plane[0]], sides[plane[1]] = shape
         super().__init__(tuple(sides), array.dtype)
         self._array = array
 
-    def _read(self, slices: tuple[slice, ...]) -> NDArray[Any]:
+    def _read(self, slices: tuple[slice, ...]) -> Pixels:
         stored = [
             slice(min(part.start, side - 1), min(part.stop, side))
             for part, side in zip(slices, self._array.shape, strict=True)

@@ -1,11 +1,10 @@
-"""TIFF and its dialects, such as OME, ImageJ and QPTIFF, read through tifffile."""
+"""Read TIFF and its dialects, such as OME, ImageJ and QPTIFF, through tifffile."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -13,7 +12,7 @@ import tifffile
 from numpy.typing import NDArray
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from napari_cmdnet.core.arrays import LazyArray
+from napari_cmdnet.core.arrays import LazyArray, Pixels, Sliceable
 from napari_cmdnet.core.progress import core_count
 from napari_cmdnet.images.image import (
     MAX_BYTES_IN_MEMORY,
@@ -30,9 +29,10 @@ from napari_cmdnet.images.readers.tiff_series import Description, accessories, d
 from napari_cmdnet.images.readers.tiff_tiles import OpenFile, lazy_level
 from napari_cmdnet.images.slide import Scene, Slide
 
-Conversion = Callable[[NDArray[Any]], NDArray[Any]]
+Conversion = Callable[[Pixels], Pixels]
+"""Turns stored samples, along the last axis, into grey or RGB."""
 
-_PILLOW_MODES = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr"}
+_PILLOW_MODES: dict[int, str] = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr"}
 # Of 255, between neighbouring entries: ImageJ's look-up tables stay below it, and palettes do not.
 _SMOOTH_STEP = 4
 
@@ -43,11 +43,11 @@ def open_tiff(path: Path) -> Slide:
     descriptions = describe_series(file.tiff)
     pictures = [
         Scene(
-            description.name,
-            series.keyframe.shaped[2:4],
-            description.pixel_size,
-            series.is_pyramidal,
-            partial(_open_series, file, series, description),
+            name=description.name,
+            shape=series.keyframe.shaped[2:4],
+            pixel_size=description.pixel_size,
+            is_pyramid=series.is_pyramidal,
+            open=partial(_open_series, file, series, description),
         )
         for series, description in zip(file.tiff.series, descriptions, strict=True)
     ]
@@ -59,7 +59,7 @@ def open_tiff(path: Path) -> Slide:
 def open_largest_series(path: Path) -> Image:
     """Open the series with the most pixels, with its levels as they are stored."""
     file = OpenFile(path)
-    series = _main_series(file.tiff)
+    series = _largest_series(file.tiff)
     description = describe_series(file.tiff)[file.tiff.series.index(series)]
     return _as_stored(file, series, description, from_scanner=True)
 
@@ -67,46 +67,56 @@ def open_largest_series(path: Path) -> Image:
 def _open_series(
     file: OpenFile, series: tifffile.TiffPageSeries, description: Description
 ) -> Image:
-    tiff = file.tiff
-    image = _as_stored(file, series, description, tiff.is_svs or tiff.is_ndpi or tiff.is_scn)
+    """Open a series, with any padding cropped from its levels."""
+    from_scanner = file.tiff.is_svs or file.tiff.is_ndpi or file.tiff.is_scn
+    image = _as_stored(file, series, description, from_scanner)
     if len(image.levels) == 1:
         return image
     pages = [level.keyframe for level in series.levels]
-    return without_padding(image, [(page.tilelength or 1, page.tilewidth or 1) for page in pages])
+    tiles = [(page.tilelength or 1, page.tilewidth or 1) for page in pages]
+    return without_padding(image, tiles)
 
 
 def _as_stored(
     file: OpenFile, series: tifffile.TiffPageSeries, description: Description, from_scanner: bool
 ) -> Image:
+    """Open a series as grey, RGB or channels. A small plain one is decoded at once."""
     tiff = file.tiff
     is_large = series.size > 3 * MAX_PIXELS_IN_MEMORY or series.nbytes > MAX_BYTES_IN_MEMORY
     is_lazy = from_scanner or series.is_pyramidal or is_large
-    levels = [lazy_level(file, level) for level in series.levels] if is_lazy else [_whole(series)]
-    axes, page = _axes(series.axes, levels[-1]), series.keyframe
+    decoded = None if is_lazy else _decode_whole(series)
+    levels: list[Sliceable]
+    levels = [lazy_level(file, level) for level in series.levels] if decoded is None else [decoded]
+    axes = _image_axes(series.axes, levels[-1])
+    page = series.keyframe
+    convert = _conversion(tiff, page)
+    has_unspecified_sample = page.extrasamples and page.extrasamples[0] == EXTRASAMPLE.UNSPECIFIED
     if page.photometric == PHOTOMETRIC.CIELAB:
         with PIL.Image.open(tiff.filehandle.path) as picture:
             picture.seek(page.index)
-            levels, axes = [in_rgb(picture)], "YXS"
-    elif (convert := _conversion(tiff, page)) is np.invert and not is_lazy:
-        levels = [~levels[0]]
+            levels = [in_rgb(picture)]
+        axes = "YXS"
+    elif convert is np.invert and decoded is not None:
+        levels = [~decoded]
     elif convert:
         levels = [_Converted(level, series.axes, convert) for level in levels]
         axes = series.axes.replace("S", "").replace("C", "Z") + "S"
-        levels = levels if is_lazy else [levels[0][...]]
-    elif page.extrasamples and page.extrasamples[0] == EXTRASAMPLE.UNSPECIFIED and not is_lazy:
-        levels[0], axes = _without_false_alpha(levels[0], axes, page.photometric)
+        if not is_lazy:
+            levels = [np.asarray(levels[0])]
+    elif has_unspecified_sample and decoded is not None:
+        levels[0], axes = _without_false_alpha(decoded, axes, page.photometric)
     return Image(
-        levels,
-        axes,
-        plausible(description.pixel_size),
-        tiff.filename,
-        from_scanner,
+        levels=levels,
+        axes=axes,
+        pixel_size=plausible(description.pixel_size),
+        name=tiff.filename,
+        from_scanner=from_scanner,
         channel_names=description.channel_names,
     )
 
 
-def _whole(series: tifffile.TiffPageSeries) -> NDArray[Any]:
-    """tifffile would fill with black what a truncated file lacks."""
+def _decode_whole(series: tifffile.TiffPageSeries) -> Pixels:
+    """Decode a series, but refuse a truncated file, whose rest tifffile would fill with black."""
     if series.dataoffset is None and not series.is_multifile:
         size = series.parent.filehandle.size if series.parent else 0
         for page in filter(None, series):
@@ -116,16 +126,19 @@ def _whole(series: tifffile.TiffPageSeries) -> NDArray[Any]:
     return series.asarray(maxworkers=core_count())
 
 
-def _conversion(tiff: tifffile.TiffFile, page: Any) -> Conversion | None:
-    """To grey or RGB, if the file holds something else."""
+def _conversion(tiff: tifffile.TiffFile, page: tifffile.TiffPage) -> Conversion | None:
+    """Return a conversion to grey or RGB, or None if the page needs none."""
     kind = page.photometric
-    if kind == PHOTOMETRIC.MINISWHITE and page.dtype.kind in "bu" and page.samplesperpixel == 1:
+    is_unsigned = page.dtype is not None and page.dtype.kind in "bu"
+    if kind == PHOTOMETRIC.MINISWHITE and is_unsigned and page.samplesperpixel == 1:
         return np.invert
     if kind == PHOTOMETRIC.PALETTE and page.colormap is not None:
-        colours = (page.colormap.T >> 8 * (page.colormap.max() > 255)).astype(np.uint8)
+        extra_bits = 8 if page.colormap.max() > 255 else 0
+        colours = (page.colormap.T >> extra_bits).astype(np.uint8)
         steps = np.abs(np.diff(colours.astype(int), axis=0))
         is_ramp = steps.sum() <= _SMOOTH_STEP * 3 * np.count_nonzero(steps.any(1))
-        only_tints = is_ramp and (tiff.is_imagej or len(_main_series(tiff)) > 1)
+        only_tints = is_ramp and (tiff.is_imagej or len(_largest_series(tiff)) > 1)
+        # Multiplying turns one-bit pixels into indices, which would otherwise act as a mask.
         return None if only_tints else lambda pixels: colours[pixels[..., 0] * 1]
     is_decoded = page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG) or tiff.is_svs
     if kind == PHOTOMETRIC.SEPARATED or (kind == PHOTOMETRIC.YCBCR and not is_decoded):
@@ -133,7 +146,8 @@ def _conversion(tiff: tifffile.TiffFile, page: Any) -> Conversion | None:
     return None
 
 
-def _through_pillow(mode: str, pixels: NDArray[Any]) -> NDArray[Any]:
+def _through_pillow(mode: str, pixels: Pixels) -> NDArray[np.uint8]:
+    """Convert pixels of any bit depth from one of Pillow's colour modes to 8-bit RGB."""
     channels = PIL.Image.getmodebands(mode)
     values = (pixels[..., :channels] >> 8 * (pixels.itemsize - 1)).astype(np.uint8)
     rows = values.reshape(-1, *values.shape[-2:])
@@ -142,30 +156,36 @@ def _through_pillow(mode: str, pixels: NDArray[Any]) -> NDArray[Any]:
 
 
 class _Converted(LazyArray):
-    """Its last axis is grey or RGB."""
+    """An array whose samples are converted as they are read, to a last axis of grey or RGB."""
 
-    def __init__(self, array: Any, axes: str, convert: Conversion) -> None:
-        self._array, self._samples, self._convert = array, axes.find("S"), convert
+    def __init__(self, array: Sliceable, axes: str, convert: Conversion) -> None:
+        self._array = array
+        self._sample_axis = axes.find("S")
+        self._convert = convert
         sides = [side for side, letter in zip(array.shape, axes, strict=True) if letter != "S"]
         corner = self._read((*[slice(0, 1)] * len(sides), slice(None)))
         super().__init__((*sides, corner.shape[-1]), corner.dtype)
 
-    def _read(self, slices: tuple[slice, ...]) -> NDArray[Any]:
+    def _read(self, slices: tuple[slice, ...]) -> Pixels:
         *key, colours = slices
-        if self._samples < 0:
+        if self._sample_axis < 0:
             stored = self._array[tuple(key)][..., None]
         else:
-            key.insert(self._samples, slice(None))
-            stored = np.moveaxis(self._array[tuple(key)], self._samples, -1)
+            key.insert(self._sample_axis, slice(None))
+            stored = np.moveaxis(self._array[tuple(key)], self._sample_axis, -1)
         return self._convert(stored)[..., colours]
 
 
-def _without_false_alpha(pixels: NDArray[Any], axes: str, kind: int) -> tuple[NDArray[Any], str]:
-    """A last sample that the file does not call alpha is another channel, or is unused."""
+def _without_false_alpha(pixels: Pixels, axes: str, kind: int) -> tuple[Pixels, str]:
+    """Keep a last sample that the file does not call alpha from being read as alpha.
+
+    It is dropped after RGB, and is otherwise another channel. Return the pixels and their axes.
+    """
     axis = axes.find("S")
     if axis < 0 or pixels.shape[axis] not in (2, 4):
         return pixels, axes
-    if (last := pixels.take(-1, axis)).min() == last.max() > 0:
+    last = pixels.take(-1, axis)
+    if last.min() == last.max() > 0:  # harmless as alpha: it is opaque everywhere
         return pixels, axes
     if kind == PHOTOMETRIC.RGB:
         return pixels.take(range(3), axis), axes
@@ -173,8 +193,9 @@ def _without_false_alpha(pixels: NDArray[Any], axes: str, kind: int) -> tuple[ND
 
 
 def tiff_header(path: Path) -> Header:
+    """Describe a TIFF's largest series without decoding it."""
     with tifffile.TiffFile(path) as tiff:
-        series = _main_series(tiff)
+        series = _largest_series(tiff)
         page = series.keyframe
         is_misread = (
             page.photometric == PHOTOMETRIC.CIELAB
@@ -183,20 +204,21 @@ def tiff_header(path: Path) -> Header:
         )
         description = describe_series(tiff)[tiff.series.index(series)]
         return Header(
-            page.shaped[2:4],
-            plausible(description.pixel_size),
-            is_misread and len(series) == 1 and len(tiff.series) == 1,
-            "C" in series.axes and are_stains(description.channel_names),
+            shape=page.shaped[2:4],
+            pixel_size=plausible(description.pixel_size),
+            needs_conversion=is_misread and len(series) == 1 and len(tiff.series) == 1,
+            has_stains="C" in series.axes and are_stains(description.channel_names),
         )
 
 
-def _main_series(tiff: tifffile.TiffFile) -> tifffile.TiffPageSeries:
+def _largest_series(tiff: tifffile.TiffFile) -> tifffile.TiffPageSeries:
     if not tiff.series:
         raise ValueError("it holds no image, or ends early")
     return max(tiff.series, key=lambda series: series.keyframe.size)
 
 
-def _axes(axes: str, array: Any) -> str:
+def _image_axes(axes: str, array: Sliceable) -> str:
+    """Convert tifffile's axes to those of an `Image`, which has at most one of S and C."""
     if "Q" in axes and not {"S", "C"} & set(axes):  # an array that was saved without saying
         return infer_axes(array)
     if "S" in axes and array.shape[axes.index("S")] > 1:

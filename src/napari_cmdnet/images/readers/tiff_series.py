@@ -1,8 +1,8 @@
-"""What a TIFF says of each of its series: its name, its pixel size and its channels."""
+"""Read what a TIFF says of each of its series: its name, its pixel size and its channels."""
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -33,15 +33,17 @@ _DESCRIBED_SIZE = re.compile(
     r")(\d*[.,]?\d+)"
 )
 _THUMBNAIL_SHAPE = (32, 32)
-_MOST_PIXELS_COMPARED = 1 << 25
+_MAX_PIXELS_COMPARED = 1 << 25
 # Between the thumbnails of a picture and of its smaller copy. Two scenes stay far below it.
 _COPY_CORRELATION = 0.9
 
 
 class Description(NamedTuple):
+    """The metadata of one series of a TIFF."""
+
     name: str
     pixel_size: PixelSize | None
-    """However coarse it is."""
+    """As the file states it, even if it is too coarse for tissue."""
     channel_names: tuple[str, ...]
 
 
@@ -49,23 +51,30 @@ def describe_series(tiff: tifffile.TiffFile) -> list[Description]:
     """Describe each series, in the order of `tiff.series`."""
     if not tiff.series:
         raise ValueError("it holds no image, or ends early")
-    images: list[Any] = [None] * len(tiff.series)
+    images: list[ElementTree.Element | None] = [None] * len(tiff.series)
     if tiff.series[0].kind == "ome":
         listed = ElementTree.fromstring(tiff.ome_metadata or "").findall("{*}Image")
-        images = [image for image in listed if image.find(".//{*}TiffData") is not None] + images
+        images[:0] = [image for image in listed if image.find(".//{*}TiffData") is not None]
     descriptions = []
     for series, image in zip(tiff.series, images, strict=False):
         sizes = [_described_size(series), _tagged_size(tiff, series)]
         if series.kind == "qpi":
             sizes.reverse()  # its text gives the scan's size, also on a binned or reduced page
-        size = _ome_pixel_size(image)
-        size = next(filter(pixel_size.plausible, (size, *sizes)), size)
+        ome_size = _ome_pixel_size(image)
+        size = next(filter(pixel_size.plausible, (ome_size, *sizes)), ome_size)
         descriptions.append(Description(_name(series), size, _channel_names(tiff, series, image)))
-    return _of_leica(tiff, descriptions) if tiff.series[0].kind == "scn" else descriptions
+    if tiff.series[0].kind == "scn":
+        return _with_leica_metadata(tiff, descriptions)
+    return descriptions
 
 
-def _of_leica(tiff: tifffile.TiffFile, descriptions: list[Description]) -> list[Description]:
-    """Each scan states its extent in nanometres, and the overview is the one of the whole glass."""
+def _with_leica_metadata(
+    tiff: tifffile.TiffFile, descriptions: list[Description]
+) -> list[Description]:
+    """Correct the pixel sizes of a Leica SCN file, and name its overview.
+
+    Each scan states its extent in nanometres, and the overview is the one of the whole glass.
+    """
     glass = ElementTree.fromstring(tiff.scn_metadata or "").findall("{*}collection")[0]
     views = glass.findall("{*}image/{*}view")
     corrected = []
@@ -80,14 +89,15 @@ def _of_leica(tiff: tifffile.TiffFile, descriptions: list[Description]) -> list[
 
 
 def ome_file_names(path: Path) -> set[str]:
-    """The names of all the files over which an OME-TIFF is spread."""
+    """Return the names of all the files over which an OME-TIFF is spread."""
     with tifffile.TiffFile(path) as tiff:
         metadata = ElementTree.fromstring(tiff.ome_metadata or "<OME/>")
-    return {name for file in metadata.iterfind(".//{*}UUID") if (name := file.get("FileName"))}
+    names = (file.get("FileName") for file in metadata.iterfind(".//{*}UUID"))
+    return {name for name in names if name}
 
 
 def _name(series: tifffile.TiffPageSeries) -> str:
-    """Without OME metadata, a label is marked in its page's name or description."""
+    """Return a series' name or, without one, any note on its page that marks it as a label."""
     page = series.keyframe
     notes = [page.tags.valueof("PageName", ""), *page.description.splitlines()[:2]]
     marks = (note for note in notes if len(note) < 80 and NOT_TISSUE_NAME.search(str(note)))
@@ -95,7 +105,8 @@ def _name(series: tifffile.TiffPageSeries) -> str:
 
 
 def _ome_pixel_size(image: ElementTree.Element | None) -> PixelSize | None:
-    if image is None or (pixels := image.find("{*}Pixels")) is None:
+    pixels = None if image is None else image.find("{*}Pixels")
+    if pixels is None:
         return None
     sizes = [float(pixels.get(f"PhysicalSize{axis}", 0)) for axis in "YX"]
     units = [pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "YX"]
@@ -103,7 +114,7 @@ def _ome_pixel_size(image: ElementTree.Element | None) -> PixelSize | None:
 
 
 def _described_size(series: tifffile.TiffPageSeries) -> PixelSize | None:
-    """From a scanner's free text, provided that it names only one size."""
+    """Return the pixel size in a scanner's free text, provided that it names only one."""
     page = series.keyframe
     text = f"{page.description} {page.tags.valueof('XMP', '')!s}"
     sizes = {float(found.replace(",", ".")) for found in _DESCRIBED_SIZE.findall(text)}
@@ -111,6 +122,7 @@ def _described_size(series: tifffile.TiffPageSeries) -> PixelSize | None:
 
 
 def _tagged_size(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> PixelSize | None:
+    """Return the pixel size in the resolution tags, whose unit ImageJ keeps in its own metadata."""
     page = series.keyframe
     counts = page.resolution[::-1]
     imagej = tiff.imagej_metadata or {}
@@ -124,6 +136,7 @@ def _tagged_size(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> Pi
 def _channel_names(
     tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries, image: ElementTree.Element | None
 ) -> tuple[str, ...]:
+    """Return the channels' names from OME's `image`, or from Akoya's, Leica's or ImageJ's text."""
     if "C" not in series.axes:
         return ()
     count = series.shape[series.axes.index("C")]
@@ -144,7 +157,7 @@ def _channel_names(
 
 
 def accessories(file: OpenFile) -> list[int]:
-    """The indices of the series that only accompany the largest, such as its thumbnail."""
+    """Return the indices of the series that only accompany the largest, such as its thumbnail."""
     all_series = file.tiff.series
     if all_series[0].kind not in ("generic", "shaped", "uniform"):
         return []
@@ -159,21 +172,33 @@ def accessories(file: OpenFile) -> list[int]:
 def _is_accessory(
     file: OpenFile, series: tifffile.TiffPageSeries, largest: tifffile.TiffPageSeries
 ) -> bool:
-    page, full = series.keyframe, largest.keyframe
+    """Tell whether a series is a mask, a label, an overview or a smaller copy of the largest."""
+    page = series.keyframe
+    full = largest.keyframe
     if page.is_reduced or page.is_subifd or page.is_mask:
         return True
     if full.is_tiled and not page.is_tiled:
         return True  # as scanners store the label and the overview
     if page.imagewidth >= full.imagewidth:
         return False
-    coarsest = series.levels[-1], largest.levels[-1]
-    pages = full, coarsest[0].keyframe
-    tiles = [(one.tilelength or 1, one.tilewidth or 1) for one in pages]
-    if not (unpadded := true_shapes([one.shaped[2:4] for one in pages], tiles)[1]):
+    return _is_smaller_copy(file, series, largest)
+
+
+def _is_smaller_copy(
+    file: OpenFile, series: tifffile.TiffPageSeries, largest: tifffile.TiffPageSeries
+) -> bool:
+    """Tell whether a series has the proportions of the largest, and shows the same picture."""
+    candidate = series.levels[-1]
+    original = largest.levels[-1]
+    pages = largest.keyframe, candidate.keyframe
+    tiles = [(page.tilelength or 1, page.tilewidth or 1) for page in pages]
+    _, unpadded = true_shapes([page.shaped[2:4] for page in pages], tiles)
+    if not unpadded:
         return False
-    if max(level.keyframe.size for level in coarsest) > _MOST_PIXELS_COMPARED:
+    if max(candidate.keyframe.size, original.keyframe.size) > _MAX_PIXELS_COMPARED:
         return not series.is_pyramidal
-    small, large = _thumbnail(file, coarsest[0], unpadded), _thumbnail(file, coarsest[1])
+    small = _thumbnail(file, candidate, unpadded)
+    large = _thumbnail(file, original)
     is_flat = not (small.std() and large.std())
     return is_flat or bool(np.corrcoef(small.ravel(), large.ravel())[0, 1] > _COPY_CORRELATION)
 
@@ -181,7 +206,7 @@ def _is_accessory(
 def _thumbnail(
     file: OpenFile, level: tifffile.TiffPageSeries, shape: Shape | None = None
 ) -> NDArray[np.float32]:
-    """The first plane's first channel, or its corner of `shape`, at a few pixels."""
+    """Shrink the first channel of the first plane, or its top left `shape`, to a few pixels."""
     sides = dict(zip("YX", shape or level.keyframe.shaped[2:4], strict=True))
     key = tuple(slice(sides[axis]) if axis in sides else 0 for axis in level.axes)
     plane = PIL.Image.fromarray(np.asarray(lazy_level(file, level)[key], np.float32))

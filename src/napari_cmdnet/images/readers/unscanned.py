@@ -1,32 +1,38 @@
 """Read the parts of a brightfield slide that the scanner left black as bare glass."""
 
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_cmdnet.core.arrays import Pixels
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.images.bit_depth import read_brightfield
 from napari_cmdnet.images.source import ImageSource, Level
 
 BLACK = 4
-"""Of 255. No stain is this dark in every channel."""
+"""The lightest value, of 255, that counts as black. No stain is this dark in every channel."""
 # A quarter of the scanned part of any brightfield image is lighter than this; of 255.
 _LIT = 100
 # Black fill is solid over at least one JPEG block.
 _SQUARE = 8
 # JPEG leaves dark ripples in the fill's last block, and a coarser level blends it into the glass.
-_RIPPLE_WIDTH, _RIPPLE_LEVEL = 8, 40
-_BLEND_WIDTH, _BLEND_CHROMA = 2, 25
+_RIPPLE_WIDTH = 8
+_RIPPLE_LEVEL = 40
+_BLEND_WIDTH = 2
+_BLEND_CHROMA = 25
 _REACH = _SQUARE + _RIPPLE_WIDTH + _BLEND_WIDTH
-_SAMPLE_BLOCK, _MOST_SAMPLES = 256, 64
+_SAMPLE_BLOCK = 256
+_MAX_SAMPLES = 64
 
-_known: WeakKeyDictionary[ImageSource, bool] = WeakKeyDictionary()
+_light_backgrounds: WeakKeyDictionary[ImageSource, bool] = WeakKeyDictionary()
 
 
 def read_scanned(source: ImageSource, level: Level, box: Box) -> NDArray[np.uint8]:
-    """Like `read_brightfield`, with black fill made white. A pixel is the same in any box."""
+    """Read a box like `read_brightfield`, with black fill made white.
+
+    A pixel gets the same value in any box.
+    """
     wider = box.grown(_REACH) & Box.of(level.shape)
     pixels = read_brightfield(source, level, wider)
     may_have_fill = (_lightest(pixels[::_SQUARE, ::_SQUARE]) <= BLACK).any()
@@ -35,16 +41,17 @@ def read_scanned(source: ImageSource, level: Level, box: Box) -> NDArray[np.uint
     return pixels[box.within(wider)]
 
 
-def is_lit(colours: NDArray[Any]) -> bool:
-    """Whether these colours, along the last axis, are those of brightfield and not fluorescence."""
+def is_lit(colours: Pixels) -> bool:
+    """Tell whether colours, along the last axis and of 255, are brightfield, not fluorescence."""
     scanned = colours.mean(-1)[_lightest(colours) > 0]
     return bool(scanned.size and np.quantile(scanned, 0.75) > _LIT)
 
 
 def _black_fill(pixels: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Return a mask of the solid black areas, with the rim that JPEG and downsampling add."""
     from scipy import ndimage
 
-    def grown(mask: NDArray[np.bool_], width: int) -> NDArray[np.bool_]:
+    def dilate(mask: NDArray[np.bool_], width: int) -> NDArray[np.bool_]:
         return np.asarray(ndimage.maximum_filter(mask, 2 * width + 1))
 
     lightest = _lightest(pixels)
@@ -53,15 +60,18 @@ def _black_fill(pixels: NDArray[np.uint8]) -> NDArray[np.bool_]:
         return is_black
     # An odd side keeps the filter centred. Past the edge there is no fill to rely on.
     centres = ndimage.minimum_filter(is_black, _SQUARE + 1, mode="constant")
-    fill = grown(centres, _SQUARE // 2 + _RIPPLE_WIDTH) & (lightest <= _RIPPLE_LEVEL)
+    fill = dilate(centres, _SQUARE // 2 + _RIPPLE_WIDTH) & (lightest <= _RIPPLE_LEVEL)
     darkest = np.minimum.reduce(list(np.moveaxis(pixels, -1, 0)))
     is_grey = lightest - darkest < _BLEND_CHROMA
-    return np.asarray(fill | (grown(fill, _BLEND_WIDTH) & is_grey))
+    return np.asarray(fill | (dilate(fill, _BLEND_WIDTH) & is_grey))
 
 
 def _has_light_background(source: ImageSource) -> bool:
-    """In fluorescence, black is the background and has to stay. Judged once for each image."""
-    if source not in _known:
+    """Tell whether an image is brightfield, judging it once from random blocks.
+
+    In fluorescence, black is the background and has to stay.
+    """
+    if source not in _light_backgrounds:
         level = source.levels[-1]
         whole = Box.of(level.shape)
         blocks = [block & whole for block in whole.tiles(_SAMPLE_BLOCK, _SAMPLE_BLOCK)]
@@ -71,12 +81,12 @@ def _has_light_background(source: ImageSource) -> bool:
             pixels = read_brightfield(source, level, blocks[index])[::4, ::4]
             if pixels.any():  # most of a slide may be fill, which tells nothing
                 samples.append(pixels.reshape(-1, pixels.shape[-1]))
-            if len(samples) == _MOST_SAMPLES:
+            if len(samples) == _MAX_SAMPLES:
                 break
-        _known[source] = bool(samples) and is_lit(np.concatenate(samples))
-    return _known[source]
+        _light_backgrounds[source] = bool(samples) and is_lit(np.concatenate(samples))
+    return _light_backgrounds[source]
 
 
-def _lightest(pixels: NDArray[Any]) -> NDArray[Any]:
-    """The largest channel. NumPy is slow to reduce a short last axis."""
+def _lightest(pixels: Pixels) -> Pixels:
+    """Return each pixel's largest channel. NumPy is slow to reduce a short last axis."""
     return np.asarray(np.maximum.reduce(list(np.moveaxis(pixels, -1, 0))))

@@ -1,4 +1,4 @@
-"""Scanners' files that are TIFFs, which OpenSlide and tifffile can both read.
+"""Read scanners' files that are TIFFs, which OpenSlide and tifffile can both read.
 
 OpenSlide describes them. tifffile steps in only for what OpenSlide cannot give (focal planes,
 fluorescence, more than eight bits), and to decode Aperio's tiles, which it does faster.
@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import openslide
 
+from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.readers.openslide import open_with_openslide
 from napari_cmdnet.images.readers.tiff import open_largest_series, open_tiff, tiff_header
@@ -24,6 +24,7 @@ _PROBE = np.s_[:512, :512]
 
 
 def open_vendor_tiff(path: Path, vendor: str) -> Slide:
+    """Open the TIFF of a scanner that OpenSlide calls `vendor`."""
     try:
         slide = open_with_openslide(path)
     except openslide.OpenSlideError:
@@ -39,7 +40,7 @@ def open_vendor_tiff(path: Path, vendor: str) -> Slide:
 
 
 def _best_reading(described: Image, path: Path, vendor: str) -> Image:
-    """The image as OpenSlide describes it, or tifffile's if that holds more."""
+    """Return the image as OpenSlide describes it, or tifffile's if that holds more."""
     if vendor in ("aperio", "hamamatsu"):
         stored = open_largest_series(path)
         if stored.stack_shape or stored.levels[0].dtype != np.uint8 or "C" in stored.axes:
@@ -60,7 +61,8 @@ def _with_faster_levels(image: Image, stored: Image) -> Image:
     return replace(image, levels=levels)
 
 
-def _reads_alike(own: Any, described: Any) -> bool:
+def _reads_alike(own: Sliceable, described: Sliceable) -> bool:
+    """Tell whether two levels have the same shape, and the same pixels in one corner."""
     # A damaged tile is reported, with its place, when it is needed.
     with suppress(OSError, openslide.OpenSlideError):
         return own.shape == described.shape and np.array_equal(own[_PROBE], described[_PROBE])

@@ -1,14 +1,15 @@
-"""OME-Zarr images, stores that hold several (bioformats2raw, SpatialData), and plain arrays."""
+"""Read OME-Zarr images, stores of several (bioformats2raw, SpatialData), and plain arrays."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 from xml.etree import ElementTree
 
 import numpy as np
 import zarr
+from numpy.typing import NDArray
 
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.images import pixel_size
@@ -19,6 +20,31 @@ from napari_cmdnet.images.slide import Scene, Slide
 
 # Groups of a store that hold no images of tissue.
 _OTHER_GROUPS = ("labels", "OME", "points", "shapes", "tables")
+
+
+class _Transformed(TypedDict, total=False):
+    """A dataset, a multiscale or a transformation: anything that may hold transformations."""
+
+    path: str
+    scale: list[float]
+    coordinateTransformations: list["_Transformed"]
+    transformations: list["_Transformed"]
+
+
+class _Multiscale(_Transformed, total=False):
+    """One pyramid."""
+
+    name: str
+    datasets: list[_Transformed]
+    axes: Sequence[str | dict[str, str]]
+    coordinateSystems: list["_Multiscale"]
+
+
+class _Metadata(TypedDict, total=False):
+    """The parts of a group's OME-Zarr metadata that are read here."""
+
+    multiscales: list[_Multiscale]
+    omero: dict[str, list[dict[str, str]]]
 
 
 def open_zarr(path: Path) -> Slide:
@@ -39,6 +65,7 @@ def open_zarr(path: Path) -> Slide:
 
 
 def _images_under(folder: Path) -> Iterator[tuple[Path, zarr.Group]]:
+    """Yield the folder and group of each image at or below `folder`, leaving out labels."""
     group = zarr.open(folder, mode="r")
     if isinstance(group, zarr.Array):
         return
@@ -47,27 +74,30 @@ def _images_under(folder: Path) -> Iterator[tuple[Path, zarr.Group]]:
         return
     for child in sorted(filter(is_zarr, folder.iterdir()), key=_natural_order):
         if child.name not in _OTHER_GROUPS:
-            images = _images_under(child)
-            yield from (entry for entry in images if "image-label" not in _metadata(entry[1]))
+            for image_folder, image in _images_under(child):
+                if "image-label" not in _metadata(image):
+                    yield image_folder, image
 
 
 def _natural_order(path: Path) -> str:
-    """Series 10 comes after series 9."""
+    """Return a sort key by which series 10 comes after series 9."""
     return re.sub(r"\d+", lambda number: number[0].zfill(12), path.name)
 
 
 def _series_names(store: Path) -> dict[str, str | None]:
-    """The names that bioformats2raw keeps in OME-XML, by the series' group."""
-    if not (file := store / "OME" / "METADATA.ome.xml").is_file():
+    """Return the names that bioformats2raw keeps in OME-XML, by the series' group."""
+    file = store / "OME" / "METADATA.ome.xml"
+    if not file.is_file():
         return {}
     images = ElementTree.parse(file).iterfind("{*}Image")
     return {str(index): image.get("Name") for index, image in enumerate(images)}
 
 
-def _scene_of(group: Any, name: str) -> Scene:
+def _scene_of(group: zarr.Group, name: str) -> Scene:
+    """Describe the first pyramid of a group, with its pixel size and channel names."""
     metadata = _metadata(group)
     multiscale = metadata["multiscales"][0]
-    levels = [group[dataset["path"]] for dataset in multiscale["datasets"]]
+    levels = [cast(zarr.Array, group[dataset["path"]]) for dataset in multiscale["datasets"]]
     axes = _axes(multiscale)
     letters = "".join("C" if a.get("type") == "channel" else a["name"][0].upper() for a in axes)
     plane = [letters.index(letter) for letter in "YX"]
@@ -80,21 +110,27 @@ def _scene_of(group: Any, name: str) -> Scene:
         image = replace(image, channel_names=tuple(str(c.get("label", "")) for c in channels))
     chunks = [(level.chunks[plane[0]], level.chunks[plane[1]]) for level in levels]
     downsamples = [scale[1] / scales[0][1] if scales[0][1] else None for scale in scales]
-    return replace(Scene.of(without_padding(image, chunks, downsamples), name), pixel_size=size)
+    image = without_padding(image, chunks, downsamples)
+    return replace(Scene.of(image, name), pixel_size=size)
 
 
-def _axes(multiscale: Any) -> list[dict[str, str]]:
-    """Before version 0.4 axes were only letters, and before 0.3 always the same five."""
+def _axes(multiscale: _Multiscale) -> list[dict[str, str]]:
+    """Return the name, and any type and unit, of each axis.
+
+    Before version 0.4 axes were only letters, and before 0.3 always the same five.
+    """
     systems = multiscale.get("coordinateSystems", [{"axes": "tczyx"}])
     axes = multiscale.get("axes") or systems[0]["axes"]
     return [{"name": axis} if isinstance(axis, str) else axis for axis in axes]
 
 
-def _metadata(group: Any) -> Any:
-    return group.attrs.get("ome", group.attrs)
+def _metadata(group: zarr.Group) -> _Metadata:
+    """Return a group's OME metadata, which lies under "ome" from version 0.5."""
+    return cast(_Metadata, group.attrs.get("ome", group.attrs))
 
 
-def _scale(entry: Any, dimensions: int) -> Any:
+def _scale(entry: _Transformed, dimensions: int) -> NDArray[np.float64]:
+    """Multiply the scales of all of an entry's transformations, nested ones included."""
     scale = np.ones(dimensions)
     for step in entry.get("coordinateTransformations", entry.get("transformations", ())):
         scale = scale * step.get("scale", 1) * _scale(step, dimensions)
