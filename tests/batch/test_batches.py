@@ -1,3 +1,5 @@
+"""A batch writes each format once, and keeps a user's files."""
+
 import numpy as np
 import PIL.Image
 import pytest
@@ -13,13 +15,8 @@ def run(tmp_path, sample, capsys):
     PIL.Image.fromarray(sample[280:, 230:440]).save(tmp_path / "a.png")
 
     def segment(*formats):
-        options = (
-            "--out",
-            tmp_path / "out",
-            "--pixel-size",
-            0.62,
-            *(f"--format={f}" for f in formats),
-        )
+        options = ["--out", tmp_path / "out", "--pixel-size", 0.62]
+        options += [f"--format={name}" for name in formats]
         status, output, errors = cmdnet(capsys, "segment", tmp_path / "a.png", *options)
         assert not status, errors
         return output

@@ -13,12 +13,15 @@ distributed = pytest.importorskip("distributed")
 
 
 def test_a_batch_survives_a_worker_that_is_killed_midway(capsys, tmp_path):
-    (slides := tmp_path / "slides").mkdir()
-    out, pixels = tmp_path / "out", tissue(2, 6)
+    slides = tmp_path / "slides"
+    slides.mkdir()
+    out = tmp_path / "out"
+    pixels = tissue(2, 6)
     write_slide(slides / "large.ome.tif", pixels)
     write_slide(slides / "small.ome.tif", tissue(1, 1))
     (slides / "broken.svs").write_bytes(b"no slide")
-    killed, ended = [], threading.Event()
+    killed = []
+    ended = threading.Event()
 
     def kill_the_busy_worker(process_ids):
         log = out / "large.ome.zarr.partial/tiles.log"
@@ -46,12 +49,9 @@ def test_a_batch_survives_a_worker_that_is_killed_midway(capsys, tmp_path):
         killer.join()
 
     assert len(killed) == 1
-    assert (status, "2 done, 0 skipped, 1 failed" in printed, "broken.svs" in errors) == (
-        1,
-        True,
-        True,
-    )
+    assert status == 1
+    assert "2 done, 0 skipped, 1 failed" in printed
+    assert "broken.svs" in errors
     expected = segment(pixels, pixel_size=1.24).labels
-    assert (
-        score(open_result(out / "large.ome.zarr").labels, expected, hausdorff=False).dice >= 0.998
-    )
+    labels = open_result(out / "large.ome.zarr").labels
+    assert score(labels, expected, hausdorff=False).dice >= 0.998

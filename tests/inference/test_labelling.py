@@ -8,7 +8,7 @@ from support.maps import PLAIN, certain, label_in_tiles, label_whole, random_map
 
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.inference.labeller import renumber
-from napari_cmdnet.inference.tiling import CELL, cells_of, cover
+from napari_cmdnet.inference.tiling import CELL, cell_mask, plan_tiles
 from napari_cmdnet.labels.enlarging import enlarge_labels
 from napari_cmdnet.labels.result import Maps
 
@@ -53,15 +53,9 @@ def test_growing_matches_scikit_images_watershed(seed):
     keep_all = PLAIN.changed(min_core_area=0, min_area=0, fill_holes=False)
     labels = label_whole(Maps(certain(mask).object, contour, None), keep_all)
     np.testing.assert_array_equal(labels > 0, expected > 0)
-    same = np.r_[
-        0,
-        labels[
-            tuple(
-                np.transpose(ndimage.maximum_position(seeds > 0, seeds, range(1, seeds.max() + 1)))
-            )
-        ],
-    ]
-    assert (same[expected] == labels).mean() > 0.99  # ties may fall otherwise
+    seed_pixels = ndimage.maximum_position(seeds > 0, seeds, range(1, seeds.max() + 1))
+    label_of_seed = np.r_[0, labels[tuple(np.transpose(seed_pixels))]]
+    assert (label_of_seed[expected] == labels).mean() > 0.99  # ties may fall otherwise
 
 
 def test_minimum_area_acts_on_the_whole_object():
@@ -75,10 +69,10 @@ def test_minimum_area_acts_on_the_whole_object():
 def test_labels_go_past_65535():
     mask = np.zeros((800, 800), bool)
     mask[::3, ::3] = mask[1::3, ::3] = True
-    whole, keep_all = Box.of(mask.shape), PLAIN.changed(min_core_area=0, min_area=0)
-    labels = label_in_tiles(
-        certain(mask), [t & whole for t in whole.tiles(256, 256)], keep_all, True
-    )
+    whole = Box.of(mask.shape)
+    tiles = [tile & whole for tile in whole.tiles(256, 256)]
+    keep_all = PLAIN.changed(min_core_area=0, min_area=0)
+    labels = label_in_tiles(certain(mask), tiles, keep_all, sparse=True)
     assert len(np.unique(labels)) - 1 == 267**2
 
 
@@ -98,7 +92,7 @@ def test_tiles_cover_what_is_wanted_once_and_nothing_forbidden(seed):
     forbidden = ndimage.gaussian_filter(random.normal(size=shape), 6) > random.uniform(0, 0.1)
     size = int(random.choice([32, 200, 512, 2048]))
     uses = np.zeros(shape, int)
-    for box in cover(wanted, forbidden, size, 128):
+    for box in plan_tiles(wanted, forbidden, size, 128):
         assert max(box.shape) <= size
         uses[box.coarser(CELL).slices] += 1
     assert uses.max() <= 1
@@ -108,8 +102,8 @@ def test_tiles_cover_what_is_wanted_once_and_nothing_forbidden(seed):
 
 def test_far_apart_tissue_gets_separate_tiles():
     islands = [Box(0, 0, 256, 256), Box(1792, 1792, 2048, 2048)]
-    wanted = cells_of(islands, (2048, 2048))
-    assert sorted(cover(wanted, np.zeros_like(wanted), 2048, 128)) == islands
+    wanted = cell_mask(islands, (2048, 2048))
+    assert sorted(plan_tiles(wanted, np.zeros_like(wanted), 2048, 128)) == islands
 
 
 def test_enlarged_outlines_are_smooth_and_the_same_in_any_window():
@@ -118,9 +112,8 @@ def test_enlarged_outlines_are_smooth_and_the_same_in_any_window():
         (np.arange(n) + 0.5) * step for n, step in zip(grid.shape, grid.step, strict=True)
     )
     coarse = (np.hypot(coarse_y[:, None] - 200, coarse_x - 190) < 150).astype(np.uint32) * 70_000
-    disk = (
-        np.hypot(*(np.indices(grid.image_shape) + 0.5 - np.array([200, 190])[:, None, None])) < 150
-    )
+    y, x = np.indices(grid.image_shape) + 0.5
+    disk = np.hypot(y - 200, x - 190) < 150
     labels = enlarge_labels(coarse, grid, Box.of(grid.image_shape))
     blocky = ndimage.zoom(coarse, grid.step, order=0, grid_mode=True, mode="nearest")
     assert set(np.unique(labels)) == {0, 70_000}

@@ -1,4 +1,7 @@
-"""Segment many files into one folder."""
+"""Segment many files into one folder.
+
+`plan` makes an `Item` of each file for a `Request`, and `run_batch` yields an `Outcome` for each.
+"""
 
 from napari_cmdnet.batch.plan import FORMATS, Item, Request, plan
 from napari_cmdnet.batch.run import Outcome, process, run_batch, summary

@@ -7,7 +7,8 @@ which resumes from the tiles that are already stored.
 import threading
 from collections.abc import Iterator
 
-from napari_cmdnet.batch import Item, Outcome, Request, process
+from napari_cmdnet.batch.plan import Item, Request
+from napari_cmdnet.batch.run import Outcome, process
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.progress import Monitor, core_count
 
@@ -19,6 +20,7 @@ _one_at_a_time = threading.Lock()
 def run_on_cluster(
     items: list[Item], request: Request, monitor: Monitor, address: str
 ) -> Iterator[Outcome]:
+    """Send the items to the Dask scheduler at `address`, and yield their outcomes as they come."""
     try:
         import distributed
     except ImportError:
@@ -30,7 +32,7 @@ def run_on_cluster(
     with client:
         # Largest first, so that the batch does not end with one worker on one huge slide.
         pending = {
-            client.submit(_process, item, request, pure=False, priority=item.share): item
+            client.submit(_process_on_worker, item, request, pure=False, priority=item.share): item
             for item in items
         }
         done = 0.0
@@ -46,7 +48,7 @@ def run_on_cluster(
             yield outcome
 
 
-def _process(item: Item, request: Request) -> Outcome:
+def _process_on_worker(item: Item, request: Request) -> Outcome:
     import torch
     from distributed import get_client, get_worker
     from distributed.comm import get_address_host
@@ -54,6 +56,6 @@ def _process(item: Item, request: Request) -> Outcome:
     with _one_at_a_time:
         # Dask holds each worker to one OpenMP thread. Give it its share of the machine instead.
         hosts = [get_address_host(address) for address in get_client().nthreads()]
-        neighbours = hosts.count(get_address_host(get_worker().address))
-        torch.set_num_threads(max(core_count() // max(neighbours, 1), 1))
+        workers_here = hosts.count(get_address_host(get_worker().address))
+        torch.set_num_threads(max(core_count() // max(workers_here, 1), 1))
         return process(item, request)

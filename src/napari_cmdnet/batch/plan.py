@@ -1,10 +1,10 @@
-"""What a batch is to do, as plain data."""
+"""Describe what a batch is to do, as plain data."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from napari_cmdnet.batch.output_names import stems_for
+from napari_cmdnet.batch.output_names import unique_stems
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.files import writing
 from napari_cmdnet.formats import exports
@@ -23,54 +23,65 @@ FORMATS = {
     "geojson": replace(exports.FORMATS["geojson"], write=batch_outputs.write_geojson),
     "csv": exports.Format(".csv", batch_outputs.write_csv, batch_outputs.csv_provenance),
 }
+"""What a batch can write, by name: the export formats, with writers that also measure, and CSV."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """What is the same for all files. It travels to a cluster's workers, so it is plain data."""
+    """The settings that all files of a batch share.
+
+    It travels to a cluster's workers, so it is plain data.
+    """
 
     out: Path
+    """The folder for the outputs."""
     model: str
     """A bundled model's name or an absolute path."""
     labelling: Labelling
     settings: Settings = field(default_factory=Settings)
     pixel_size: PixelSize | None = None
+    """It overrides what a file states, and a manifest overrides it."""
     channel: int | None = None
     formats: tuple[str, ...] = ()
-    """By default TIFF for an image and Zarr for a slide."""
+    """Names from `FORMATS`. By default TIFF for an image and Zarr for a slide."""
     read_regions: bool = True
     """Keep to the regions in the GeoJSON beside each image."""
 
     def __post_init__(self) -> None:
-        if unknown := set(self.formats) - set(FORMATS):
+        unknown = set(self.formats) - set(FORMATS)
+        if unknown:
             raise InputError(f"There is no format '{min(unknown)}'. Choose {', '.join(FORMATS)}.")
 
 
 @dataclass(frozen=True)
 class Item:
+    """One file of a batch."""
+
     path: Path
     stems: tuple[str, ...]
     """Names for its outputs, best first. No other item of the batch has any of them."""
     share: float
-    """Of the batch's work, judged by file size."""
+    """Its share of the batch's work, judged by file size."""
     row: Row | None = None
     """What the manifest says of it."""
 
 
 def plan(paths: list[Path], request: Request, manifest: Manifest | None = None) -> list[Item]:
+    """Make the folder for the outputs, and return an item for each path."""
     with writing(request.out):
         request.out.mkdir(parents=True, exist_ok=True)
-    sizes = [bytes_in(path) + 1 for path in paths]
+    sizes = [size_on_disk(path) + 1 for path in paths]  # never all 0
     total = sum(sizes)
     paths = [path.absolute() for path in paths]
     rows = manifest.rows_for(paths) if manifest else [None] * len(paths)
     return [
-        Item(path, stems, size / total, row)
-        for path, stems, size, row in zip(paths, stems_for(paths), sizes, rows, strict=True)
+        Item(path=path, stems=stems, share=size / total, row=row)
+        for path, stems, size, row in zip(paths, unique_stems(paths), sizes, rows, strict=True)
     ]
 
 
-def bytes_in(path: Path) -> int:
+def size_on_disk(path: Path) -> int:
+    """Return the bytes in a file or a folder, or 0 if it cannot be read."""
     try:
         files = path.rglob("*") if path.is_dir() else [path]
         return sum(file.stat().st_size for file in files)

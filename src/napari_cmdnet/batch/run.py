@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from napari_cmdnet.batch import outputs as earlier
-from napari_cmdnet.batch.outputs import Part
-from napari_cmdnet.batch.plan import Item, Request, bytes_in
+from napari_cmdnet.batch.outputs import OutputSet, UpdateResult, recorded_runs
+from napari_cmdnet.batch.plan import Item, Request, size_on_disk
 from napari_cmdnet.core.errors import Cancelled, CmdnetError, reporting_memory
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.core.text import counted
@@ -21,7 +21,7 @@ from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.readers.opening import open_slide
 from napari_cmdnet.images.slide import Slide
 from napari_cmdnet.inference.job import Job
-from napari_cmdnet.inference.regions import of_file
+from napari_cmdnet.inference.regions import with_image_file
 from napari_cmdnet.labels.provenance import Notes
 from napari_cmdnet.measurement.specimen import name_of
 from napari_cmdnet.models.model import load_model
@@ -29,7 +29,14 @@ from napari_cmdnet.project.earlier_identities import as_recorded
 
 # In bytes. Smaller files gain nothing, and two larger ones may not fit in memory.
 _WORTH_READING_AHEAD = range(1 << 20, 1 << 29)
-_SOURCES = {"manifest": "as the manifest says", "given": "as given", "file": "as the file states"}
+_PIXEL_SIZE_SOURCES = {
+    "manifest": "as the manifest says",
+    "given": "as given",
+    "file": "as the file states",
+}
+_WORST_STATUS_FIRST = ("failed", "done", "skipped")
+_MAX_OUTPUTS_LISTED = 6
+_MAX_REGIONS_LISTED = 3
 
 _Opened = tuple[Slide, Image | None]
 """A slide and, if it has only one scene, that scene."""
@@ -37,6 +44,8 @@ _Opened = tuple[Slide, Image | None]
 
 @dataclass(frozen=True)
 class Outcome:
+    """What became of one file of a batch. `str` gives it as one line for the user."""
+
     path: Path
     status: Literal["done", "skipped", "failed"]
     message: str
@@ -48,23 +57,34 @@ class Outcome:
         failed = "FAILED. " if self.status == "failed" else ""
         line = f"{name_of(self.path.name, str(self.path))}: {failed}{self.message}"
         if self.outputs:
-            more = ", …" if len(self.outputs) > 6 else ""
-            line += f" -> {', '.join(path.name for path in self.outputs[:6])}{more}"
-        return f"{line} ({' '.join(self.remarks)})" if self.remarks else line
+            names = [path.name for path in self.outputs]
+            line += f" -> {_list_first(names, _MAX_OUTPUTS_LISTED)}"
+        if self.remarks:
+            line += f" ({' '.join(self.remarks)})"
+        return line
 
 
 def summary(statuses: Counter[str], left_out: int = 0) -> str:
-    """Of a batch's outcomes, and of the files that look like images but were left out."""
+    """Return a line that counts a batch's outcomes.
+
+    Args:
+        statuses: How many outcomes have each status.
+        left_out: How many files look like images, but were not in the batch.
+    """
     text = f"{statuses['done']} done, {statuses['skipped']} skipped, {statuses['failed']} failed"
     return f"{text}, {left_out} left out" if left_out else text
 
 
 def run_batch(items: list[Item], request: Request, monitor: Monitor) -> Iterator[Outcome]:
-    """One outcome for each item. Progress counts only the work that is really to do."""
-    done = skipped = 0.0
+    """Process the items in order, and yield an outcome for each.
+
+    Progress counts only the work that is really to do, and so not the files that are skipped.
+    """
+    done = 0.0
+    skipped = 0.0
     for item, opened in zip(items, _read_ahead(items), strict=True):
-        left = max(1 - skipped, 1e-9)
-        outcome = process(item, request, monitor.part(done / left, item.share / left), opened)
+        total = max(1 - skipped, 1e-9)
+        outcome = process(item, request, monitor.part(done / total, item.share / total), opened)
         if outcome.status == "done":
             done += item.share
         else:
@@ -74,13 +94,18 @@ def run_batch(items: list[Item], request: Request, monitor: Monitor) -> Iterator
 
 
 def _read_ahead(items: list[Item]) -> Iterator[Future[_Opened] | None]:
-    """Decoding takes one core, so a file is opened while the one before it is segmented."""
-    reader, opened = ThreadPoolExecutor(1, "cmdnet-open"), None
+    """Yield each item's file as it is being opened, or None if it is not read ahead.
+
+    Decoding takes one core, so a file is opened while the one before it is segmented.
+    """
+    reader = ThreadPoolExecutor(1, "cmdnet-open")
+    upcoming = None
     try:
-        for following in [*items[1:], None][: len(items)]:
-            current, opened = opened, None
-            if following and bytes_in(following.path) in _WORTH_READING_AHEAD:
-                opened = reader.submit(_open, following.path)
+        for _, next_item in zip_longest(items, items[1:]):
+            current = upcoming
+            upcoming = None
+            if next_item and size_on_disk(next_item.path) in _WORTH_READING_AHEAD:
+                upcoming = reader.submit(_open, next_item.path)
             yield current
     finally:
         reader.shutdown(wait=False, cancel_futures=True)
@@ -88,7 +113,8 @@ def _read_ahead(items: list[Item]) -> Iterator[Future[_Opened] | None]:
 
 def _open(path: Path) -> _Opened:
     slide = open_slide(path)
-    return slide, slide.open() if len(slide.scenes) == 1 else None
+    only_scene = slide.open() if len(slide.scenes) == 1 else None
+    return slide, only_scene
 
 
 def process(
@@ -97,10 +123,13 @@ def process(
     monitor: Monitor | None = None,
     opened: Future[_Opened] | None = None,
 ) -> Outcome:
-    """Segment each scene of one file. Any fault of its own becomes its outcome."""
+    """Segment each scene of one file. Any fault but cancelling becomes its outcome.
+
+    `opened` is the file, if it has been read ahead.
+    """
     try:
         with reporting_memory():
-            return _process(item, request, monitor or Monitor(), opened)
+            return _process_scenes(item, request, monitor or Monitor(), opened)
     except Cancelled:
         raise
     except Exception as error:
@@ -112,99 +141,128 @@ def _failure(item: Item, error: Exception) -> Outcome:
     return Outcome(item.path, "failed", reason)
 
 
-def _process(
+def _process_scenes(
     item: Item, request: Request, monitor: Monitor, opened: Future[_Opened] | None
 ) -> Outcome:
+    """Process one scene after another. A fault in one does not stop the others."""
     monitor.check()
     slide, only_scene = opened.result() if opened else _open(item.path)
     outcomes = []
-    for turn, scene in enumerate(slide.numbers):
-        part = monitor.part(turn / len(slide.scenes), 1 / len(slide.scenes))
+    for index, number in enumerate(slide.numbers):
+        scene_monitor = monitor.part(index / len(slide.scenes), 1 / len(slide.scenes))
         try:
             with reporting_memory():
-                outcome = _segment(item, request, only_scene or slide.open(scene), part)
+                image = only_scene or slide.open(number)
+                outcome = _process_image(item, request, image, scene_monitor)
         except Cancelled:
             raise
         except Exception as error:
             outcome = _failure(item, error)
         outcomes.append(outcome)
-    outcome = outcomes[0] if only_scene else _of_scenes(outcomes)
+    outcome = outcomes[0] if only_scene else _merge_scene_outcomes(outcomes)
     if not slide.not_tissue:
         return outcome
     passed_over = f"Not tissue, and left out: {', '.join(slide.not_tissue)}."
     return replace(outcome, remarks=(*outcome.remarks, passed_over))
 
 
-def _of_scenes(outcomes: list[Outcome]) -> Outcome:
-    """One outcome for a slide. It has failed if any scene has, though the others are written."""
-    worst = min(outcomes, key=lambda outcome: ("failed", "done", "skipped").index(outcome.status))
-    messages = (f"scene {number}: {own.message}" for number, own in enumerate(outcomes, 1))
+def _merge_scene_outcomes(scenes: list[Outcome]) -> Outcome:
+    """Return one outcome for a slide. It has failed if any scene has, though others are written."""
+    worst = min(scenes, key=lambda scene: _WORST_STATUS_FIRST.index(scene.status))
+    messages = (f"scene {number}: {scene.message}" for number, scene in enumerate(scenes, 1))
     return replace(
         worst,
         message="; ".join(messages),
-        outputs=tuple(path for own in outcomes for path in own.outputs),
-        remarks=tuple(dict.fromkeys(remark for own in outcomes for remark in own.remarks)),
+        outputs=tuple(path for scene in scenes for path in scene.outputs),
+        remarks=tuple(dict.fromkeys(remark for scene in scenes for remark in scene.remarks)),
     )
 
 
-def _segment(item: Item, request: Request, image: Image, monitor: Monitor) -> Outcome:
+def _process_image(item: Item, request: Request, image: Image, monitor: Monitor) -> Outcome:
     """Make the outputs of one image, or of one scene of a slide."""
-    sizes = {
-        "manifest": item.row.pixel_size if item.row else None,
-        "given": request.pixel_size,
-        "file": image.pixel_size,
-    }
-    source = next(filter(sizes.get, sizes), "")
-    image = replace(as_image(image, channel=request.channel), pixel_size=sizes.get(source))
-    image = as_recorded(image, item.path, earlier.runs_in(request.out))
+    stated_size = image.pixel_size
+    pixel_size, size_source = _choose_pixel_size(item, request, stated_size)
+    image = replace(as_image(image, channel=request.channel), pixel_size=pixel_size)
+    image = as_recorded(image, item.path, recorded_runs(request.out))
     job = Job(
-        next(image.planes()),
-        load_model(request.model),
-        request.labelling,
-        request.settings,
-        notes=Notes(channel=request.channel, pixel_size_source=source),
+        source=next(image.planes()),
+        model=load_model(request.model),
+        labelling=request.labelling,
+        settings=request.settings,
+        notes=Notes(channel=request.channel, pixel_size_source=size_source),
     )
-    job = of_file(job, item.path, request.read_regions)
-    formats = request.formats or ("zarr" if image.is_slide else "tiff",)
-    planes = math.prod(image.stack_shape)
-    whole = Part(item, request, formats, image, job)
-    if planes > 1 and (image.is_slide or "zarr" in formats or not job.fits_in_memory(planes)):
-        parts = (
-            replace(whole, job=replace(job, source=plane), plane=index)
-            for index, plane in enumerate(image.planes())
-        )
-        made = [part.make(monitor.part(n / planes, 1 / planes)) for n, part in enumerate(parts)]
-    else:
-        made = [whole.make(monitor)]
-    outputs = tuple(path for part in made for path in part.outputs)
-    size = _pixel_size(image.pixel_size, source, sizes["file"])
-    if not (counts := [part.count for part in made if part.count is not None]):
-        return Outcome(item.path, "skipped", f"already done {size}", outputs)
-    message = counted(sum(counts), job.model.card.objects) + _scope(job.notes)
-    if len(made) > 1:
+    job = with_image_file(job, item.path, request.read_regions)
+    updates = _update_outputs(item, request, image, job, monitor)
+
+    outputs = tuple(path for update in updates for path in update.outputs)
+    size_text = _describe_pixel_size(image.pixel_size, size_source, stated_size)
+    counts = [update.count for update in updates if update.count is not None]
+    if not counts:
+        return Outcome(item.path, "skipped", f"already done {size_text}", outputs)
+    message = counted(sum(counts), job.model.card.objects) + _describe_regions(job.notes)
+    if len(updates) > 1:
         message += f" in {counted(len(counts), 'planes')}"
-    remarks = tuple(dict.fromkeys(remark for part in made for remark in part.remarks))
-    return Outcome(item.path, "done", f"{message} {size}", outputs, remarks)
+    remarks = tuple(dict.fromkeys(remark for update in updates for remark in update.remarks))
+    return Outcome(item.path, "done", f"{message} {size_text}", outputs, remarks)
 
 
-def _pixel_size(used: PixelSize | None, source: str, stated: PixelSize | None) -> str:
-    """The size that was used and where it is from, since every count and area rests on it."""
+def _update_outputs(
+    item: Item, request: Request, image: Image, job: Job, monitor: Monitor
+) -> list[UpdateResult]:
+    """Update the image's outputs, or each plane's if one set of files cannot hold the stack."""
+    formats = request.formats or ("zarr" if image.is_slide else "tiff",)
+    whole = OutputSet(item=item, request=request, formats=formats, image=image, job=job)
+    plane_count = math.prod(image.stack_shape)
+    needs_disk = image.is_slide or "zarr" in formats or not job.fits_in_memory(plane_count)
+    if plane_count <= 1 or not needs_disk:
+        return [whole.update(monitor)]
+    updates = []
+    for index, plane in enumerate(image.planes()):
+        of_plane = replace(whole, job=replace(job, source=plane), plane=index)
+        updates.append(of_plane.update(monitor.part(index / plane_count, 1 / plane_count)))
+    return updates
+
+
+def _choose_pixel_size(
+    item: Item, request: Request, stated: PixelSize | None
+) -> tuple[PixelSize | None, str]:
+    """Return the pixel size to use, and its key in `_PIXEL_SIZE_SOURCES` if there is one."""
+    if item.row and item.row.pixel_size:
+        return item.row.pixel_size, "manifest"
+    if request.pixel_size:
+        return request.pixel_size, "given"
+    if stated:
+        return stated, "file"
+    return None, ""
+
+
+def _describe_pixel_size(used: PixelSize | None, source: str, stated: PixelSize | None) -> str:
+    """Say which size was used and where it is from, since every count and area rests on it."""
     if used is None:
         return "without a pixel size"
-    words = f"at {_sides(used)} µm per pixel"
+    text = f"at {_format_sides(used)} µm per pixel"
     if stated and not np.allclose(used, stated, rtol=0.01):
-        return f"{words}, although the file states {_sides(stated)}"
-    return f"{words}, {_SOURCES[source]}"
+        return f"{text}, although the file states {_format_sides(stated)}"
+    return f"{text}, {_PIXEL_SIZE_SOURCES[source]}"
 
 
-def _sides(size: PixelSize) -> str:
+def _format_sides(size: PixelSize) -> str:
+    """Return a pixel's width × height, or one number if they look the same."""
     return " × ".join(dict.fromkeys(f"{side:.4g}" for side in size[::-1]))
 
 
-def _scope(notes: Notes) -> str:
-    """Regions are found without being asked for, so the outcome names them."""
-    words = ""
-    for word, ignore in (("in", False), ("outside", True)):
-        if names := list(dict.fromkeys(r.name for r in notes.regions if r.ignore == ignore)):
-            words += f" {word} {', '.join(map(repr, names[:3]))}{', …' * (len(names) > 3)}"
-    return words
+def _describe_regions(notes: Notes) -> str:
+    """Name the regions that were kept to or left out, as they are found without being asked for."""
+    text = ""
+    for preposition, ignore in (("in", False), ("outside", True)):
+        names = dict.fromkeys(region.name for region in notes.regions if region.ignore == ignore)
+        if names:
+            quoted = [repr(name) for name in names]
+            text += f" {preposition} {_list_first(quoted, _MAX_REGIONS_LISTED)}"
+    return text
+
+
+def _list_first(words: list[str], limit: int) -> str:
+    """Join the first few words with commas, and add an ellipsis if there are more."""
+    listed = words if len(words) <= limit else [*words[:limit], "…"]
+    return ", ".join(listed)

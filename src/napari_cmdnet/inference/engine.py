@@ -1,4 +1,4 @@
-"""The one engine, for a crop and for a slide.
+"""Run the network and the labeller over an area, tile by tile: one engine for crops and slides.
 
 The calling thread runs the network, while one pool reads ahead and another stores and labels
 behind it. Few tiles are in flight at once, so memory does not grow with the image. Tiles whose
@@ -18,8 +18,22 @@ from napari_cmdnet.core.geometry import Box, round_up
 from napari_cmdnet.core.progress import Monitor, core_count
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.labeller import Labeller
-from napari_cmdnet.inference.predictor import Predictor, Window, extent_for, predictor_for
-from napari_cmdnet.inference.tiling import CELL, Area, Cells, cells_of, cover, dilated, halo_for
+from napari_cmdnet.inference.predictor import (
+    Predictor,
+    Window,
+    canvas_for,
+    extent_for,
+    predictor_for,
+)
+from napari_cmdnet.inference.tiling import (
+    CELL,
+    Area,
+    Cells,
+    cell_mask,
+    dilate_cells,
+    halo_for,
+    plan_tiles,
+)
 from napari_cmdnet.labels.result import Maps, ResultArrays
 
 T = TypeVar("T")
@@ -29,141 +43,175 @@ T = TypeVar("T")
 _FOLLOW_CELLS = (6, 18, 54)
 # Labelling stored maps takes about this share of the time that making them does.
 _STORED_COST = 0.1
-_MOST_THREADS = 12
+_MAX_THREADS = 12
+_POLL_SECONDS = 0.05
 
 
 def predictor_of(job: Job) -> Predictor:
+    """Return the shared predictor for a job's model, device and precision."""
     return predictor_for(job.model, job.settings.device, job.settings.precision == "float32")
 
 
 def run(job: Job, arrays: ResultArrays, area: Area, monitor: Monitor) -> int:
-    """Fill `arrays`, whose labels are empty, over `area`. Returns the number of objects."""
-    return 0 if job.is_blank else _Run(job, arrays, area, monitor).run()
+    """Fill `arrays`, whose labels are empty, over `area`. Return the number of objects."""
+    if job.is_blank:
+        return 0
+    return _Engine(job, arrays, area, monitor).run()
 
 
-class _Run:
+class _Engine:
+    """The threads and the progress of one call of `run`."""
+
     def __init__(self, job: Job, arrays: ResultArrays, area: Area, monitor: Monitor) -> None:
-        self.job, self.arrays, self.area, self.monitor = job, arrays, area, monitor
+        self.job = job
+        self.arrays = arrays
+        self.area = area
+        self.monitor = monitor
         self.predictor = predictor_of(job)
-        self.labeller = Labeller(arrays, area, job.labelling, job.model.card.pixel_size or 1)
+        self.labeller = Labeller(arrays, area, job.labelling, job.labelling_unit)
         self.tile_size = round_up(job.settings.tile_size or self.predictor.tile_size, CELL)
         self.halo = halo_for(self.tile_size, job.model.card.halo)
+
         on_cpu = self.predictor.device.type == "cpu"
-        self.depth = 1 if on_cpu else min(core_count(), _MOST_THREADS)
-        self.readers = ThreadPoolExecutor(self.depth, "cmdnet-read")
-        self.finishers = ThreadPoolExecutor(self.depth + 1, "cmdnet-label")
+        self.prefetch = 1 if on_cpu else min(core_count(), _MAX_THREADS)
+        """How many tiles are read ahead of the network. One more may be labelled behind it."""
+        self.readers = ThreadPoolExecutor(self.prefetch, "cmdnet-read")
+        self.finishers = ThreadPoolExecutor(self.prefetch + 1, "cmdnet-label")
         self.finishing: deque[Future[None]] = deque()
         self.failures: list[BaseException] = []
-        self.turn = 0
-        self.work = self.work_done = self.share_told = 0.0
-        self.telling = threading.Lock()
+        self.next_turn = 0
+
+        self.work_planned = 0.0
+        self.work_done = 0.0
+        self.share_reported = 0.0
+        self.progress_lock = threading.Lock()
 
     def run(self) -> int:
+        """Segment the wanted cells, and then those into which objects go on, until none does."""
         try:
-            taken = np.zeros_like(self.area.wanted)
-            wanted, reaches = self.area.wanted, chain(_FOLLOW_CELLS, repeat(_FOLLOW_CELLS[-1]))
+            wanted = self.area.wanted
+            covered = np.zeros_like(wanted)
+            follow_cells = chain(_FOLLOW_CELLS, repeat(_FOLLOW_CELLS[-1]))
             while wanted.any():
-                taken |= self._round(wanted, taken)
-                wanted = dilated(self.labeller.stitcher.awaited(), next(reaches))
-                wanted &= self.area.allowed & ~taken
-            count = self.labeller.finish(self.turn)
+                covered |= self._segment_cells(wanted, covered)
+                wanted = dilate_cells(self.labeller.stitcher.awaited_cells(), next(follow_cells))
+                wanted &= self.area.allowed & ~covered
+            count = self.labeller.finish(self.next_turn)
         finally:
             self.labeller.abandon()
             self.readers.shutdown(cancel_futures=True)
             self.finishers.shutdown()  # what the network has made is stored, even after a fault
-            self.predictor.rest()
+            self.predictor.end_run()
         self.monitor.progress(1.0)
         return count
 
-    def _round(self, wanted: Cells, taken: Cells) -> Cells:
-        """Segment the wanted cells, and return those that were covered."""
+    def _segment_cells(self, wanted: Cells, covered: Cells) -> Cells:
+        """Segment the wanted cells that are not yet covered, and return the cells of the tiles."""
         shape = self.arrays.shape
-        have = cells_of(self.arrays.done, shape)
-        stored, new = (
-            [box & Box.of(shape) for box in boxes]
-            for boxes in (
-                cover(wanted, taken | ~have, self.predictor.tile_size, 0),
-                cover(wanted, taken | have, self.tile_size, self.halo),
-            )
-        )
-        self.work += sum(box.area for box in new) + _STORED_COST * sum(box.area for box in stored)
-        for box in self._nearest_first(stored):
-            self._finish_later(box, None)
-        for windows in self._batches(new):
+        whole = Box.of(shape)
+        has_maps = cell_mask(self.arrays.done, shape)
+        stored_tiles = plan_tiles(wanted, covered | ~has_maps, self.predictor.tile_size, halo=0)
+        stored_tiles = [tile & whole for tile in stored_tiles]
+        new_tiles = plan_tiles(wanted, covered | has_maps, self.tile_size, self.halo)
+        new_tiles = [tile & whole for tile in new_tiles]
+        stored_work = _STORED_COST * sum(tile.area for tile in stored_tiles)
+        self.work_planned += sum(tile.area for tile in new_tiles) + stored_work
+
+        for tile in self._nearest_first(stored_tiles):
+            self._finish_later(tile, maps=None)
+        for windows in self._batches(new_tiles):
             predicted = self.predictor.predict(windows, self.job.settings.tta, self._check)
             for window, maps in zip(windows, predicted, strict=True):
                 self._finish_later(window.box, maps)
-        self._drain(0)
-        return cells_of(stored + new, shape)
+        self._wait_for_finishers(leave=0)
+        return cell_mask(stored_tiles + new_tiles, shape)
 
-    def _nearest_first(self, boxes: list[Box]) -> Iterator[Box]:
-        centres = np.array([box.centre for box in boxes]).reshape(-1, 2) * self.job.grid.step
-        remaining, focus = deque(range(len(boxes))), None
+    def _nearest_first(self, tiles: list[Box]) -> Iterator[Box]:
+        """Yield tiles by their distance from the monitor's focus, sorting anew when that moves."""
+        centres = np.array([tile.centre for tile in tiles]).reshape(-1, 2) * self.job.grid.step
+        remaining = deque(range(len(tiles)))
+        focus = None
         while remaining:
             if self.monitor.focus not in (None, focus):
                 focus = self.monitor.focus
                 distances = np.abs(centres - focus).max(1)
                 remaining = deque(sorted(remaining, key=distances.__getitem__))
-            yield boxes[remaining.popleft()]
+            yield tiles[remaining.popleft()]
 
-    def _batches(self, boxes: list[Box]) -> Iterator[list[Window]]:
+    def _batches(self, tiles: list[Box]) -> Iterator[list[Window]]:
+        """Read tiles ahead, and yield them in batches. A batch does not wait to become full."""
         reading: deque[Future[Window]] = deque()
-        upcoming = self._nearest_first(boxes)
-        batch: list[Window] = []
+        upcoming = self._nearest_first(tiles)
 
         def read_ahead() -> None:
-            while len(reading) < self.depth and (box := next(upcoming, None)):
-                reading.append(self.readers.submit(self._read, box))
+            while len(reading) < self.prefetch and (tile := next(upcoming, None)):
+                reading.append(self.readers.submit(self._read, tile))
 
         read_ahead()
+        batch: list[Window] = []
         while reading:
-            batch.append(self._result(reading.popleft()))
+            batch.append(self._wait_for(reading.popleft()))
             read_ahead()
             is_full = (len(batch) + 1) * batch[0].extent.area > self.predictor.batch_pixels
             if is_full or not reading or not reading[0].done():
                 yield batch
                 batch = []
 
-    def _read(self, box: Box) -> Window:
-        card, alignment = self.job.model.card, self.predictor.network.alignment
-        canvas = Box.of(self.arrays.shape).coarser(alignment).finer(alignment).grown(card.mirror)
-        extent = extent_for(box, self.halo, canvas)
-        return Window(box, extent, self.job.read(extent))
+    def _read(self, tile: Box) -> Window:
+        alignment = self.predictor.network.alignment
+        canvas = canvas_for(self.arrays.shape, alignment, self.job.model.card.mirror)
+        extent = extent_for(tile, self.halo, canvas)
+        return Window(tile, extent, self.job.read(extent))
 
-    def _finish_later(self, box: Box, maps: Maps | None) -> None:
-        self.finishing.append(self.finishers.submit(self._finish, self.turn, box, maps))
-        self.turn += 1
-        self._drain(self.depth + 1)
+    def _finish_later(self, tile: Box, maps: Maps | None) -> None:
+        """Hand a tile to the finishers, and wait if too many are with them."""
+        self.finishing.append(self.finishers.submit(self._finish, self.next_turn, tile, maps))
+        self.next_turn += 1
+        self._wait_for_finishers(leave=self.prefetch + 1)
 
-    def _finish(self, turn: int, box: Box, maps: Maps | None) -> None:
+    def _finish(self, turn: int, tile: Box, maps: Maps | None) -> None:
+        """Store a tile's maps, or read them if they are None, and label the tile."""
         try:
-            cost = _STORED_COST if maps is None else 1
             if maps is None:
-                maps = self.arrays.read_probabilities(box)
+                maps = self.arrays.read_probabilities(tile)
+                work = _STORED_COST * tile.area
             else:
-                if maps.rate is not None:
-                    maps = maps._replace(rate=maps.rate * np.float32(np.mean(self.job.grid.step)))
-                self.arrays.write_maps(box, maps)
-            self.labeller.add(turn, box, maps)
-            with self.telling:
-                self.work_done += cost * box.area
-                self.share_told = max(self.share_told, min(self.work_done / self.work, 0.999))
-                self.monitor.progress(self.share_told)
+                maps = self._with_rates_in_image_pixels(maps)
+                self.arrays.write_maps(tile, maps)
+                work = tile.area
+            self.labeller.add(turn, tile, maps)
+            self._report(work)
         except BaseException as error:
             self.failures.append(error)
             self.labeller.abandon()
 
-    def _drain(self, keep: int) -> None:
-        while len(self.finishing) > keep:
-            self._result(self.finishing.popleft())
+    def _with_rates_in_image_pixels(self, maps: Maps) -> Maps:
+        if maps.rate is None:
+            return maps
+        return maps._replace(rate=maps.rate * np.float32(np.mean(self.job.grid.step)))
+
+    def _report(self, work: float) -> None:
+        """Add to the progress. Later rounds may plan more work, so it neither ends nor falls."""
+        with self.progress_lock:
+            self.work_done += work
+            share = min(self.work_done / self.work_planned, 0.999)
+            self.share_reported = max(self.share_reported, share)
+            self.monitor.progress(self.share_reported)
+
+    def _wait_for_finishers(self, leave: int) -> None:
+        """Wait until at most `leave` tiles are unfinished."""
+        while len(self.finishing) > leave:
+            self._wait_for(self.finishing.popleft())
         self._check()
 
-    def _result(self, future: Future[T]) -> T:
-        while not wait([future], 0.05).done:
+    def _wait_for(self, future: Future[T]) -> T:
+        """Return a future's result, watching for a failure or a cancel meanwhile."""
+        while not wait([future], _POLL_SECONDS).done:
             self._check()
         return future.result()
 
     def _check(self) -> None:
+        """Raise if a finisher has failed or the run is cancelled."""
         if self.failures:
             raise self.failures[0]
         self.monitor.check()

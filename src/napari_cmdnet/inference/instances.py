@@ -1,4 +1,8 @@
-"""From whole components of foreground to finished objects: grow, vet, smooth, sieve, fill."""
+"""Split whole components of foreground into finished objects.
+
+Cores are grown by a watershed and the objects are vetted. Then they are smoothed, small ones are
+removed, and holes are filled.
+"""
 
 from dataclasses import dataclass
 
@@ -15,98 +19,139 @@ from napari_cmdnet.models.card import Labelling
 
 
 @dataclass(frozen=True)
-class Objects:
-    """Each is 4-connected. Once holes are filled, one may cover another that lies in its lumen."""
+class Instances:
+    """Objects as runs. Each is 4-connected.
+
+    Once holes are filled, one may cover another that lies in its lumen.
+    """
 
     runs: Runs
     """Object after object, each in raster order."""
-    owner: NDArray[np.int32]
+    owners: NDArray[np.int32]
     """Each run's object, counted from 0 without gaps."""
 
     @classmethod
-    def of(cls, runs: Runs, names: NDArray[np.int32]) -> "Objects":
-        """Group runs in raster order by any integers."""
-        order = np.argsort(names, kind="stable")
-        changes = np.diff(names[order], prepend=names[order[:1]]) != 0
-        return cls(runs[order], np.cumsum(changes, dtype=np.int32))
+    def from_labels(cls, runs: Runs, labels: NDArray[np.int32]) -> "Instances":
+        """Group runs that are in raster order by their labels, which may be any integers."""
+        order = np.argsort(labels, kind="stable")
+        is_new_object = np.diff(labels[order], prepend=labels[order[:1]]) != 0
+        return cls(runs[order], np.cumsum(is_new_object, dtype=np.int32))
 
     def __len__(self) -> int:
-        return int(self.owner[-1]) + 1 if len(self.owner) else 0
+        return int(self.owners[-1]) + 1 if len(self.owners) else 0
 
     def areas(self) -> NDArray[np.int64]:
-        return np.bincount(self.owner, rle.lengths(self.runs)).astype(np.int64)
+        """Return each object's number of pixels."""
+        return np.bincount(self.owners, rle.lengths(self.runs)).astype(np.int64)
 
-    def keep(self, which: NDArray[np.bool_]) -> "Objects":
-        kept = which[self.owner]
-        return Objects(self.runs[kept], (np.cumsum(which, dtype=np.int32) - 1)[self.owner[kept]])
+    def select(self, which: NDArray[np.bool_]) -> "Instances":
+        """Return the marked objects, counted anew."""
+        is_kept = which[self.owners]
+        new_numbers = np.cumsum(which, dtype=np.int32) - 1
+        return Instances(self.runs[is_kept], new_numbers[self.owners[is_kept]])
 
 
-def find_objects(
+def find_instances(
     foreground: Foreground, labelling: Labelling, unit: float, shape: Shape
-) -> Objects:
-    """`unit` is the side of a grid pixel in the labelling's units, and `shape` the grid's."""
-    objects = _grown(foreground, labelling, unit)
-    if labelling.smoothing >= unit and len(objects):
-        objects = _smoothed(objects, labelling.smoothing / unit, shape)
-    objects = objects.keep(objects.areas() >= labelling.min_area / unit**2)
-    return _filled(objects) if labelling.fill_holes and len(objects) else objects
+) -> Instances:
+    """Return the objects in a foreground.
+
+    Args:
+        foreground: Whole connected components.
+        labelling: The thresholds and areas.
+        unit: The side of a grid pixel in the labelling's units.
+        shape: The grid's.
+    """
+    instances = _grow_cores(foreground, labelling, unit)
+    if labelling.smoothing >= unit and len(instances):
+        instances = _smooth(instances, labelling.smoothing / unit, shape)
+    instances = instances.select(instances.areas() >= labelling.min_area / unit**2)
+    if labelling.fill_holes and len(instances):
+        instances = _fill_holes(instances)
+    return instances
 
 
-def _grown(foreground: Foreground, labelling: Labelling, unit: float) -> Objects:
-    if len(foreground.contour) >= 2**31:
+def _grow_cores(foreground: Foreground, labelling: Labelling, unit: float) -> Instances:
+    """Share the foreground out among its cores, and vet the objects if the labelling says so."""
+    pixel_labels = _seeds(foreground, labelling, unit)
+    flood(foreground.runs, rle.offsets(foreground.runs), foreground.contour, pixel_labels)
+    runs, begins = rle.split(foreground.runs, pixel_labels)
+    labels = pixel_labels[begins]
+    if labelling.vetting and len(labels):
+        labels = object_filter.merge_weak_cuts(runs, begins, labels, foreground.contour, labelling)
+        is_kept = object_filter.is_kept(runs, begins, labels, foreground.object, labelling, unit)
+        runs = runs[is_kept]
+        labels = labels[is_kept]
+        # Where a cut was undone, an object has two runs that touch.
+        goes_on = rle.touch_next(runs) & (labels[1:] == labels[:-1])
+        runs, is_first = rle.joined(runs, goes_on)
+        labels = labels[is_first]
+    return Instances.from_labels(runs, labels)
+
+
+def _seeds(foreground: Foreground, labelling: Labelling, unit: float) -> NDArray[np.int32]:
+    """Return a label for each pixel, packed: that of its core if this is large enough, or 0."""
+    pixel_count = len(foreground.contour)
+    if pixel_count >= 2**31:
         raise MemoryError("one connected piece of foreground has over 2**31 pixels")
-    cores, begins = rle.split(foreground.runs, foreground.core(labelling))
-    names, _ = rle.components(cores)
-    counts = rle.lengths(cores)
-    large = np.bincount(names, counts) >= labelling.min_core_area / unit**2
-    labels = np.zeros(len(foreground.contour), np.int32)
-    rle.fill(labels, begins, counts, (names + 1) * large[names])
-    flood(foreground.runs, rle.offsets(foreground.runs), foreground.contour, labels)
-    pieces, begins = rle.split(foreground.runs, labels)
-    names = labels[begins]
-    if labelling.vetting and len(names):
-        names = object_filter.joined_names(pieces, begins, names, foreground.contour, labelling)
-        kept = object_filter.is_kept(pieces, begins, names, foreground.object, labelling, unit)
-        pieces, names = pieces[kept], names[kept]
-        pieces, is_first = rle.joined(pieces, rle.touch_next(pieces) & (names[1:] == names[:-1]))
-        names = names[is_first]
-    return Objects.of(pieces, names)
+    core_runs, begins = rle.split(foreground.runs, foreground.is_core(labelling))
+    cores, _ = rle.components(core_runs)
+    counts = rle.lengths(core_runs)
+    is_large = np.bincount(cores, counts) >= labelling.min_core_area / unit**2
+    seeds = np.zeros(pixel_count, np.int32)
+    rle.fill(seeds, begins, counts, (cores + 1) * is_large[cores])
+    return seeds
 
 
-def _smoothed(objects: Objects, radius: float, shape: Shape) -> Objects:
-    """A pixel goes to the object that covers over half the disk around it."""
+def _smooth(instances: Instances, radius: float, shape: Shape) -> Instances:
+    """Give each pixel to the object that covers over half the disk around it.
+
+    An object may fall into several.
+    """
     from scipy.signal import fftconvolve
 
     reach = int(radius)
     disk = np.hypot(*np.ogrid[-reach : reach + 1, -reach : reach + 1]) <= radius
-    pieces, names, count = [], [], 0
-    for runs in np.split(objects.runs, np.flatnonzero(np.diff(objects.owner)) + 1):
+    all_runs = []
+    all_labels = []
+    count = 0
+    for runs in np.split(instances.runs, np.flatnonzero(np.diff(instances.owners)) + 1):
         box = rle.bounds(runs).grown(1) & Box.of(shape)
         # Repeating the edge keeps an object that the image cuts from shrinking away from it.
         mask = np.pad(rle.to_mask(runs, box), reach, "edge")
         votes = fftconvolve(mask.astype(np.float32), disk.astype(np.float32), "valid")
-        pieces.append(rle.of_mask(votes > disk.sum() / 2, box.top, box.left))
-        parts, found = rle.components(pieces[-1])
-        names.append(parts + count)
-        count += found
-    return Objects.of(np.concatenate(pieces), np.concatenate(names))
+        smooth_runs = rle.of_mask(votes > disk.sum() / 2, box.top, box.left)
+        labels, piece_count = rle.components(smooth_runs)
+        all_runs.append(smooth_runs)
+        all_labels.append(labels + count)
+        count += piece_count
+    return Instances.from_labels(np.concatenate(all_runs), np.concatenate(all_labels))
 
 
-def _filled(objects: Objects) -> Objects:
-    """Close each gap between an object's runs from which no path leads around the object."""
-    runs, owner = objects.runs, objects.owner
-    in_line = (runs[1:, ROW] == runs[:-1, ROW]) & (owner[1:] == owner[:-1])
-    (before,) = np.nonzero(in_line)
-    spans, begins = rle.joined(runs, in_line)
+def _fill_holes(instances: Instances) -> Instances:
+    """Close each gap between an object's runs from which no path leads around the object.
+
+    A *line* is one object's runs in one row, and its *span* goes from the first to the last.
+    """
+    runs = instances.runs
+    owners = instances.owners
+    with_next = (runs[1:, ROW] == runs[:-1, ROW]) & (owners[1:] == owners[:-1])
+    (before_gap,) = np.nonzero(with_next)
+    spans, starts_line = rle.joined(runs, with_next)
+
     # Objects stand one under another, with an empty line around each, so no two gaps meet.
-    line = np.cumsum(begins, dtype=np.int32) + owner
-    extent = np.zeros((line[-1] + 2, 3), np.int32)
-    extent[line[begins]] = spans
-    gaps = np.stack((line[before], runs[before, STOP], runs[before + 1, START]), 1)
+    lines = np.cumsum(starts_line, dtype=np.int32) + owners
+    span_of_line = np.zeros((lines[-1] + 2, 3), np.int32)
+    span_of_line[lines[starts_line]] = spans
+    gaps = np.stack((lines[before_gap], runs[before_gap, STOP], runs[before_gap + 1, START]), 1)
+
+    # A gap is open if it reaches past the span above or below, or is connected to one that does.
     leaks = np.zeros(len(gaps), bool)
-    for beside in (extent[gaps[:, ROW] - 1], extent[gaps[:, ROW] + 1]):
-        leaks |= (gaps[:, START] < beside[:, START]) | (gaps[:, STOP] > beside[:, STOP])
-    names, count = rle.components(gaps)
-    in_line[before] = np.bincount(names, leaks, count)[names] == 0
-    filled, begins = rle.joined(runs, in_line)
-    return Objects(filled, owner[begins])
+    for step in (-1, 1):
+        next_spans = span_of_line[gaps[:, ROW] + step]
+        leaks |= (gaps[:, START] < next_spans[:, START]) | (gaps[:, STOP] > next_spans[:, STOP])
+    gap_labels, count = rle.components(gaps)
+    with_next[before_gap] = np.bincount(gap_labels, leaks, count)[gap_labels] == 0
+
+    filled, is_first = rle.joined(runs, with_next)
+    return Instances(filled, owners[is_first])

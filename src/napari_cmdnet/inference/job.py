@@ -1,7 +1,8 @@
 """One plane, one model and the settings: what is to be segmented, and on which grid."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
@@ -28,14 +29,14 @@ from napari_cmdnet.models.model import Model
 MAX_GRID_SIDE = 1 << 19
 MAX_GRID_PIXELS = 1 << 36
 MAX_RESULT_PIXELS = 1 << 30
-"""In a result that is held in memory, over all its planes."""
+"""The limit for a result that is held in memory, over all its planes."""
 
 Polygon = NDArray[np.float64]
 """Vertices as (row, column) in image pixels, with pixel centres at whole numbers as in napari."""
 
 
 class Settings(Record):
-    """How the network is run."""
+    """How the network is run. The fields are the arguments of `segment` that have their names."""
 
     device: str = "auto"
     precision: Literal["auto", "float32"] = "auto"
@@ -45,6 +46,8 @@ class Settings(Record):
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """A request to segment one plane. Making one raises an `InputError` if it has no valid grid."""
+
     source: ImageSource
     model: Model
     labelling: Labelling
@@ -54,18 +57,22 @@ class Job:
     ignored: tuple[Polygon, ...] = ()
     """These are taken away from the regions, or from the whole image."""
     notes: Notes = field(default_factory=Notes)
+    """What is recorded with the result, and has no part in making it."""
 
     def __post_init__(self) -> None:
-        if max(self.grid.shape) > MAX_GRID_SIDE or Box.of(self.grid.shape).area > MAX_GRID_PIXELS:
+        height, width = self.grid.shape
+        if max(height, width) > MAX_GRID_SIDE or height * width > MAX_GRID_PIXELS:
             raise InputError(
-                f"{self.source.name} would be {self.grid.shape[1]} × {self.grid.shape[0]} pixels "
+                f"{self.source.name} would be {width} × {height} pixels "
                 f"at the model's resolution, past the limit of {MAX_GRID_SIDE:,} a side or "
                 f"{MAX_GRID_PIXELS:,} in all. Check its pixel size."
             )
 
     @cached_property
     def grid(self) -> Grid:
-        shape, pixel_size = self.source.shape, self.source.pixel_size
+        """The image's pixels at the model's resolution."""
+        shape = self.source.shape
+        pixel_size = self.source.pixel_size
         match self.model.card.sizing:
             case AtPixelSize(microns=microns):
                 if pixel_size is None:
@@ -75,6 +82,7 @@ class Job:
                         "--pixel-size on the command line): about 0.5 at 20× and 0.25 at 40×. "
                         "A printer's or flatbed scanner's dpi does not count as a pixel size."
                     )
+                # Rounded twice, so that a float's last digits cannot tip a side that ends in .5.
                 height, width = (
                     max(round(round(side * size / microns, 3)), 1)
                     for side, size in zip(shape, pixel_size, strict=True)
@@ -86,36 +94,56 @@ class Job:
                 height, width = (max(round(side * zoom), 1) for side in shape)
                 return Grid(shape, (height, width))
 
-    def fits_in_memory(self, planes: int) -> bool:
-        return planes * max(Box.of(shape).area for shape in self.grid) <= MAX_RESULT_PIXELS
-
     @property
-    def is_blank(self) -> bool:
-        """Standardising an empty field would blow its noise up into objects."""
-        return not self.is_brightfield and self.source.intensity.is_blank
+    def labelling_unit(self) -> float:
+        """The side of a grid pixel in the labelling's units: µm, or else the model's pixels."""
+        return self.model.card.pixel_size or 1
 
     @property
     def is_brightfield(self) -> bool:
+        """Whether the model expects stained tissue on white, and so reads colours as they are."""
         return isinstance(self.model.card.normalisation, FixedColours)
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether the image is an empty field, whose noise standardising would make objects of."""
+        return not self.is_brightfield and self.source.intensity.is_blank
+
+    def fits_in_memory(self, planes: int) -> bool:
+        """Return whether the results of so many planes like this one may be held in memory."""
+        plane_pixels = max(Box.of(self.grid.image_shape).area, Box.of(self.grid.shape).area)
+        return planes * plane_pixels <= MAX_RESULT_PIXELS
+
     def read(self, box: Box) -> NDArray[np.float32]:
-        """The network's input over `box` of the grid, mirrored past the edge."""
-        source, level = self.source, self.source.level_for(self.grid.shape)
-        rows, columns = (
-            triangle_taps(_mirrored(np.arange(span.start, span.stop), side), length / side, length)
-            for span, side, length in zip(box.slices, self.grid.shape, level.shape, strict=True)
-        )
+        """Return the network's input over `box` of the grid, mirrored past the edge.
+
+        It is resampled and normalised, and has the axes row, column and RGB.
+        """
+        level = self.source.level_for(self.grid.shape)
+        taps = []
+        for span, side, length in zip(box.slices, self.grid.shape, level.shape, strict=True):
+            positions = _mirror(np.arange(span.start, span.stop), side)
+            taps.append(triangle_taps(positions, length / side, length))
+        rows, columns = taps
+
+        read: Callable[[Box], NDArray[np.uint8] | NDArray[np.float32]]
         colours = self.model.card.normalisation
         if isinstance(colours, FixedColours):
+            read = partial(read_scanned, self.source, level)
             scale = tuple(1 / (255 * deviation) for deviation in colours.deviation)
-            shift = tuple(-m / d for m, d in zip(colours.mean, colours.deviation, strict=True))
-            read = read_scanned
+            shift = tuple(
+                -mean / deviation
+                for mean, deviation in zip(colours.mean, colours.deviation, strict=True)
+            )
         else:
-            scale, shift, read = (1.0,) * 3, (0.0,) * 3, bit_depth.read_standardised  # type: ignore[assignment]
-        return resample(lambda part: read(source, level, part), rows, columns, scale, shift)
+            read = partial(bit_depth.read_standardised, self.source, level)
+            scale = (1.0, 1.0, 1.0)
+            shift = (0.0, 0.0, 0.0)
+        return resample(read, rows, columns, scale, shift)
 
     @cached_property
     def provenance(self) -> Provenance:
+        """The record of this job that is stored with its result."""
         return Provenance(
             image=self.source.name,
             image_identity=self.source.identity,
@@ -130,12 +158,13 @@ class Job:
             labelling=self.labelling,
             regions=tuple(polygon.tolist() for polygon in self.regions) if self.regions else None,
             ignored=tuple(polygon.tolist() for polygon in self.ignored),
-            labelling_unit=self.model.card.pixel_size or 1,
+            labelling_unit=self.labelling_unit,
             reading=2 if self.source.earlier else 1,
             notes=self.notes.changed(scene=self.source.scene, bounds=self.source.bounds),
         )
 
 
-def _mirrored(positions: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+def _mirror(positions: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+    """Fold positions into `range(length)`, as np.pad's "reflect" mode does."""
     last = length - 1
     return last - np.abs(positions % max(2 * last, 1) - last)

@@ -13,55 +13,127 @@ from napari_cmdnet.core.arrays import ChunkedArray, Pyramid, runs_at
 from napari_cmdnet.core.errors import Cancelled
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.rle import ROW, START, STOP, Runs
-from napari_cmdnet.inference.instances import Objects, find_objects
+from napari_cmdnet.inference.instances import Instances, find_instances
 from napari_cmdnet.inference.stitching import Foreground, Stitcher
 from napari_cmdnet.inference.tiling import Area
 from napari_cmdnet.labels.result import Maps, ResultArrays
 from napari_cmdnet.models.card import Labelling
 
 
-class Painter:
-    """Where filled objects overlap the smaller wins, so the order of painting does not matter."""
+class Labeller:
+    """The steps after the network: threshold, stitch, find objects, number them and paint them.
+
+    Each tile may be added from a thread of its own. The caller gives the tiles turns from 0, and
+    must start them in that order. Stitching and numbering go by turn, so that labels repeat.
+    """
+
+    def __init__(self, arrays: ResultArrays, area: Area, labelling: Labelling, unit: float) -> None:
+        """Prepare to paint into `arrays`. `unit` is a grid pixel's side in `labelling`'s units."""
+        self.stitcher = Stitcher(area)
+        self._painter = _Painter(arrays.labels)
+        self._area = area
+        self._labelling = labelling
+        self._unit = unit
+        self._shape = arrays.shape
+        self._stitching = _Turns()
+        self._numbering = _Turns()
+
+    def add(self, turn: int, box: Box, maps: Maps) -> None:
+        """Take the maps of the tile `box`, and paint the objects that it completes."""
+        foreground = Foreground.from_maps(box, maps, self._labelling)
+        with self._stitching.take(turn):
+            whole_components = self.stitcher.add(box, foreground)
+        self._label(turn, whole_components)
+
+    def finish(self, turn: int) -> int:
+        """Paint what still waits for a tile that will not come, and count the objects."""
+        self._label(turn, self.stitcher.unfinished)
+        return self._painter.count
+
+    def abandon(self) -> None:
+        """Release the threads that wait for a tile that failed."""
+        self._stitching.abandon()
+        self._numbering.abandon()
+
+    def _label(self, turn: int, foreground: Foreground) -> None:
+        """Find the objects in whole components, and paint those that touch the area."""
+        instances = find_instances(foreground, self._labelling, self._unit, self._shape)
+        if self._area.touches:
+            touching_runs = np.bincount(instances.owners, self._area.touches(instances.runs))
+            instances = instances.select(touching_runs > 0)
+        with self._numbering.take(turn):
+            labels = self._painter.assign_labels(instances)
+        self._painter.paint(instances.runs, labels)
+
+
+@njit(nogil=True, cache=True)
+def renumber(labels: NDArray[np.uint32], count: int) -> None:
+    """Number objects by their first pixel, in place, so that labels do not depend on the tiles.
+
+    No label may be higher than `count`.
+    """
+    new_labels = np.zeros(count + 1, np.uint32)
+    last = 0
+    for row in labels:
+        for i in range(len(row)):
+            if row[i]:
+                if new_labels[row[i]] == 0:
+                    last += 1
+                    new_labels[row[i]] = last
+                row[i] = new_labels[row[i]]
+
+
+class _Painter:
+    """A writer of objects into every level of a pyramid of labels.
+
+    Where filled objects overlap the smaller wins, so the order of painting does not matter.
+    """
 
     def __init__(self, pyramid: Pyramid) -> None:
         self.count = 0
         self._pyramid = pyramid
         self._areas = np.zeros(1024, np.uint32)
 
-    def number(self, objects: Objects) -> NDArray[np.uint32]:
-        """Each run's label. One thread at a time."""
-        first, self.count = self.count + 1, self.count + len(objects)
+    def assign_labels(self, instances: Instances) -> NDArray[np.uint32]:
+        """Give objects the next free labels, and return each run's. One thread at a time."""
+        first = self.count + 1
+        self.count += len(instances)
         areas = self._areas
         if self.count >= len(areas):
             areas = np.resize(areas, 2 * self.count)
-        areas[first : self.count + 1] = objects.areas()
+        areas[first : self.count + 1] = instances.areas()
         self._areas = areas
-        return (objects.owner + first).astype(np.uint32)
+        return (instances.owners + first).astype(np.uint32)
 
     def paint(self, runs: Runs, labels: NDArray[np.uint32]) -> None:
+        """Paint each run with its label. Any number of threads may do so at once."""
         for level, array in enumerate(self._pyramid):
-            coarse, origin = runs_at(runs, level)
-            if len(coarse):
-                self._paint_level(array, coarse, labels[origin])
+            level_runs, sources = runs_at(runs, level)
+            if len(level_runs):
+                self._paint_level(array, level_runs, labels[sources])
 
     def _paint_level(self, array: ChunkedArray, runs: Runs, labels: NDArray[np.uint32]) -> None:
-        order = np.argsort(runs[:, ROW] // array.chunk[0], kind="stable")
-        bands = np.flatnonzero(np.diff(runs[order, ROW] // array.chunk[0])) + 1
-        for band in np.split(order, bands):
-            starts, stops = runs[band, START], runs[band, STOP]
-            for cell in array.cells(rle.bounds(runs[band])):
-                inside = band[(starts < cell.right) & (stops > cell.left)]
+        """Paint one row of chunks after another, so that each chunk is opened once."""
+        chunk_rows = runs[:, ROW] // array.chunk[0]
+        order = np.argsort(chunk_rows, kind="stable")
+        band_starts = np.flatnonzero(np.diff(chunk_rows[order])) + 1
+        for band in np.split(order, band_starts):
+            starts = runs[band, START]
+            stops = runs[band, STOP]
+            for chunk_box in array.cells(rle.bounds(runs[band])):
+                inside = band[(starts < chunk_box.right) & (stops > chunk_box.left)]
                 if len(inside):
-                    local = rle.moved(runs[inside], -cell.top, -cell.left)
-                    with array.editing(cell) as chunk:
+                    local_runs = rle.moved(runs[inside], -chunk_box.top, -chunk_box.left)
+                    with array.editing(chunk_box) as chunk:
                         # Read under the chunk's lock, the table has every label in the chunk.
-                        _paint(chunk, local, labels[inside], self._areas)
+                        _paint_chunk(chunk, local_runs, labels[inside], self._areas)
 
 
 @njit(nogil=True, cache=True)
-def _paint(
+def _paint_chunk(
     chunk: NDArray[np.uint32], runs: Runs, labels: NDArray[np.uint32], areas: NDArray[np.uint32]
 ) -> None:
+    """Paint runs over the background and over larger objects. `areas` is indexed by label."""
     for run in range(len(runs)):
         label = labels[run]
         pixels = chunk[runs[run, ROW], max(runs[run, START], 0) : runs[run, STOP]]
@@ -70,71 +142,27 @@ def _paint(
                 pixels[i] = label
 
 
-@njit(nogil=True, cache=True)
-def renumber(labels: NDArray[np.uint32], count: int) -> None:
-    """Number objects by their first pixel, in place, so that labels do not depend on the tiles."""
-    names = np.zeros(count + 1, np.uint32)
-    last = 0
-    for row in labels:
-        for i in range(len(row)):
-            if row[i]:
-                if names[row[i]] == 0:
-                    last += 1
-                    names[row[i]] = last
-                row[i] = names[row[i]]
-
-
-class Labeller:
-    """Tiles are numbered from 0 by the caller, who must start them in that order."""
-
-    def __init__(self, arrays: ResultArrays, area: Area, labelling: Labelling, unit: float) -> None:
-        self.stitcher = Stitcher(area)
-        self.painter = Painter(arrays.labels)
-        self._area, self._labelling, self._unit, self._shape = area, labelling, unit, arrays.shape
-        self._stitching, self._numbering = _Turns(), _Turns()
-
-    def add(self, turn: int, box: Box, maps: Maps) -> None:
-        foreground = Foreground.of(box, maps, self._labelling)
-        with self._stitching.take(turn):
-            whole = self.stitcher.add(box, foreground)
-        self._paint(turn, whole)
-
-    def finish(self, turn: int) -> int:
-        """Paint what still waits for a tile that will not come, and count the objects."""
-        self._paint(turn, self.stitcher.rest())
-        return self.painter.count
-
-    def abandon(self) -> None:
-        """Release the threads that wait for a tile that failed."""
-        self._stitching.abandon()
-        self._numbering.abandon()
-
-    def _paint(self, turn: int, whole: Foreground) -> None:
-        objects = find_objects(whole, self._labelling, self._unit, self._shape)
-        if self._area.touches:
-            objects = objects.keep(np.bincount(objects.owner, self._area.touches(objects.runs)) > 0)
-        with self._numbering.take(turn):
-            labels = self.painter.number(objects)
-        self.painter.paint(objects.runs, labels)
-
-
 class _Turns:
+    """A lock that threads get in the order of their turns, counted from 0."""
+
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._condition = threading.Condition()
         self._next = 0
         self._abandoned = False
 
     @contextmanager
     def take(self, turn: int) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._abandoned or self._next == turn)
+        """Wait until all earlier turns are over, and hold the lock."""
+        with self._condition:
+            self._condition.wait_for(lambda: self._abandoned or self._next == turn)
             if self._abandoned:
                 raise Cancelled
             yield
             self._next += 1
-            self._changed.notify_all()
+            self._condition.notify_all()
 
     def abandon(self) -> None:
-        with self._changed:
+        """Raise `Cancelled` in every thread that waits for its turn, now or later."""
+        with self._condition:
             self._abandoned = True
-            self._changed.notify_all()
+            self._condition.notify_all()

@@ -1,6 +1,9 @@
-"""Judge cuts and objects as wholes, where thresholds judged them pixel by pixel.
+"""Vet cuts and objects as wholes, where thresholds judged them pixel by pixel.
 
 Both tests follow the user's thresholds, so lowering those still gives more cuts and more objects.
+
+Throughout, `runs` are in raster order, `labels` gives each run's object, and `begins` says where
+each run's values start in the packed probabilities.
 """
 
 import numpy as np
@@ -13,66 +16,76 @@ from napari_cmdnet.labels.result import CERTAIN
 from napari_cmdnet.models.card import Labelling
 
 
-def joined_names(
-    pieces: Runs,
+def merge_weak_cuts(
+    runs: Runs,
     begins: NDArray[np.int64],
-    names: NDArray[np.int32],
+    labels: NDArray[np.int32],
     contour: NDArray[np.uint8],
     labelling: Labelling,
 ) -> NDArray[np.int32]:
-    """New names, shared by neighbours whose border has too little contour on the mean.
-
-    `pieces` are in raster order, and their values start at `begins` in `contour`.
-    """
-    first, second, totals, lengths = _contacts(pieces, begins, names, contour).T
-    keys, border = np.unique(first << 32 | second, return_inverse=True)
-    means = np.bincount(border, totals) / np.bincount(border, lengths)
-    weak = keys[means < labelling.least_border * CERTAIN]
-    if not len(weak):
-        return names
-    return _roots(weak >> 32, weak & 0xFFFFFFFF, names.max() + 1)[names]
+    """Return new labels, shared by neighbours whose border has too little contour on average."""
+    first, second, totals, counts = _contacts(runs, begins, labels, contour).T
+    pairs, pair_of_contact = np.unique(first << 32 | second, return_inverse=True)
+    means = np.bincount(pair_of_contact, totals) / np.bincount(pair_of_contact, counts)
+    weak_pairs = pairs[means < labelling.least_border * CERTAIN]
+    if not len(weak_pairs):
+        return labels
+    new_labels = _union_find(weak_pairs >> 32, weak_pairs & 0xFFFFFFFF, labels.max() + 1)
+    return new_labels[labels]
 
 
 def is_kept(
-    pieces: Runs,
+    runs: Runs,
     begins: NDArray[np.int64],
-    names: NDArray[np.int32],
-    chance: NDArray[np.uint8],
+    labels: NDArray[np.int32],
+    probability: NDArray[np.uint8],
     labelling: Labelling,
     unit: float,
 ) -> NDArray[np.bool_]:
-    """For each piece, whether its object is likely on the mean, or too large to be all wrong."""
-    totals, counts = _likely_sums(begins, rle.lengths(pieces), names, chance)
-    is_sure: NDArray[np.bool_] = totals >= labelling.least_mean * CERTAIN * counts
-    return (is_sure | (counts > labelling.trusted_area / unit**2))[names]
+    """Return for each run whether its object is likely on average, or too large to be all wrong.
+
+    `unit` is the side of a grid pixel in the labelling's units.
+    """
+    totals, areas = _sum_likely_pixels(begins, rle.lengths(runs), labels, probability)
+    is_likely: NDArray[np.bool_] = totals >= labelling.least_mean * CERTAIN * areas
+    is_large: NDArray[np.bool_] = areas > labelling.trusted_area / unit**2
+    return (is_likely | is_large)[labels]
 
 
 @njit(nogil=True, cache=True)
 def _contacts(
-    pieces: Runs, begins: NDArray[np.int64], names: NDArray[np.int32], contour: NDArray[np.uint8]
+    runs: Runs, begins: NDArray[np.int64], labels: NDArray[np.int32], contour: NDArray[np.uint8]
 ) -> NDArray[np.int64]:
-    """Lesser name, greater name, summed contour and length, where two objects' pieces touch."""
+    """Return a row for each place where the runs of two objects touch.
+
+    Its columns are the lesser label, the greater label, the sum of the contour probability along
+    the contact (the higher of its two sides), and the contact's length.
+    """
     found = []
-    above = 0
-    for piece in range(len(pieces)):
-        row, start, stop = pieces[piece]
-        name, left = np.int64(names[piece]), piece - 1
-        if piece and pieces[left, ROW] == row and pieces[left, STOP] == start:
-            height = np.int64(max(contour[begins[piece] - 1], contour[begins[piece]]))
-            found.append((min(name, names[left]), max(name, names[left]), height, 1))
-        while pieces[above, ROW] < row - 1 or (
-            pieces[above, ROW] < row and pieces[above, STOP] <= start
-        ):
+    above = 0  # the first run that may touch this one from above
+    for run in range(len(runs)):
+        row, start, stop = runs[run]
+        label = np.int64(labels[run])
+
+        left = run - 1
+        if run and runs[left, ROW] == row and runs[left, STOP] == start:
+            height = np.int64(max(contour[begins[run] - 1], contour[begins[run]]))
+            found.append((min(label, labels[left]), max(label, labels[left]), height, 1))
+
+        while runs[above, ROW] < row - 1 or (runs[above, ROW] < row and runs[above, STOP] <= start):
             above += 1
         other = above
-        while pieces[other, ROW] < row and pieces[other, START] < stop:
-            if names[other] != name:
-                low, high = max(start, pieces[other, START]), min(stop, pieces[other, STOP])
-                own = contour[begins[piece] + low - start :][: high - low]
-                theirs = contour[begins[other] + low - pieces[other, START] :][: high - low]
+        while runs[other, ROW] < row and runs[other, START] < stop:
+            other_label = labels[other]
+            if other_label != label:
+                low = max(start, runs[other, START])
+                high = min(stop, runs[other, STOP])
+                own = contour[begins[run] + low - start :][: high - low]
+                theirs = contour[begins[other] + low - runs[other, START] :][: high - low]
                 total = np.int64(np.maximum(own, theirs).sum())
-                found.append((min(name, names[other]), max(name, names[other]), total, len(own)))
+                found.append((min(label, other_label), max(label, other_label), total, len(own)))
             other += 1
+
     contacts = np.empty((len(found), 4), np.int64)
     for index, contact in enumerate(found):
         contacts[index] = contact
@@ -80,35 +93,43 @@ def _contacts(
 
 
 @njit(nogil=True, cache=True)
-def _roots(first: NDArray[np.int64], second: NDArray[np.int64], count: int) -> NDArray[np.int32]:
-    """For each name, the least that these pairs link it to."""
+def _union_find(
+    first: NDArray[np.int64], second: NDArray[np.int64], count: int
+) -> NDArray[np.int32]:
+    """Return for each of `count` labels the least one that these pairs link it to."""
     parent = np.arange(count, dtype=np.int32)
     for pair in range(len(first)):
-        a, b = first[pair], second[pair]
+        a = first[pair]
         while parent[a] != a:
             a = parent[a]
+        b = second[pair]
         while parent[b] != b:
             b = parent[b]
         parent[max(a, b)] = min(a, b)
-    for name in range(count):
-        parent[name] = parent[parent[name]]
+    for label in range(count):  # a parent comes before its child, so it has its root by now
+        parent[label] = parent[parent[label]]
     return parent
 
 
 @njit(nogil=True, cache=True)
-def _likely_sums(
+def _sum_likely_pixels(
     begins: NDArray[np.int64],
-    lengths: NDArray[np.int32],
-    names: NDArray[np.int32],
-    chance: NDArray[np.uint8],
+    counts: NDArray[np.int32],
+    labels: NDArray[np.int32],
+    probability: NDArray[np.uint8],
 ) -> NDArray[np.int64]:
-    """Only pixels above even odds count, or widening an object could lose it."""
-    sums = np.zeros((2, names.max() + 1), np.int64)
-    for piece in range(len(begins)):
-        total = count = 0
-        for value in chance[begins[piece] : begins[piece] + lengths[piece]]:
-            total += value * (value > CERTAIN // 2)
-            count += value > CERTAIN // 2
-        sums[0, names[piece]] += total
-        sums[1, names[piece]] += count
+    """Return two rows: each label's summed probability, and its number of pixels.
+
+    Only pixels above even odds count, or widening an object could lose it.
+    """
+    sums = np.zeros((2, labels.max() + 1), np.int64)
+    for run in range(len(begins)):
+        total = 0
+        area = 0
+        for value in probability[begins[run] : begins[run] + counts[run]]:
+            is_likely = value > CERTAIN // 2
+            total += value * is_likely
+            area += is_likely
+        sums[0, labels[run]] += total
+        sums[1, labels[run]] += area
     return sums

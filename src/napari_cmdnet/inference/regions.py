@@ -1,10 +1,10 @@
-"""Drawn regions as an area to segment. Objects that reach into a region are kept whole."""
+"""Turn drawn regions into an area to segment. Objects that reach into a region are kept whole."""
 
 import threading
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,15 +14,22 @@ from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.core.rle import ROW, START, STOP, Runs
 from napari_cmdnet.formats.region_files import Regions, regions_of
 from napari_cmdnet.inference.job import Job, Polygon
-from napari_cmdnet.inference.tiling import CELL, Area, Cells, cells_of, dilated
+from napari_cmdnet.inference.tiling import CELL, Area, Cells, cell_mask, dilate_cells
 
-REACH = 1024
-"""Grid pixels past a region to which an object is followed."""
+if TYPE_CHECKING:
+    from shapely import Geometry
+
+# How many grid pixels past a region an object is followed.
+_FOLLOW_PIXELS = 1024
 _MARGIN_CELLS = 2
+# From the centre of a cell, this reaches just past its corners.
 _PAST_CELL_CORNER = CELL * 0.75
+# From the corners of a run to a line along its middle that stays clear of its neighbours.
+_INTO_RUN = np.array([[0.5, 0.25], [0.5, -0.25]])
 
 
-def checked_polygon(vertices: Any) -> Polygon:
+def checked_polygon(vertices: object) -> Polygon:
+    """Return a user's vertices as a polygon, or raise an `InputError` that says what is wrong."""
     try:
         polygon = np.asarray(vertices, np.float64)
     except (TypeError, ValueError):
@@ -34,8 +41,8 @@ def checked_polygon(vertices: Any) -> Polygon:
     return polygon
 
 
-def of_file(job: Job, path: Path, read_regions: bool = True) -> Job:
-    """The job with a note of its image's file, and within the regions that lie beside that."""
+def with_image_file(job: Job, path: Path, read_regions: bool = True) -> Job:
+    """Return the job with a note of its image's file, and with the regions that lie beside that."""
     path = path.expanduser().absolute()
     source = job.source
     named: Regions = ()
@@ -50,41 +57,70 @@ def of_file(job: Job, path: Path, read_regions: bool = True) -> Job:
     return replace(job, notes=notes)
 
 
-def area_of(
+def region_area(
     regions: tuple[Polygon, ...] | None, grid: Grid, ignored: tuple[Polygon, ...] = ()
 ) -> Area:
-    """No regions means the whole image."""
+    """Return the area to segment for some regions, less the ignored ones.
+
+    If `regions` is None, the ignored ones are taken from the whole image.
+    """
     import shapely
 
-    def united(polygons: Iterable[Polygon]) -> Any:
-        parts = (shapely.Polygon((polygon + 0.5) / grid.step) for polygon in polygons)
-        return shapely.union_all([shapely.make_valid(part, method="structure") for part in parts])
-
-    def cells_in(geometry: Any) -> Cells:
-        cells = cells_of([], grid.shape)
-        top, left, bottom, right = (int(edge) for edge in outline.bounds)
-        extent = Box(top, left, bottom + 1, right + 1).coarser(CELL) & Box.of(cells.shape)
-        rows, columns = (np.ogrid[extent.slices][axis] * CELL + CELL / 2 for axis in (0, 1))
-        shapely.prepare(geometry)
-        cells[extent.slices] = shapely.intersects_xy(geometry, rows, columns)
-        return cells
-
-    outline = shapely.box(*Box.of(grid.shape))
-    if regions is not None:
-        outline = united(regions).intersection(outline)
-    if outline.area == 0:
-        raise InputError("The regions cover no part of the image.")
-    if ignored and (outline := outline.difference(united(ignored))).area == 0:
-        raise InputError("The regions to ignore leave nothing to segment.")
+    outline = _outline(regions, grid, ignored)
     shapely.prepare(outline)
+    touched_cells = _cells_centred_in(outline, _PAST_CELL_CORNER, grid)
+    inner_cells = _cells_centred_in(outline, -_PAST_CELL_CORNER, grid)
     lock = threading.Lock()
-    cells, inner = (cells_in(outline.buffer(side * _PAST_CELL_CORNER)) for side in (1, -1))
 
     def touches(runs: Runs) -> NDArray[np.bool_]:
-        hits: NDArray[np.bool_] = inner[runs[:, ROW] // CELL, runs[:, START] // CELL]
-        ends = runs[~hits][:, [[ROW, START], [ROW, STOP]]] + np.array([[0.5, 0.25], [0.5, -0.25]])
+        # Only the runs that do not start well inside need the exact test.
+        hits: NDArray[np.bool_] = inner_cells[runs[:, ROW] // CELL, runs[:, START] // CELL]
+        ends = runs[~hits][:, [[ROW, START], [ROW, STOP]]] + _INTO_RUN
         with lock:  # a prepared geometry is not safe to share between threads
             hits[~hits] = shapely.intersects(outline, shapely.linestrings(ends))
         return hits
 
-    return Area(dilated(cells, _MARGIN_CELLS), dilated(cells, REACH // CELL), touches)
+    return Area(
+        wanted=dilate_cells(touched_cells, _MARGIN_CELLS),
+        allowed=dilate_cells(touched_cells, _FOLLOW_PIXELS // CELL),
+        touches=touches,
+    )
+
+
+def _outline(
+    regions: tuple[Polygon, ...] | None, grid: Grid, ignored: tuple[Polygon, ...]
+) -> "Geometry":
+    """Return what is to be segmented as one shape, in (row, column) on the grid."""
+    import shapely
+
+    def union_of(polygons: Iterable[Polygon]) -> "Geometry":
+        parts = (shapely.Polygon((polygon + 0.5) / grid.step) for polygon in polygons)
+        return shapely.union_all([shapely.make_valid(part, method="structure") for part in parts])
+
+    outline = shapely.box(*Box.of(grid.shape))
+    if regions is not None:
+        outline = union_of(regions).intersection(outline)
+    if outline.area == 0:
+        raise InputError("The regions cover no part of the image.")
+    if ignored:
+        outline = outline.difference(union_of(ignored))
+        if outline.area == 0:
+            raise InputError("The regions to ignore leave nothing to segment.")
+    return outline
+
+
+def _cells_centred_in(outline: "Geometry", margin: float, grid: Grid) -> Cells:
+    """Mark the cells in the outline's bounding box whose centres it holds, once grown by `margin`.
+
+    A negative margin shrinks it.
+    """
+    import shapely
+
+    cells = cell_mask([], grid.shape)
+    top, left, bottom, right = (int(edge) for edge in outline.bounds)
+    extent = Box(top, left, bottom + 1, right + 1).coarser(CELL) & Box.of(cells.shape)
+    rows, columns = (index * CELL + CELL / 2 for index in np.ogrid[extent.slices])
+    buffered = outline.buffer(margin)
+    shapely.prepare(buffered)
+    cells[extent.slices] = shapely.intersects_xy(buffered, rows, columns)
+    return cells

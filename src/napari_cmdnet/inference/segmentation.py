@@ -1,17 +1,16 @@
-"""What `segment` returns."""
+"""The results that `segment` returns: of one plane, of a stack, and of a slide's scenes."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import Computed, Planes, Pyramid
+from napari_cmdnet.core.arrays import Computed, LazyArray, Pixels, Planes, Pyramid, Sliceable
 from napari_cmdnet.core.errors import InputError, StorageError, reporting_memory
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.core.progress import Monitor
@@ -27,74 +26,103 @@ from napari_cmdnet.labels.zarr_store import ZarrResult, open_finished
 PLANE_ENDING = "_plane{}"
 """Follows the stem of a result on disk that holds one of several planes, counted from 0."""
 
+ResultLabels = NDArray[np.uint32] | LazyArray
+"""A result's labels: a NumPy array if it is in memory, and a lazy one if it is on disk."""
+ResultMap = NDArray[np.float32] | LazyArray
+"""A result's probabilities or rates, likewise."""
+
+_Scalar = TypeVar("_Scalar", bound=np.generic)
+
 
 class Segmentation:
-    """The objects of one plane.
+    """The objects of one plane, with the network's maps.
 
     `labels` and the maps have the image's height and width. They are NumPy arrays for a result in
-    memory; for one on disk they are lazy, and give a NumPy array for any slice. `arrays` holds the
-    same on the model's grid.
+    memory; for one on disk they are lazy, and give a NumPy array for any slice.
+
+    Attributes:
+        grid: The pixels on which the model worked.
+        arrays: The labels and maps on that grid.
+        count: The number of objects.
+        job: What was run, or None for a result that `open_result` opened.
     """
 
     def __init__(self, grid: Grid, arrays: ResultArrays, count: int, job: Job | None) -> None:
-        self.grid, self.arrays, self.count, self.job = grid, arrays, count, job
+        self.grid = grid
+        self.arrays = arrays
+        self.count = count
+        self.job = job
         self._replaced = threading.Event()
 
     @property
     def path(self) -> Path | None:
+        """The result's OME-Zarr folder, or None if it is in memory."""
         return self.arrays.path if isinstance(self.arrays, ZarrResult) else None
 
     @property
     def provenance(self) -> Provenance:
+        """The record of the image, model and settings that made this result."""
         if isinstance(self.arrays, ZarrResult):
             return self.arrays.provenance
         assert self.job is not None
         return self.job.provenance
 
     @cached_property
-    def labels(self) -> Any:
-        """uint32; 0 is background."""
-        labels, grid, replaced = self.arrays.labels[0], self.grid, self._replaced
+    def labels(self) -> ResultLabels:
+        """Each pixel's object, as uint32; 0 is background."""
+        # Not through `self`, or a lazy array and its result would keep each other alive.
+        grid_labels = self.arrays.labels[0]
+        grid = self.grid
+        replaced = self._replaced
 
         def read(box: Box) -> NDArray[np.uint32]:
             if replaced.is_set():
                 raise StorageError(
                     "relabel() has replaced these labels on disk. Use the result that it returned."
                 )
-            return enlarge_labels(labels, grid, box)
+            return enlarge_labels(grid_labels, grid, box)
 
         return self._at_image_size(np.uint32, read)
 
     @cached_property
-    def probability(self) -> Any:
-        """float32: how likely each pixel is to be in an object."""
-        return self._map(self.arrays.object, 1, 1 / CERTAIN)
+    def probability(self) -> ResultMap:
+        """How likely each pixel is to be in an object, as float32."""
+        return self._enlarged_map(self.arrays.object, stride=1, scale=1 / CERTAIN)
 
     @cached_property
-    def contour_probability(self) -> Any:
-        return self._map(self.arrays.contour, 1, 1 / CERTAIN)
+    def contour_probability(self) -> ResultMap:
+        """How likely each pixel is to be on an object's outline, as float32."""
+        return self._enlarged_map(self.arrays.contour, stride=1, scale=1 / CERTAIN)
 
     @cached_property
-    def rate_field(self) -> Any:
-        """float32: the spacing of the ASC taps in image pixels, or None if the model has none."""
-        rate, stride = self.arrays.rate, self.arrays.rate_stride
-        return self._map(rate, stride, 1) if rate and stride else None
+    def rate_field(self) -> ResultMap | None:
+        """The spacing of the ASC taps in image pixels, as float32; None if the model has none."""
+        if not (self.arrays.rate and self.arrays.rate_stride):
+            return None
+        return self._enlarged_map(self.arrays.rate, stride=self.arrays.rate_stride, scale=1)
 
-    def relabel(self, monitor: Monitor | None = None, **labelling: Any) -> "Segmentation":
-        """Objects under other thresholds or areas, without running the network again.
+    def relabel(self, monitor: Monitor | None = None, **labelling: float | bool) -> "Segmentation":
+        """Return the objects under other thresholds or areas, without running the network again.
 
         On disk, they take the place of this result's labels.
+
+        Args:
+            monitor: For progress and cancelling.
+            labelling: Changes to this result's thresholds and areas, such as `min_area=500`.
         """
         before = self.job.labelling if self.job else self.provenance.labelling
-        after, monitor = before.changed(**labelling), monitor or Monitor()
+        after = before.changed(**labelling)
+        monitor = monitor or Monitor()
         if self.job:
-            from napari_cmdnet.inference.segment import relabel
+            from napari_cmdnet.inference import pipeline  # it imports torch
 
-            result = relabel(replace(self.job, labelling=after), self.arrays, monitor)
+            job = replace(self.job, labelling=after)
+            arrays, count = pipeline.relabel(job, self.arrays, monitor)
+            result = Segmentation(job.grid, arrays, count, job)
         else:
             assert isinstance(self.arrays, ZarrResult)
-            arrays = relabel_stored(self.arrays, after, monitor)
-            result = Segmentation(self.grid, arrays, arrays.count or 0, None)
+            stored = relabel_stored(self.arrays, after, monitor)
+            result = Segmentation(self.grid, stored, stored.count or 0, job=None)
         if self.path and after != before:
             self._replaced.set()
         return result
@@ -106,13 +134,16 @@ class Segmentation:
         bounds = self.job.source.bounds if self.job else recorded_bounds(made_by)
         return LabelSet(labels, self.grid.image_shape, made_by.pixel_size, made_by, bounds=bounds)
 
-    def _map(self, pyramid: Pyramid, stride: int, scale: float) -> Any:
+    def _enlarged_map(self, pyramid: Pyramid, stride: int, scale: float) -> ResultMap:
         grid = self.grid
         return self._at_image_size(
             np.float32, lambda box: enlarge_map(pyramid[0], grid, box, stride, scale)
         )
 
-    def _at_image_size(self, dtype: DTypeLike, read: Callable[[Box], NDArray[Any]]) -> Any:
+    def _at_image_size(
+        self, dtype: type[_Scalar], read: Callable[[Box], NDArray[_Scalar]]
+    ) -> NDArray[_Scalar] | LazyArray:
+        """Read the whole image now or, for a result on disk, wherever it is sliced later."""
         shape = self.grid.image_shape
         if self.path:
             return Computed(shape, dtype, read)
@@ -125,10 +156,19 @@ class Segmentation:
 
 
 class StackSegmentation:
-    """A `Segmentation` for each plane. No two planes share a label. On disk, arrays are lazy."""
+    """The objects of a stack, each of whose planes was segmented on its own.
+
+    The arrays are those of `Segmentation`, with the stack's axes in front. On disk they are lazy.
+
+    Attributes:
+        planes: Each plane's `Segmentation`, in raster order.
+        stack_shape: The lengths of the stack's axes.
+        count: The number of objects in all planes.
+    """
 
     def __init__(self, planes: list[Segmentation], stack_shape: tuple[int, ...]) -> None:
-        self.planes, self.stack_shape = planes, stack_shape
+        self.planes = planes
+        self.stack_shape = stack_shape
         self.count = sum(plane.count for plane in planes)
 
     @property
@@ -138,31 +178,35 @@ class StackSegmentation:
         return first.parent if first else None
 
     @cached_property
-    def labels(self) -> Any:
-        def after(first: int, labels: Any) -> Computed:
-            def read(box: Box) -> NDArray[np.uint32]:
-                own = labels[box.slices]
-                return np.add(own, np.uint32(first), out=np.zeros_like(own), where=own > 0)
-
-            return Computed(labels.shape, np.uint32, read)
-
-        firsts = accumulate((plane.count for plane in self.planes), initial=0)
-        return self.stacked([after(n, p.labels) for p, n in zip(self.planes, firsts, strict=False)])
+    def labels(self) -> ResultLabels:
+        """Each pixel's object, as uint32. No two planes share a label."""
+        planes = []
+        offset = 0
+        for plane in self.planes:
+            planes.append(_offset_labels(plane.labels, offset))
+            offset += plane.count
+        return self.stacked(planes)
 
     @cached_property
-    def probability(self) -> Any:
+    def probability(self) -> ResultMap:
+        """How likely each pixel is to be in an object, as float32."""
         return self.stacked([plane.probability for plane in self.planes])
 
     @cached_property
-    def contour_probability(self) -> Any:
+    def contour_probability(self) -> ResultMap:
+        """How likely each pixel is to be on an object's outline, as float32."""
         return self.stacked([plane.contour_probability for plane in self.planes])
 
     @cached_property
-    def rate_field(self) -> Any:
-        fields = [plane.rate_field for plane in self.planes]
-        return None if fields[0] is None else self.stacked(fields)
+    def rate_field(self) -> ResultMap | None:
+        """The spacing of the ASC taps in image pixels, as float32; None if the model has none."""
+        fields = [plane.rate_field for plane in self.planes if plane.rate_field is not None]
+        return self.stacked(fields) if fields else None
 
-    def relabel(self, monitor: Monitor | None = None, **labelling: Any) -> "StackSegmentation":
+    def relabel(
+        self, monitor: Monitor | None = None, **labelling: float | bool
+    ) -> "StackSegmentation":
+        """Return every plane's objects under other thresholds; see `Segmentation.relabel`."""
         planes = [plane.relabel(monitor, **labelling) for plane in self.planes]
         return StackSegmentation(planes, self.stack_shape)
 
@@ -172,19 +216,39 @@ class StackSegmentation:
             raise InputError("This result has several planes on disk. Export each of its `planes`.")
         return replace(self.planes[0].label_set(), labels=self.labels)
 
-    def stacked(self, planes: list[Any]) -> Any:
+    def stacked(self, planes: Sequence[Sliceable]) -> Pixels | LazyArray:
+        """Join one array for each plane into a stack, which is lazy if the result is on disk."""
         stack = Planes(planes, self.stack_shape)
+        if self.path:
+            return stack
         with reporting_memory():
-            return stack if self.planes[0].path else np.asarray(stack)
+            return np.asarray(stack)
+
+
+def _offset_labels(labels: ResultLabels, offset: int) -> Computed:
+    """Return a lazy plane in which every label but 0 is higher by `offset`."""
+
+    def read(box: Box) -> NDArray[np.uint32]:
+        values = labels[box.slices]
+        return np.add(values, np.uint32(offset), out=np.zeros_like(values), where=values > 0)
+
+    height, width = labels.shape
+    return Computed((height, width), np.uint32, read)
 
 
 Result = Segmentation | StackSegmentation
+"""The result of one image, or of one scene of a slide."""
 
 
 class SceneSegmentations:
-    """The result of each scene of a slide, in `scenes`, and their total `count`."""
+    """The objects of a slide that has several scenes.
 
-    def __init__(self, scenes: list[Segmentation | StackSegmentation]) -> None:
+    Attributes:
+        scenes: Each scene's result.
+        count: The number of objects in all scenes.
+    """
+
+    def __init__(self, scenes: list[Result]) -> None:
         self.scenes = scenes
         self.count = sum(scene.count for scene in scenes)
 
@@ -198,21 +262,24 @@ class SceneSegmentations:
 
     @property
     def labels(self) -> NoReturn:
+        """An error that says to take the labels of one of the `scenes`."""
         raise InputError(
             f"The slide has {len(self.scenes)} scenes, each with its own labels. Use "
             "result.scenes[0].labels and so on, or segment one scene with scene=."
         )
 
-    def relabel(self, monitor: Monitor | None = None, **labelling: Any) -> "SceneSegmentations":
+    def relabel(
+        self, monitor: Monitor | None = None, **labelling: float | bool
+    ) -> "SceneSegmentations":
+        """Return every scene's objects under other thresholds; see `Segmentation.relabel`."""
         return SceneSegmentations([scene.relabel(monitor, **labelling) for scene in self.scenes])
 
     def __repr__(self) -> str:
-        return (
-            f"<SceneSegmentations: {counted(self.count, 'objects')} in {len(self.scenes)} scenes>"
-        )
+        objects = counted(self.count, "objects")
+        return f"<SceneSegmentations: {objects} in {len(self.scenes)} scenes>"
 
 
 def open_result(path: str | Path) -> Segmentation:
-    """Open an OME-Zarr result lazily."""
+    """Open a finished OME-Zarr result. Its arrays are read only where they are sliced."""
     arrays = open_finished(Path(path).expanduser())
-    return Segmentation(arrays.provenance.grid, arrays, arrays.count or 0, None)
+    return Segmentation(arrays.provenance.grid, arrays, arrays.count or 0, job=None)

@@ -17,94 +17,117 @@ from napari_cmdnet.models.card import Labelling
 
 @dataclass(frozen=True)
 class Foreground:
+    """Pixels above the object threshold, with their probabilities."""
+
     runs: Runs
     """In raster order; no two of one row touch."""
     object: NDArray[np.uint8]
+    """The object probability of each pixel, packed run after run."""
     contour: NDArray[np.uint8]
-    """Packed probabilities."""
+    """The contour probability, likewise."""
 
     @classmethod
     def empty(cls) -> Self:
+        """Return a foreground without any pixel."""
         return cls(np.empty((0, 3), np.int32), np.empty(0, np.uint8), np.empty(0, np.uint8))
 
     @classmethod
-    def of(cls, box: Box, maps: Maps, labelling: Labelling) -> Self:
-        runs = rle.of_mask(maps.object > _byte(labelling.object_threshold), box.top, box.left)
-        where = rle.positions(runs, box), rle.lengths(runs)
-        return cls(runs, *(rle.take(plane.ravel(), *where) for plane in maps[:2]))
+    def from_maps(cls, box: Box, maps: Maps, labelling: Labelling) -> Self:
+        """Threshold the maps of the tile `box`."""
+        mask = maps.object > _to_byte(labelling.object_threshold)
+        runs = rle.of_mask(mask, box.top, box.left)
+        begins = rle.positions(runs, box)
+        counts = rle.lengths(runs)
+        return cls(
+            runs=runs,
+            object=rle.take(maps.object.ravel(), begins, counts),
+            contour=rle.take(maps.contour.ravel(), begins, counts),
+        )
 
-    def core(self, labelling: Labelling) -> NDArray[np.bool_]:
-        """Packed: whether a pixel is sure enough to seed an object."""
-        is_object = self.object > _byte(labelling.core_threshold)
-        return is_object & (self.contour <= _byte(labelling.contour_threshold))
+    def is_core(self, labelling: Labelling) -> NDArray[np.bool_]:
+        """Return whether each pixel is sure enough to seed an object, packed."""
+        is_object = self.object > _to_byte(labelling.core_threshold)
+        return is_object & (self.contour <= _to_byte(labelling.contour_threshold))
 
     def select(self, which: NDArray[np.bool_] | NDArray[np.intp]) -> "Foreground":
-        """Some of the runs, by mask or by index."""
+        """Return some of the runs with their values, chosen by a mask or by indices."""
         runs = self.runs[which]
-        where = rle.offsets(self.runs)[:-1][which], rle.lengths(runs)
-        return Foreground(runs, rle.take(self.object, *where), rle.take(self.contour, *where))
+        begins = rle.offsets(self.runs)[:-1][which]
+        counts = rle.lengths(runs)
+        return Foreground(
+            runs=runs,
+            object=rle.take(self.object, begins, counts),
+            contour=rle.take(self.contour, begins, counts),
+        )
 
     def union(self, other: "Foreground") -> "Foreground":
-        """Of two that share no pixel."""
-        if not len(self.runs) or not len(other.runs):
-            return self if len(self.runs) else other
-        both = Foreground(
-            np.concatenate((self.runs, other.runs)),
-            np.concatenate((self.object, other.object)),
-            np.concatenate((self.contour, other.contour)),
+        """Return the pixels of two foregrounds that have none in common."""
+        if not len(self.runs):
+            return other
+        if not len(other.runs):
+            return self
+        merged = Foreground(
+            runs=np.concatenate((self.runs, other.runs)),
+            object=np.concatenate((self.object, other.object)),
+            contour=np.concatenate((self.contour, other.contour)),
         )
-        order = both.runs[:, ROW].astype(np.int64) << 32 | both.runs[:, START]
-        both = both.select(np.argsort(order, kind="stable"))
-        runs, _ = rle.joined(both.runs, rle.touch_next(both.runs))
-        return Foreground(runs, both.object, both.contour)
+        raster_keys = merged.runs[:, ROW].astype(np.int64) << 32 | merged.runs[:, START]
+        merged = merged.select(np.argsort(raster_keys, kind="stable"))
+        runs, _ = rle.joined(merged.runs, rle.touch_next(merged.runs))
+        return Foreground(runs, merged.object, merged.contour)
 
 
-def _byte(probability: float) -> int:
-    """The greatest stored value that is not above `probability`."""
+def _to_byte(probability: float) -> int:
+    """Return the greatest stored value that is not above `probability`."""
     return int(probability * CERTAIN + 1e-6)
 
 
 class Stitcher:
-    """Tiles may come in any order and any shape, as long as they do not overlap."""
+    """A buffer that joins the foreground of tiles into whole connected components.
+
+    Tiles may come in any order and any shape, as long as they do not overlap.
+
+    Attributes:
+        unfinished: The components that border a cell whose tile may still come.
+    """
 
     def __init__(self, area: Area) -> None:
         self._area = area
         self._pending = area.allowed.copy()
-        self._open = Foreground.empty()
+        self.unfinished = Foreground.empty()
 
     def add(self, box: Box, foreground: Foreground) -> Foreground:
-        """Take one tile's foreground, and give the components that are now whole."""
+        """Take one tile's foreground, and return the components that are now whole."""
         self._pending[box.coarser(CELL).slices] = False
-        known = self._open.union(foreground)
-        waits = _whole_components(known.runs, _bordering(known.runs, self._pending, None))
-        if not waits.any():
-            self._open = Foreground.empty()
+        known = self.unfinished.union(foreground)
+        at_border = _borders_pending(known.runs, self._pending, None)
+        must_wait = _spread_over_components(known.runs, at_border)
+        if not must_wait.any():
+            self.unfinished = Foreground.empty()
             return known
-        self._open = known.select(waits)
-        return known.select(~waits)
+        self.unfinished = known.select(must_wait)
+        return known.select(~must_wait)
 
-    def awaited(self) -> Cells:
-        """The cells into which the components that matter may continue."""
-        runs = self._open.runs
+    def awaited_cells(self) -> Cells:
+        """Return the cells into which unfinished components that touch the area may continue."""
+        runs = self.unfinished.runs
         if self._area.touches:
-            runs = runs[_whole_components(runs, self._area.touches(runs))]
+            runs = runs[_spread_over_components(runs, self._area.touches(runs))]
         cells = np.zeros_like(self._pending)
-        _bordering(runs, self._pending, cells)
+        _borders_pending(runs, self._pending, cells)
         return cells
 
-    def rest(self) -> Foreground:
-        return self._open
 
-
-def _whole_components(runs: Runs, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    names, count = rle.components(runs)
-    spread: NDArray[np.bool_] = (np.bincount(names, marked, count) > 0)[names]
+def _spread_over_components(runs: Runs, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Mark every run of each connected component that has a marked run."""
+    labels, count = rle.components(runs)
+    spread: NDArray[np.bool_] = (np.bincount(labels, marked, count) > 0)[labels]
     return spread
 
 
 @njit(nogil=True, cache=True)
-def _bordering(runs: Runs, pending: Cells, reached: Cells | None) -> NDArray[np.bool_]:
-    """Which runs lie next to a pending cell. Those cells are marked in `reached`."""
+def _borders_pending(runs: Runs, pending: Cells, reached: Cells | None) -> NDArray[np.bool_]:
+    """Return which runs lie next to a pending cell, and mark those cells in `reached`."""
     borders = np.zeros(len(runs), np.bool_)
     rows, columns = pending.shape
     for run in range(len(runs)):

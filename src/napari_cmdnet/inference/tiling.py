@@ -1,10 +1,12 @@
-"""Choose the tiles to compute, leaving out the bare glass of a slide.
+"""Choose the area of the grid to segment, and cut it into tiles.
 
-Glass is told by being flat, not by being bright: the palest tissue still has texture.
+Both are done in *cells*: squares of `CELL` grid pixels, counted from the image's origin. Tiles lie
+on cells because shifting an image by a few pixels changes the network's answer.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,23 +15,31 @@ from napari_cmdnet.core import rle
 from napari_cmdnet.core.arrays import CHUNK
 from napari_cmdnet.core.geometry import Box, Shape, round_up
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.core.rle import Runs
+from napari_cmdnet.core.rle import ROW, START, STOP, Runs
 from napari_cmdnet.images.bit_depth import read_brightfield
 from napari_cmdnet.images.resampling import resample, triangle_taps
 from napari_cmdnet.inference.job import Job
 
 CELL = 32
+"""The side of a cell, in grid pixels."""
 Cells = NDArray[np.bool_]
+"""A mask with one value for each cell of a grid."""
+
 # What one more call of the network costs, in cells.
 _CALL_COST = 48
+_SMALL_TILE_SIZE = 1024
 
 _SAMPLES_PER_CELL = 4
 # Of 255. Averaged over a sample's area, a scanner's noise and JPEG's steps stay below it.
 _FLAT_RANGE = 3.5
-_MARGIN_CELLS = 2
+_TISSUE_MARGIN_CELLS = 2
 # Glass that tissue encloses is segmented too, up to this area: it may be a lumen.
 _LARGEST_LUMEN_CELLS = 64 * 64
-_SOURCE_PIXELS_AT_ONCE = 8192
+# The side of a block that is searched for tissue at once, in the image's pixels and in cells.
+_MAX_BLOCK_PIXELS = 8192
+_MAX_BLOCK_CELLS = 256
+
+_Length = TypeVar("_Length", int, NDArray[np.intp])
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,7 @@ class Area:
     """The part of a grid to segment."""
 
     wanted: Cells
+    """The cells that are segmented in any case."""
     allowed: Cells
     """Where an object that leaves the wanted cells is followed. It includes them."""
     touches: Callable[[Runs], NDArray[np.bool_]] | None = None
@@ -44,18 +55,21 @@ class Area:
 
     @classmethod
     def whole(cls, shape: Shape) -> "Area":
-        cells = cells_of([Box.of(shape)], shape)
-        return cls(cells, cells)
+        """Return the area that covers a grid of this shape."""
+        cells = cell_mask([Box.of(shape)], shape)
+        return cls(wanted=cells, allowed=cells)
 
 
-def cells_of(boxes: Iterable[Box], shape: Shape) -> Cells:
+def cell_mask(boxes: Iterable[Box], shape: Shape) -> Cells:
+    """Mark the cells that these boxes touch, on a grid of this shape."""
     cells = np.zeros(Box.of(shape).coarser(CELL).shape, bool)
     for box in boxes:
         cells[box.coarser(CELL).slices] = True
     return cells
 
 
-def dilated(cells: Cells, steps: int) -> Cells:
+def dilate_cells(cells: Cells, steps: int) -> Cells:
+    """Return a mask dilated by a square, `steps` cells in each direction."""
     cells = cells.copy()
     for view in (cells, cells.T):
         for _ in range(steps):
@@ -64,123 +78,175 @@ def dilated(cells: Cells, steps: int) -> Cells:
     return cells
 
 
-def halo_for(tile_size: int, halo: int) -> int:
-    """Small tiles have more seams, so they read further than the model's `halo`."""
-    return halo + 2 * CELL * (tile_size < 1024)
-
-
-def cover(wanted: Cells, forbidden: Cells, tile_size: int, halo: int) -> list[Box]:
-    """Disjoint boxes of at most `tile_size` that hold every wanted cell and no forbidden one."""
-    wanted = wanted & ~forbidden
-    if not wanted.any():
-        return []
-    extent = _bounds(wanted, Box.of(wanted.shape))
-    most = max(tile_size // CELL, 1)
-    if max(extent.shape) <= most:
-        blocks: Iterable[Box] = [extent]
-    else:
-        blocks = extent.tiles(*(_even_step(side, most) for side in wanted.shape))
-    boxes = (
-        box
-        for block in blocks
-        for box in _cheapest(wanted, forbidden, block & extent, 2 * halo // CELL)
-    )
-    return [box.finer(CELL) for box in boxes]
-
-
-def _even_step(side: int, most: int) -> int:
-    """The step that cuts `side` into the fewest, most equal parts; whole chunks where it can."""
-    chunk = CHUNK[0] // CELL
-    step = -(-side // -(-side // most))
-    return step if most % chunk or side < 4 * most else round_up(step, chunk)
-
-
-def _bounds(wanted: Cells, box: Box) -> Box:
-    part = wanted[box.slices]
-    rows, columns = np.flatnonzero(part.any(1)), np.flatnonzero(part.any(0))
-    bounds = Box(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
-    return bounds.moved(box.top, box.left)
-
-
-def _cheapest(wanted: Cells, forbidden: Cells, box: Box, margin: int) -> Iterator[Box]:
-    """Cut `box` in two, again and again, while it must be or while that saves the network work."""
-    if not wanted[box.slices].any():
-        return
-    box = _bounds(wanted, box)
-    part, barred = wanted[box.slices], forbidden[box.slices]
-    best, halves = np.inf if barred.any() else _cost(*box.shape, margin), None
-    for across, (cells, bars) in enumerate(((part, barred), (part.T, barred.T))):
-        if len(cells) > 1 and not cells.all():
-            costs = _leading_costs(cells, margin) + _leading_costs(cells[::-1], margin)[::-1]
-            if barred.any():
-                costs = np.where((bars[1:] != bars[:-1]).any(1), costs, np.inf)
-            if costs.min() < best:
-                best, cut = costs.min(), box[across] + int(costs.argmin()) + 1
-                near, far = (("bottom", "top"), ("right", "left"))[across]
-                halves = box._replace(**{near: cut}), box._replace(**{far: cut})
-    if halves is None:
-        yield box
-    else:
-        for half in halves:
-            yield from _cheapest(wanted, forbidden, half, margin)
-
-
-def _cost(height: NDArray[np.intp] | int, width: NDArray[np.intp] | int, margin: int) -> float:
-    return (height + margin) * (width + margin) + _CALL_COST  # type: ignore[return-value]
-
-
-def _leading_costs(cells: Cells, margin: int) -> NDArray[np.float64]:
-    """The cost of the bounds of the first row, the first two, and so on up to all but the last."""
-    used, width = cells.any(1), cells.shape[1]
-    bottom = np.maximum.accumulate(np.where(used, np.arange(1, len(cells) + 1), 0))
-    left = np.minimum.accumulate(np.where(used, cells.argmax(1), width))
-    right = np.maximum.accumulate(np.where(used, width - cells[:, ::-1].argmax(1), 0))
-    return np.asarray(_cost(bottom, right - left, margin), float)[:-1]
-
-
 def tissue_area(job: Job, monitor: Monitor) -> Area:
-    """Objects are still followed into glass, so what is skipped cannot cut one."""
+    """Return the area that leaves out the bare glass of a brightfield image.
+
+    Glass is told by being flat, not by being bright: the palest tissue still has texture. Objects
+    are still followed into glass, so what is skipped cannot cut one.
+    """
     whole = Area.whole(job.grid.shape)
     if not job.is_brightfield:
         return whole
-    textured = _textured(job, monitor)
-    return Area(_with_lumens(dilated(textured, _MARGIN_CELLS)), whole.allowed)
+    tissue = dilate_cells(_textured_cells(job, monitor), _TISSUE_MARGIN_CELLS)
+    return Area(wanted=_fill_lumens(tissue), allowed=whole.allowed)
 
 
-def _textured(job: Job, monitor: Monitor) -> Cells:
-    source, cells = job.source, Box.of(job.grid.shape).coarser(CELL)
-    sample = CELL // _SAMPLES_PER_CELL
-    shape = Box.of(job.grid.shape).coarser(sample).shape
-    level = source.level_for(shape)
-    steps = [n * sample / side for n, side in zip(level.shape, job.grid.shape, strict=True)]
-    block = max(min(int(_SOURCE_PIXELS_AT_ONCE / max(steps) / _SAMPLES_PER_CELL), 256), 1)
-    textured = np.zeros(cells.shape, bool)
-    for tile in cells.tiles(block, block):
-        monitor.check()
-        box = tile & cells
-        rows, columns = (
-            triangle_taps(np.arange(span.start, span.stop).clip(max=last - 1), step, length)
-            for span, last, step, length in zip(
-                box.finer(_SAMPLES_PER_CELL).slices, shape, steps, level.shape, strict=True
-            )
-        )
-        pixels = resample(
+def _textured_cells(job: Job, monitor: Monitor) -> Cells:
+    """Mark the cells that are not of one colour, judged by a few samples of a coarse level."""
+    source = job.source
+    all_cells = Box.of(job.grid.shape).coarser(CELL)
+    sample_side = CELL // _SAMPLES_PER_CELL
+    sample_shape = Box.of(job.grid.shape).coarser(sample_side).shape
+    level = source.level_for(sample_shape)
+    # The level's pixels per sample, along each axis.
+    steps = [level.shape[axis] * sample_side / job.grid.shape[axis] for axis in (0, 1)]
+
+    def read_samples(cells: Box) -> NDArray[np.float32]:
+        taps = []
+        for axis, span in enumerate(cells.finer(_SAMPLES_PER_CELL).slices):
+            positions = np.arange(span.start, span.stop).clip(max=sample_shape[axis] - 1)
+            taps.append(triangle_taps(positions, steps[axis], level.shape[axis]))
+        rows, columns = taps
+        return resample(
             lambda part: read_brightfield(source, level, part), rows, columns, (1,) * 3, (0,) * 3
         )
-        low = high = pixels[::_SAMPLES_PER_CELL, ::_SAMPLES_PER_CELL]
-        for y, x in np.ndindex(_SAMPLES_PER_CELL, _SAMPLES_PER_CELL):
-            values = pixels[y::_SAMPLES_PER_CELL, x::_SAMPLES_PER_CELL]
-            low, high = np.minimum(low, values), np.maximum(high, values)
-        textured[box.slices] = ((high - low) > _FLAT_RANGE).any(2)
+
+    block_side = int(_MAX_BLOCK_PIXELS / max(steps) / _SAMPLES_PER_CELL)
+    block_side = max(min(block_side, _MAX_BLOCK_CELLS), 1)
+    textured = np.zeros(all_cells.shape, bool)
+    for block in all_cells.tiles(block_side, block_side):
+        monitor.check()
+        cells = block & all_cells
+        textured[cells.slices] = (_range_per_cell(read_samples(cells)) > _FLAT_RANGE).any(2)
     return textured
 
 
-def _with_lumens(tissue: Cells) -> Cells:
+def _range_per_cell(samples: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Return the highest less the lowest sample of each cell, for each channel."""
+    low = high = samples[::_SAMPLES_PER_CELL, ::_SAMPLES_PER_CELL]
+    for y, x in np.ndindex(_SAMPLES_PER_CELL, _SAMPLES_PER_CELL):
+        values = samples[y::_SAMPLES_PER_CELL, x::_SAMPLES_PER_CELL]
+        low = np.minimum(low, values)
+        high = np.maximum(high, values)
+    return high - low
+
+
+def _fill_lumens(tissue: Cells) -> Cells:
+    """Add the holes in the tissue that are small enough to be lumens."""
     glass = rle.of_mask(~tissue)
-    names, count = rle.components(glass)
+    labels, count = rle.components(glass)
     height, width = tissue.shape
-    at_edge = (glass[:, :2] == 0).any(1) | (glass[:, 0] == height - 1) | (glass[:, 2] == width)
-    is_lumen = (np.bincount(names, rle.lengths(glass), count) <= _LARGEST_LUMEN_CELLS) & (
-        np.bincount(names, at_edge, count) == 0
-    )
-    return tissue | rle.to_mask(glass[is_lumen[names]], Box.of(tissue.shape))
+    at_edge = (glass[:, ROW] == 0) | (glass[:, ROW] == height - 1)
+    at_edge |= (glass[:, START] == 0) | (glass[:, STOP] == width)
+    is_enclosed = np.bincount(labels, at_edge, count) == 0
+    is_small = np.bincount(labels, rle.lengths(glass), count) <= _LARGEST_LUMEN_CELLS
+    lumens = glass[(is_enclosed & is_small)[labels]]
+    return tissue | rle.to_mask(lumens, Box.of(tissue.shape))
+
+
+def halo_for(tile_size: int, halo: int) -> int:
+    """Return how many grid pixels around a tile the network reads.
+
+    Small tiles have more seams, so they read further than the model's `halo`.
+    """
+    return halo + 2 * CELL if tile_size < _SMALL_TILE_SIZE else halo
+
+
+def plan_tiles(wanted: Cells, forbidden: Cells, tile_size: int, halo: int) -> list[Box]:
+    """Return disjoint tiles that hold every wanted cell and no forbidden one.
+
+    Args:
+        wanted: The cells to cover, unless they are forbidden.
+        forbidden: The cells to stay out of.
+        tile_size: The longest side of a tile, in grid pixels.
+        halo: How many grid pixels are read around each tile, which is what a cut costs.
+
+    Returns:
+        Boxes of whole cells, in grid pixels. The last ones may pass the grid's edge.
+    """
+    wanted = wanted & ~forbidden
+    if not wanted.any():
+        return []
+    extent = _bbox(wanted, Box.of(wanted.shape))
+    max_side = max(tile_size // CELL, 1)
+    if max(extent.shape) <= max_side:
+        blocks: Iterable[Box] = [extent]
+    else:
+        blocks = extent.tiles(*(_even_step(side, max_side) for side in wanted.shape))
+    margin = 2 * halo // CELL
+    return [
+        tile.finer(CELL)
+        for block in blocks
+        for tile in _cheapest_tiles(wanted, forbidden, block & extent, margin)
+    ]
+
+
+def _even_step(side: int, max_step: int) -> int:
+    """Return the step that cuts `side` into the fewest, most equal parts; in chunks if it can."""
+    chunk_cells = CHUNK[0] // CELL
+    part_count = -(-side // max_step)
+    step = -(-side // part_count)
+    if max_step % chunk_cells or side < 4 * max_step:
+        return step
+    return round_up(step, chunk_cells)
+
+
+def _bbox(cells: Cells, box: Box) -> Box:
+    """Return the bounding box of the marked cells in `box`, of which there must be one."""
+    part = cells[box.slices]
+    rows = np.flatnonzero(part.any(1))
+    columns = np.flatnonzero(part.any(0))
+    local = Box(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
+    return local.moved(box.top, box.left)
+
+
+def _cheapest_tiles(wanted: Cells, forbidden: Cells, box: Box, margin: int) -> Iterator[Box]:
+    """Cut `box` in two, again and again, while it must be or while that saves the network work."""
+    if not wanted[box.slices].any():
+        return
+    box = _bbox(wanted, box)
+    wanted_here = wanted[box.slices]
+    forbidden_here = forbidden[box.slices]
+    uncut_cost = np.inf if forbidden_here.any() else _cost(box.shape[0], box.shape[1], margin)
+    row_cost, rows_above = _best_cut(wanted_here, forbidden_here, margin)
+    column_cost, columns_left = _best_cut(wanted_here.T, forbidden_here.T, margin)
+    if uncut_cost <= min(row_cost, column_cost):
+        yield box
+        return
+    if row_cost <= column_cost:
+        cut = box.top + rows_above
+        halves = box._replace(bottom=cut), box._replace(top=cut)
+    else:
+        cut = box.left + columns_left
+        halves = box._replace(right=cut), box._replace(left=cut)
+    for half in halves:
+        yield from _cheapest_tiles(wanted, forbidden, half, margin)
+
+
+def _best_cut(wanted: Cells, forbidden: Cells, margin: int) -> tuple[float, int]:
+    """Return the cost of the cheapest cut between two rows, and the number of rows above it.
+
+    The cost is infinite if no such cut can help.
+    """
+    if len(wanted) == 1 or wanted.all():
+        return np.inf, 0
+    costs = _leading_costs(wanted, margin) + _leading_costs(wanted[::-1], margin)[::-1]
+    if forbidden.any():
+        is_along_forbidden = (forbidden[1:] != forbidden[:-1]).any(1)
+        costs = np.where(is_along_forbidden, costs, np.inf)
+    return costs.min(), int(costs.argmin()) + 1
+
+
+def _leading_costs(cells: Cells, margin: int) -> NDArray[np.float64]:
+    """Return the cost of a tile around the first row, the first two, and so on to all but one."""
+    height, width = cells.shape
+    is_used = cells.any(1)
+    bottom = np.maximum.accumulate(np.where(is_used, np.arange(1, height + 1), 0))
+    left = np.minimum.accumulate(np.where(is_used, cells.argmax(1), width))
+    right = np.maximum.accumulate(np.where(is_used, width - cells[:, ::-1].argmax(1), 0))
+    return np.asarray(_cost(bottom, right - left, margin), float)[:-1]
+
+
+def _cost(height: _Length, width: _Length, margin: int) -> _Length:
+    """Return the network's work for a tile, in cells. `margin` is the halo of both sides."""
+    return (height + margin) * (width + margin) + _CALL_COST
