@@ -1,3 +1,5 @@
+"""The scores equal worked examples and their plain definitions."""
+
 import dask.array
 import numpy as np
 import pytest
@@ -36,11 +38,8 @@ def test_hausdorff_is_between_filled_objects():
     ring = boxes(np.s_[:31, :31])
     disk = ring.copy()
     ring[5:26, 5:26] = 0
-    assert (
-        score(ring, disk).hausdorff
-        == directed_hausdorff(np.argwhere(disk), np.argwhere(ring))[0]
-        == 11
-    )
+    expected = directed_hausdorff(np.argwhere(disk), np.argwhere(ring))[0]
+    assert score(ring, disk).hausdorff == expected == 11
 
 
 def test_pieces_of_a_binary_truth_are_separate_objects():
@@ -49,14 +48,16 @@ def test_pieces_of_a_binary_truth_are_separate_objects():
 
 
 def test_empty_sides():
-    some, none = boxes(np.s_[:10, :10]), boxes()
+    some = boxes(np.s_[:10, :10])
+    none = boxes()
     assert (score(none, none).f1, score(none, none).dice, score(none, none).hausdorff) == (1, 1, 0)
     for scores in (score(some, none), score(none, some)):
         assert (scores.f1, scores.dice, scores.hausdorff) == (0, 0, np.hypot(40, 60) / 2)
 
 
 def test_scores_pool_over_images():
-    many, one = boxes(np.s_[:5, :5], np.s_[9:12, :5], np.s_[20:25, :5]), boxes(np.s_[:10, :10])
+    many = boxes(np.s_[:5, :5], np.s_[9:12, :5], np.s_[20:25, :5])
+    one = boxes(np.s_[:10, :10])
     assert (score(many, many) + score(boxes(), one)).f1 == 6 / 7
 
 
@@ -69,10 +70,11 @@ def blotches(rng):
 
 def by_definition(own, other):
     """The area-weighted Dice and Hausdorff distance of one side's objects."""
-    objects = {name: np.argwhere(other == name) for name in np.unique(other[other > 0])}
+    objects = {value: np.argwhere(other == value) for value in np.unique(other[other > 0])}
     total = np.zeros(2)
-    for name in np.unique(own[own > 0]):
-        pixels, shared = np.argwhere(own == name), np.bincount(other[own == name], minlength=2)[1:]
+    for value in np.unique(own[own > 0]):
+        pixels = np.argwhere(own == value)
+        shared = np.bincount(other[own == value], minlength=2)[1:]
         partner = shared.argmax() + 1
         candidates = [objects[partner]] if shared.any() else objects.values()
         far = min(

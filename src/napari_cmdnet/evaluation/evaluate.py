@@ -8,9 +8,13 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import JsonValue
+
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.evaluation.matching import Matching
+from napari_cmdnet.evaluation.matching import Matching, Side
 from napari_cmdnet.evaluation.scores import Scores, scores_of
 from napari_cmdnet.formats.datasets import left_out_beside, scoring_pairs
 from napari_cmdnet.formats.masks import read_label_image
@@ -24,65 +28,88 @@ ERRORS = ("count_error", "median_area_error")
 
 
 class Errors(NamedTuple):
-    """How far one image's figures are from the truth, over all its objects, cut or not."""
+    """How far one image's count and median area are from the truth, cut objects included."""
 
     count_error: int
-    """Found less true."""
+    """The number of predicted objects less that of true ones."""
     median_area: float | None
-    """In pixels; None if there is no object."""
     true_median_area: float | None
+    """In pixels; None if there is no object."""
     median_area_error: float | None
     """As a share of the true median: -1 if nothing is found, None if there is nothing to find."""
 
     @classmethod
     def of(cls, matching: Matching) -> "Errors":
-        sides = matching.predicted.areas.tolist(), matching.truth.areas.tolist()
-        found, true = (float(median(areas)) if areas else None for areas in sides)
-        area_error = None if true is None else (found or 0) / true - 1
-        return cls(len(sides[0]) - len(sides[1]), found, true, area_error)
+        """Compare the two sides of a matching."""
+        predicted_median = _median_area(matching.predicted)
+        true_median = _median_area(matching.truth)
+        area_error = None if true_median is None else (predicted_median or 0) / true_median - 1
+        return cls(
+            count_error=matching.predicted.count - matching.truth.count,
+            median_area=predicted_median,
+            true_median_area=true_median,
+            median_area_error=area_error,
+        )
+
+
+def _median_area(objects: Side) -> float | None:
+    return float(median(objects.areas.tolist())) if objects.count else None
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Object measures are pooled over all images, as in the GlaS challenge."""
+    """A model's scores on a folder of annotated images.
+
+    Object measures are pooled over all images, as in the GlaS challenge.
+    """
 
     images: dict[str, Scores]
+    """Each image's scores, by its file's name."""
     errors: dict[str, Errors] = field(default_factory=dict)
+    """Each image's errors in count and area, likewise."""
     left_out: tuple[str, ...] = ()
     """Sentences that name the images without an annotation, and the reverse."""
 
     @property
     def pooled(self) -> Scores:
+        """The scores of all images' objects together."""
         return sum(self.images.values(), Scores())
 
     @property
     def f1(self) -> float:
+        """Object F1, pooled."""
         return self.pooled.f1
 
     @property
     def dice(self) -> float:
+        """Object Dice, pooled."""
         return self.pooled.dice
 
     @property
     def hausdorff(self) -> float:
+        """The object Hausdorff distance in pixels, pooled."""
         return self.pooled.hausdorff
 
     @property
     def pixel_dice(self) -> float:
+        """The mean over the images of the Dice of object against background."""
         return self.mean("pixel_dice")
 
     def mean(self, measure: str) -> float:
-        """A measure's mean over the images."""
+        """Return the mean over the images of a property of `Scores`, such as "f1"."""
         return fmean(getattr(scores, measure) for scores in self.images.values())
 
     def mean_error(self, name: str, absolute: bool = True) -> float | None:
-        """Of "count_error" or "median_area_error". With its sign, it shows a bias."""
+        """Return the mean "count_error" or "median_area_error", or None if no image has one.
+
+        With `absolute=False` errors keep their sign, so that the mean shows a bias.
+        """
         values = [getattr(errors, name) for errors in self.errors.values()]
         known = [abs(value) if absolute else value for value in values if value is not None]
         return fmean(known) if known else None
 
-    def as_dict(self) -> dict[str, Any]:
-        columns = (*OBJECT_MEASURES, *PIXEL_MEASURES, "predicted", "true")
+    def as_dict(self) -> dict[str, JsonValue]:
+        """Return all figures, for JSON."""
         return {
             **{name: getattr(self.pooled, name) for name in OBJECT_MEASURES},
             **{name: self.mean(name) for name in PIXEL_MEASURES},
@@ -90,44 +117,64 @@ class Evaluation:
             "mean_absolute_error": {name: self.mean_error(name) for name in ERRORS},
             "mean_error": {name: self.mean_error(name, absolute=False) for name in ERRORS},
             "left_out": list(self.left_out),
-            "images": [
-                {
-                    "image": image,
-                    **{name: getattr(scores, name) for name in columns},
-                    **(self.errors[image]._asdict() if image in self.errors else {}),
-                }
-                for image, scores in self.images.items()
-            ],
+            "images": [self._image_as_dict(image) for image in self.images],
         }
+
+    def _image_as_dict(self, image: str) -> dict[str, JsonValue]:
+        figures: dict[str, JsonValue] = {"image": image}
+        for name in (*OBJECT_MEASURES, *PIXEL_MEASURES, "predicted", "true"):
+            figures[name] = getattr(self.images[image], name)
+        if image in self.errors:
+            figures.update(self.errors[image]._asdict())
+        return figures
 
 
 def evaluate(
-    folder: "str | os.PathLike[str]",
-    model: "str | os.PathLike[str] | Model" = DEFAULT_MODEL,
+    folder: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Model = DEFAULT_MODEL,
     pixel_size: float | Sequence[float] | None = None,
     *,
     monitor: Monitor | None = None,
     **settings: Any,
 ) -> Evaluation:
-    """Segment each annotated image of `folder` and score it. `settings` are those of `segment`."""
-    pairs, monitor = scoring_pairs(Path(folder).expanduser()), monitor or Monitor()
-    scoring: dict[str, Future[tuple[Any, Any]]] = {}
+    """Segment each annotated image of a folder, and score it.
+
+    Args:
+        folder: Images with their annotations.
+        model: A bundled model's name, a model file, or what `load_model` returns.
+        pixel_size: Micrometres per pixel, or (y, x). By default, what each file states.
+        monitor: For progress and cancelling.
+        settings: Further arguments of `segment`.
+    """
+    pairs = scoring_pairs(Path(folder).expanduser())
+    monitor = monitor or Monitor()
+    scoring: dict[str, Future[tuple[Scores, Errors]]] = {}
+    # Each image is scored while the next is segmented.
     with ThreadPoolExecutor(1) as scorer:
         for index, (path, annotation) in enumerate(pairs):
-            image, truth = as_image(path, settings.get("axes")), read_label_image(annotation, path)
-            if truth.shape != (*(n for n in image.stack_shape if n > 1), *image.shape):
+            image = as_image(path, settings.get("axes"))
+            truth = read_label_image(annotation, path)
+            stack_shape = [length for length in image.stack_shape if length > 1]
+            if truth.shape != (*stack_shape, *image.shape):
                 raise InputError(
                     f"{annotation} has shape {truth.shape}, but {path.name} has "
                     f"{(*image.stack_shape, *image.shape)}."
                 )
-            part = monitor.part(index / len(pairs), 1 / len(pairs))
-            labels = segment(image, model, pixel_size, monitor=part, **settings).labels
-            wait(list(scoring.values())[-2:-1])  # so that labels do not pile up in memory
-            scoring[path.name] = scorer.submit(_judged, labels[...].reshape(truth.shape), truth)
-    scores, errors = ({name: f.result()[at] for name, f in scoring.items()} for at in (0, 1))
-    return Evaluation(scores, errors, tuple(left_out_beside(pairs)))
+            image_monitor = monitor.part(index / len(pairs), 1 / len(pairs))
+            labels = segment(image, model, pixel_size, monitor=image_monitor, **settings).labels
+            last_but_one = list(scoring.values())[-2:-1]
+            wait(last_but_one)  # so that labels do not pile up in memory
+            predicted = labels[...].reshape(truth.shape)
+            scoring[path.name] = scorer.submit(_score_image, predicted, truth)
+    scores = {}
+    errors = {}
+    for name, future in scoring.items():
+        scores[name], errors[name] = future.result()
+    return Evaluation(scores, errors, left_out=tuple(left_out_beside(pairs)))
 
 
-def _judged(labels: Any, truth: Any) -> tuple[Any, Any]:
-    matching = Matching(labels, truth)
+def _score_image(
+    predicted: NDArray[np.integer], truth: NDArray[np.integer]
+) -> tuple[Scores, Errors]:
+    matching = Matching(predicted, truth)
     return scores_of(matching), Errors.of(matching)

@@ -1,14 +1,15 @@
-"""How the objects of two label images overlap, and where the prediction is wrong."""
+"""Find how the objects of two label images overlap, and where the prediction is wrong."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 from numba import njit
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from napari_cmdnet.core import rle
+from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.core.label_index import label_runs
@@ -16,162 +17,247 @@ from napari_cmdnet.core.rle import ROW, START, STOP, Runs
 from napari_cmdnet.core.tiles import TILE, check_size, read_labels
 
 MAX_RUNS = 100_000_000
+MISTAKE_KINDS = ("false merge", "false split", "miss", "false find")
+# Labels are read in bands of rows, of about this many pixels.
 _BAND_PIXELS = 8 * TILE**2
 
-Numbers = NDArray[np.int64]
-
-
-KINDS = ("false merge", "false split", "miss", "false find")
+Integers = NDArray[np.int64]
+_Value = TypeVar("_Value", bound=np.integer)
 
 
 class Side:
-    """The objects of one label image, numbered from 0 in the order of their `names`."""
+    """The objects of one label image as runs, numbered from 0 in the order of their labels.
 
-    def __init__(self, shape: Shape, runs: Runs, names: NDArray[np.integer]) -> None:
-        self.shape, self.runs = shape, runs
-        """In raster order."""
-        self.owners: Numbers = np.unique(names, return_inverse=True)[1]
-        self.areas: Numbers = np.bincount(self.owners, rle.lengths(runs)).astype(np.int64)
+    Attributes:
+        shape: The image's.
+        runs: The pixels of all objects, in raster order.
+        owners: The number of each run's object.
+        areas: Each object's number of pixels.
+    """
+
+    def __init__(self, shape: Shape, runs: Runs, labels: NDArray[np.integer]) -> None:
+        self.shape = shape
+        self.runs = runs
+        self.owners: Integers = np.unique(labels, return_inverse=True)[1]
+        self.areas: Integers = np.bincount(self.owners, rle.lengths(runs)).astype(np.int64)
+
+    @property
+    def count(self) -> int:
+        """The number of objects."""
+        return len(self.areas)
 
     @cached_property
     def labels(self) -> NDArray[np.int32]:
-        """Each object's number plus 1."""
+        """A label image in which each object has its number plus 1."""
         picture = np.zeros(self.shape, np.int32)
-        self.paint(picture, np.arange(1, len(self.areas) + 1, dtype=np.int32))
+        self.paint(picture, np.arange(1, self.count + 1, dtype=np.int32))
         return picture
 
-    def paint(self, picture: NDArray[Any], values: NDArray[Any]) -> None:
-        """Give each object its value, unless that is 0."""
-        of_runs = values[self.owners]
-        runs = self.runs[of_runs > 0]
-        places = rle.positions(runs, Box.of(self.shape))
-        rle.fill(picture.ravel(), places, rle.lengths(runs), of_runs[of_runs > 0])
+    def paint(self, picture: NDArray[_Value], values: NDArray[_Value]) -> None:
+        """Paint each object into `picture` with its value, unless that is 0."""
+        run_values = values[self.owners]
+        is_painted = run_values > 0
+        runs = self.runs[is_painted]
+        begins = rle.positions(runs, Box.of(self.shape))
+        rle.fill(picture.ravel(), begins, rle.lengths(runs), run_values[is_painted])
 
 
 class Matching:
-    """Separate pieces of one true label are separate objects, since some annotations are binary."""
+    """The overlaps between predicted and true objects.
 
-    def __init__(self, predicted: Any, truth: Any, inside: NDArray[np.bool_] | None = None) -> None:
-        """Only the pixels `inside` count. An object that this cuts in two is still one."""
-        predicted, truth = (a if hasattr(a, "shape") else np.asarray(a) for a in (predicted, truth))
-        shape = tuple(truth.shape)
-        if tuple(predicted.shape) != shape or len(shape) != 2:
-            raise InputError(
-                f"Labels of shape {predicted.shape} cannot be scored against a reference of shape "
-                f"{shape}: both must be one plane of the same size."
-            )
-        check_size(shape)
-        found, true = _read(predicted, "The prediction"), _read(truth, "The reference")
-        sides = []
-        for runs, names in (found, (true[0], _pieces(*true))):
-            if inside is not None:
-                runs, sources, _ = _shared(runs, rle.of_mask(inside))
-                names = names[sources]
-            sides.append(Side(shape, runs, names))
-        self.predicted, self.truth = sides
-        runs, of_found, of_true = _shared(self.predicted.runs, self.truth.runs)
-        count = len(self.truth.areas)
-        codes = self.predicted.owners[of_found] * count + self.truth.owners[of_true]
+    Separate pieces of one true label are separate objects, since some annotations are binary.
+
+    Attributes:
+        predicted: The predicted objects.
+        truth: The true objects.
+        pairs: The numbers of the predicted and of the true object in each overlap.
+        overlaps: The number of pixels in each overlap.
+    """
+
+    def __init__(
+        self,
+        predicted: ArrayLike | Sliceable,
+        truth: ArrayLike | Sliceable,
+        inside: NDArray[np.bool_] | None = None,
+    ) -> None:
+        """Match two planes of labels, either of which may be lazy.
+
+        If a mask `inside` is given, only its pixels count. An object that it cuts is still one.
+        """
+        predicted_plane = _as_sliceable(predicted)
+        true_plane = _as_sliceable(truth)
+        shape = _common_shape(predicted_plane, true_plane)
+        predicted_runs, predicted_labels = _read_runs(predicted_plane, "The prediction")
+        true_runs, true_labels = _read_runs(true_plane, "The reference")
+        true_pieces = _label_pieces(true_runs, true_labels)
+        self.predicted = _objects_inside(shape, predicted_runs, predicted_labels, inside)
+        self.truth = _objects_inside(shape, true_runs, true_pieces, inside)
+
+        runs, in_predicted, in_truth = _intersect(self.predicted.runs, self.truth.runs)
+        true_count = self.truth.count
+        codes = self.predicted.owners[in_predicted] * true_count + self.truth.owners[in_truth]
         codes, pair_of_run = np.unique(codes, return_inverse=True)
-        self.pairs: tuple[Numbers, Numbers] = np.divmod(codes, max(count, 1))
-        """The predicted and the true object of each overlap."""
-        self.overlaps: Numbers = np.bincount(pair_of_run, rle.lengths(runs)).astype(np.int64)
+        self.pairs: tuple[Integers, Integers] = np.divmod(codes, max(true_count, 1))
+        self.overlaps: Integers = np.bincount(pair_of_run, rle.lengths(runs)).astype(np.int64)
 
-    def partners(self, of_truth: bool) -> tuple[Numbers, Numbers]:
-        """Each object's partner and the pixels they share, which are 0 if it has none."""
+    def partners(self, of_truth: bool) -> tuple[Integers, Integers]:
+        """Return each predicted or each true object's partner, and the pixels that they share.
+
+        The partner is the object on the other side that overlaps it most. Without one, both are 0.
+        """
         own, other = self.pairs[::-1] if of_truth else self.pairs
         order = np.lexsort((other, -self.overlaps, own))
         best = order[np.diff(own[order], prepend=-1) > 0]
         side = self.truth if of_truth else self.predicted
-        partner, shared = np.zeros((2, len(side.areas)), np.int64)
-        partner[own[best]], shared[own[best]] = other[best], self.overlaps[best]
-        return partner, shared
+        partners = np.zeros(side.count, np.int64)
+        partners[own[best]] = other[best]
+        overlaps = np.zeros(side.count, np.int64)
+        overlaps[own[best]] = self.overlaps[best]
+        return partners, overlaps
 
     def hits(self) -> NDArray[np.bool_]:
-        """Which predicted objects are hits."""
-        partner, shared = self.partners(of_truth=False)
-        return 2 * shared > self.truth.areas[partner] if len(self.truth.areas) else shared > 0
-
-
-def pieces_of(labels: Any, name: str) -> Side:
-    """Each connected piece of a label as an object, in raster order."""
-    runs, names = _read(labels, name)
-    return Side(labels.shape, runs, _pieces(runs, names))
-
-
-def _read(labels: Any, name: str) -> tuple[Runs, NDArray[np.uint32]]:
-    height, width = labels.shape
-    step, count = max(_BAND_PIXELS // max(width, 1), 1), 0
-    runs, names = [np.empty((0, 3), np.int32)], [np.empty(0, np.uint32)]
-    for top in range(0, height, step):
-        band = Box(top, 0, min(top + step, height), width)
-        own, values = label_runs(read_labels(labels, band, name), band)
-        if (count := count + len(own)) > MAX_RUNS:
-            raise InputError(
-                f"{name} changes its value over {MAX_RUNS:,} times along its rows, which is past "
-                "the limit. Is it a picture, and not labels?"
-            )
-        runs.append(own)
-        names.append(values)
-    return np.concatenate(runs), np.concatenate(names)
-
-
-def _pieces(runs: Runs, names: NDArray[np.uint32]) -> Numbers:
-    """For each run, the first run of its 8-connected piece of one name."""
-    order = np.argsort(names, kind="stable")
-    apart = runs[order]
-    steps = np.diff(apart[:, ROW], prepend=0).clip(0, 2)
-    # Each name gets rows of its own, and a pixel more makes runs that meet at a corner overlap.
-    apart[:, ROW] = np.cumsum(np.where(np.diff(names[order], prepend=0) > 0, 2, steps))
-    apart[:, STOP] += 1
-    numbers = rle.components(apart)[0]
-    pieces = np.empty(len(runs), np.int64)
-    pieces[order] = order[np.unique(numbers, return_index=True)[1]][numbers]
-    return pieces
-
-
-@njit(nogil=True, cache=True)
-def _shared(ours: Runs, theirs: Runs) -> tuple[Runs, Numbers, Numbers]:
-    """The stretches that are in both, and for each the run of either side that holds it."""
-    most = len(ours) + len(theirs)
-    runs, sources = np.empty((most, 3), np.int32), np.empty((2, most), np.int64)
-    count = a = b = 0
-    while a < len(ours) and b < len(theirs):
-        start, stop = max(ours[a, START], theirs[b, START]), min(ours[a, STOP], theirs[b, STOP])
-        if ours[a, ROW] == theirs[b, ROW] and start < stop:
-            runs[count, ROW], runs[count, START], runs[count, STOP] = ours[a, ROW], start, stop
-            sources[0, count], sources[1, count] = a, b
-            count += 1
-        if (ours[a, ROW], ours[a, STOP]) < (theirs[b, ROW], theirs[b, STOP]):
-            a += 1
-        else:
-            b += 1
-    return runs[:count], sources[0, :count], sources[1, :count]
+        """Return which predicted objects cover more than half of their partner."""
+        if not self.truth.count:
+            return np.zeros(self.predicted.count, bool)
+        partners, overlaps = self.partners(of_truth=False)
+        return 2 * overlaps > self.truth.areas[partners]
 
 
 @dataclass(frozen=True, eq=False)
 class Mistakes:
+    """Where a prediction is wrong, and in which way."""
+
     picture: NDArray[np.uint8]
-    """0, or 1 + the mistake's place in `KINDS`."""
+    """For each pixel, 0 or else 1 + its mistake's place in `MISTAKE_KINDS`."""
     counts: dict[str, int]
+    """The number of mistakes of each kind."""
 
 
 def mistakes(matching: Matching) -> Mistakes:
-    """A merge holds most of two true objects, and a split true object holds most of two found ones.
+    """Find the false merges, false splits, misses and false finds.
 
+    A merge holds most of two true objects, and a split true object holds most of two found ones.
     Of the rest, a true object that nothing hits is a miss, and a find that hits nothing is false.
     """
-    found, truth, (of_found, of_true) = matching.predicted, matching.truth, matching.pairs
-    holds_true = 2 * matching.overlaps > truth.areas[of_true]
-    is_within = 2 * matching.overlaps > found.areas[of_found]
-    held = np.bincount(of_found[holds_true], minlength=len(found.areas))
-    split = np.bincount(of_true[is_within], minlength=len(truth.areas)) > 1
-    missed = ~split & (np.bincount(of_true[holds_true], minlength=len(truth.areas)) == 0)
-    false = held == 0
-    false[of_found[is_within & split[of_true]]] = False
-    marked = ((found, held > 1), (truth, split), (truth, missed), (found, false))
-    picture = np.zeros(found.shape, np.uint8)
-    for value, (side, which) in enumerate(marked, 1):
-        side.paint(picture, which * np.uint8(value))
-    counts = [int(which.sum()) for _, which in marked]
-    return Mistakes(picture, dict(zip(KINDS, counts, strict=True)))
+    predicted = matching.predicted
+    truth = matching.truth
+    pair_predicted, pair_true = matching.pairs
+    holds_true = 2 * matching.overlaps > truth.areas[pair_true]
+    is_within_true = 2 * matching.overlaps > predicted.areas[pair_predicted]
+
+    true_objects_held = np.bincount(pair_predicted[holds_true], minlength=predicted.count)
+    is_merge = true_objects_held > 1
+    is_split = np.bincount(pair_true[is_within_true], minlength=truth.count) > 1
+    is_hit = np.bincount(pair_true[holds_true], minlength=truth.count) > 0
+    is_miss = ~is_split & ~is_hit
+    is_false = true_objects_held == 0
+    is_false[pair_predicted[is_within_true & is_split[pair_true]]] = False
+
+    # In the order of MISTAKE_KINDS.
+    marked = ((predicted, is_merge), (truth, is_split), (truth, is_miss), (predicted, is_false))
+    picture = np.zeros(predicted.shape, np.uint8)
+    counts = {}
+    for index, (side, is_marked) in enumerate(marked):
+        side.paint(picture, is_marked * np.uint8(index + 1))
+        counts[MISTAKE_KINDS[index]] = int(is_marked.sum())
+    return Mistakes(picture, counts)
+
+
+def pieces_of(labels: Sliceable, name: str) -> Side:
+    """Return each 8-connected piece of a label as an object, in raster order.
+
+    `name` is what an error calls the labels.
+    """
+    runs, run_labels = _read_runs(labels, name)
+    height, width = labels.shape
+    return Side((height, width), runs, _label_pieces(runs, run_labels))
+
+
+def _as_sliceable(labels: ArrayLike | Sliceable) -> Sliceable:
+    """Make an array of nested lists, but leave a lazy array unread."""
+    return cast(Sliceable, labels) if hasattr(labels, "shape") else np.asarray(labels)
+
+
+def _common_shape(predicted: Sliceable, truth: Sliceable) -> Shape:
+    shape = tuple(truth.shape)
+    if tuple(predicted.shape) != shape or len(shape) != 2:
+        raise InputError(
+            f"Labels of shape {predicted.shape} cannot be scored against a reference of shape "
+            f"{shape}: both must be one plane of the same size."
+        )
+    check_size(shape)
+    return shape
+
+
+def _read_runs(labels: Sliceable, name: str) -> tuple[Runs, NDArray[np.uint32]]:
+    """Return the runs of a label image in raster order, and the label of each."""
+    height, width = labels.shape
+    band_height = max(_BAND_PIXELS // max(width, 1), 1)
+    all_runs = [np.empty((0, 3), np.int32)]
+    all_labels = [np.empty(0, np.uint32)]
+    count = 0
+    for top in range(0, height, band_height):
+        band = Box(top, 0, min(top + band_height, height), width)
+        runs, run_labels = label_runs(read_labels(labels, band, name), band)
+        count += len(runs)
+        if count > MAX_RUNS:
+            raise InputError(
+                f"{name} changes its value over {MAX_RUNS:,} times along its rows, which is past "
+                "the limit. Is it a picture, and not labels?"
+            )
+        all_runs.append(runs)
+        all_labels.append(run_labels)
+    return np.concatenate(all_runs), np.concatenate(all_labels)
+
+
+def _label_pieces(runs: Runs, labels: NDArray[np.uint32]) -> Integers:
+    """Return for each run the index of the first run in its 8-connected piece of one label."""
+    order = np.argsort(labels, kind="stable")
+    apart = runs[order]
+    # Each label gets rows of its own, and a pixel more makes runs that meet at a corner overlap.
+    row_steps = np.diff(apart[:, ROW], prepend=0).clip(0, 2)
+    is_new_label = np.diff(labels[order], prepend=0) > 0
+    apart[:, ROW] = np.cumsum(np.where(is_new_label, 2, row_steps))
+    apart[:, STOP] += 1
+    piece_numbers = rle.components(apart)[0]
+    first_runs = order[np.unique(piece_numbers, return_index=True)[1]]
+    pieces = np.empty(len(runs), np.int64)
+    pieces[order] = first_runs[piece_numbers]
+    return pieces
+
+
+def _objects_inside(
+    shape: Shape, runs: Runs, labels: NDArray[np.integer], inside: NDArray[np.bool_] | None
+) -> Side:
+    """Group runs by their labels, cut to the mask `inside` if there is one."""
+    if inside is not None:
+        runs, sources, _ = _intersect(runs, rle.of_mask(inside))
+        labels = labels[sources]
+    return Side(shape, runs, labels)
+
+
+@njit(nogil=True, cache=True)
+def _intersect(first: Runs, second: Runs) -> tuple[Runs, Integers, Integers]:
+    """Return the runs that are in both sets, and for each the run of either set that holds it.
+
+    It takes one pass and no temporary arrays, since a slide's labels have millions of runs.
+    """
+    capacity = len(first) + len(second)
+    runs = np.empty((capacity, 3), np.int32)
+    sources = np.empty((2, capacity), np.int64)
+    count = a = b = 0
+    while a < len(first) and b < len(second):
+        start = max(first[a, START], second[b, START])
+        stop = min(first[a, STOP], second[b, STOP])
+        if first[a, ROW] == second[b, ROW] and start < stop:
+            runs[count, ROW] = first[a, ROW]
+            runs[count, START] = start
+            runs[count, STOP] = stop
+            sources[0, count] = a
+            sources[1, count] = b
+            count += 1
+        if (first[a, ROW], first[a, STOP]) < (second[b, ROW], second[b, STOP]):
+            a += 1
+        else:
+            b += 1
+    return runs[:count], sources[0, :count], sources[1, :count]
