@@ -1,44 +1,57 @@
 """numba kernels: gather a block of pixels' taps into the cache, then multiply it by the weights.
 
-Arrays are contiguous float32 as `layout` packs them. A band is a range of image rows, counted
+Arrays are contiguous float32 as `layout` packs them. A *band* is a range of image rows, counted
 through the whole batch. A *span* is the near and the far pixel of a tap along one axis: row
-addresses or column offsets in bytes, whose sum is negative outside the image.
+addresses or column offsets in bytes, whose sum is negative outside the image. A parameter `zero`
+is a vector of zeros, whose length picks the length that a function is compiled for.
 """
 
 from typing import Any
 
 import numpy as np
 from numba import njit
+from numpy.typing import NDArray
 
 from napari_cmdnet.networks.asc import simd
-from napari_cmdnet.networks.asc.simd import FLOAT_BYTES, NARROW, NARROW_ROWS, WIDE, WIDE_ROWS
+from napari_cmdnet.networks.asc.simd import (
+    FLOAT_BYTES,
+    NARROW,
+    NARROW_ROWS,
+    WIDE,
+    WIDE_ROWS,
+    Vector,
+)
 
 BLOCK = 48  # pixels; like 9 × padded channels, a multiple of every tile's rows
-OUTSIDE = -(1 << 61)
+OUTSIDE = -(1 << 61)  # stays negative when an address or another of itself is added
 
-Array = np.ndarray
+Floats = NDArray[np.float32]
 Span = tuple[int, int]
+Spans = tuple[Span, Span, Span]
+"""The spans of the taps before, at and after a pixel along one axis."""
 Matrix = tuple[int, int, int]
+"""An address, the bytes between rows and the bytes between columns."""
 
 # Vectors have no Python type, so the functions that take them can have no wrappers.
-_INTERNAL: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_kernel: Any = njit(nogil=True, cache=True, error_model="numpy")
-_routine: Any = njit(error_model="numpy", **_INTERNAL)
-_inlined: Any = njit(forceinline=True, **_INTERNAL)
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_kernel = njit(nogil=True, cache=True, error_model="numpy")
+_routine = njit(error_model="numpy", **_NO_WRAPPERS)
+_inlined = njit(forceinline=True, **_NO_WRAPPERS)
 
 
 @_inlined
-def _address(array: Array) -> Any:
-    return np.int64(array.ctypes.data)
+def _address(array: Floats) -> int:
+    return int(np.int64(array.ctypes.data))
 
 
 @_inlined
-def _matrix(array: Array) -> Matrix:
+def _matrix(array: Floats) -> Matrix:
     return _address(array), array.strides[0], FLOAT_BYTES
 
 
 @_routine
-def _multiply(c: Matrix, a: Matrix, b: Matrix, shape: tuple[int, int, int], add: bool) -> None:
+def _matmul(c: Matrix, a: Matrix, b: Matrix, shape: tuple[int, int, int], accumulate: bool) -> None:
+    """Compute C = A B, or C += A B, tile by tile. `shape` is (rows, depth, columns)."""
     rows, depth, columns = shape
     column = 0
     while column < columns:
@@ -48,15 +61,18 @@ def _multiply(c: Matrix, a: Matrix, b: Matrix, shape: tuple[int, int, int], add:
             tile = (c[0] + row * c[1] + column * FLOAT_BYTES, c[1], c[2])
             strip = (a[0] + row * a[1], a[1], a[2])
             if wide:
-                simd.multiply_tile(WIDE_ROWS, WIDE, tile, strip, panel, depth, add)
+                simd.multiply_tile(WIDE_ROWS, WIDE, tile, strip, panel, depth, accumulate)
             else:
-                simd.multiply_tile(NARROW_ROWS, NARROW, tile, strip, panel, depth, add)
+                simd.multiply_tile(NARROW_ROWS, NARROW, tile, strip, panel, depth, accumulate)
         column += WIDE if wide else NARROW
 
 
 @_inlined
-def _split(rate: Any, limit: int) -> tuple[int, Any]:
-    """Whole and fractional pixels. Beyond `limit` every tap is outside; NaN goes there too."""
+def _split_rate(rate: np.float32, limit: int) -> tuple[int, np.float32]:
+    """Split a rate into whole and fractional pixels.
+
+    Beyond `limit` every tap is outside. NaN goes there too, and keeps NaN as its fraction.
+    """
     if abs(rate) < np.float32(limit):
         whole = np.floor(rate)
         return int(whole), rate - whole
@@ -64,56 +80,81 @@ def _split(rate: Any, limit: int) -> tuple[int, Any]:
 
 
 @_inlined
-def _place(index: int, count: int, origin: int, stride: int) -> int:
+def _position(index: int, count: int, origin: int, stride: int) -> int:
+    """Return the address or offset of element `index`, or OUTSIDE if it is not among `count`."""
     return origin + index * stride if np.uint64(index) < np.uint64(count) else OUTSIDE
 
 
 @_inlined
-def _spans(index: int, whole: int, count: int, origin: int, stride: int) -> tuple[Span, ...]:
-    """The spans before, at and after `index`."""
-    near_before = _place(index - whole, count, origin, stride)
-    far_before = _place(index - whole - 1, count, origin, stride)
-    near_after = _place(index + whole, count, origin, stride)
-    far_after = _place(index + whole + 1, count, origin, stride)
+def _spans(index: int, whole: int, count: int, origin: int, stride: int) -> Spans:
+    """Return the spans around `index` for a rate whose whole part is `whole`."""
+    near_before = _position(index - whole, count, origin, stride)
+    far_before = _position(index - whole - 1, count, origin, stride)
+    near_after = _position(index + whole, count, origin, stride)
+    far_after = _position(index + whole + 1, count, origin, stride)
     centre = origin + index * stride
     return (near_before, far_before), (centre, centre), (near_after, far_after)
 
 
 @_inlined
-def _mix(near: Any, far: Any, fraction: Any) -> Any:
+def _lerp(near: Vector, far: Vector, fraction: np.float32) -> Vector:
     return simd.multiply_add(fraction, simd.subtract(far, near), near)
 
 
 @_inlined
-def _read(address: int, blank: int, like: Any) -> Any:
-    return simd.load(address if address >= 0 else blank, like)
+def _read(address: int, blank: int, zero: Vector) -> Vector:
+    """Read a vector, or the zeros at `blank` for an address outside the image."""
+    return simd.load(address if address >= 0 else blank, zero)
 
 
 @_inlined
-def _tap(i: int, j: int, rows: Any, columns: Any, fraction: Any, blank: int, like: Any) -> Any:
-    """The sample of tap (i, j), and its slope by the rate. Unused work folds away once inlined."""
-    row, column = rows[i], columns[j]
-    near = _read(row[0] + column[0], blank, like)
+def _sample_tap(
+    i: int, j: int, rows: Spans, columns: Spans, fraction: np.float32, blank: int, zero: Vector
+) -> tuple[Vector, Vector]:
+    """Return the bilinear sample of tap (i, j), and its slope by the rate.
+
+    Unused work folds away once this is inlined.
+    """
+    near_y, far_y = rows[i]
+    near_x, far_x = columns[j]
+    near = _read(near_y + near_x, blank, zero)
     if i == 1 and j == 1:
-        return near, like
-    far = _read(row[1] + column[1], blank, like)
+        return near, zero
+    far = _read(far_y + far_x, blank, zero)
     if i == 1 or j == 1:
-        return _mix(near, far, fraction), simd.subtract(far, near)
-    beside_near = _read(row[0] + column[1], blank, like)
-    beside_far = _read(row[1] + column[0], blank, like)
-    near_row, far_row = _mix(near, beside_near, fraction), _mix(beside_far, far, fraction)
-    across = _mix(simd.subtract(beside_near, near), simd.subtract(far, beside_far), fraction)
-    return _mix(near_row, far_row, fraction), simd.add(simd.subtract(far_row, near_row), across)
+        return _lerp(near, far, fraction), simd.subtract(far, near)
+    beside_near = _read(near_y + far_x, blank, zero)
+    beside_far = _read(far_y + near_x, blank, zero)
+    near_row = _lerp(near, beside_near, fraction)
+    far_row = _lerp(beside_far, far, fraction)
+    slope_x = _lerp(simd.subtract(beside_near, near), simd.subtract(far, beside_far), fraction)
+    slope_y = simd.subtract(far_row, near_row)
+    return _lerp(near_row, far_row, fraction), simd.add(slope_y, slope_x)
+
+
+@_inlined
+def _unravel(pixel: int, height: int, width: int) -> tuple[int, int, int]:
+    """Return the image, row and column of a pixel that is counted through the whole batch."""
+    return pixel // (height * width), pixel // width % height, pixel % width
+
+
+@_inlined
+def _next_pixel(image: int, y: int, column: int, height: int, width: int) -> tuple[int, int, int]:
+    """Step to the next image, row and column, without the divisions of `_unravel`."""
+    if column + 1 < width:
+        return image, y, column + 1
+    return (image, y + 1, 0) if y + 1 < height else (image + 1, 0, 0)
 
 
 @_routine
-def _gather(x: Array, rate: Array, first: int, count: int, samples: Array, zero: Any) -> None:
+def _gather(x: Floats, rate: Floats, first: int, count: int, samples: Floats, zero: Vector) -> None:
     """Fill a row of `samples` for each of `count` pixels. Its last row must hold zeros."""
     _, height, width, channels = x.shape
-    pixel_bytes, blank = channels * FLOAT_BYTES, _address(samples) + BLOCK * samples.strides[0]
-    image, y, column = first // (height * width), first // width % height, first % width
+    pixel_bytes = channels * FLOAT_BYTES
+    blank = _address(samples) + BLOCK * samples.strides[0]
+    image, y, column = _unravel(first, height, width)
     for pixel in range(count):
-        whole, fraction = _split(rate[first + pixel], max(height, width) + 1)
+        whole, fraction = _split_rate(rate[first + pixel], max(height, width) + 1)
         origin = _address(x) + image * height * width * pixel_bytes
         rows = _spans(y, whole, height, origin, width * pixel_bytes)
         for offset in range(0, pixel_bytes, simd.byte_size(zero)):
@@ -121,21 +162,18 @@ def _gather(x: Array, rate: Array, first: int, count: int, samples: Array, zero:
             slot = _address(samples) + pixel * 9 * pixel_bytes + offset
             for i in range(3):
                 for j in range(3):
-                    sample, _ = _tap(i, j, rows, columns, fraction, blank, zero)
+                    sample, _slope = _sample_tap(i, j, rows, columns, fraction, blank, zero)
                     simd.store(slot + (3 * i + j) * pixel_bytes, sample)
         image, y, column = _next_pixel(image, y, column, height, width)
 
 
-@_inlined
-def _next_pixel(image: int, y: int, column: int, height: int, width: int) -> tuple[int, int, int]:
-    if column + 1 < width:
-        return image, y, column + 1
-    return (image, y + 1, 0) if y + 1 < height else (image + 1, 0, 0)
-
-
 @_routine
-def _finish(sums: Array, bias: Array, floor: Any, out: Array, first: int, count: int) -> None:
-    outputs, zero = out.shape[1], simd.zeros(NARROW)
+def _write_outputs(
+    sums: Floats, bias: Floats, floor: np.float32, out: Floats, first: int, count: int
+) -> None:
+    """Add the bias to the sums of `count` pixels, raise them to `floor` and store them in `out`."""
+    outputs = out.shape[1]
+    zero = simd.zeros(NARROW)
     in_vectors = outputs - outputs % NARROW
     for pixel in range(count):
         source = _address(sums) + pixel * sums.strides[0]
@@ -150,18 +188,31 @@ def _finish(sums: Array, bias: Array, floor: Any, out: Array, first: int, count:
 
 @_kernel
 def forward_band(
-    x: Array,
-    rate: Array,
-    weight: Array,
-    bias: Array,
+    x: Floats,
+    rate: Floats,
+    weight: Floats,
+    bias: Floats,
     relu: bool,
-    out: Array,
-    samples: Array,
-    sums: Array,
+    out: Floats,
+    samples: Floats,
+    sums: Floats,
     start: int,
     stop: int,
 ) -> None:
-    """Fill the band of `out` (pixels, Cout). `samples` and `sums` are zeroed scratch space."""
+    """Fill rows `start` to `stop` of the output.
+
+    Args:
+        x: (batch, height, width, Cin).
+        rate: (pixels,).
+        weight: (9 × Cin, padded Cout).
+        bias: (Cout,).
+        relu: Whether to apply a ReLU.
+        out: (pixels, Cout).
+        samples: Zeroed scratch space of (BLOCK + 1, 9 × Cin).
+        sums: Zeroed scratch space of (BLOCK, padded Cout).
+        start: The band's first row.
+        stop: The row after its last.
+    """
     width, channels = x.shape[2:]
     floor = np.float32(0 if relu else -np.inf)
     shape = (BLOCK, weight.shape[0], weight.shape[1])
@@ -171,56 +222,66 @@ def forward_band(
             _gather(x, rate, first, count, samples, simd.zeros(WIDE))
         else:
             _gather(x, rate, first, count, samples, simd.zeros(NARROW))
-        _multiply(_matrix(sums), _matrix(samples), _matrix(weight), shape, False)
-        _finish(sums, bias, floor, out, first, count)
+        _matmul(_matrix(sums), _matrix(samples), _matrix(weight), shape, False)
+        _write_outputs(sums, bias, floor, out, first, count)
 
 
 @_inlined
-def _deposit(address: int, sink: int, share: Any, grad: Any) -> None:
+def _add_at(address: int, sink: int, weight: np.float32, grad: Vector) -> None:
+    """Add weight × grad to a vector, or to the unused `sink` for an address outside the image."""
     address = address if address >= 0 else sink
-    simd.store(address, simd.multiply_add(share, grad, simd.load(address, grad)))
+    simd.store(address, simd.multiply_add(weight, grad, simd.load(address, grad)))
 
 
 @_inlined
-def _spread(i: int, j: int, rows: Any, columns: Any, fraction: Any, sink: int, grad: Any) -> None:
-    """The transpose of `_tap`: add a sample's gradient to the pixels that it was read from."""
-    row, column, rest = rows[i], columns[j], np.float32(1) - fraction
+def _scatter_tap(
+    i: int, j: int, rows: Spans, columns: Spans, fraction: np.float32, sink: int, grad: Vector
+) -> None:
+    """Add a sample's gradient to the pixels that `_sample_tap` read it from."""
+    near_y, far_y = rows[i]
+    near_x, far_x = columns[j]
+    rest = np.float32(1) - fraction
     if i == 1 and j == 1:
-        _deposit(row[0] + column[0], sink, np.float32(1), grad)
+        _add_at(near_y + near_x, sink, np.float32(1), grad)
     elif i == 1 or j == 1:
-        _deposit(row[0] + column[0], sink, rest, grad)
-        _deposit(row[1] + column[1], sink, fraction, grad)
+        _add_at(near_y + near_x, sink, rest, grad)
+        _add_at(far_y + far_x, sink, fraction, grad)
     else:
-        _deposit(row[0] + column[0], sink, rest * rest, grad)
-        _deposit(row[0] + column[1], sink, rest * fraction, grad)
-        _deposit(row[1] + column[0], sink, rest * fraction, grad)
-        _deposit(row[1] + column[1], sink, fraction * fraction, grad)
+        _add_at(near_y + near_x, sink, rest * rest, grad)
+        _add_at(near_y + far_x, sink, rest * fraction, grad)
+        _add_at(far_y + near_x, sink, rest * fraction, grad)
+        _add_at(far_y + far_x, sink, fraction * fraction, grad)
 
 
 @_inlined
-def _look_up(table: Array, span: Span) -> Span:
+def _look_up(addresses: NDArray[np.int64], span: Span) -> Span:
+    """Turn a span of row numbers into a span of row addresses."""
     near, far = span
-    return table[near] if near >= 0 else OUTSIDE, table[far] if far >= 0 else OUTSIDE
+    return addresses[near] if near >= 0 else OUTSIDE, addresses[far] if far >= 0 else OUTSIDE
 
 
 @_routine
 def _scatter(
-    x: Array,
-    rate: Array,
+    x: Floats,
+    rate: Floats,
     first: int,
     count: int,
-    samples: Array,
-    grad_rows: Array,
-    grad_rate: Array,
-    zero: Any,
+    samples: Floats,
+    grad_rows: NDArray[np.int64],
+    grad_rate: Floats,
+    zero: Vector,
 ) -> None:
-    """Pass on the samples' gradients in `samples`, and leave the samples in their place."""
+    """Pass the samples' gradients in `samples` on to x and the rate.
+
+    The samples themselves are left in their place, for the gradient by the weights.
+    """
     _, height, width, channels = x.shape
-    pixel_bytes, blank = channels * FLOAT_BYTES, _address(samples) + BLOCK * samples.strides[0]
+    pixel_bytes = channels * FLOAT_BYTES
+    blank = _address(samples) + BLOCK * samples.strides[0]
     sink = blank + pixel_bytes
-    image, y, column = first // (height * width), first // width % height, first % width
+    image, y, column = _unravel(first, height, width)
     for pixel in range(count):
-        whole, fraction = _split(rate[first + pixel], max(height, width) + 1)
+        whole, fraction = _split_rate(rate[first + pixel], max(height, width) + 1)
         origin = _address(x) + image * height * width * pixel_bytes
         rows = _spans(y, whole, height, origin, width * pixel_bytes)
         above, at, below = _spans(y, whole, height, image * height, 1)
@@ -232,32 +293,42 @@ def _scatter(
                 for j in range(3):
                     slot = _address(samples) + (9 * pixel + 3 * i + j) * pixel_bytes + offset
                     grad = simd.load(slot, zero)
-                    sample, slope = _tap(i, j, rows, columns, fraction, blank, zero)
+                    sample, slope = _sample_tap(i, j, rows, columns, fraction, blank, zero)
                     simd.store(slot, sample)
                     by_rate = simd.multiply_add(slope, grad, by_rate)
-                    _spread(i, j, targets, columns, fraction, sink, grad)
+                    _scatter_tap(i, j, targets, columns, fraction, sink, grad)
         grad_rate[first + pixel] = simd.lane_sum(by_rate)
         image, y, column = _next_pixel(image, y, column, height, width)
 
 
 @_kernel
 def backward_band(
-    x: Array,
-    rate: Array,
-    transposed_weight: Array,
-    grad: Array,
-    grad_rows: Array,
-    grad_rate: Array,
-    grad_weight: Array,
-    samples: Array,
-    tail: Array,
+    x: Floats,
+    rate: Floats,
+    transposed_weight: Floats,
+    grad: Floats,
+    grad_rows: NDArray[np.int64],
+    grad_rate: Floats,
+    grad_weight: Floats,
+    samples: Floats,
+    tail: Floats,
     start: int,
     stop: int,
 ) -> None:
     """Fill the band of `grad_rate`, and add to `grad_weight` and to the gradient by x.
 
-    `grad_rows` holds, for each image row, the address to add to. `samples` and `tail` are zeroed
-    scratch space.
+    Args:
+        x: (batch, height, width, Cin).
+        rate: (pixels,).
+        transposed_weight: (Cout, 9 × Cin).
+        grad: The gradient by the output, (pixels, Cout).
+        grad_rows: For each image row, the address to add its gradient by x to.
+        grad_rate: (pixels,).
+        grad_weight: (9 × Cin, Cout).
+        samples: Zeroed scratch space of (BLOCK + 1, 9 × Cin).
+        tail: Zeroed scratch space of (BLOCK, Cout).
+        start: The band's first row.
+        stop: The row after its last.
     """
     width, channels = x.shape[2:]
     outputs, depth = transposed_weight.shape
@@ -270,10 +341,10 @@ def backward_band(
                 for channel in range(outputs):
                     tail[pixel, channel] = grad[first + pixel, channel]
             block = _matrix(tail)
-        _multiply(taps, block, _matrix(transposed_weight), (BLOCK, outputs, depth), False)
+        _matmul(taps, block, _matrix(transposed_weight), (BLOCK, outputs, depth), False)
         if channels % WIDE == 0:
             _scatter(x, rate, first, count, samples, grad_rows, grad_rate, simd.zeros(WIDE))
         else:
             _scatter(x, rate, first, count, samples, grad_rows, grad_rate, simd.zeros(NARROW))
         transposed_taps = (taps[0], taps[2], taps[1])
-        _multiply(_matrix(grad_weight), transposed_taps, block, (depth, count, outputs), True)
+        _matmul(_matrix(grad_weight), transposed_taps, block, (depth, count, outputs), True)

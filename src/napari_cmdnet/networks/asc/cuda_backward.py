@@ -8,10 +8,10 @@ import triton.language as tl
 
 from napari_cmdnet.networks.asc.cuda_tiles import (
     PIXELS,
+    corner_weight,
     dot,
     locate,
     read,
-    share,
     split_rate,
     tap_matrix,
     tile_at,
@@ -19,7 +19,8 @@ from napari_cmdnet.networks.asc.cuda_tiles import (
 
 
 @triton.jit
-def _deposit(image, values, tile, dy, dx, wanted, channel, CHANNELS: tl.constexpr):
+def _add_at(image, values, tile, dy, dx, wanted, channel, CHANNELS: tl.constexpr):
+    """Atomically add `values` to those of the pixels (dy, dx) away that are inside and wanted."""
     pointers, mask = locate(image, tile, dy, dx, wanted, channel, CHANNELS)
     tl.atomic_add(pointers, values, mask, sem="relaxed")
 
@@ -39,7 +40,9 @@ def input_gradient(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Add to `grad_image`. Grid: tiles, blocks of inputs, blocks of outputs.
+    """Add one tile's part of the gradient by the input to `grad_image`.
+
+    Grid: tiles, blocks of inputs, blocks of outputs.
 
     A tap's far corner is the near corner of a neighbour with the same whole rate. That neighbour
     then adopts it, which takes 25 atomic additions per pixel down to 9 in a smooth rate field.
@@ -48,29 +51,31 @@ def input_gradient(
     whole, fraction, exists = split_rate(rates, tile, 0, 0)
     channel = tl.program_id(1) * IN_BLOCK + tl.arange(0, IN_BLOCK)
     output = tl.program_id(2) * OUT_BLOCK + tl.arange(0, OUT_BLOCK)
-    own = read(grad, tile, 0, 0, exists, output, OUTPUTS)
+    own_grad = read(grad, tile, 0, 0, exists, output, OUTPUTS)
     zeros = tl.zeros((PIXELS, IN_BLOCK), tl.float32)
     for tap in range(9):
         i, j = tap // 3 - 1, tap % 3 - 1
         matrix = tl.trans(tl.load(tap_matrix(weights, tap, channel, output, ROWS, COLUMNS)))
-        by_sample = dot(own, matrix, zeros)
-        merged = share(fraction, i, j, 0, 0) * own.to(tl.float32)
+        by_sample = dot(own_grad, matrix, zeros)
+        merged = corner_weight(fraction, i, j, 0, 0) * own_grad.to(tl.float32)
         for corner in tl.static_range(1, 4):
             if (corner // 2 <= i * i) & (corner % 2 <= j * j):
                 dy, dx = corner // 2 * i, corner % 2 * j
-                its_whole, its_fraction, there = split_rate(rates, tile, -dy, -dx)
-                adopt = there & (its_whole == whole)
-                its_share = share(its_fraction, i, j, corner // 2, corner % 2)
+                # Adopt this corner from the neighbour behind, if its whole rate is the same.
+                its_whole, its_fraction, it_exists = split_rate(rates, tile, -dy, -dx)
+                adopt = it_exists & (its_whole == whole)
+                its_weight = corner_weight(its_fraction, i, j, corner // 2, corner % 2)
                 its_grad = read(grad, tile, -dy, -dx, adopt, output, OUTPUTS).to(tl.float32)
-                merged += tl.where(adopt[:, None], its_share, 0.0) * its_grad
+                merged += tl.where(adopt[:, None], its_weight, 0.0) * its_grad
 
-                its_whole, its_fraction, there = split_rate(rates, tile, dy, dx)
-                orphan = exists & ~(there & (its_whole == whole))
-                values = share(fraction, i, j, corner // 2, corner % 2) * by_sample
+                # Add this pixel's own corner, unless the neighbour ahead adopts it.
+                its_whole, its_fraction, it_exists = split_rate(rates, tile, dy, dx)
+                orphan = exists & ~(it_exists & (its_whole == whole))
+                values = corner_weight(fraction, i, j, corner // 2, corner % 2) * by_sample
                 to_y, to_x = i * whole + dy, j * whole + dx
-                _deposit(grad_image, values, tile, to_y, to_x, orphan, channel, INPUTS)
-        values = dot(merged.to(own.dtype), matrix, zeros)
-        _deposit(grad_image, values, tile, i * whole, j * whole, exists, channel, INPUTS)
+                _add_at(grad_image, values, tile, to_y, to_x, orphan, channel, INPUTS)
+        values = dot(merged.to(own_grad.dtype), matrix, zeros)
+        _add_at(grad_image, values, tile, i * whole, j * whole, exists, channel, INPUTS)
 
 
 @triton.jit(do_not_specialize=["tiles", "tiles_per_run", "height", "width"])
@@ -106,10 +111,10 @@ def rate_and_weight_gradient(
     for number in range(run * tiles_per_run, tl.minimum((run + 1) * tiles_per_run, tiles)):
         tile = tile_at(number, height, width)
         whole, fraction, exists = split_rate(rates, tile, 0, 0)
-        own = read(grad, tile, 0, 0, exists, output, OUTPUTS)
+        own_grad = read(grad, tile, 0, 0, exists, output, OUTPUTS)
         dy, dx = i * whole, j * whole
         sample = read(image, tile, dy, dx, exists, channel, INPUTS)
-        if tap != 4:
+        if tap != 4:  # the centre does not move with the rate
             near = sample.to(tl.float32)
             far = read(image, tile, dy + i, dx + j, exists, channel, INPUTS).to(tl.float32)
             slope = far - near
@@ -122,8 +127,8 @@ def rate_and_weight_gradient(
                 rise = sides - 2 * near + bend
                 slope = rise + bend
             sample = (near + fraction * rise).to(sample.dtype)
-            by_sample = dot(own, matrix, tl.zeros((PIXELS, IN_BLOCK), tl.float32))
+            by_sample = dot(own_grad, matrix, tl.zeros((PIXELS, IN_BLOCK), tl.float32))
             tl.atomic_add(grad_rates + tile[0], tl.sum(by_sample * slope, 1), exists, sem="relaxed")
-        total = dot(tl.trans(sample), own, total)
+        total = dot(tl.trans(sample), own_grad, total)
     partial_sums += run.to(tl.int64) * (9 * ROWS * COLUMNS)
     tl.store(tap_matrix(partial_sums, tap, channel, output, ROWS, COLUMNS), total)

@@ -8,10 +8,10 @@ import triton.language as tl
 
 from napari_cmdnet.networks.asc.cuda_tiles import (
     PIXELS,
+    corner_weight,
     dot,
     locate,
     read,
-    share,
     split_rate,
     tap_matrix,
     tile_at,
@@ -20,6 +20,7 @@ from napari_cmdnet.networks.asc.cuda_tiles import (
 
 @triton.jit
 def _sample(image, tile, rate, i: tl.constexpr, j: tl.constexpr, channel, INPUTS: tl.constexpr):
+    """Return the bilinear samples of the tap in direction (i, j), as (pixels, channels)."""
     # float16 interpolates two channels per instruction. bfloat16 has too few bits for a fraction.
     MIX: tl.constexpr = tl.float16 if image.dtype.element_ty == tl.float16 else tl.float32
     whole, fraction, exists = rate
@@ -27,11 +28,11 @@ def _sample(image, tile, rate, i: tl.constexpr, j: tl.constexpr, channel, INPUTS
         for far_x in tl.static_range(1 + j * j):
             dy, dx = i * (whole + far_y), j * (whole + far_x)
             corner = read(image, tile, dy, dx, exists, channel, INPUTS).to(MIX)
-            part = share(fraction, i, j, far_y, far_x).to(MIX)
+            weight = corner_weight(fraction, i, j, far_y, far_x).to(MIX)
             if far_y + far_x == 0:  # noqa: SIM108 (a ternary would read as using `total` unset)
-                total = part * corner
+                total = weight * corner
             else:
-                total = tl.fma(part, corner, total)
+                total = tl.fma(weight, corner, total)
     return total.to(image.dtype.element_ty)
 
 
@@ -50,7 +51,7 @@ def _as_operand(sample):
 
 @triton.jit
 def _operand_channels(IN_BLOCK: tl.constexpr):
-    """The order in which `_as_operand` leaves the channels."""
+    """Return the order in which `_as_operand` leaves the channels."""
     channel = tl.arange(0, IN_BLOCK)
     if IN_BLOCK == 32:
         channel = channel // 2 % 4 * 8 + channel // 8 * 2 + channel % 2
@@ -85,12 +86,16 @@ def forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Grid: runs of tiles, blocks of outputs. A narrow layer loads its weights once per run."""
+    """Fill `out` for one run of tiles and one block of outputs.
+
+    Grid: runs of tiles, blocks of outputs. A narrow layer loads its weights once per run.
+    """
     start = tl.program_id(0) * tiles_per_run
-    channel, row = tl.arange(0, IN_BLOCK), _operand_channels(IN_BLOCK)
+    channel = tl.arange(0, IN_BLOCK)
+    row = _operand_channels(IN_BLOCK)
     output = tl.program_id(1) * OUT_BLOCK + tl.arange(0, OUT_BLOCK)
-    KEEP: tl.constexpr = ROWS == IN_BLOCK
-    if KEEP:
+    KEEPS_WEIGHTS: tl.constexpr = ROWS == IN_BLOCK
+    if KEEPS_WEIGHTS:
         kept = ()  # type: tuple
         for tap in tl.static_range(9):
             kept += (tl.load(tap_matrix(weights, tap, row, output, ROWS, COLUMNS)),)
@@ -100,7 +105,7 @@ def forward(
         total = tl.zeros((PIXELS, OUT_BLOCK), tl.float32)
         for tap in tl.static_range(9):
             for first in range(0, ROWS, IN_BLOCK):
-                if KEEP:
+                if KEEPS_WEIGHTS:
                     matrix = kept[tap]
                 else:
                     matrix = tl.load(tap_matrix(weights, tap, first + row, output, ROWS, COLUMNS))

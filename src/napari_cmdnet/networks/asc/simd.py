@@ -1,36 +1,49 @@
 """Float32 vectors for numba, as portable LLVM IR that becomes AVX-512, AVX2 or NEON.
 
+Each `intrinsic` below is called from a kernel as its docstring says, without the first parameter.
+Its body runs once, at compile time: it gets the numba *types* of the arguments, and returns a
+signature and a function that emits the IR for their *values*.
+
 Memory is addressed by plain integers, in bytes, and nothing here checks bounds. numba's disk
 cache does not notice changes to this file: touch `cpu_kernels.py` after editing it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import config, extending, types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.codegen import get_host_cpu_features
+from numba.core.typing import Context, Signature
 from numba.extending import models, register_model
 
 _FORCED_FEATURES = getattr(config, "CPU_FEATURES", None)
-_HAS_AVX512 = "+avx512f" in (
-    get_host_cpu_features() if _FORCED_FEATURES is None else _FORCED_FEATURES
-)
+_FEATURES = get_host_cpu_features() if _FORCED_FEATURES is None else _FORCED_FEATURES
+_HAS_AVX512 = "+avx512f" in _FEATURES
 
 FLOAT_BYTES = 4
+# The two lengths of vector, in lanes. A wide one fills two registers.
 NARROW = 8
 WIDE = 32 if _HAS_AVX512 else 16
 # Rows of a matrix tile: enough sums in flight to hide the latency, and few enough for registers.
 NARROW_ROWS = 8
 WIDE_ROWS = 8 if _HAS_AVX512 else 6
 
-_FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
+_FLOAT = ir.FloatType()
+_INT32 = ir.IntType(32)
+_INT64 = ir.IntType(64)
+
+# What an intrinsic returns to numba: its signature, and the function that generates its code.
+_Definition = tuple[Signature, Callable[..., ir.Value]]
 
 intrinsic: Any = extending.intrinsic  # callers omit the first parameter, which its stubs keep
 
 
 class Vector(types.Type):
+    """The numba type of a vector of `lanes` float32 values."""
+
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         super().__init__(name=f"float32x{lanes}")
@@ -38,136 +51,180 @@ class Vector(types.Type):
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    """Tells numba to hold a `Vector` as one of LLVM's own."""
+
+    def __init__(self, manager: object, vector: Vector) -> None:
         super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
 
 
-def _emit(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
-    """What `intrinsic` expects, from a function of the IR builder and the arguments."""
+def _define(signature: Signature, emit: Callable[..., ir.Value | None]) -> _Definition:
+    """Make what `intrinsic` expects from `emit`, a function of the IR builder and the arguments."""
 
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         value = emit(builder, *arguments)
         return context.get_dummy_value() if signature.return_type is types.void else value
 
     return signature, generate
 
 
-def _load(builder: Any, address: Any, kind: Any) -> Any:
-    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=FLOAT_BYTES)
+def _emit_load(builder: ir.IRBuilder, address: ir.Value, ir_type: ir.Type) -> ir.Value:
+    pointer = builder.inttoptr(address, ir_type.as_pointer())
+    return builder.load(pointer, align=FLOAT_BYTES)
 
 
-def _store(builder: Any, address: Any, value: Any) -> None:
-    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=FLOAT_BYTES)
+def _emit_store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    pointer = builder.inttoptr(address, value.type.as_pointer())
+    builder.store(value, pointer, align=FLOAT_BYTES)
 
 
-def _broadcast(builder: Any, value: Any, kind: Any) -> Any:
-    if value.type == kind:
+def _emit_broadcast(builder: ir.IRBuilder, value: ir.Value, ir_type: ir.VectorType) -> ir.Value:
+    """Repeat a number in every lane. A vector stays as it is."""
+    if value.type == ir_type:
         return value
-    first = builder.insert_element(kind(None), value, _INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, kind.count)(None))
+    first = builder.insert_element(ir_type(None), value, _INT32(0))
+    lane_zero_everywhere = ir.VectorType(_INT32, ir_type.count)(None)
+    return builder.shuffle_vector(first, first, lane_zero_everywhere)
 
 
-def _multiply_add(builder: Any, factor: Any, vector: Any, addend: Any) -> Any:
-    kind = vector.type
+def _emit_multiply_add(
+    builder: ir.IRBuilder, factor: ir.Value, vector: ir.Value, addend: ir.Value
+) -> ir.Value:
+    ir_type = vector.type
     function = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(kind, [kind] * 3), f"llvm.fmuladd.v{kind.count}f32"
+        builder.module, ir.FunctionType(ir_type, [ir_type] * 3), f"llvm.fmuladd.v{ir_type.count}f32"
     )
-    return builder.call(function, [_broadcast(builder, factor, kind), vector, addend])
+    return builder.call(function, [_emit_broadcast(builder, factor, ir_type), vector, addend])
 
 
 @intrinsic(prefer_literal=True)
-def zeros(_: Any, lanes: Any) -> Any:
-    kind = ir.VectorType(_FLOAT, lanes.literal_value)
-    return _emit(Vector(kind.count)(lanes), lambda builder, _: kind(None))
+def zeros(_: Context, lanes: types.IntegerLiteral) -> _Definition:
+    """Return a vector of zeros. `lanes` must be a constant."""
+    ir_type = ir.VectorType(_FLOAT, lanes.literal_value)
+    result = Vector(ir_type.count)
+    return _define(result(lanes), lambda builder, _: ir_type(None))
 
 
 @intrinsic
-def byte_size(_: Any, vector: Any) -> Any:
-    size = ir.IntType(64)(vector.lanes * FLOAT_BYTES)
-    return _emit(types.int64(vector), lambda builder, _: size)
+def byte_size(_: Context, vector: Vector) -> _Definition:
+    """Return the size of a vector in bytes, as a constant."""
+    size = _INT64(vector.lanes * FLOAT_BYTES)
+    return _define(types.int64(vector), lambda builder, _: size)
 
 
 @intrinsic
-def load(_: Any, address: Any, like: Any) -> Any:
-    return _emit(like(types.int64, like), lambda builder, at, v: _load(builder, at, v.type))
+def load(_: Context, address: types.Integer, like: Vector) -> _Definition:
+    """Read a vector with as many lanes as `like`."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, like: ir.Value) -> ir.Value:
+        return _emit_load(builder, address, like.type)
+
+    return _define(like(types.int64, like), emit)
 
 
 @intrinsic
-def store(_: Any, address: Any, vector: Any) -> Any:
-    return _emit(types.void(types.int64, vector), _store)
+def store(_: Context, address: types.Integer, vector: Vector) -> _Definition:
+    """Write a vector."""
+    return _define(types.void(types.int64, vector), _emit_store)
 
 
 @intrinsic
-def add(_: Any, a: Any, b: Any) -> Any:
-    return _emit(a(a, a), lambda builder, a, b: builder.fadd(a, b))
+def add(_: Context, a: Vector, b: Vector) -> _Definition:
+    """Return a + b, lane by lane."""
+    return _define(a(a, a), lambda builder, a, b: builder.fadd(a, b))
 
 
 @intrinsic
-def subtract(_: Any, a: Any, b: Any) -> Any:
-    return _emit(a(a, a), lambda builder, a, b: builder.fsub(a, b))
+def subtract(_: Context, a: Vector, b: Vector) -> _Definition:
+    """Return a - b, lane by lane."""
+    return _define(a(a, a), lambda builder, a, b: builder.fsub(a, b))
 
 
 @intrinsic
-def multiply_add(_: Any, factor: Any, vector: Any, addend: Any) -> Any:
-    """factor × vector + addend, for a factor that is a vector or a number."""
+def multiply_add(_: Context, factor: types.Type, vector: Vector, addend: Vector) -> _Definition:
+    """Return factor × vector + addend, for a factor that is a vector or a number."""
     factor = factor if isinstance(factor, Vector) else types.float32
-    return _emit(vector(factor, vector, vector), _multiply_add)
+    return _define(vector(factor, vector, vector), _emit_multiply_add)
 
 
 @intrinsic
-def at_least(_: Any, vector: Any, floor: Any) -> Any:
+def at_least(_: Context, vector: Vector, floor: types.Float) -> _Definition:
     """Raise the lanes below `floor` to it. NaN stays NaN."""
 
-    def emit(builder: Any, vector: Any, floor: Any) -> Any:
-        floor = _broadcast(builder, floor, vector.type)
-        return builder.select(builder.fcmp_ordered("<", vector, floor), floor, vector)
+    def emit(builder: ir.IRBuilder, vector: ir.Value, floor: ir.Value) -> ir.Value:
+        floor = _emit_broadcast(builder, floor, vector.type)
+        is_below = builder.fcmp_ordered("<", vector, floor)
+        return builder.select(is_below, floor, vector)
 
-    return _emit(vector(vector, types.float32), emit)
+    return _define(vector(vector, types.float32), emit)
 
 
 @intrinsic
-def lane_sum(_: Any, vector: Any) -> Any:
-    def emit(builder: Any, vector: Any) -> Any:
-        while (half := vector.type.count // 2) > 0:
+def lane_sum(_: Context, vector: Vector) -> _Definition:
+    """Return the sum of a vector's lanes, by adding its halves until one lane is left."""
+
+    def emit(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+        while vector.type.count > 1:
+            half = vector.type.count // 2
             mask = ir.VectorType(_INT32, half)
             low = builder.shuffle_vector(vector, vector, mask(list(range(half))))
             high = builder.shuffle_vector(vector, vector, mask(list(range(half, 2 * half))))
             vector = builder.fadd(low, high)
         return builder.extract_element(vector, _INT32(0))
 
-    return _emit(types.float32(vector), emit)
+    return _define(types.float32(vector), emit)
 
 
 @intrinsic(prefer_literal=True)
 def multiply_tile(
-    _: Any, rows: Any, lanes: Any, c: Any, a: Any, b: Any, depth: Any, accumulate: Any
-) -> Any:
-    """C = A B, or C += A B, for a C of `rows` × `lanes` that stays in registers.
+    _: Context,
+    rows: types.IntegerLiteral,
+    lanes: types.IntegerLiteral,
+    c: types.UniTuple,
+    a: types.UniTuple,
+    b: types.UniTuple,
+    depth: types.Integer,
+    accumulate: types.Boolean,
+) -> _Definition:
+    """Compute C = A B, or C += A B, for a C of `rows` × `lanes` that stays in registers.
 
     Each matrix is (address, bytes between rows, bytes between columns). The columns of B and C
-    must be adjacent.
+    must be adjacent. A has `depth` columns.
     """
-    kind = ir.VectorType(_FLOAT, lanes.literal_value)
-    row_numbers = [ir.IntType(64)(row) for row in range(rows.literal_value)]
+    row_type = ir.VectorType(_FLOAT, lanes.literal_value)
+    row_numbers = [_INT64(row) for row in range(rows.literal_value)]
 
-    def emit(builder: Any, _: Any, __: Any, c: Any, a: Any, b: Any, depth: Any, keep: Any) -> None:
-        def advance(address: Any, stride: Any, steps: Any) -> Any:
+    def emit(
+        builder: ir.IRBuilder,
+        _rows: ir.Value,
+        _lanes: ir.Value,
+        c: ir.Value,
+        a: ir.Value,
+        b: ir.Value,
+        depth: ir.Value,
+        accumulate: ir.Value,
+    ) -> None:
+        def advance(address: ir.Value, stride: ir.Value, steps: ir.Value) -> ir.Value:
             return builder.add(address, builder.mul(stride, steps))
 
-        c, a, b = (cgutils.unpack_tuple(builder, matrix) for matrix in (c, a, b))
-        targets = [advance(c[0], c[1], row) for row in row_numbers]
-        sums = [cgutils.alloca_once_value(builder, kind(None)) for _ in row_numbers]
+        c_address, c_row_stride, _ = cgutils.unpack_tuple(builder, c)
+        a_address, a_row_stride, a_column_stride = cgutils.unpack_tuple(builder, a)
+        b_address, b_row_stride, _ = cgutils.unpack_tuple(builder, b)
+        targets = [advance(c_address, c_row_stride, row) for row in row_numbers]
+        sums = [cgutils.alloca_once_value(builder, row_type(None)) for _ in row_numbers]
         with cgutils.for_range(builder, depth) as loop:
-            b_row = _load(builder, advance(b[0], b[1], loop.index), kind)
-            a_column = advance(a[0], a[2], loop.index)
+            b_row = _emit_load(builder, advance(b_address, b_row_stride, loop.index), row_type)
+            a_column = advance(a_address, a_column_stride, loop.index)
             for row, total in zip(row_numbers, sums, strict=True):
-                factor = _load(builder, advance(a_column, a[1], row), _FLOAT)
-                builder.store(_multiply_add(builder, factor, b_row, builder.load(total)), total)
-        with builder.if_then(keep):
+                factor = _emit_load(builder, advance(a_column, a_row_stride, row), _FLOAT)
+                updated = _emit_multiply_add(builder, factor, b_row, builder.load(total))
+                builder.store(updated, total)
+        with builder.if_then(accumulate):
             for target, total in zip(targets, sums, strict=True):
-                earlier = _load(builder, target, kind)
+                earlier = _emit_load(builder, target, row_type)
                 builder.store(builder.fadd(builder.load(total), earlier), total)
         for target, total in zip(targets, sums, strict=True):
-            _store(builder, target, builder.load(total))
+            _emit_store(builder, target, builder.load(total))
 
-    return _emit(types.void(rows, lanes, c, a, b, types.int64, types.boolean), emit)
+    return _define(types.void(rows, lanes, c, a, b, types.int64, types.boolean), emit)

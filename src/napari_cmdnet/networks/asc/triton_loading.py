@@ -6,12 +6,15 @@ from importlib import import_module
 
 
 def load_triton() -> None:
-    """Mesa's OpenGL makes its LLVM global, and Triton crashes if it binds to that one."""
+    """Import Triton so that it binds to its own LLVM.
+
+    Mesa's OpenGL makes its LLVM global, and Triton crashes if it binds to that one.
+    """
     if sys.platform != "linux" or "triton" in sys.modules:
         return
-    usual = sys.getdlopenflags()
-    sys.setdlopenflags(usual | getattr(os, "RTLD_DEEPBIND", 0))
+    usual_flags = sys.getdlopenflags()
+    sys.setdlopenflags(usual_flags | getattr(os, "RTLD_DEEPBIND", 0))
     try:
         import_module("triton")
     finally:
-        sys.setdlopenflags(usual)
+        sys.setdlopenflags(usual_flags)
