@@ -15,9 +15,9 @@ from napari_cmdnet.models.card import (
     UNetLayout,
 )
 from napari_cmdnet.models.model import build_network, save_model
-from napari_cmdnet.networks.cmdc_network import SharedRateUnit
-from napari_cmdnet.networks.convnext import ConvNeXtBlock
-from napari_cmdnet.networks.export import portable
+from napari_cmdnet.networks.backbones import ConvNeXtBlock
+from napari_cmdnet.networks.cmdc_network import SharedRateBlock
+from napari_cmdnet.networks.export import to_plain_torch
 from napari_cmdnet.networks.frozen import FusedConvNeXtBlock, freeze
 from napari_cmdnet.training.distillation import Teacher, recording
 from napari_cmdnet.training.loop import Budget, Group, fit
@@ -152,7 +152,7 @@ class TestEveryArchitecture:
             frozen = freeze(trained, CPU, torch.float32)
             torch.testing.assert_close(frozen(x.clone()).logits, expected, **tolerance)
         assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in frozen.modules())
-        torch.testing.assert_close(portable(trained)(x).logits, expected, **tolerance)
+        torch.testing.assert_close(to_plain_torch(trained)(x).logits, expected, **tolerance)
 
     def test_tiles_agree_with_the_whole(self, model):
         # One end is brighter, which any pooling over a whole tile would carry to the other.
@@ -251,7 +251,7 @@ def test_unet_has_the_papers_size(switches, published):
 @torch.no_grad()
 def test_asc_at_a_rate_of_one_is_the_convolution_that_it_replaces(host):
     plain, adaptive = (network_of(host.changed(adaptive=s)) for s in ((), (4, 8, 16)))
-    assert sum(isinstance(module, SharedRateUnit) for module in adaptive.modules()) >= 4
+    assert sum(isinstance(module, SharedRateBlock) for module in adaptive.modules()) >= 4
     x, last = noise(2, 3, 64, 64), adaptive.rate[-1].conv
     last.weight.zero_()
     torch.testing.assert_close(adaptive(x).logits, plain(x).logits, atol=2e-3, rtol=0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from napari_cmdnet.networks import torch_compat
-from napari_cmdnet.networks.frozen import FusedUnit, freeze
+from napari_cmdnet.networks.frozen import FusedConvBlock, freeze
 from napari_cmdnet.networks.layers import Unit
 
 CONVOLUTION_OPS = (
@@ -53,7 +53,7 @@ def test_a_frozen_network_is_the_same_without_fused_convolutions(monkeypatch, na
 
     def run():
         first, second = freeze(network, torch.device("cpu"), torch.float32)
-        return second(first(x), residual=first(x)), isinstance(first, FusedUnit)
+        return second(first(x), residual=first(x)), isinstance(first, FusedConvBlock)
 
     expected, was_fused = run()
     replace_onednn_op(monkeypatch, name, replacement)

@@ -1,18 +1,23 @@
 """The model card: all that is needed to run a network, and all that a user should know of it."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from napari_cmdnet.core.errors import InputError
 
 FORMAT_VERSION = 3
+"""The version of the model file that this release writes, and the newest that it reads."""
 
 Share = Annotated[float, Field(ge=0, le=1)]
+"""A probability or a fraction."""
 Width = Annotated[int, Field(ge=4, le=512)]
+"""A layer's number of channels."""
 FirstWidth = Annotated[int, Field(ge=4, le=128)]
+"""The channels of an encoder's first stage, of which the later stages have multiples."""
 Blocks = Annotated[int, Field(ge=1, le=36)]
+"""The number of blocks in a stage."""
 Deviation = Annotated[float, Field(gt=0)]
 
 # Fine-tuning up to release 0.2.0 wrote "40 glands in 2 images (a.tif, b.tif). Before that: ...".
@@ -24,7 +29,8 @@ class Record(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    def changed(self, **changes: Any) -> Self:
+    def changed(self, **changes: object) -> Self:
+        """Return a copy with some fields replaced, or raise `InputError` if it is not valid."""
         try:
             return self.model_validate({**dict(self), **changes})
         except ValidationError as error:
@@ -32,29 +38,38 @@ class Record(BaseModel):
 
 
 def first_fault(error: ValidationError) -> str:
-    fault = error.errors()[0]
-    return ": ".join(filter(None, (".".join(map(str, fault["loc"])), fault["msg"])))
+    """Describe the first of pydantic's errors in one line, as "path.to.field: message"."""
+    first = error.errors()[0]
+    field = ".".join(str(part) for part in first["loc"])
+    return f"{field}: {first['msg']}" if field else first["msg"]
 
 
 class HostLayout(Record):
-    """A network that takes constrained multi-scale dense connections (CMDC)."""
+    """The switches of a network that takes constrained multi-scale dense connections (CMDC)."""
 
     encoder: bool = True
+    """An encoder stage also sees the outputs before its usual input."""
     decoder: bool = True
+    """The same in the decoder."""
     cross: bool = True
+    """A skip connection also carries the finer and the coarser scales."""
     range: int = Field(default=1, ge=1, le=4)
     """How many neighbouring scales a connection reaches."""
     attention: bool = True
+    """Channel attention in each stage of the decoder."""
     contour: bool = True
+    """Whether contours are predicted. Without them, objects that touch merge."""
 
 
 class CMDNetLayout(HostLayout):
+    """The backbone and sizes of a CMD-Net."""
+
     kind: Literal["cmdnet"] = "cmdnet"
     backbone: Literal["resnet", "convnext"] = "resnet"
     blocks: tuple[Blocks, ...] = Field(default=(2, 2, 2, 2), min_length=3, max_length=4)
     width: FirstWidth = 64
     widths: tuple[Width, ...] = (32, 48, 64, 128)
-    """Of the decoder, finest first: one for each of the encoder's scales but the coarsest."""
+    """The decoder's channels, finest first, at each of the encoder's scales but the coarsest."""
     context: bool = True
     """Three more ASC layers at stride 8, with rates from their own input."""
     adaptive: tuple[Literal[2, 4, 8, 16, 32], ...] = ()
@@ -62,7 +77,7 @@ class CMDNetLayout(HostLayout):
 
     @model_validator(mode="before")
     @classmethod
-    def _default_sizes_follow_the_backbone(cls, fields: Any) -> Any:
+    def _default_sizes_follow_the_backbone(cls, fields: object) -> object:
         if isinstance(fields, dict) and fields.get("backbone") == "convnext":
             return {"blocks": (3, 3, 9), "width": 96, "widths": (48, 80), **fields}
         return fields
@@ -74,20 +89,26 @@ class CMDNetLayout(HostLayout):
         if len(self.widths) != levels:
             raise ValueError(f"with these blocks, widths needs {levels} numbers")
         finest = 2 if self.backbone == "resnet" else 4
-        if unused := set(self.adaptive) - {finest << level for level in range(levels + 1)}:
-            raise ValueError(f"this encoder has no stage at the adaptive stride {min(unused)}")
-        if self.backbone == "convnext" and finest << levels in self.adaptive:
-            raise ValueError(f"there is no 3×3 convolution at stride {finest << levels}")
+        strides = [finest << level for level in range(levels + 1)]
+        missing = set(self.adaptive) - set(strides)
+        if missing:
+            raise ValueError(f"this encoder has no stage at the adaptive stride {min(missing)}")
+        if self.backbone == "convnext" and strides[-1] in self.adaptive:
+            raise ValueError(f"there is no 3×3 convolution at stride {strides[-1]}")
         return self
 
 
 class UNetLayout(HostLayout):
+    """The sizes of a U-Net."""
+
     kind: Literal["unet"] = "unet"
     width: FirstWidth = 32
     adaptive: tuple[Literal[1, 2, 4, 8, 16], ...] = ()
 
 
 class FCNLayout(HostLayout):
+    """The sizes of an FCN-8s."""
+
     kind: Literal["fcn8s"] = "fcn8s"
     width: FirstWidth = 64
     head_width: int = Field(default=1024, ge=4, le=4096)
@@ -96,6 +117,8 @@ class FCNLayout(HostLayout):
 
 
 class DeepLabLayout(HostLayout):
+    """The sizes of a DeepLabV3."""
+
     kind: Literal["deeplabv3"] = "deeplabv3"
     blocks: tuple[Blocks, Blocks, Blocks, Blocks] = (2, 2, 2, 2)
     width: FirstWidth = 64
@@ -104,6 +127,8 @@ class DeepLabLayout(HostLayout):
 
 
 class ASCNetLayout(Record):
+    """The sizes of an ASCNet, or of one of its paper's plain CNNs."""
+
     kind: Literal["ascnet"] = "ascnet"
     depth: int = Field(ge=2, le=64)
     width: Width
@@ -119,31 +144,32 @@ class ASCNetLayout(Record):
 
 
 Layout = CMDNetLayout | UNetLayout | FCNLayout | DeepLabLayout | ASCNetLayout
+"""A network's kind and sizes. The fields become the arguments of the network's class."""
 
 
 class AtPixelSize(Record):
-    """The image is resampled until a pixel is this many micrometres."""
+    """A sizing that resamples the image until a pixel is `microns` micrometres."""
 
     kind: Literal["pixel size"] = "pixel size"
     microns: float = Field(ge=0.05, le=20)
 
 
 class Native(Record):
-    """The image is used pixel for pixel, or enlarged by a set factor."""
+    """A sizing that uses the image pixel for pixel, or resizes it by a set factor."""
 
     kind: Literal["native"] = "native"
     zoom: float = Field(default=1, ge=0.02, le=8)
 
 
 class FixedShape(Record):
-    """The whole image is resized to a square."""
+    """A sizing that resizes the whole image to a square."""
 
     kind: Literal["fixed shape"] = "fixed shape"
     side: int = Field(ge=32, le=4096)
 
 
 class FixedColours(Record):
-    """(value / white - mean) / deviation, for each of red, green and blue."""
+    """A normalisation by (value / white - mean) / deviation, for each of red, green and blue."""
 
     kind: Literal["fixed"] = "fixed"
     mean: tuple[float, float, float]
@@ -151,50 +177,55 @@ class FixedColours(Record):
 
 
 class Standardised(Record):
-    """Zero mean and unit variance over the whole image."""
+    """A normalisation to zero mean and unit variance over the whole image."""
 
     kind: Literal["standardised"] = "standardised"
 
 
 class Labelling(Record):
-    """How probabilities become objects.
+    """The settings that turn probabilities into objects.
 
-    Areas and lengths are in micrometres for a model that works at a set pixel size, otherwise in
-    the model's pixels.
+    Cores, the sure insides of objects, are the seeds of a watershed. Areas and lengths are in
+    micrometres for a model that works at a set pixel size, otherwise in the model's pixels.
     """
 
     object_threshold: Share = 0.5
     """Pixels more likely than this to be object are shared out among the cores."""
     core_threshold: Share
-    """A core is more likely than this to be object..."""
+    """A core's pixels are more likely than this to be object."""
     contour_threshold: Share
-    """...and at most this likely to be contour."""
+    """A core's pixels are at most this likely to be contour."""
     min_core_area: float = Field(ge=0)
+    """A smaller core seeds no object."""
     min_area: float = Field(ge=0)
+    """A smaller object is dropped."""
     fill_holes: bool = True
     smoothing: float = Field(default=0, ge=0, le=50)
     """Radius of the paper's disk filter."""
     vetting: bool = False
-    """Whether cuts below `least_border` are undone, and objects below `least_mean` dropped."""
+    """Whether neighbours with a weak border are joined, and low-confidence objects dropped."""
 
     @property
     def least_border(self) -> float:
-        """Of the mean contour probability where two objects touch."""
+        """The mean contour probability along a border, below which vetting joins its two sides."""
         return 1.5 * self.contour_threshold
 
     @property
     def least_mean(self) -> float:
-        """Of the mean object probability within one."""
+        """The mean object probability, below which vetting drops an object."""
         return 1 - 0.7 * (1 - self.core_threshold)
 
     @property
     def trusted_area(self) -> float:
-        """A larger object is kept whatever its mean."""
+        """The area above which vetting keeps an object, whatever its mean probability."""
         return 10 * self.min_area
 
 
 class Score(Record):
-    """Object measures are pooled over the set; pixel Dice is the mean over its images."""
+    """A model's accuracy on one test set.
+
+    Object measures are pooled over the set; pixel Dice is the mean over its images.
+    """
 
     test_set: str
     f1: float | None = None
@@ -204,6 +235,8 @@ class Score(Record):
 
 
 class Card(Record):
+    """How to build and run a model, what it was trained on, and how well it does."""
+
     format_version: int = FORMAT_VERSION
     name: str = Field(min_length=1, max_length=200)
     summary: str
@@ -221,15 +254,18 @@ class Card(Record):
     scores: tuple[Score, ...] = ()
     limits: str = ""
     terms: str
+    """The terms of use of the weights."""
     parent: str | None = None
+    """The name of the model that this one was tuned from."""
     parent_sha256: str | None = None
 
     @property
     def pixel_size(self) -> float | None:
+        """The micrometres per pixel that the model works at, or None if it has no set size."""
         return self.sizing.microns if isinstance(self.sizing, AtPixelSize) else None
 
     def facts(self) -> dict[str, str]:
-        """The card in words, by heading."""
+        """Describe the card in words, by heading. Headings with nothing to say are left out."""
         match self.sizing:
             case AtPixelSize(microns=microns):
                 sizing = f"Resampled to {microns:g} µm per pixel"
@@ -243,14 +279,14 @@ class Card(Record):
             "Input": sizing,
             "Trained on": self.training_data,
             "Tuned from": self.parent or "",
-            **{score.test_set: _in_words(score) for score in self.scores},
+            **{score.test_set: _format_score(score) for score in self.scores},
             "Limits": self.limits,
             "Terms": self.terms,
         }
         return {heading: text for heading, text in facts.items() if text}
 
 
-def _in_words(score: Score) -> str:
+def _format_score(score: Score) -> str:
     parts = (
         ("F1 {:.3f}", score.f1),
         ("Dice {:.3f}", score.dice),
@@ -261,5 +297,5 @@ def _in_words(score: Score) -> str:
 
 
 def without_image_names(training_data: str) -> str:
-    """A card's account of its training data, with the numbers of images but not their names."""
+    """Remove the images' names from a card's account of its training data, but not their count."""
     return _LISTED_NAMES.sub(r"\1", training_data)

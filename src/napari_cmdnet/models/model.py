@@ -21,17 +21,21 @@ if TYPE_CHECKING:
     from napari_cmdnet.networks.base import Network
 
 BUNDLED = Path(__file__).with_name("weights")
+"""The folder of the models that come with the package."""
 DEFAULT_MODEL = "glands"
 SUFFIX = ".safetensors"
 MAX_FILE_BYTES = 2 << 30
 MAX_CARD_CHARACTERS = 1 << 20
 MAX_PARAMETERS = 500_000_000
 _CARD_KEY = "cmdnet_card"
+# A checkpoint of torch is a ZIP archive, or a bare pickle of protocol 2 to 5.
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model file and its card. The weights are read only when `network` is called."""
+
     path: Path
     stamp: tuple[int, int] = field(repr=False)
     """The file's size and time of change, so that a replaced file is another model."""
@@ -39,44 +43,58 @@ class Model:
 
     @cached_property
     def sha256(self) -> str:
-        with self._unchanged(), self.path.open("rb") as file:
+        """The file's SHA-256 digest, in hexadecimal."""
+        with self._reading(), self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-
-    @contextmanager
-    def _unchanged(self) -> Iterator[None]:
-        """Another file's weights must not pass for this card's."""
-        try:
-            if _stamp(self.path) != self.stamp:
-                raise ModelError(f"{self.path} has been replaced. Choose the model again.")
-            yield
-        except OSError as error:
-            raise ModelError(f"Cannot read the model {self.path}: {error.strerror}.") from None
 
     @property
     def reference(self) -> str:
         """What finds this model from another process: a bundled model's name, or the path."""
-        return self.path.stem if self.path.parent == BUNDLED.resolve() else str(self.path)
+        is_bundled = self.path.parent == BUNDLED.resolve()
+        return self.path.stem if is_bundled else str(self.path)
 
     def network(self) -> "Network":
-        """A new float32 network on the CPU with the model's weights, in evaluation mode."""
+        """Build a new float32 network on the CPU with the model's weights, in evaluation mode."""
         from safetensors.torch import load_file
 
-        network = build_network(self.card, self.stamp[0])
+        file_bytes, _ = self.stamp
+        network = build_network(self.card, file_bytes)
         try:
-            with self._unchanged():
+            with self._reading():
                 network.load_state_dict(load_file(self.path))
         except (SafetensorError, RuntimeError) as error:
             reason = " ".join(str(error).split())[:300]
             raise ModelError(f"The weights in {self.path} do not fit its card: {reason}") from None
         return network.eval()
 
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Raise a `ModelError` if the file cannot be read, or has been replaced.
+
+        Another file's weights must not pass for this card's.
+        """
+        try:
+            if _read_stamp(self.path) != self.stamp:
+                raise ModelError(f"{self.path} has been replaced. Choose the model again.")
+            yield
+        except OSError as error:
+            raise ModelError(f"Cannot read the model {self.path}: {error.strerror}.") from None
+
 
 def bundled_names() -> list[str]:
+    """Return the names of the models that come with the package, sorted."""
     return sorted(path.stem for path in BUNDLED.glob(f"*{SUFFIX}"))
 
 
 def load_model(model: "str | os.PathLike[str] | Model" = DEFAULT_MODEL) -> Model:
-    """A bundled model by its name, or a model file by its path."""
+    """Open a model and read its card, without reading its weights.
+
+    Args:
+        model: A bundled model's name, a model file, or a `Model`, which is returned as it is.
+
+    Raises:
+        ModelError: If there is no such model, or its file or card is not valid.
+    """
     if isinstance(model, Model):
         return model
     path = BUNDLED / f"{model}{SUFFIX}" if model in bundled_names() else Path(model).expanduser()
@@ -85,40 +103,40 @@ def load_model(model: "str | os.PathLike[str] | Model" = DEFAULT_MODEL) -> Model
             f"There is no model named '{model}' and no such file. "
             f"The bundled models are {', '.join(bundled_names())}."
         )
-    stamp = _stamp(path)
-    if stamp[0] > MAX_FILE_BYTES:
+    stamp = _read_stamp(path)
+    file_bytes, _ = stamp
+    if file_bytes > MAX_FILE_BYTES:
         raise ModelError(f"{path} is larger than the limit for a model, {MAX_FILE_BYTES >> 30} GB.")
-    return _load(path.resolve(), stamp)
+    return _load_cached(path.resolve(), stamp)
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def save_model(network: "Network", card: Card, path: Path) -> Model:
+    """Write a network and its card to one file, and return that file as a `Model`.
+
+    Each tensor is stored in half precision where that loses nothing.
+    """
+    from safetensors.torch import save
+
+    card = card.changed(format_version=FORMAT_VERSION)
+    tensors = {}
+    for name, tensor in network.state_dict().items():
+        tensor = tensor.detach().cpu().contiguous()
+        fits_half = tensor.is_floating_point() and tensor.half().float().equal(tensor.float())
+        tensors[name] = tensor.half() if fits_half else tensor
+    with replacing(path) as temporary:
+        temporary.write_bytes(save(tensors, metadata={_CARD_KEY: card.model_dump_json()}))
+    return load_model(path)
+
+
+def _read_stamp(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
 
-def _card_text(path: Path) -> str | None:
-    try:
-        with path.open("rb") as raw:
-            start = raw.read(4)
-        with safe_open(path, "numpy") as file:
-            text: str | None = (file.metadata() or {}).get(_CARD_KEY)
-    except OSError as error:
-        raise ModelError(f"Cannot read the model {path}: {error.strerror or error}.") from None
-    except SafetensorError as error:
-        if start.startswith(_PICKLE_STARTS):
-            raise ModelError(
-                f"{path} is a pickle or a ZIP archive, not a safetensors file. Pickled checkpoints "
-                "(.pt, .pth, .pkl) are never opened, because they can run code."
-            ) from None
-        raise ModelError(
-            f"{path} is not a whole safetensors file ({error}). Copy or download it again."
-        ) from None
-    return text
-
-
 @lru_cache(32)
-def _load(path: Path, stamp: tuple[int, int]) -> Model:
-    text = _card_text(path)
+def _load_cached(path: Path, stamp: tuple[int, int]) -> Model:
+    """Read and check a file's card. The stamp keeps a replaced file from hitting the cache."""
+    text = _read_card_text(path)
     if text is None:
         raise ModelError(f"{path} holds weights but no CMD-Net model card.")
     if len(text) > MAX_CARD_CHARACTERS:
@@ -128,20 +146,52 @@ def _load(path: Path, stamp: tuple[int, int]) -> Model:
         is_newer = fields["format_version"] > FORMAT_VERSION
         card = None if is_newer else Card.model_validate(fields)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        fault = first_fault(error) if isinstance(error, ValidationError) else error
-        raise ModelError(f"The card of {path} is invalid: {fault}.") from None
+        reason = first_fault(error) if isinstance(error, ValidationError) else error
+        raise ModelError(f"The card of {path} is invalid: {reason}.") from None
     if card is None:
         raise ModelError(f"{path} was saved by a newer napari-cmdnet. Upgrade to use it.")
     return Model(path, stamp, card)
 
 
+def _read_card_text(path: Path) -> str | None:
+    """Return the card's JSON from the metadata of a safetensors file, or None if it has none."""
+    try:
+        with path.open("rb") as raw:
+            first_bytes = raw.read(4)
+        with safe_open(path, "numpy") as file:
+            metadata: dict[str, str] = file.metadata() or {}
+    except OSError as error:
+        raise ModelError(f"Cannot read the model {path}: {error.strerror or error}.") from None
+    except SafetensorError as error:
+        if first_bytes.startswith(_PICKLE_STARTS):
+            raise ModelError(
+                f"{path} is a pickle or a ZIP archive, not a safetensors file. Pickled checkpoints "
+                "(.pt, .pth, .pkl) are never opened, because they can run code."
+            ) from None
+        raise ModelError(
+            f"{path} is not a whole safetensors file ({error}). Copy or download it again."
+        ) from None
+    return metadata.get(_CARD_KEY)
+
+
 def build_network(card: Card, file_bytes: int | None = None) -> "Network":
-    """Sizes that are each allowed can multiply to gigabytes, so those are counted first."""
+    """Build the network that a card describes, with random weights.
+
+    Sizes that are each allowed can multiply to gigabytes, so a large network's parameters are
+    counted before any is allocated.
+
+    Args:
+        card: Gives the architecture.
+        file_bytes: The size of the file that is to fill the network, if there is one.
+
+    Raises:
+        ModelError: If there would be more parameters than the limit, or than the file can hold.
+    """
     import torch
 
     if _may_be_huge(card):
         with torch.device("meta"):
-            count = sum(parameter.numel() for parameter in _network(card).parameters())
+            count = sum(parameter.numel() for parameter in _instantiate(card).parameters())
         if count > MAX_PARAMETERS:
             raise ModelError(
                 f"The network of '{card.name}' would have {count:,} parameters, past the limit of "
@@ -151,44 +201,32 @@ def build_network(card: Card, file_bytes: int | None = None) -> "Network":
             raise ModelError(
                 f"The weights of '{card.name}' do not fit its card, which needs {count:,}."
             )
-    return _network(card)
+    return _instantiate(card)
 
 
 def _may_be_huge(card: Card) -> bool:
-    """Counting imports a second's worth of torch, which usual networks are spared."""
-    layout = dict(card.architecture)
-    is_deep = sum(layout.get("blocks", ())) > 16
-    usual_width = 96 if layout.get("backbone") == "convnext" else 64
-    return is_deep or layout["width"] > usual_width or layout.get("head_width", 0) > 1024
+    """Return whether the network is deeper or wider than usual.
+
+    Counting parameters imports a second's worth of torch, which usual networks are spared.
+    """
+    sizes = dict(card.architecture)
+    usual_width = 96 if sizes.get("backbone") == "convnext" else 64
+    is_deep = sum(sizes.get("blocks", ())) > 16
+    is_wide = sizes["width"] > usual_width or sizes.get("head_width", 0) > 1024
+    return is_deep or is_wide
 
 
-def _network(card: Card) -> "Network":
+def _instantiate(card: Card) -> "Network":
+    """Call the network's class, with the architecture's fields as its arguments."""
     from napari_cmdnet.networks.ascnet import ASCNet
+    from napari_cmdnet.networks.baselines import DeepLabV3, FCN8s, UNet
     from napari_cmdnet.networks.cmdc import Connections
     from napari_cmdnet.networks.cmdnet import CMDNet
-    from napari_cmdnet.networks.deeplab import DeepLabV3
-    from napari_cmdnet.networks.fcn import FCN8s
-    from napari_cmdnet.networks.unet import UNet
 
-    settings = dict(card.architecture)
-    kind = settings.pop("kind")
+    arguments = dict(card.architecture)
+    kind = arguments.pop("kind")
     if not isinstance(card.architecture, HostLayout):
-        return ASCNet(**settings)
-    connections = Connections(*(settings.pop(name) for name in Connections._fields))
-    hosts = {"cmdnet": CMDNet, "unet": UNet, "fcn8s": FCN8s, "deeplabv3": DeepLabV3}
-    network: Network = hosts[kind](connections=connections, **settings)
-    return network
-
-
-def save_model(network: "Network", card: Card, path: Path) -> Model:
-    """Write one file, with each tensor in half precision where that loses nothing."""
-    from safetensors.torch import save
-
-    card, tensors = card.changed(format_version=FORMAT_VERSION), {}
-    for name, tensor in network.state_dict().items():
-        tensor = tensor.detach().cpu().contiguous()
-        lossless = tensor.is_floating_point() and tensor.half().float().equal(tensor.float())
-        tensors[name] = tensor.half() if lossless else tensor
-    with replacing(path) as temporary:
-        temporary.write_bytes(save(tensors, {_CARD_KEY: card.model_dump_json()}))
-    return load_model(path)
+        return ASCNet(**arguments)
+    connections = Connections(*(arguments.pop(name) for name in Connections._fields))
+    classes = {"cmdnet": CMDNet, "unet": UNet, "fcn8s": FCN8s, "deeplabv3": DeepLabV3}
+    return classes[kind](connections=connections, **arguments)

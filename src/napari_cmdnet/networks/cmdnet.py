@@ -6,17 +6,19 @@ from functools import partial
 from torch import Tensor, nn
 
 from napari_cmdnet.networks import cmdc
-from napari_cmdnet.networks.base import Backbone
+from napari_cmdnet.networks.backbones import BACKBONES, Backbone
 from napari_cmdnet.networks.cmdc_network import Host
-from napari_cmdnet.networks.convnext import ConvNeXt
-from napari_cmdnet.networks.layers import AdaptiveUnit, RateNet, Unit
-from napari_cmdnet.networks.resnet import ResNet
+from napari_cmdnet.networks.layers import AdaptiveConvBlock, RateNet, Unit
 
-BACKBONES: dict[str, type[Backbone]] = {"resnet": ResNet, "convnext": ConvNeXt}
-CONTEXT_STRIDE = 8
-CONTEXT_DEPTH = 3
-BRANCH_WIDTH = 16
-_JUNCTION = cmdc.Junction(cmdc.transposed, "projected", "fuse", partial(Unit, kernel=3))
+_CONTEXT_STRIDE = 8
+_CONTEXT_DEPTH = 3
+_BRANCH_WIDTH = 16
+_DECODER = cmdc.DecoderDesign(
+    upsample=cmdc.transposed_conv,
+    skip="projected",
+    join="fuse",
+    block=partial(Unit, kernel_size=3),
+)
 
 
 class ScaleContext(nn.Module):
@@ -25,17 +27,29 @@ class ScaleContext(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.rate = RateNet(width)
-        self.units = nn.ModuleList(AdaptiveUnit(width, width) for _ in range(CONTEXT_DEPTH))
+        self.units = nn.ModuleList(AdaptiveConvBlock(width, width) for _ in range(_CONTEXT_DEPTH))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the refined features and their rate field."""
         rate = self.rate(x)
-        for unit in self.units:
-            x = unit(x, rate, x)
+        for block in self.units:
+            x = block(x, rate, residual=x)
         return x, rate
 
 
 class CMDNet(Host):
-    """The paper's own network, on either backbone. Level 0 is the backbone's first stage."""
+    """The paper's own network, on either backbone. Level 0 is the backbone's first stage.
+
+    Args:
+        backbone: "resnet" or "convnext".
+        blocks: How many blocks each of the backbone's stages has.
+        width: The channels of the backbone's first stage.
+        widths: The decoder's channels at each of the encoder's levels but the coarsest.
+        connections: Which dense connections it has.
+        context: Whether the decoder has a `ScaleContext` at stride 8.
+        contour: Whether to predict contours as well as objects.
+        adaptive: The strides at which ASC replaces the 3×3 convolutions.
+    """
 
     backbone: Backbone
 
@@ -51,49 +65,71 @@ class CMDNet(Host):
         adaptive: Sequence[int],
     ) -> None:
         super().__init__(contour)
-        self.backbone = plan = BACKBONES[backbone](blocks, width)
-        stride, branches = plan.finest_stride, 1 + contour
-        self.floats_per_pixel = plan.floats_per_pixel + 8 * widths[0] // stride**2
-        self.encoder = cmdc.DenseEncoder(plan.build_stages(), plan.widths, connections)
+        self.backbone = BACKBONES[backbone](blocks, width)
+        stride = self.backbone.finest_stride
+        encoder_widths = self.backbone.widths
+        self.floats_per_pixel = self.backbone.floats_per_pixel + 8 * widths[0] // stride**2
+
+        self.encoder = cmdc.DenseEncoder(self.backbone.build_stages(), encoder_widths, connections)
         self.norms = nn.ModuleList(
-            nn.Identity() if plan.has_normalised_outputs else nn.BatchNorm2d(channels)
-            for channels in plan.widths
+            nn.Identity() if self.backbone.has_normalised_outputs else nn.BatchNorm2d(channels)
+            for channels in encoder_widths
         )
-        decoded = dict(enumerate([*widths, plan.widths[-1]]))
-        self.decoder = cmdc.DenseDecoder(plan.widths, decoded, stride, _JUNCTION, connections)
-        self._levels = list(reversed(range(len(widths))))
-        self._context_level = plan.level_of(CONTEXT_STRIDE)
+
+        decoder_widths = dict(enumerate([*widths, encoder_widths[-1]]))
+        self.decoder = cmdc.DenseDecoder(
+            encoder_widths, decoder_widths, stride, _DECODER, connections
+        )
+        self._decoding_order = list(reversed(range(len(widths))))
+        self._context_level = self.backbone.level_at_stride(_CONTEXT_STRIDE)
         self.context = ScaleContext(widths[self._context_level]) if context else None
-        self.rate_stride = CONTEXT_STRIDE if context else None
-        self.gather = cmdc.Fuse([(widths[n], n) for n in self._levels], 2 * BRANCH_WIDTH)
-        # The object and contour branches are the two groups of these convolutions.
-        self.heads = nn.Sequential(
-            Unit(2 * BRANCH_WIDTH, branches * BRANCH_WIDTH, 3),
-            Unit(branches * BRANCH_WIDTH, 4 * branches, 1, groups=branches, norm=False, relu=False),
-            nn.PixelShuffle(2),
-        )
-        if stride > 2:
-            self.heads.append(nn.Upsample(scale_factor=stride // 2, mode="bilinear"))
+        self.rate_stride = _CONTEXT_STRIDE if context else None
+
+        decoded = [(widths[level], level) for level in self._decoding_order]
+        self.gather = cmdc.Fuse(decoded, 2 * _BRANCH_WIDTH)
+        self.heads = _make_heads(stride, contour)
+
         parts = [*enumerate(self.encoder.stages), *enumerate(self.decoder), (0, self.heads)]
         self.make_adaptive(adaptive, ((stride << level, part) for level, part in parts))
 
     def describing_layer(self) -> nn.Module:
-        return self.encoder.stages[self.backbone.level_of(16)]
+        """Return the encoder's stage at stride 16."""
+        return self._encoder_stage(16)
 
     def imitated_layers(self) -> list[nn.Module]:
-        stages = [self.encoder.stages[self.backbone.level_of(stride)] for stride in (8, 16)]
-        return [*stages, *self.decoder]
+        """Return the encoder's stages at strides 8 and 16, and every stage of the decoder."""
+        return [self._encoder_stage(8), self._encoder_stage(16), *self.decoder]
+
+    def _encoder_stage(self, stride: int) -> nn.Module:
+        return self.encoder.stages[self.backbone.level_at_stride(stride)]
 
     def settled_parameters(self) -> list[nn.Parameter]:
+        """Return the parameters that the backbone wants left as they are."""
         return self.backbone.settled_parameters(self.encoder.stages)
 
-    def logits_of(self, image: Tensor) -> tuple[Tensor, Tensor | None]:
+    def compute_logits(self, image: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the logits from all of the decoder's levels, and the context's rate field."""
         encoded = [norm(x) for norm, x in zip(self.norms, self.encoder(image), strict=True)]
         decoded = {len(encoded) - 1: encoded[-1]}
         rate = None
-        for level in self._levels:
+        for level in self._decoding_order:
             decoded[level] = self.decoder[level](encoded, decoded)
             if self.context and level == self._context_level:
                 decoded[level], rate = self.context(decoded[level])
-        del encoded
-        return self.heads(self.gather(*(decoded[level] for level in self._levels))), rate
+        del encoded  # the heads can reuse its memory
+        levels = [decoded[level] for level in self._decoding_order]
+        return self.heads(self.gather(*levels)), rate
+
+
+def _make_heads(stride: int, contour: bool) -> nn.Sequential:
+    """Make the layers that turn features at `stride` into logits at the input's resolution."""
+    branches = 2 if contour else 1
+    # The object and contour branches are the two groups of the second convolution.
+    heads = nn.Sequential(
+        Unit(2 * _BRANCH_WIDTH, branches * _BRANCH_WIDTH, 3),
+        Unit(branches * _BRANCH_WIDTH, 4 * branches, 1, groups=branches, norm=False, relu=False),
+        nn.PixelShuffle(2),
+    )
+    if stride > 2:
+        heads.append(nn.Upsample(scale_factor=stride // 2, mode="bilinear"))
+    return heads

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,46 +14,64 @@ from torch import Tensor
 from napari_cmdnet.core.geometry import round_up
 
 _ALIGNMENT = 64
-_current: ContextVar["Arena | None"] = ContextVar("arena", default=None)
+_current_arena: ContextVar["Arena | None"] = ContextVar("arena", default=None)
+
+
+class _Allocation(NamedTuple):
+    """A range of an arena's bytes, which is taken for as long as its array lives."""
+
+    start: int
+    stop: int
+    array: weakref.ref[NDArray[np.uint8]]
 
 
 class Arena:
-    """One block that tensors take turns in, layer after layer and tile after tile."""
+    """One block of `size` bytes that tensors reuse, layer after layer and tile after tile."""
 
     def __init__(self, size: int) -> None:
-        self.memory = _aligned(size)
-        self._taken: list[tuple[int, int, weakref.ref[NDArray[np.uint8]]]] = []
+        self.memory = _allocate_aligned(size)
+        self._allocations: list[_Allocation] = []  # in the order of their addresses
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        token = _current.set(self)
+        """Make `empty` allocate from this arena, in the calling thread."""
+        token = _current_arena.set(self)
         try:
             yield
         finally:
-            _current.reset(token)
+            _current_arena.reset(token)
 
-    def take(self, size: int) -> NDArray[np.uint8]:
-        """The first gap that fits. It is free again once the returned array is gone."""
-        self._taken = [entry for entry in self._taken if entry[2]() is not None]
-        start = place = 0
-        while place < len(self._taken) and self._taken[place][0] < start + size:
-            start, place = self._taken[place][1], place + 1
+    def allocate(self, size: int) -> NDArray[np.uint8]:
+        """Return the first gap of `size` bytes, or new memory if no gap is that large.
+
+        The gap is free again once the returned array is gone.
+        """
+        self._allocations = [taken for taken in self._allocations if taken.array() is not None]
+        start = 0
+        index = 0
+        while index < len(self._allocations) and self._allocations[index].start < start + size:
+            start = self._allocations[index].stop
+            index += 1
         if start + size > len(self.memory):
-            return _aligned(size)
+            return _allocate_aligned(size)
         block = self.memory[start : start + size]
-        self._taken.insert(place, (start, round_up(start + size, _ALIGNMENT), weakref.ref(block)))
+        stop = round_up(start + size, _ALIGNMENT)
+        self._allocations.insert(index, _Allocation(start, stop, weakref.ref(block)))
         return block
 
 
-def _aligned(size: int) -> NDArray[np.uint8]:
-    """From NumPy, which asks for huge pages and so faults 512 times less than torch."""
+def _allocate_aligned(size: int) -> NDArray[np.uint8]:
+    """Allocate bytes from NumPy, which asks for huge pages and faults 512 times less than torch."""
     memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+    offset = -memory.ctypes.data % _ALIGNMENT
+    return memory[offset : offset + size]
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A channels-last tensor, in the current arena if there is one."""
+    """Allocate an uninitialised channels-last tensor, in the current arena if there is one."""
     batch, channels, height, width = shape
-    size, arena = batch * channels * height * width * dtype.itemsize, _current.get()
-    tensor = torch.from_numpy(arena.take(size) if arena else _aligned(size)).view(dtype)
+    size = batch * channels * height * width * dtype.itemsize
+    arena = _current_arena.get()
+    memory = arena.allocate(size) if arena else _allocate_aligned(size)
+    tensor = torch.from_numpy(memory).view(dtype)
     return tensor.view(batch, height, width, channels).permute(0, 3, 1, 2)

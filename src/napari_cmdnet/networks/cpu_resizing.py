@@ -1,11 +1,11 @@
-"""Pooling and enlarging for inference on the CPU, where torch's own are bound by memory traffic.
+"""Pooling and upsampling for inference on the CPU, where torch's own are bound by memory traffic.
 
-Tensors are channels-last, in float32 or in bfloat16, which numba sees as its uint16 bits.
+Tensors are channels-last, in float32 or in bfloat16, which numba sees as its uint16 bits. A kernel
+takes one image as (height, width × channels), and fills rows `start` to `stop` of its output.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +20,14 @@ from napari_cmdnet.networks.cpu_memory import empty
 # Below this, waking a second thread costs more than it saves.
 _ELEMENTS_PER_THREAD = 1 << 20
 
+# How the upsampling kernel combines its values with those that its output holds.
+_WRITE, _ADD, _MULTIPLY = range(3)
+
+_Element = np.float32 | np.uint16
+
 
 def accepts(x: Tensor) -> bool:
+    """Return whether these kernels can take `x`. They have no gradients."""
     return (
         x.device.type == "cpu"
         and x.dtype in (torch.float32, torch.bfloat16)
@@ -30,50 +36,73 @@ def accepts(x: Tensor) -> bool:
 
 
 def max_pool(x: Tensor, size: int, stride: int, padding: int) -> Tensor:
-    height, width = ((side + 2 * padding - size) // stride + 1 for side in x.shape[2:])
-    pooled = empty((*x.shape[:2], height, width), x.dtype)
+    """Take the maximum of each window, as `torch.nn.functional.max_pool2d` does."""
+    batch, channels, *sides = x.shape
+    height, width = ((side + 2 * padding - size) // stride + 1 for side in sides)
+    pooled = empty((batch, channels, height, width), x.dtype)
     _run(_max_pool, x, pooled, size, stride, padding)
     return pooled
 
 
-def enlarge(x: Tensor, factor: int, total: Tensor | None, multiply: bool) -> Tensor:
-    """Enlarge `x` bilinearly; add it to `total`, or multiply `total` by it, in place."""
-    operation = _WRITE if total is None else _MULTIPLY if multiply else _ADD
-    if total is None:
-        total = empty((*x.shape[:2], x.shape[2] * factor, x.shape[3] * factor), x.dtype)
+def upsample(x: Tensor, factor: int) -> Tensor:
+    """Enlarge `x` bilinearly by a whole factor."""
+    batch, channels, height, width = x.shape
+    upsampled = empty((batch, channels, height * factor, width * factor), x.dtype)
+    return _upsample_into(upsampled, x, factor, _WRITE)
+
+
+def add_upsampled(total: Tensor, x: Tensor, factor: int) -> Tensor:
+    """Add the upsampled `x` to `total`, in place if `total` is channels-last."""
+    return _upsample_into(total, x, factor, _ADD)
+
+
+def multiply_by_upsampled(total: Tensor, x: Tensor, factor: int) -> Tensor:
+    """Multiply `total` by the upsampled `x`, in place if `total` is channels-last."""
+    return _upsample_into(total, x, factor, _MULTIPLY)
+
+
+def _upsample_into(total: Tensor, x: Tensor, factor: int, operation: int) -> Tensor:
     total = total.contiguous(memory_format=torch.channels_last)
-    _run(_enlarge, x, total, factor, operation)
+    _run(_upsample, x, total, factor, operation)
     return total
 
 
 def _run(kernel: Callable[..., None], x: Tensor, y: Tensor, *settings: int) -> None:
-    threads = min(torch.get_num_threads(), 1 + max(x.numel(), y.numel()) // _ELEMENTS_PER_THREAD)
-    for source, target in zip(_rows(x), _rows(y), strict=True):
-        in_bands(partial(kernel, source, target, x.shape[1], *settings), len(target), threads)
+    """Run a kernel from each image of `x` to that of `y`, with a band of rows for each thread."""
+    useful_threads = 1 + max(x.numel(), y.numel()) // _ELEMENTS_PER_THREAD
+    threads = min(torch.get_num_threads(), useful_threads)
+    channels = x.shape[1]
+    for source, target in zip(_as_rows(x), _as_rows(y), strict=True):
+        in_bands(partial(kernel, source, target, channels, *settings), len(target), threads)
 
 
-def _rows(x: Tensor) -> NDArray[Any]:
-    x = x.permute(0, 2, 3, 1).contiguous().flatten(2)
-    return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy()
+def _as_rows(x: Tensor) -> NDArray[_Element]:
+    """Return `x` as (batch, height, width × channels): a view, if it is channels-last."""
+    rows = x.permute(0, 2, 3, 1).contiguous().flatten(2)
+    if rows.dtype == torch.bfloat16:
+        rows = rows.view(torch.uint16)
+    return rows.numpy()
 
 
-def _widen(value: Any) -> Any:
-    """An element as float32."""
+def _widen(value: _Element) -> np.float32:
+    """Convert an element to float32. Only kernels can call this."""
+    raise NotImplementedError
 
 
-def _narrow(value: Any, like: Any) -> Any:
-    """A float32 as an element of the array `like`, rounded to nearest."""
+def _narrow(value: np.float32, like: NDArray[_Element]) -> _Element:
+    """Round a float32 to the nearest element of the array's type. Only kernels can call this."""
+    raise NotImplementedError
 
 
 @overload(_widen, strict=False)
-def _widen_kernel(value: Any) -> Callable[..., Any]:
-    if value == types.uint16:
+def _widen_kernel(value: types.Type) -> Callable[..., np.float32]:
+    if value == types.uint16:  # a bfloat16 is the upper half of a float32
         return lambda value: np.uint32(np.uint32(value) << np.uint32(16)).view(np.float32)
     return lambda value: value
 
 
 @overload(_narrow, strict=False)
-def _narrow_kernel(value: Any, like: Any) -> Callable[..., Any]:
+def _narrow_kernel(value: types.Type, like: types.Array) -> Callable[..., _Element]:
     if like.dtype == types.uint16:
         return lambda value, like: np.uint16(
             np.uint32(np.float32(value).view(np.uint32) + np.uint32(0x8000)) >> np.uint32(16)
@@ -81,13 +110,10 @@ def _narrow_kernel(value: Any, like: Any) -> Callable[..., Any]:
     return lambda value, like: value
 
 
-_WRITE, _ADD, _MULTIPLY = range(3)
-
-
 @njit(nogil=True, cache=True)
 def _max_pool(
-    x: NDArray[Any],
-    y: NDArray[Any],
+    x: NDArray[_Element],
+    y: NDArray[_Element],
     channels: int,
     size: int,
     stride: int,
@@ -95,6 +121,7 @@ def _max_pool(
     start: int,
     stop: int,
 ) -> None:
+    """Take the maximum down the window's rows first, and then across its columns."""
     columns = np.empty(x.shape[1] + 2 * padding * channels, np.float32)
     inside = columns[padding * channels :][: x.shape[1]]
     peak = np.empty(channels, np.float32)
@@ -117,43 +144,48 @@ def _max_pool(
 
 
 @njit(nogil=True, cache=True, inline="always")
-def _between(position: int, factor: int, length: int) -> tuple[int, int, np.float32]:
-    """The two coarse pixels around a fine one, and the share of the second."""
+def _neighbours(position: int, factor: int, length: int) -> tuple[int, int, np.float32]:
+    """Return the two coarse pixels around a fine one, and the weight of the second."""
     centre = max((position + 0.5) / factor - 0.5, 0.0)
     first = int(centre)
     return first, min(first + 1, length - 1), np.float32(centre - first)
 
 
 @njit(nogil=True, cache=True, fastmath={"contract"})
-def _enlarge_row(x: NDArray[Any], y: NDArray[np.float32], channels: int, factor: int) -> None:
+def _upsample_row(x: NDArray[_Element], y: NDArray[np.float32], channels: int, factor: int) -> None:
     for column in range(len(y) // channels):
-        first, second, share = _between(column, factor, len(x) // channels)
-        left, right, target = x[first * channels :], x[second * channels :], y[column * channels :]
+        first, second, weight = _neighbours(column, factor, len(x) // channels)
+        left = x[first * channels :]
+        right = x[second * channels :]
+        target = y[column * channels :]
         for c in range(channels):
-            target[c] = _widen(left[c]) + share * (_widen(right[c]) - _widen(left[c]))
+            target[c] = _widen(left[c]) + weight * (_widen(right[c]) - _widen(left[c]))
 
 
 @njit(nogil=True, cache=True, fastmath={"contract"})
-def _enlarge(
-    x: NDArray[Any],
-    y: NDArray[Any],
+def _upsample(
+    x: NDArray[_Element],
+    y: NDArray[_Element],
     channels: int,
     factor: int,
     operation: int,
     start: int,
     stop: int,
 ) -> None:
-    wide = np.empty((2, y.shape[1]), np.float32)
-    held = np.full(2, -1)
+    """Upsample each row of `x` once, keep the latest two, and interpolate between them."""
+    wide_rows = np.empty((2, y.shape[1]), np.float32)
+    held_rows = np.full(2, -1)
     for row in range(start, stop):
-        first, second, share = _between(row, factor, len(x))
+        first, second, weight = _neighbours(row, factor, len(x))
         for needed in (first, second):
-            if held[needed % 2] != needed:
-                _enlarge_row(x[needed], wide[needed % 2], channels, factor)
-                held[needed % 2] = needed
-        above, below, target = wide[first % 2], wide[second % 2], y[row]
+            if held_rows[needed % 2] != needed:
+                _upsample_row(x[needed], wide_rows[needed % 2], channels, factor)
+                held_rows[needed % 2] = needed
+        above = wide_rows[first % 2]
+        below = wide_rows[second % 2]
+        target = y[row]
         for i in range(len(target)):
-            value = above[i] + share * (below[i] - above[i])
+            value = above[i] + weight * (below[i] - above[i])
             if operation == _ADD:
                 value += _widen(target[i])
             elif operation == _MULTIPLY:

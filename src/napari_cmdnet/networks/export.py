@@ -12,61 +12,84 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from napari_cmdnet.networks.base import Network
-from napari_cmdnet.networks.layers import AdaptiveUnit
+from napari_cmdnet.networks.layers import AdaptiveConvBlock
 
 OPSET = 18
-"""The one that torch's exporter writes without converting."""
+"""The ONNX opset that torch's exporter writes without converting."""
 
 
-class Mapper(nn.Module):
-    """Normalised pixels to probabilities and tap spacings, both of the input's size."""
+class ProbabilityMapper(nn.Module):
+    """A network with the steps around it that an exported model needs.
+
+    Args:
+        network: Takes normalised pixels.
+        mirror: Pixels by which the image is mirrored past its edge.
+    """
 
     def __init__(self, network: Network, mirror: int) -> None:
         super().__init__()
-        self.network, self.mirror = network, mirror
+        self.network = network
+        self.mirror = mirror
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        """Return the probabilities and, if there is one, the rate field in input pixels.
+
+        Both have the image's height and width.
+        """
         logits, rate = self.network(F.pad(image, [self.mirror] * 4, "reflect"))
         maps = [logits.sigmoid()]
-        if stride := self.network.rate_stride:
+        stride = self.network.rate_stride
+        if stride:
             maps.append(F.interpolate(rate * stride, scale_factor=stride, mode="bilinear"))
         return tuple(F.pad(values, [-self.mirror] * 4) for values in maps)
 
 
-def portable(network: Network) -> Network:
-    """A copy without the ASC operator."""
+def to_plain_torch(network: Network) -> Network:
+    """Return a copy in evaluation mode that uses `grid_sample` in place of the ASC operator."""
     network = copy.deepcopy(network)
     for parent in list(network.modules()):
         for name, child in parent.named_children():
-            if isinstance(child, AdaptiveUnit):
-                setattr(parent, name, _SampledUnit(child))
+            if isinstance(child, AdaptiveConvBlock):
+                setattr(parent, name, _GridSampleBlock(child))
     return network.eval()
 
 
-class _SampledUnit(nn.Module):
-    def __init__(self, unit: AdaptiveUnit) -> None:
+class _GridSampleBlock(nn.Module):
+    """An `AdaptiveConvBlock` as one resampling and one 1×1 convolution for each tap."""
+
+    def __init__(self, block: AdaptiveConvBlock) -> None:
         super().__init__()
-        self.conv, self.norm, self.relu = unit.conv, unit.norm, unit.relu
+        self.conv = block.conv
+        self.norm = block.norm
+        self.relu = block.relu
 
     def forward(self, x: Tensor, rate: Tensor, residual: Tensor | None = None) -> Tensor:
         # Sizes and places come from tensors, or the trace would keep this input's size and device.
-        rate, ones = rate[:, 0], torch.ones_like(rate[:, 0])
-        rows, columns = ones.cumsum(1) - 0.5, ones.cumsum(2) - 0.5
-        height, width = ones.sum(1, keepdim=True), ones.sum(2, keepdim=True)
+        rate = rate[:, 0]
+        ones = torch.ones_like(rate)
+        rows = ones.cumsum(1) - 0.5
+        columns = ones.cumsum(2) - 0.5
+        height = ones.sum(1, keepdim=True)
+        width = ones.sum(2, keepdim=True)
         y = F.conv2d(x, self.conv.weight[:, :, 1:2, 1:2], self.conv.bias)
         for i, j in product(range(3), repeat=2):
-            if (i, j) != (1, 1):
-                places = ((columns + (j - 1) * rate) / width, (rows + (i - 1) * rate) / height)
-                taps = F.grid_sample(x, torch.stack(places, -1) * 2 - 1, align_corners=False)
-                y = y + F.conv2d(taps, self.conv.weight[:, :, i : i + 1, j : j + 1])
-        y = self.norm(y) if residual is None else self.norm(y) + residual
+            if (i, j) == (1, 1):
+                continue
+            across = (columns + (j - 1) * rate) / width
+            down = (rows + (i - 1) * rate) / height
+            grid = torch.stack((across, down), dim=-1) * 2 - 1
+            taps = F.grid_sample(x, grid, align_corners=False)
+            y = y + F.conv2d(taps, self.conv.weight[:, :, i : i + 1, j : j + 1])
+        y = self.norm(y)
+        if residual is not None:
+            y = y + residual
         return y.relu() if self.relu else y
 
 
 def to_onnx(
     module: nn.Module, image: Tensor, outputs: list[str], side_step: int | None = None
 ) -> bytes:
-    """Trace a module on an example image. The model takes batches of any size.
+    """Trace a module on an example image, and return an ONNX file that takes any batch size.
 
     Args:
         module: Of plain torch operations, in evaluation mode.
@@ -79,7 +102,7 @@ def to_onnx(
         sizes[2] = side_step * torch.export.Dim("rows", min=4, max=4096)
         sizes[3] = side_step * torch.export.Dim("columns", min=4, max=4096)
     pair = torch.cat((image, image))  # a size of 1 would be taken for a constant
-    with _quiet():
+    with _silence_exporter():
         program = torch.onnx.export(
             module,
             (pair,),
@@ -102,8 +125,8 @@ def to_onnx(
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns of its own deprecations, and that torchvision is not installed."""
+def _silence_exporter() -> Iterator[None]:
+    """Hide the exporter's warnings of its own deprecations, and that torchvision is missing."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from napari_cmdnet.networks import cpu_memory
+from napari_cmdnet.networks.backbones import LAYER_NORM_EPSILON, ConvNeXtBlock
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.cmdc import Fuse
-from napari_cmdnet.networks.convnext import EPSILON, ConvNeXtBlock
-from napari_cmdnet.networks.layers import AdaptiveUnit, RateNet, Unit, affine_of
+from napari_cmdnet.networks.layers import AdaptiveConvBlock, RateNet, Unit, affine_of
 from napari_cmdnet.networks.torch_compat import FusedConvolution, can_fuse_convolutions
 
 # From this size on, adding into zeroed memory of our own beats letting torch allocate the output.
@@ -20,25 +20,27 @@ _LARGE_OUTPUT = 1 << 21
 
 @torch.no_grad()
 def freeze(network: Network, device: torch.device, dtype: torch.dtype) -> Network:
-    """A copy with batch norm folded away, in `dtype`, with fused convolutions on the CPU."""
+    """Return a copy for inference: without batch norm, in `dtype`, and fused on the CPU."""
     network = copy.deepcopy(network).eval()
     for module in list(network.modules()):
         if isinstance(module, Unit | Fuse):
             module.fold()
-    _convert(network.requires_grad_(False), device, dtype)
+    network.requires_grad_(False)
+    _convert(network, device, dtype)
     return network
 
 
 def _convert(parent: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    fused = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    """Move each layer below `parent` to the device and dtype, or replace it by a faster one."""
+    has_onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
     for name, child in parent.named_children():
         if isinstance(child, RateNet):
             _convert(child, device, torch.float32)
-        elif isinstance(child, AdaptiveUnit):
+        elif isinstance(child, AdaptiveConvBlock):
             child.to(device, torch.float32 if device.type == "cpu" else dtype)
-        elif isinstance(child, Unit) and fused and can_fuse_convolutions():
-            setattr(parent, name, FusedUnit(child, dtype))
-        elif isinstance(child, ConvNeXtBlock) and fused:
+        elif isinstance(child, Unit) and has_onednn and can_fuse_convolutions():
+            setattr(parent, name, FusedConvBlock(child, dtype))
+        elif isinstance(child, ConvNeXtBlock) and has_onednn:
             setattr(parent, name, FusedConvNeXtBlock(child, dtype))
         elif isinstance(child, nn.BatchNorm2d):
             setattr(parent, name, ScaleAndShift(child).to(device, dtype))
@@ -49,7 +51,10 @@ def _convert(parent: nn.Module, device: torch.device, dtype: torch.dtype) -> Non
 
 
 class ScaleAndShift(nn.Module):
-    """A batch norm with no convolution before it. Its variances would overflow half precision."""
+    """A stand-in for a batch norm that has no convolution to be folded into.
+
+    The batch norm's own variances would overflow half precision.
+    """
 
     def __init__(self, norm: nn.BatchNorm2d) -> None:
         super().__init__()
@@ -58,17 +63,18 @@ class ScaleAndShift(nn.Module):
         self.shift = nn.Parameter(shift.view(-1, 1, 1), requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return `x * scale + shift`."""
         return torch.addcmul(self.shift, x, self.scale)
 
 
-class FusedUnit(nn.Module):
-    """A folded `Unit` as one oneDNN call on weights that are already in its layout."""
+class FusedConvBlock(nn.Module):
+    """A folded convolution block as one oneDNN call, on weights that are already in its layout."""
 
-    def __init__(self, unit: Unit, dtype: torch.dtype) -> None:
+    def __init__(self, block: Unit, dtype: torch.dtype) -> None:
         super().__init__()
-        self.convolve = FusedConvolution(unit.conv, dtype, relu=unit.relu)
-        self.stride = unit.conv.stride[0]
-        self.out_channels = unit.conv.out_channels
+        self.convolve = FusedConvolution(block.conv, dtype, relu=block.relu)
+        self.stride = block.conv.stride[0]
+        self.out_channels = block.conv.out_channels
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """Apply the block. If there is a residual, the result is written over it."""
@@ -88,22 +94,22 @@ class FusedConvNeXtBlock(nn.Module):
 
     def __init__(self, block: ConvNeXtBlock, dtype: torch.dtype) -> None:
         super().__init__()
-        norm, first, second = block.norm, block.fc1, block.fc2
         self.depthwise = block.conv_dw.to(dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
         # The norm's scale and shift go into the first layer, and the block's gain into the second.
-        self.first_weight = (first.weight * norm.weight).to(dtype)
-        self.first_bias = first(norm.bias).to(dtype)
-        self.second_weight = (second.weight * block.gamma[:, None]).to(dtype)
-        self.second_bias = (second.bias * block.gamma).to(dtype)
+        self.first_weight = (block.fc1.weight * block.norm.weight).to(dtype)
+        self.first_bias = block.fc1(block.norm.bias).to(dtype)
+        self.second_weight = (block.fc2.weight * block.gamma[:, None]).to(dtype)
+        self.second_bias = (block.fc2.bias * block.gamma).to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the block, in place if `x` is channels-last."""
         x = x.contiguous(memory_format=torch.channels_last)
         channels = x.shape[1]
         totals = x.permute(0, 2, 3, 1).view(-1, channels)
         mixed = self.depthwise(x).permute(0, 2, 3, 1).reshape(-1, channels)
         band_pixels = _LARGE_OUTPUT // len(self.first_bias)
         for total, band in zip(totals.split(band_pixels), mixed.split(band_pixels), strict=True):
-            normalised = F.layer_norm(band, (channels,), eps=EPSILON)
+            normalised = F.layer_norm(band, (channels,), eps=LAYER_NORM_EPSILON)
             hidden = F.gelu(F.linear(normalised, self.first_weight, self.first_bias))
             total += F.linear(hidden, self.second_weight, self.second_bias)
         return x

@@ -1,5 +1,7 @@
 """The few building blocks that all networks are made of, so that each is tuned in one place."""
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,14 +13,15 @@ from napari_cmdnet.networks.asc import adaptive_conv
 class Unit(nn.Module):
     """Convolution, batch norm, residual sum and ReLU; all but the first are optional.
 
-    Inference may write the output over the residual.
+    The convolution is padded, so that only the stride changes the size. By default it has a bias
+    only if no batch norm follows.
     """
 
     def __init__(
         self,
-        inputs: int,
-        outputs: int,
-        kernel: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int,
         *,
         stride: int = 1,
         groups: int = 1,
@@ -28,28 +31,39 @@ class Unit(nn.Module):
         bias: bool | None = None,
     ) -> None:
         super().__init__()
-        bias = not norm if bias is None else bias
-        padding = kernel // 2 * dilation
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding, dilation, groups, bias)
-        self.norm: nn.Module = nn.BatchNorm2d(outputs) if norm else nn.Identity()
+        if bias is None:
+            bias = not norm
+        self.conv = nn.Conv2d(
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride=stride,
+            padding=kernel_size // 2 * dilation,
+            dilation=dilation,
+            groups=groups,
+            bias=bias,
+        )
+        self.norm: nn.Module = nn.BatchNorm2d(out_channels) if norm else nn.Identity()
         self.relu = relu
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._finish(self.conv(x), residual)
+        """Apply the block. Inference may write the output over the residual."""
+        return self._after_convolution(self.conv(x), residual)
 
-    def _finish(self, y: Tensor, residual: Tensor | None) -> Tensor:
+    def _after_convolution(self, y: Tensor, residual: Tensor | None) -> Tensor:
         y = self.norm(y)
         if residual is not None:
             y += residual
         return y.relu_() if self.relu else y
 
     def fold(self) -> None:
+        """Fold the batch norm, with its running statistics, into the convolution."""
         if isinstance(self.norm, nn.BatchNorm2d):
-            self.absorb(*affine_of(self.norm))
+            self.fold_affine(*affine_of(self.norm))
             self.norm = nn.Identity()
 
-    def absorb(self, scale: Tensor, shift: Tensor | None) -> None:
-        """Change the convolution so that its output is multiplied by `scale` and shifted."""
+    def fold_affine(self, scale: Tensor, shift: Tensor | None) -> None:
+        """Change the convolution so that each output channel is scaled and then shifted."""
         conv = self.conv
         conv.weight = nn.Parameter(conv.weight * scale.view(-1, 1, 1, 1))
         if conv.bias is not None:
@@ -58,90 +72,99 @@ class Unit(nn.Module):
             conv.bias = nn.Parameter(shift)
 
 
-class AdaptiveUnit(Unit):
-    """A `Unit` whose 3×3 taps lie `rate` pixels apart."""
+class AdaptiveConvBlock(Unit):
+    """A 3×3 block with the adaptive-scale convolution: its taps lie `rate` pixels apart."""
 
     def __init__(
         self,
-        inputs: int,
-        outputs: int,
+        in_channels: int,
+        out_channels: int,
         *,
         norm: bool = True,
         relu: bool = True,
         bias: bool | None = None,
     ) -> None:
-        super().__init__(inputs, outputs, 3, norm=norm, relu=relu, bias=bias)
+        super().__init__(in_channels, out_channels, 3, norm=norm, relu=relu, bias=bias)
 
     def forward(self, x: Tensor, rate: Tensor, residual: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        if residual is None and isinstance(self.norm, nn.Identity):
+        """Apply the block, with a `rate` of (batch, 1, height, width) in the pixels of `x`."""
+        has_norm = not isinstance(self.norm, nn.Identity)
+        if residual is None and not has_norm:
             return adaptive_conv(x, rate, self.conv.weight, self.conv.bias, relu=self.relu)
         y = adaptive_conv(x, rate, self.conv.weight, self.conv.bias)
-        if y.requires_grad and isinstance(self.norm, nn.Identity):
+        if y.requires_grad and not has_norm:
             y = y.clone()  # autograd forbids changing the operator's output in place
-        return self._finish(y, residual)
+        return self._after_convolution(y, residual)
 
 
 class RateNet(nn.Sequential):
-    """ASCNet's three convolutions that give each pixel its rate.
+    """ASCNet's three convolutions that give each pixel its rate."""
 
-    It always works in float32: half precision would move the taps by a visible share of a pixel.
-    """
-
-    def __init__(self, inputs: int, initial_rate: float = 3.0) -> None:
-        units = [Unit(a, b, 3, norm=False) for a, b in ((inputs, 8), (8, 4), (4, 1))]
-        super().__init__(*units)
+    def __init__(self, in_channels: int, initial_rate: float = 3.0) -> None:
+        widths = (in_channels, 8, 4, 1)
+        blocks = [Unit(inputs, outputs, 3, norm=False) for inputs, outputs in pairwise(widths)]
+        super().__init__(*blocks)
         # Positive biases keep these narrow ReLU layers alive at the start of training.
-        for unit, bias in zip(units, (0.1, 0.1, initial_rate), strict=True):
-            nn.init.kaiming_normal_(unit.conv.weight, nonlinearity="relu")
-            unit.conv.bias = nn.Parameter(torch.full((unit.conv.out_channels,), bias))
-        nn.init.normal_(units[-1].conv.weight, std=0.01)
+        for block, bias in zip(blocks, (0.1, 0.1, initial_rate), strict=True):
+            nn.init.kaiming_normal_(block.conv.weight, nonlinearity="relu")
+            block.conv.bias = nn.Parameter(torch.full((block.conv.out_channels,), bias))
+        nn.init.normal_(blocks[-1].conv.weight, std=0.01)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the rate field of `x`, as (batch, 1, height, width) in float32.
+
+        Half precision would move the taps by a visible share of a pixel.
+        """
         with torch.autocast(x.device.type, enabled=False):
-            rate: Tensor = super().forward(x.float())
-        return rate
+            return super().forward(x.float())
 
 
 class MaxPool(nn.Module):
-    """Halves the resolution."""
+    """Max pooling with a stride of 2."""
 
     def __init__(self, size: int = 2) -> None:
         super().__init__()
         self.size = size
 
     def forward(self, x: Tensor) -> Tensor:
-        return max_pool(x, self.size, 2)
+        """Halve the height and width of `x`."""
+        return max_pool(x, self.size, stride=2)
 
 
 def affine_of(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
-    """The scale and shift per channel that a trained batch norm amounts to."""
+    """Return the scale and shift per channel that a trained batch norm amounts to."""
     assert norm.running_var is not None
     assert norm.running_mean is not None
     scale = norm.weight / (norm.running_var + norm.eps).sqrt()
-    return scale, norm.bias - norm.running_mean * scale
+    shift = norm.bias - norm.running_mean * scale
+    return scale, shift
 
 
 def max_pool(x: Tensor, size: int, stride: int) -> Tensor:
+    """Take the maximum of each window, padded so that the sides shrink by exactly `stride`."""
     padding = (size - stride + 1) // 2
     if cpu_resizing.accepts(x):
         return cpu_resizing.max_pool(x, size, stride, padding)
     return F.max_pool2d(x, size, stride, padding)
 
 
-def add_enlarged(total: Tensor | None, x: Tensor, factor: int) -> Tensor:
-    """`total` plus `x` enlarged bilinearly. Inference may reuse the memory of `total`."""
+def upsample(x: Tensor, factor: int) -> Tensor:
+    """Enlarge `x` bilinearly by a whole factor."""
     if cpu_resizing.accepts(x):
-        return cpu_resizing.enlarge(x, factor, total, multiply=False)
-    return _enlarged(x, factor) if total is None else total + _enlarged(x, factor)
-
-
-def multiply_by_enlarged(total: Tensor, x: Tensor, factor: int) -> Tensor:
-    """`total` times `x` enlarged bilinearly. Inference may reuse the memory of `total`."""
-    if cpu_resizing.accepts(x):
-        return cpu_resizing.enlarge(x, factor, total, multiply=True)
-    return total * _enlarged(x, factor)
-
-
-def _enlarged(x: Tensor, factor: int) -> Tensor:
+        return cpu_resizing.upsample(x, factor)
     with torch.autocast(x.device.type, enabled=False):  # autocast would widen it to float32
         return F.interpolate(x, scale_factor=factor, mode="bilinear")
+
+
+def add_upsampled(total: Tensor, x: Tensor, factor: int) -> Tensor:
+    """Return `total + upsample(x, factor)`. Inference may reuse the memory of `total`."""
+    if cpu_resizing.accepts(x):
+        return cpu_resizing.add_upsampled(total, x, factor)
+    return total + upsample(x, factor)
+
+
+def multiply_by_upsampled(total: Tensor, x: Tensor, factor: int) -> Tensor:
+    """Return `total * upsample(x, factor)`. Inference may reuse the memory of `total`."""
+    if cpu_resizing.accepts(x):
+        return cpu_resizing.multiply_by_upsampled(total, x, factor)
+    return total * upsample(x, factor)

@@ -1,6 +1,6 @@
 """Every private name of torch that the package uses, each with a public fallback.
 
-Any release of torch may rename these or change their arguments. Each is therefore tried once, on
+A release of torch may rename these or change their arguments. Each is therefore tried once, on
 first use. If it fails, public functions give the same result, only more slowly.
 """
 
@@ -35,9 +35,10 @@ def _probe_bfloat16() -> bool:
             torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
         )
     except (AttributeError, TypeError, RuntimeError):
-        # The releases that lack this public function all have the private ones.
-        get_capabilities = getattr(torch.cpu, "get_capabilities", dict)
-        return bool(get_capabilities().get("avx512_bf16", False))
+        # Older releases have only the private names, and float32 is always safe.
+        if not hasattr(torch.cpu, "get_capabilities"):
+            return False
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16", False))
 
 
 def multiply_all(tensors: list[Tensor], factor: float) -> None:
