@@ -11,8 +11,8 @@ from napari_cmdnet.editing import tools
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.change import NothingChanged
 from napari_cmdnet.editing.corrections import Corrections, saved_corrections
-from napari_cmdnet.editing.entries import Gland
-from napari_cmdnet.editing.merge_prediction import prediction_of
+from napari_cmdnet.editing.entries import GlandStatus
+from napari_cmdnet.editing.merge_prediction import as_prediction
 
 SHAPE = 640, 1152
 SQUARE = [(255.5, 255.5), (255.5, 511.5), (511.5, 511.5), (511.5, 255.5)]
@@ -109,10 +109,10 @@ def test_states_follow_edits(corrections):
     delete(corrections, 64, 192)
     corrections.apply(painted(corrections, Box(0, 256, 128, 512), 3))
     assert corrections.glands == {
-        1: Gland(corrected=True, category="tumour"),
-        46: Gland(corrected=True, category="tumour"),
-        2: Gland(deleted=True),
-        3: Gland(corrected=True),
+        1: GlandStatus(corrected=True, category="tumour"),
+        46: GlandStatus(corrected=True, category="tumour"),
+        2: GlandStatus(deleted=True),
+        3: GlandStatus(corrected=True),
     }
     assert (heard[2].box, heard[2].labels) == (Box(25, 153, 104, 232), {2})
 
@@ -140,7 +140,7 @@ def test_a_renamed_image_finds_its_corrections(source):
     renamed = result_of(source_of(source.levels[0].array.copy(), "other"), discs(SHAPE))
     again = Corrections.of_segmentation(renamed)
     assert again.gland(4).approved
-    assert again.rests_on(prediction_of(renamed))
+    assert again.rests_on(as_prediction(renamed))
     again.close()
 
 

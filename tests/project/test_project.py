@@ -15,7 +15,7 @@ from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing import regions
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections, saved_corrections
-from napari_cmdnet.editing.entries import Gland
+from napari_cmdnet.editing.entries import GlandStatus
 from napari_cmdnet.editing.journal_writer import InUse
 from napari_cmdnet.project import folder as locations
 from napari_cmdnet.project import journal
@@ -49,7 +49,7 @@ def test_a_project_of_format_1_opens(project_folder):
         assert (region.count, region.pixels[64, 64].tolist()) == (2, [150, 70, 160])
     for corrections in map(Corrections.open, folders):
         np.testing.assert_array_equal(corrections.labels[0][:], expected)
-        assert corrections.gland(2) == Gland(approved=True, category="tumour")
+        assert corrections.gland(2) == GlandStatus(approved=True, category="tumour")
         assert (corrections.redo_name, corrections.provenance.model) == ("Add", "tuned")
         assert corrections.arrays.object[0][192, 192] == 240
         while corrections.undo_name:
@@ -156,7 +156,7 @@ def test_a_huge_region_is_refused(result, monkeypatch):
 
 def test_the_chosen_project_is_remembered(monkeypatch, tmp_path):
     monkeypatch.delenv(locations.PROJECT_VARIABLE)
-    monkeypatch.setattr(locations, "_home", lambda: tmp_path)
+    monkeypatch.setattr(locations, "_user_folder", lambda: tmp_path)
     assert locations.default_project() == tmp_path / "project"
     locations.remember_project(tmp_path / "étude 1")
     assert Project.at().models == tmp_path / "étude 1" / "models"

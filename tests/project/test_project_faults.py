@@ -20,8 +20,8 @@ from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections, saved_corrections
 from napari_cmdnet.editing.entries import Entry, Step
 from napari_cmdnet.editing.merge_prediction import (
+    as_prediction,
     plan_adoption,
-    prediction_of,
     prediction_of_region,
 )
 from napari_cmdnet.editing.regions import corners_of
@@ -214,7 +214,7 @@ def test_an_imported_label_is_edited_in_all_its_pieces(tmp_path, project_folder)
 
 
 def test_relabelling_everything_at_once_keeps_classes_apart(run):
-    corrections = Corrections.of_prediction(prediction_of(run()), None, None, None, "")
+    corrections = Corrections.of_prediction(as_prediction(run()), None, None, None, "")
     corrections.classify([2], "tumour")
     corrections.apply(painted(corrections, Box(0, 0, 128, 256), 9))
     assert corrections.gland(9).category == "tumour"

@@ -5,19 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_cmdnet.core.arrays import Pixels
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.editing import supervision_mask as knowledge
-from napari_cmdnet.editing.corrections import saved_corrections
+from napari_cmdnet.editing.corrections import ProjectLike, saved_corrections
 from napari_cmdnet.editing.state import State
+from napari_cmdnet.editing.supervision_mask import cells_with_context, known_boxes, known_mask
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.project.folder import Project, Subject
-from napari_cmdnet.project.imported_slides import outlined_in
+from napari_cmdnet.project.folder import Subject
+from napari_cmdnet.project.imported_slides import strip_import_digest
 from napari_cmdnet.project.training_pixels import REMEDY, PixelStore
 
 _log = logging.getLogger(__name__)
@@ -27,7 +27,10 @@ _GAP_MARGIN = 32
 
 @dataclass(frozen=True, eq=False)
 class ApprovedRegion:
-    """`pixels`, `labels` and `known` all fill `box`, and are read when first asked for."""
+    """One training example: a part of an image in which the user has checked something.
+
+    `pixels`, `labels` and `known` all fill `box`, and are read when first asked for.
+    """
 
     id: str
     """The same for as long as anything in this part of this image is approved."""
@@ -42,23 +45,23 @@ class ApprovedRegion:
     def subject(self) -> Subject:
         """The image's name, identity, path and shape, and what kind of object is outlined."""
         subject = self.state.subject
-        return subject.changed(objects=outlined_in(subject.objects))
+        return subject.changed(objects=strip_import_digest(subject.objects))
 
     @property
     def pixel_size(self) -> tuple[float, float] | None:
-        """Of `pixels`, in µm. On a slide it is the model's, not the scanner's."""
+        """The pixel size of `pixels`, in µm. On a slide it is the model's, not the scanner's."""
         return self.state.pixel_size
 
     @cached_property
-    def pixels(self) -> NDArray[Any]:
-        """Rows, columns and channels, in the image's own type."""
+    def pixels(self) -> Pixels:
+        """The image as rows, columns and channels, in its own type."""
         return self.store.read(self.box)
 
     @cached_property
     def source(self) -> ImageSource:
         """`pixels` as an image whose `intensity` is that of the whole, ready for a `Job`."""
         source = Image([self.pixels], "YXS", self.pixel_size, self.subject.name).plane()
-        vars(source)["intensity"] = self.store.intensity
+        vars(source)["intensity"] = self.store.intensity  # fills the cached property
         return source
 
     @cached_property
@@ -70,61 +73,78 @@ class ApprovedRegion:
 
     @cached_property
     def checked(self) -> NDArray[np.bool_]:
-        """What the user has vouched for."""
-        checked, own = np.zeros(self.box.shape, bool), self.box & self.cell
-        checked[own.within(self.box)] = knowledge.known_mask(self.state, own)
+        """The mask of what the user has approved, corrected or erased in this region's cell."""
+        own = self.box & self.cell
+        checked = np.zeros(self.box.shape, bool)
+        checked[own.within(self.box)] = known_mask(self.state, own)
         self._release()
         return checked
 
     @cached_property
     def known(self) -> NDArray[np.bool_]:
-        """What the user has vouched for, and the project has the pixels of."""
+        """The mask to learn from: what is `checked`, as far as the project has its pixels."""
         known = self.checked.copy()
         for gap in self.store.missing(self.box):
-            known[(gap.grown(_GAP_MARGIN) & self.box).within(self.box)] = False
+            near_gap = gap.grown(_GAP_MARGIN) & self.box
+            known[near_gap.within(self.box)] = False
         return known
 
     @property
     def count(self) -> int:
-        """How many objects have known pixels."""
+        """The number of objects that have known pixels."""
         return int(np.count_nonzero(np.unique(self.labels[self.known])))
 
     def _release(self) -> None:
-        """A project may have thousands of images. One with other cells keeps its labels at hand."""
-        self.state.overlay.release(prediction_too=self.cell == self.state.overlay.box)
+        """Free the memory that reading took, since a project may have thousands of images.
+
+        An image with other cells keeps its prediction at hand.
+        """
+        is_only_cell = self.cell == self.state.overlay.box
+        self.state.overlay.release(prediction_too=is_only_cell)
 
 
 def approved_regions(
-    project: str | Path | Project | None = None,
+    project: ProjectLike = None,
     left_out: Callable[[str], object] = _log.warning,
 ) -> list[ApprovedRegion]:
-    """Over all the project's images, as they stand after every undo. Call it in a worker.
+    """List the training examples of all a project's images, as they stand after every undo.
 
-    `left_out` gets a sentence for each image of which the project lacks pixels, as when labels
-    were corrected without their image.
+    It reads every journal, so call it in a worker.
+
+    Args:
+        project: The project or its folder, by default the user's own.
+        left_out: Gets a sentence for each image of which the project lacks pixels, as when labels
+            were corrected without their image.
     """
     regions = []
     for corrections in saved_corrections(project):
-        own = _regions_of(corrections, corrections.folder)
-        with_gaps = [region for region in own if region.store.missing(region.box)]
-        kept = [region for region in own if region not in with_gaps or region.known.any()]
+        candidates = _regions_of_image(corrections, corrections.folder)
+        with_gaps = [region for region in candidates if region.store.missing(region.box)]
+        usable = [region for region in candidates if region not in with_gaps or region.known.any()]
         if any((region.checked & ~region.known).any() for region in with_gaps):
-            part, name = "Part of what" if kept else "What", corrections.subject.name
-            left_out(f"{part} you checked in {name} is left out, for lack of its pixels. {REMEDY}")
-        regions += kept
+            what = "Part of what" if usable else "What"
+            name = corrections.subject.name
+            left_out(f"{what} you checked in {name} is left out, for lack of its pixels. {REMEDY}")
+        regions += usable
         corrections.overlay.release()
     return sorted(regions, key=lambda region: region.id)
 
 
-def _regions_of(state: State, folder: Path) -> list[ApprovedRegion]:
-    store, boxes = PixelStore(folder, state.grid.shape), knowledge.known_boxes(state)
-    cells = knowledge.cells_with_context(state, boxes)
-    side = max(max(cell.shape) for cell in cells) if cells else 1
+def _regions_of_image(state: State, folder: Path) -> list[ApprovedRegion]:
+    """Return a region for each cell of an image that has known pixels."""
+    store = PixelStore(folder, state.grid.shape)
+    boxes = known_boxes(state)
+    cells = cells_with_context(state, boxes)
+
     # A cell that wholly holds something known need not be read to tell.
-    certain = {spanned[:2] for box in boxes if (spanned := box.coarser(side)).area == 1}
-    return [
-        ApprovedRegion(f"{folder.name}/{cell.top}-{cell.left}", box, cell, state, store)
-        for cell, box in cells.items()
-        if cell.coarser(side)[:2] in certain
-        or knowledge.known_mask(state, cell & state.overlay.box).any()
-    ]
+    cell_side = max((max(cell.shape) for cell in cells), default=1)
+    spans = (box.coarser(cell_side) for box in boxes)
+    certain = {(span.top, span.left) for span in spans if span.area == 1}
+
+    regions = []
+    for cell, box in cells.items():
+        is_certain = (cell.top // cell_side, cell.left // cell_side) in certain
+        if is_certain or known_mask(state, cell & state.overlay.box).any():
+            region_id = f"{folder.name}/{cell.top}-{cell.left}"
+            regions.append(ApprovedRegion(region_id, box, cell, state, store))
+    return regions

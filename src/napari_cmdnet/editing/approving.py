@@ -1,59 +1,82 @@
-"""What a click or a key means to approvals."""
+"""Turn a click, a box or an item of the review queue into an approval."""
 
 import numpy as np
 import shapely
 from numpy.typing import ArrayLike
 
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.editing import regions as outlines
 from napari_cmdnet.editing.change import NothingChanged
 from napari_cmdnet.editing.corrections import Corrections
-from napari_cmdnet.editing.regions import corners_of
-from napari_cmdnet.editing.review import Doubt
+from napari_cmdnet.editing.regions import corners_of, in_image, union_outline
+from napari_cmdnet.editing.review_scores import Doubt
 from napari_cmdnet.editing.state import State
 
 
 def toggle_at(corrections: Corrections, point: ArrayLike) -> None:
-    """Withdraw the approved regions at a point; elsewhere, approve or withdraw the gland there."""
+    """Approve or withdraw what lies at a (row, column) point, in label pixels.
+
+    An approved gland is withdrawn first, then the approved regions there. If there is neither, the
+    gland is approved.
+    """
     row, column = np.rint(point).astype(int).tolist()
-    label = int(corrections.overlay.read(Box(row, column, row + 1, column + 1))[0, 0])
-    spot, grid = shapely.Point(row + 0.5, column + 0.5), corrections.grid
+    label = _label_at(corrections, row, column)
+    centre = shapely.Point(row + 0.5, column + 0.5)
     regions = [
-        r for r in corrections.regions if outlines.outline_of([r.vertices], grid).covers(spot)
+        region
+        for region in corrections.regions
+        if union_outline([region.vertices], corrections.grid).covers(centre)
     ]
-    if label and (corrections.gland(label).approved or not regions):
-        corrections.approve([label], not corrections.gland(label).approved)
+    if label and corrections.gland(label).approved:
+        corrections.approve([label], approved=False)
     elif regions:
         corrections.withdraw_regions(regions)
+    elif label:
+        corrections.approve([label])
     else:
         raise NothingChanged("Click on a gland, or drag over a region.")
 
 
 def approve_box(corrections: Corrections, box: Box) -> None:
+    """Approve a box of label pixels as a region, unless all of it is approved already."""
     if corrections.approved_outline.covers(shapely.box(*box)):
         raise NothingChanged("That is already approved.")
-    corrections.approve_region(outlines.in_image(corners_of(box), corrections.grid))
+    corrections.approve_region(in_image(corners_of(box), corrections.grid))
 
 
-def approve_doubt(corrections: Corrections, doubt: Doubt) -> None:
-    """What is there now is right: the gland or, where there is none, the background."""
-    row, column = doubt.place
-    spot = Box(row, column, row + 1, column + 1)
-    label = doubt.label if doubt.label and corrections.bounds(doubt.label) else None
-    if label := label or int(corrections.overlay.read(spot)[0, 0]):
+def approve_doubt(corrections: Corrections, item: Doubt) -> None:
+    """Approve what is now at an item of the review queue: a gland, or else the background."""
+    if item.label and corrections.bounds(item.label):
+        label = item.label
+    else:
+        label = _label_at(corrections, *item.place)
+    if label:
         corrections.approve([label])
-    elif not doubt.label:  # a deleted gland already counts as background
-        rows, columns = np.nonzero(corrections.overlay.read(doubt.box))
-        gaps = np.maximum(abs(rows + doubt.box.top - row), abs(columns + doubt.box.left - column))
-        free = spot.grown(int(gaps.min()) - 1) & doubt.box if len(gaps) else doubt.box
-        approve_box(corrections, free)
+    elif not item.label:  # a deleted gland already counts as background
+        approve_box(corrections, _free_box(corrections, item))
 
 
-def is_settled(state: State, doubt: Doubt) -> bool:
-    """Whether the user has already approved, corrected or deleted it."""
-    if doubt.label and state.gland(doubt.label).is_trusted:
+def is_settled(state: State, item: Doubt) -> bool:
+    """Return whether the user has approved, corrected or erased an item of the review queue."""
+    if item.label and state.gland(item.label).is_trusted:
         return True
-    row, column = doubt.place
-    if not doubt.label and state.erased(Box(row, column, row + 1, column + 1)).any():
+    if not item.label and state.erased(_pixel_box(*item.place)).any():
         return True
-    return bool(state.regions) and bool(state.in_approved_region(doubt.place)[0])
+    return bool(state.regions) and bool(state.in_approved_region(item.place)[0])
+
+
+def _free_box(state: State, miss: Doubt) -> Box:
+    """Return the part of a possible miss's box, round its peak, that holds no gland."""
+    rows, columns = np.nonzero(state.overlay.read(miss.box))
+    if not len(rows):
+        return miss.box
+    row, column = miss.place
+    gaps = np.maximum(abs(rows + miss.box.top - row), abs(columns + miss.box.left - column))
+    return _pixel_box(row, column).grown(int(gaps.min()) - 1) & miss.box
+
+
+def _label_at(state: State, row: int, column: int) -> int:
+    return int(state.overlay.read(_pixel_box(row, column))[0, 0])
+
+
+def _pixel_box(row: int, column: int) -> Box:
+    return Box(row, column, row + 1, column + 1)

@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from napari_cmdnet.core import rle
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.rle import ROW, START, STOP, Runs
-from napari_cmdnet.editing.scene import runs_between
+from napari_cmdnet.editing.scene import Labels, constant_runs
 
 
 class NothingChanged(CmdnetError):
@@ -20,26 +18,27 @@ class NothingChanged(CmdnetError):
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """Runs in raster order that do not overlap. Each had one label and gets another."""
+    """A reversible edit of a plane: runs of pixels, each with its old and its new label."""
 
     runs: Runs
-    before: NDArray[Any]
+    """In raster order, without overlaps."""
+    before: Labels
     """One label per run, of the scene's type."""
-    after: NDArray[Any]
+    after: Labels
 
     @classmethod
-    def between(cls, before: NDArray[Any], after: NDArray[Any], box: Box) -> "Change":
-        """Where two arrays that fill `box` differ. It has no runs if they are equal."""
-        begins = np.ones(before.shape, bool)
-        begins[:, 1:] = (before[:, 1:] != before[:, :-1]) | (after[:, 1:] != after[:, :-1])
-        runs = runs_between(begins)
-        old, new = (labels[runs[:, ROW], runs[:, START]] for labels in (before, after))
+    def between(cls, before: Labels, after: Labels, box: Box) -> "Change":
+        """Find where two arrays that fill `box` differ. If they are equal, it has no runs."""
+        runs = constant_runs(before, after)
+        first_pixels = runs[:, ROW], runs[:, START]
+        old = before[first_pixels]
+        new = after[first_pixels]
         differ = old != new
         return cls(rle.moved(runs[differ], box.top, box.left), old[differ], new[differ])
 
     @classmethod
-    def joined(cls, changes: "list[Change]") -> "Change":
-        """One change from one or more that share no pixel."""
+    def concatenate(cls, changes: "list[Change]") -> "Change":
+        """Combine one or more changes that share no pixel."""
         runs = np.concatenate([change.runs for change in changes])
         before = np.concatenate([change.before for change in changes])
         after = np.concatenate([change.after for change in changes])
@@ -48,17 +47,19 @@ class Change:
 
     @cached_property
     def box(self) -> Box:
+        """The bounding box of the changed pixels."""
         return rle.bounds(self.runs)
 
     @cached_property
     def boxes(self) -> list[Box]:
-        """Compact ones, which together hold it."""
+        """Boxes that together hold the changed pixels, each small enough to read whole."""
         if self.box.area <= rle.COMPACT:
             return [self.box]
         return [rle.bounds(part) for part in rle.clusters(self.runs)]
 
     @property
     def area(self) -> int:
+        """The number of changed pixels."""
         return rle.area(self.runs)
 
     @cached_property
@@ -67,16 +68,23 @@ class Change:
         return {*self.before.tolist(), *self.after.tolist()} - {0}
 
     def reversed(self) -> "Change":
-        return Change(self.runs, self.after, self.before)
+        """Return the change that undoes this one."""
+        return Change(self.runs, before=self.after, after=self.before)
 
-    def apply(self, labels: NDArray[Any], box: Box | None = None) -> None:
-        """Write the part that lies in `box` into `labels`, which fill it (default: the plane)."""
+    def apply(self, labels: Labels, box: Box | None = None) -> None:
+        """Write the new labels into an array.
+
+        Args:
+            labels: The array to change in place.
+            box: The part of the plane that `labels` holds, by default all of it. Runs are clipped
+                to it.
+        """
         box = box or Box.of(labels.shape)
+        height, width = box.shape
         runs = rle.moved(self.runs, -box.top, -box.left)
-        runs[:, START:] = runs[:, START:].clip(0, box.shape[1])
-        inside = (runs[:, ROW] >= 0) & (runs[:, ROW] < box.shape[0])
+        runs[:, START:] = runs[:, START:].clip(0, width)
+        inside = (runs[:, ROW] >= 0) & (runs[:, ROW] < height)
         inside &= runs[:, START] < runs[:, STOP]
-        for (row, start, stop), label in zip(
-            runs[inside].tolist(), self.after[inside].tolist(), strict=True
-        ):
+        new_labels = self.after[inside].tolist()
+        for (row, start, stop), label in zip(runs[inside].tolist(), new_labels, strict=True):
             labels[row, start:stop] = label

@@ -11,20 +11,20 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from psygnal import Signal
 
 from napari_cmdnet.core.errors import InputError, StorageError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.change import Change, NothingChanged
-from napari_cmdnet.editing.entries import Entry, Gland, Region, Step
+from napari_cmdnet.editing.entries import Entry, GlandStatus, Region, Step
 from napari_cmdnet.editing.history import Changed, History
-from napari_cmdnet.editing.journal_writer import Copier, InUse, Logbook
-from napari_cmdnet.editing.merge_prediction import Adoption, plan_adoption, prediction_of
+from napari_cmdnet.editing.journal_writer import InUse, JournalWriter
+from napari_cmdnet.editing.merge_prediction import Adoption, as_prediction, plan_adoption
 from napari_cmdnet.editing.painting import storable
+from napari_cmdnet.editing.pixel_copier import PixelCopier
 from napari_cmdnet.editing.regions import region_to_approve
 from napari_cmdnet.editing.subjects import subject_of
 from napari_cmdnet.images.pixel_size import PixelSize
@@ -34,25 +34,31 @@ from napari_cmdnet.project.autosave import wait_for_saves
 from napari_cmdnet.project.folder import JOURNAL, SUBJECT, Project, Subject, last_saved, read_record
 from napari_cmdnet.project.predictions import Prediction, run_folder
 
-Where = str | Path | Project | None
+ProjectLike = str | Path | Project | None
+"""A project or its folder. None is the default project."""
 
 
 class Corrections(History):
-    """Edit from one thread. Nothing is written until the first edit."""
+    """The editable labels of one image, whose every step is saved in a project in the background.
+
+    Make one with `of_segmentation`, `of_labels` or `open`, and edit it from one thread. Nothing is
+    written until the first edit.
+    """
 
     changed = Signal(Changed)
-    """After each edit, undo and redo, on the thread that made it."""
+    """Emitted after each edit, undo and redo, on the thread that made it."""
     saving_changed = Signal()
-    """From any thread, when `save_error` changes or all has been saved."""
+    """Emitted from any thread, when `save_error` changes or all has been saved."""
 
     def __init__(
         self, folder: Path, subject: Subject, first: Prediction | None, read_only: bool = False
     ) -> None:
-        """Use `of_segmentation`, `of_labels` or `open`."""
+        """Replay the journal in `folder` on `first`, or with None on the stored first run."""
         self.read_only = read_only
         self.source: ImageSource | None = None
-        self._logbook = Logbook(folder, self.saving_changed.emit)
-        self._copier = Copier(folder, self.saving_changed.emit)
+        """The image, once it is attached."""
+        self._writer = JournalWriter(folder, self.saving_changed.emit)
+        self._copier = PixelCopier(folder, self.saving_changed.emit)
         self._first = first or Prediction.stored(run_folder(folder, subject.first_run))
         super().__init__(subject, self._first)
         self._replay()
@@ -61,77 +67,98 @@ class Corrections(History):
     def of_segmentation(
         cls,
         segmentation: Segmentation,
-        project: Where = None,
+        project: ProjectLike = None,
         source: ImageSource | None = None,
         path: Path | None = None,
     ) -> "Corrections":
-        """The saved corrections of its image if there are any, or else a fresh start.
+        """Open the saved corrections of a segmentation's image, or start afresh if it has none.
 
         Saved ones may rest on another run: see `rests_on` and `adopt`.
+
+        Args:
+            segmentation: The result for one plane.
+            project: Where the corrections are kept.
+            source: The image, by default the one that was segmented.
+            path: The image's file, which is recorded so that it can be found again.
         """
-        source = source or (segmentation.job.source if segmentation.job else None)
-        return cls.of_prediction(prediction_of(segmentation), project, source, path, "")
+        if source is None and segmentation.job:
+            source = segmentation.job.source
+        return cls.of_prediction(as_prediction(segmentation), project, source, path, name="")
 
     @classmethod
     def of_labels(
         cls,
-        labels: NDArray[Any],
-        project: Where = None,
+        labels: ArrayLike,
+        project: ProjectLike = None,
         source: ImageSource | None = None,
         path: Path | None = None,
         name: str = "labels",
     ) -> "Corrections":
-        """For labels from anywhere. The same labels on the same image find their corrections."""
+        """Correct labels from anywhere. The same labels on the same image find their corrections.
+
+        Args:
+            labels: One plane of whole numbers, of the image's shape.
+            project: Where the corrections are kept.
+            source: The image. Without it, nothing can be learned from the corrections.
+            path: The image's file, which is recorded so that it can be found again.
+            name: What to call the labels in messages, and the image if it is not given.
+        """
         prediction = Prediction.of_labels(storable(np.asarray(labels), name))
         return cls.of_prediction(prediction, project, source, path, name)
-
-    @classmethod
-    def open(cls, folder: Path, read_only: bool = False) -> "Corrections":
-        """One of `Project.corrected()`. It needs neither the image nor the viewer."""
-        wait_for_saves()
-        return cls(folder, read_record(Subject, folder / SUBJECT), None, read_only)
 
     @classmethod
     def of_prediction(
         cls,
         first: Prediction,
-        project: Where,
+        project: ProjectLike,
         source: ImageSource | None,
         path: Path | None,
         name: str,
         objects: str | None = None,
     ) -> "Corrections":
+        """Open the saved corrections that a prediction belongs to, or start afresh from it.
+
+        `objects` says what labels without a provenance outline. The rest is as in `of_labels`.
+        """
         subject, kind = subject_of(first, source, name, objects)
         folder = Project.at(project).folder_for(subject.identity, kind)
         wait_for_saves()
-        corrections = (
-            cls(folder, subject, first) if last_saved(folder) is None else cls.open(folder)
-        )
+        is_new = last_saved(folder) is None
+        corrections = cls(folder, subject, first) if is_new else cls.open(folder)
         if source:
             corrections.attach(source, path)
         return corrections
 
+    @classmethod
+    def open(cls, folder: Path, read_only: bool = False) -> "Corrections":
+        """Open one of the folders of `Project.corrected()`. It needs neither image nor viewer."""
+        wait_for_saves()
+        subject = read_record(Subject, folder / SUBJECT)
+        return cls(folder, subject, first=None, read_only=read_only)
+
     @property
     def folder(self) -> Path:
-        return self._logbook.folder
+        """The folder of these corrections, inside the project."""
+        return self._writer.folder
 
     @property
     def save_error(self) -> str | None:
         """Why the latest edits are not on disk yet. They are kept, and tried again each second."""
-        return self._logbook.saver.error or self._copier.saver.error
+        return self._writer.saver.error or self._copier.saver.error
 
     @property
     def is_saved(self) -> bool:
-        return self._logbook.saver.is_idle and self._copier.saver.is_idle
+        """Whether nothing is waiting to be written."""
+        return self._writer.saver.is_idle and self._copier.saver.is_idle
 
     @property
     def damage(self) -> str | None:
-        """A warning, if the journal could be read only in part, or has a rival."""
-        return self._logbook.warning()
+        """A warning, if the journal could be read only in part, or has a conflicting copy."""
+        return self._writer.warning()
 
     @property
     def unreadable(self) -> str | None:
-        """A warning, if the image cannot be read round something that the user vouches for."""
+        """A warning, if the image cannot be read round something that is approved or corrected."""
         return self._copier.warning(self)
 
     def set_pixel_size(self, pixel_size: PixelSize) -> None:
@@ -140,8 +167,8 @@ class Corrections(History):
             return
         self.subject = self.subject.changed(pixel_size=pixel_size)
         if self.entries and not self.read_only:
-            self._logbook.claim()
-            self._logbook.add(self.subject, [], [])
+            self._writer.claim()
+            self._writer.add(self.subject, predictions=[], entries=[])
 
     def attach(self, source: ImageSource, path: Path | None = None) -> None:
         """Give the image, from which the pixels of whatever is approved are copied."""
@@ -154,140 +181,179 @@ class Corrections(History):
         if self.entries and not self.read_only:
             self._copier.copy_all(self, source)
 
+    def prepare(self) -> None:
+        """Load what would slow the first gesture. Call it in a worker."""
+        base = self.predictions[0]
+        self.overlay.warm_up()
+        if not base.has_whole_objects:
+            base.find_box(base.record.highest_label)  # which indexes all of them
+        with suppress(StorageError):  # without maps the labels are still of use
+            if maps := self.scene().maps:
+                maps.object(Box(0, 0, 1, 1))
+                maps.contour(Box(0, 0, 1, 1))
+
     def apply(self, change: Change, name: str = "Edit") -> None:
-        """One undoable step. Raises `InUse`, and changes nothing, if another napari is editing."""
-        if len(change.runs):
-            if (change.box & self.overlay.box) != change.box:
-                raise InputError(f"The change at {change.box} lies outside the labels.")
-            self._commit(Entry(self.step_for(name, self.glands_after(change)), (change,)))
+        """Make a change as one undoable step, called `name`.
+
+        Raises:
+            InUse: If another napari is editing this image. Nothing is changed then.
+        """
+        if not len(change.runs):
+            return
+        if (change.box & self.overlay.box) != change.box:
+            raise InputError(f"The change at {change.box} lies outside the labels.")
+        step = self.make_step(name, self.statuses_after(change))
+        self._record(Entry(step, (change,)))
 
     def approve(self, labels: Iterable[int], approved: bool = True) -> None:
+        """Mark the outlines of glands as right or, with `approved=False`, take that back."""
         name = "Approve" if approved else "Withdraw approval"
-        self._mark(name, "approved", dict.fromkeys(map(int, labels), approved))
+        self._set_status_field(name, "approved", dict.fromkeys(map(int, labels), approved))
 
     def classify(self, labels: Iterable[int], category: str) -> None:
         """Give glands a class of any name; "" takes it away."""
         self.set_classes(dict.fromkeys(map(int, labels), category))
 
     def set_classes(self, classes: Mapping[int, str]) -> None:
-        self._mark("Set class", "category", classes)
+        """Give each of these labels its own class, all in one undoable step."""
+        self._set_status_field("Set class", "category", classes)
 
     def approve_region(self, vertices: ArrayLike | None = None) -> Region:
-        """A polygon of (row, column) in *image* pixels, by default the whole image."""
+        """Mark everything in a polygon as right, background too, and return the new region.
+
+        Args:
+            vertices: (row, column) in *image* pixels. By default, the whole image.
+        """
         region = region_to_approve(vertices, self.grid)
-        self._commit(Entry(Step(name="Approve region", added_regions=(region,))))
+        self._record(Entry(Step(name="Approve region", added_regions=(region,))))
         return region
 
     def withdraw_regions(self, regions: Iterable[Region]) -> None:
-        if ids := tuple(region.id for region in regions):
-            self._commit(Entry(Step(name="Withdraw approval", removed_regions=ids)))
+        """Take back the approval of some of `self.regions`, in one undoable step."""
+        ids = tuple(region.id for region in regions)
+        if ids:
+            self._record(Entry(Step(name="Withdraw approval", removed_regions=ids)))
 
     def rests_on(self, prediction: Prediction) -> bool:
-        """Whether it is the base, or a run that has replaced a region of the base."""
-        known = (own.record.provenance for own in self.predictions)
-        theirs = prediction.record.provenance
-        return theirs is None or any(own and own.digest == theirs.digest for own in known)
-
-    def prepare(self) -> None:
-        """Do in a worker what would slow the first gesture."""
-        base = self.predictions[0]
-        self.overlay.warm_up()
-        if not base.has_whole_objects:
-            base.box_of(base.record.highest_label)
-        with suppress(StorageError):  # without maps the labels are still of use
-            if maps := self.scene().maps:
-                maps.object(Box(0, 0, 1, 1)), maps.contour(Box(0, 0, 1, 1))
+        """Return whether a prediction is the base, or has replaced a region of the base."""
+        provenance = prediction.record.provenance
+        if provenance is None:
+            return True
+        in_use = (run.record.provenance for run in self.predictions)
+        return any(own and own.digest == provenance.digest for own in in_use)
 
     def adopt(self, segmentation: Segmentation) -> None:
         """Take a new run as one undoable step, keeping all that is approved, corrected or deleted.
 
         To keep a window responsive, run `plan_adoption` on a snapshot in a worker, then `commit`.
         """
-        self.commit(plan_adoption(self, prediction_of(segmentation)))
+        self.commit(plan_adoption(self, as_prediction(segmentation)))
 
     def commit(self, adoption: Adoption) -> bool:
-        """False, with nothing changed, if there were edits since it was planned: plan again."""
-        if adoption.revision == self.revision:
-            self._commit(adoption.entry, adoption.prediction)
-            return True
-        return False
+        """Carry out what `plan_adoption` planned, and return whether that could be done.
+
+        If there were edits since it was planned, nothing is changed: plan again.
+        """
+        if adoption.revision != self.revision:
+            return False
+        self._record(adoption.entry, adoption.prediction)
+        return True
 
     def undo(self) -> None:
+        """Take back the last step in force, or raise `NothingChanged` if there is none."""
         if self.undo_name is None:
             raise NothingChanged("There is nothing to undo.")
-        self._commit(Entry(Step(kind="undo")))
+        self._record(Entry(Step(kind="undo")))
 
     def redo(self) -> None:
+        """Bring back the step last undone, or raise `NothingChanged` if there is none."""
         if self.redo_name is None:
             raise NothingChanged("There is nothing to redo.")
-        self._commit(Entry(Step(kind="redo")))
+        self._record(Entry(Step(kind="redo")))
 
     def flush(self) -> None:
         """Wait until every edit is on disk, or raise why it cannot be."""
-        if not (self._logbook.saver.flush() and self._copier.saver.flush()):
+        if not (self._writer.saver.flush() and self._copier.saver.flush()):
             raise StorageError(self.save_error or f"Saving to {self.folder} takes too long.")
 
-    def move_to(self, project: Where) -> None:
+    def move_to(self, project: ProjectLike) -> None:
         """Save the whole history in another project, and go on there."""
-        folder = Project.at(project).path / self.folder.parent.name / self.folder.name
-        if folder == self.folder:
+        old_folder = self.folder
+        project_path = Project.at(project).path
+        folder = project_path / old_folder.parent.name / old_folder.name
+        if folder == old_folder:
             return
-        logbook = Logbook(folder, self.saving_changed.emit)
-        if logbook.contents.end:
-            raise InUse(f"{folder.parent.parent} has its own corrections of {self.subject.name}.")
+        writer = JournalWriter(folder, self.saving_changed.emit)
+        if writer.contents.end:
+            raise InUse(f"{project_path} has its own corrections of {self.subject.name}.")
         self._stop_saving()
-        earlier, self._logbook = self.folder, logbook
-        self._copier = Copier(folder, self.saving_changed.emit)
+        self._writer = writer
+        self._copier = PixelCopier(folder, self.saving_changed.emit)
         if self.entries:
             runs = list(self.runs.values())
-            logbook.add(self.subject, runs, self.entries.copy(), self.superseded_runs)
-            self._copier.take_over(earlier)
+            writer.add(self.subject, runs, self.entries.copy(), self.superseded_runs)
+            self._copier.copy_from_folder(old_folder)
             if self.source:
                 self._copier.copy_all(self, self.source)
 
     def close(self) -> None:
-        """Let other processes edit. If saving fails it raises, and stays open to try again."""
+        """Finish saving, and let other processes edit.
+
+        If saving fails it raises, and stays open to try again.
+        """
         self.flush()
-        self._logbook.tidy(self.runs.keys(), self.superseded_runs)
+        self._writer.clean_up(self.runs.keys(), self.superseded_runs)
         self.read_only = True
         self._stop_saving()
 
     def _stop_saving(self) -> None:
         self._copier.saver.abandon()
-        self._logbook.close()
+        self._writer.close()
 
-    def _mark(self, name: str, field: str, values: Mapping[int, Any]) -> None:
+    def _set_status_field(self, name: str, field: str, values: Mapping[int, bool | str]) -> None:
+        """Set one field of each label's status, as a step called `name`.
+
+        Labels that have the value already, or no pixels, are passed over.
+        """
         glands = {}
-        made: dict[tuple[int, Any], Gland] = {}  # a million objects share a few states
+        # A million objects share a few statuses, so each new one is made only once.
+        updated: dict[tuple[int, bool | str], GlandStatus] = {}
         for label, value in values.items():
-            if getattr(old := self.gland(label), field) != value and self.bounds(label):
-                if (key := (id(old), value)) not in made:
-                    made[key] = old.changed(**{field: value})
-                glands[label] = made[key]
+            old = self.gland(label)
+            if getattr(old, field) != value and self.bounds(label):
+                key = id(old), value
+                if key not in updated:
+                    updated[key] = old.changed(**{field: value})
+                glands[label] = updated[key]
         if glands:
-            self._commit(Entry(self.step_for(name, glands)))
+            self._record(Entry(self.make_step(name, glands)))
 
-    def _commit(self, entry: Entry, run: Prediction | None = None) -> None:
+    def _record(self, entry: Entry, run: Prediction | None = None) -> None:
+        """Carry out an entry, queue it for saving, and tell the listeners."""
         if self.read_only:
             raise StorageError(f"The corrections of {self.subject.name} are open only for reading.")
-        if self._logbook.claim():
-            self._logbook.tidy(self.runs.keys(), self.superseded_runs)
-        if run:  # only now, or tidying would take it for one that nothing reaches
+        if self._writer.claim():
+            self._writer.clean_up(self.runs.keys(), self.superseded_runs)
+        predictions = [self._first]
+        if run:  # only now, or the clean-up would take it for one that nothing reaches
             self.runs[run.id] = run
-        changed = self.played(entry)
-        self._logbook.add(self.subject, [self._first, run] if run else [self._first], [entry])
+            predictions.append(run)
+        outcome = self.play_and_describe(entry)
+        self._writer.add(self.subject, predictions, [entry])
         if self.source:
-            self._copier.follow(self, self.source, changed)
-        self.changed.emit(changed)
+            self._copier.copy_changed(self, self.source, outcome)
+        self.changed.emit(outcome)
 
     def _replay(self) -> None:
-        if self._logbook.contents.damaged and self.read_only:
+        """Play the entries that the journal file held when it was read."""
+        contents = self._writer.contents
+        if contents.damaged and self.read_only:
             raise StorageError(f"{self.damage} Correct the image once more in napari to go on.")
-        for number, data in enumerate(self._logbook.contents.entries, 1):
+        for number, data in enumerate(contents.entries, 1):
             try:
-                entry = Entry.decoded(data)
-                if run := entry.step.run:
-                    self.runs[run] = Prediction.stored(run_folder(self.folder, run))
+                entry = Entry.from_bytes(data)
+                if run_id := entry.step.run:
+                    self.runs[run_id] = Prediction.stored(run_folder(self.folder, run_id))
                 self.play(entry)
             except (ValueError, IndexError, TypeError, AttributeError, zlib.error) as error:
                 raise StorageError(
@@ -295,7 +361,10 @@ class Corrections(History):
                 ) from error
 
 
-def saved_corrections(project: Where = None) -> Iterator[Corrections]:
-    """Every corrected image of a project, read-only, with all that this process has edited."""
+def saved_corrections(project: ProjectLike = None) -> Iterator[Corrections]:
+    """Open every corrected image of a project in turn, read-only.
+
+    It first waits for this process's own edits to be saved, so they are included.
+    """
     wait_for_saves()
     return (Corrections.open(folder, read_only=True) for folder in Project.at(project).corrected())

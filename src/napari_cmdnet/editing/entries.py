@@ -1,4 +1,4 @@
-"""One gesture as the journal keeps it: a line of JSON, then its runs."""
+"""The entries of the journal. Each is one gesture: a line of JSON, then its runs, compressed."""
 
 import zlib
 from dataclasses import dataclass
@@ -14,9 +14,13 @@ from napari_cmdnet.editing.change import Change
 from napari_cmdnet.models.card import Record
 
 RunId = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
+"""Names one run of a model, and its folder in the project."""
+
+_ROW_DTYPE = "<u4"
+"""A run of pixels is stored as five of these: row, start, stop, old label and new label."""
 
 
-class Gland(Record):
+class GlandStatus(Record):
     """What the user has said of one object."""
 
     approved: bool = False
@@ -27,17 +31,17 @@ class Gland(Record):
 
     @property
     def is_trusted(self) -> bool:
-        """Whether its outline is the user's word."""
+        """Whether the user has approved or corrected its outline, and not deleted it since."""
         return (self.approved or self.corrected) and not self.deleted
 
 
-UNREVIEWED = Gland()
-_gland = lru_cache(1024)(Gland)
-"""A million objects share a few states."""
+UNREVIEWED = GlandStatus()
+_cached_status = lru_cache(1024)(GlandStatus)
+"""Lets a million objects share a few instances."""
 
 
 class Region(Record):
-    """Everything in it is right, background too."""
+    """An approved polygon, in which everything is right, background too."""
 
     id: str
     vertices: tuple[tuple[float, float], ...] = Field(min_length=3)
@@ -45,42 +49,59 @@ class Region(Record):
 
 
 class Step(Record):
-    """All of an entry but its pixels."""
+    """The JSON part of an entry: all but its pixels."""
 
     kind: Literal["edit", "new run", "undo", "redo"] = "edit"
     name: str = ""
-    glands: dict[int, Gland] = Field(default_factory=dict)
+    """What the user sees it called, such as "Split"."""
+    glands: dict[int, GlandStatus] = Field(default_factory=dict)
+    """The new status of each label that the step concerns."""
     boxes: dict[int, tuple[int, int, int, int]] = Field(default_factory=dict)
     """Where those glands lay before the step, so that a slide need not be searched for them."""
     added_regions: tuple[Region, ...] = ()
     removed_regions: tuple[str, ...] = ()
+    """The ids of the regions whose approval is withdrawn."""
     run: RunId | None = None
+    """The prediction that a "new run" brings in."""
     offset: int | None = None
     """If given, `run` takes the place of all labels, raised by this. If not, it only adds maps."""
     run_counts: tuple[int, ...] = ()
+    """How many runs of pixels each change has. Set only in a stored entry."""
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """One step of the journal, with the changes that it makes to pixels."""
+
     step: Step
     changes: tuple[Change, ...] = ()
     """In the order in which they are applied."""
 
-    def encoded(self) -> bytes:
-        step = self.step.model_copy(update={"run_counts": tuple(len(c.runs) for c in self.changes)})
+    def to_bytes(self) -> bytes:
+        """Encode the entry for the journal file."""
+        run_counts = tuple(len(change.runs) for change in self.changes)
+        step = self.step.model_copy(update={"run_counts": run_counts})
+        line = step.model_dump_json(exclude_defaults=True).encode()
         rows = b"".join(
-            np.column_stack((change.runs, change.before, change.after)).astype("<u4").tobytes()
+            np.column_stack((change.runs, change.before, change.after)).astype(_ROW_DTYPE).tobytes()
             for change in self.changes
         )
-        return step.model_dump_json(exclude_defaults=True).encode() + b"\n" + zlib.compress(rows, 1)
+        return line + b"\n" + zlib.compress(rows, 1)
 
     @classmethod
-    def decoded(cls, data: bytes) -> "Entry":
-        line, _, packed = data.partition(b"\n")
+    def from_bytes(cls, data: bytes) -> "Entry":
+        """Decode what `to_bytes` wrote. Damage raises the parser's or the codec's own error."""
+        line, _, compressed = data.partition(b"\n")
         fields = orjson.loads(line)
-        glands = {label: _gland(**said) for label, said in fields.pop("glands", {}).items()}
+        stored_glands = fields.pop("glands", {})
+        glands = {label: _cached_status(**status) for label, status in stored_glands.items()}
         step = Step.model_validate({**fields, "glands": glands})
-        rows = np.frombuffer(zlib.decompress(packed), "<u4").reshape(sum(step.run_counts), 5)
-        parts = (rows[a:b] for a, b in pairwise(accumulate((0, *step.run_counts))))
-        changes = (Change(p[:, :3].astype(np.int32), p[:, 3].copy(), p[:, 4].copy()) for p in parts)
+
+        values = np.frombuffer(zlib.decompress(compressed), _ROW_DTYPE)
+        all_rows = values.reshape(sum(step.run_counts), 5)
+        changes = []
+        for start, stop in pairwise(accumulate(step.run_counts, initial=0)):
+            rows = all_rows[start:stop]
+            runs = rows[:, :3].astype(np.int32)
+            changes.append(Change(runs, before=rows[:, 3].copy(), after=rows[:, 4].copy()))
         return cls(step, tuple(changes))

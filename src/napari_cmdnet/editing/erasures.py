@@ -10,67 +10,79 @@ from napari_cmdnet.core import rle
 from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.core.rle import Runs
 from napari_cmdnet.editing import regions
-from napari_cmdnet.editing.overlay import paint
+from napari_cmdnet.editing.overlay import paint_runs
 
 
-class Erasure(NamedTuple):
+class _Erasure(NamedTuple):
+    """A compact set of erased pixels."""
+
     shape: Shape
-    """Of the labels in which it was made."""
+    """The shape of the labels in which it was made."""
     box: Box
     runs: Runs
 
 
 class Erasures:
-    """In the order in which they were made."""
+    """Every erasure so far, in order. Each is resampled if it is read at another shape."""
 
     def __init__(self) -> None:
-        self._all: list[Erasure] = []
-        self._boxes: dict[Shape, NDArray[np.int64]] = {}
-        """Of the first so many, in labels of each shape: a row for each of the four edges."""
+        self._erasures: list[_Erasure] = []
+        self._edge_cache: dict[Shape, NDArray[np.int64]] = {}
+        """What `_box_edges` last gave for each shape. Later erasures may be missing from it."""
 
     def __len__(self) -> int:
-        return len(self._all)
+        return len(self._erasures)
 
     def add(self, shape: Shape, runs: Runs) -> None:
-        self._all += [Erasure(shape, rle.bounds(part), part) for part in rle.clusters(runs)]
+        """Record pixels that were erased in labels of `shape`."""
+        self._erasures += [_Erasure(shape, rle.bounds(part), part) for part in rle.clusters(runs)]
 
-    def keep_first(self, count: int) -> None:
-        del self._all[count:]
-        self._boxes = {shape: boxes[:, :count] for shape, boxes in self._boxes.items()}
+    def truncate(self, count: int) -> None:
+        """Forget all but the first `count` erasures, as undo needs."""
+        del self._erasures[count:]
+        self._edge_cache = {shape: edges[:, :count] for shape, edges in self._edge_cache.items()}
 
     def copy(self) -> "Erasures":
+        """Return a copy that later erasures do not reach."""
         twin = Erasures()
-        twin._all, twin._boxes = self._all.copy(), self._boxes.copy()
+        twin._erasures = self._erasures.copy()
+        twin._edge_cache = self._edge_cache.copy()
         return twin
 
     def boxes(self, shape: Shape) -> list[Box]:
-        return list(map(Box._make, self._edges(shape).T.tolist()))
+        """Return a box round each erasure, in labels of `shape`."""
+        return list(map(Box._make, self._box_edges(shape).T.tolist()))
 
     def mask(self, shape: Shape, box: Box) -> NDArray[np.bool_]:
-        """Of `box`, in labels of `shape`."""
-        edges, erased = self._edges(shape), np.zeros(box.shape, np.uint32)
+        """Return which pixels of `box` were erased, in labels of `shape`."""
+        edges = self._box_edges(shape)
         top, left, bottom, right = edges
-        near = np.flatnonzero(
-            (top < box.bottom) & (left < box.right) & (bottom > box.top) & (right > box.left)
-        )
-        for number in near.tolist():
-            own, _, runs = self._all[number]
-            if own == shape:
-                paint(erased, box, runs, np.ones(len(runs), np.uint32))
-            elif (part := Box(*edges[:, number].tolist()) & box).area:
-                erased[part.within(box)] |= regions.resampled(
-                    partial(_ones, runs), own, shape, part
-                )
+        overlaps = (top < box.bottom) & (left < box.right) & (bottom > box.top) & (right > box.left)
+        erased = np.zeros(box.shape, np.uint32)
+        for number in np.flatnonzero(overlaps).tolist():
+            erasure = self._erasures[number]
+            if erasure.shape == shape:
+                paint_runs(erased, box, erasure.runs, np.ones(len(erasure.runs), np.uint32))
+                continue
+            part = Box(*edges[:, number].tolist()) & box
+            if part.area:
+                read = partial(_paint_ones, erasure.runs)
+                erased[part.within(box)] |= regions.resampled(read, erasure.shape, shape, part)
         return erased > 0
 
-    def _edges(self, shape: Shape) -> NDArray[np.int64]:
-        edges = self._boxes.get(shape, np.empty((4, 0), np.int64))
-        if new := [regions.rescaled(e.box, e.shape, shape) for e in self._all[edges.shape[1] :]]:
-            edges = self._boxes[shape] = np.ascontiguousarray(np.hstack((edges, np.transpose(new))))
+    def _box_edges(self, shape: Shape) -> NDArray[np.int64]:
+        """Return the erasures' boxes in labels of `shape`, as rows of top, left, bottom, right."""
+        edges = self._edge_cache.get(shape, np.empty((4, 0), np.int64))
+        uncached = self._erasures[edges.shape[1] :]
+        if uncached:
+            boxes = [regions.rescaled(erasure.box, erasure.shape, shape) for erasure in uncached]
+            edges = np.ascontiguousarray(np.hstack((edges, np.transpose(boxes))))
+            self._edge_cache[shape] = edges
         return edges
 
 
-def _ones(runs: Runs, box: Box) -> NDArray[np.uint32]:
+def _paint_ones(runs: Runs, box: Box) -> NDArray[np.uint32]:
+    """Return `box` of a label image in which the runs are 1."""
     values = np.zeros(box.shape, np.uint32)
-    paint(values, box, runs, np.ones(len(runs), np.uint32))
+    paint_runs(values, box, runs, np.ones(len(runs), np.uint32))
     return values

@@ -1,7 +1,10 @@
-"""Read whole glands from a scene, strip by strip, and say what painting over them changes."""
+"""Read whole glands from a scene, and work out what painting over them changes.
 
-from collections.abc import Callable, Iterator
-from typing import Any
+A scene may be a slide, so it is read in strips of rows and only around the pixels asked for.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,99 +14,125 @@ from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.rle import ROW, START, Runs
 from napari_cmdnet.editing.change import Change, NothingChanged
-from napari_cmdnet.editing.scene import Scene, runs_between
+from napari_cmdnet.editing.scene import Labels, Scene, constant_runs
 
 MAX_WINDOW = 1 << 26
 """Pixels of the largest box that a tool holds in memory at once."""
 NO_GLAND = "There is no gland there."
-_STRIP = 512
+_STRIP_ROWS = 512
+
+_Value = TypeVar("_Value", bound=np.generic)
 
 
-def _strips(rows: NDArray[np.integer]) -> Iterator[NDArray[np.intp]]:
-    strip = rows // _STRIP
-    return (np.flatnonzero(strip == index) for index in np.unique(strip))
-
-
-def label_type(scene: Scene) -> np.dtype[Any]:
+def label_dtype(scene: Scene) -> np.dtype[np.integer]:
+    """Return the integer type of the scene's labels."""
     return scene.labels(Box(0, 0, 1, 1)).dtype
 
 
-def labels_under(scene: Scene, runs: Runs) -> tuple[Runs, NDArray[Any], NDArray[np.intp]]:
-    """The part of `runs` inside the plane, cut wherever the label changes.
+def labels_under(scene: Scene, runs: Runs) -> tuple[Runs, Labels, NDArray[np.intp]]:
+    """Clip runs to the plane, and cut them wherever the label beneath them changes.
 
-    Also each piece's label, and the run that it comes from.
+    Returns:
+        The pieces, the label under each (0 included), and the index in `runs` that each came from.
     """
-    found = [(rle.NONE, np.empty(0, label_type(scene)), np.empty(0, np.intp))]
-    for strip in _strips(runs[:, ROW]):
+    pieces = [rle.NONE]
+    piece_labels: list[Labels] = [np.empty(0, label_dtype(scene))]
+    sources: list[NDArray[np.intp]] = [np.empty(0, np.intp)]
+    for strip in _group_by_strip(runs[:, ROW]):
         box = rle.bounds(runs[strip]) & scene.box
-        if box.area:
-            labels = scene.labels(box)
-            begins = np.ones(box.shape, bool)
-            np.not_equal(labels[:, 1:], labels[:, :-1], out=begins[:, 1:])
-            present = runs_between(begins)
-            pieces, own, other = rle.shared(runs[strip], rle.moved(present, box.top, box.left))
-            found.append((pieces, labels[present[other, ROW], present[other, START]], strip[own]))
-    pieces, names, sources = (np.concatenate(part) for part in zip(*found, strict=True))
-    return pieces, names, sources
+        if not box.area:
+            continue
+        labels = scene.labels(box)
+        present = constant_runs(labels)
+        overlaps, own, other = rle.shared(runs[strip], rle.moved(present, box.top, box.left))
+        pieces.append(overlaps)
+        piece_labels.append(labels[present[other, ROW], present[other, START]])
+        sources.append(strip[own])
+    return np.concatenate(pieces), np.concatenate(piece_labels), np.concatenate(sources)
 
 
-def gland_of(scene: Scene, label: int) -> Runs:
-    """Every pixel of a label."""
+def read_gland(scene: Scene, label: int) -> Runs:
+    """Return every pixel of a label."""
     if scene.pixels:
         return scene.pixels(label)
     box = scene.bounds(label)
-    runs, names, _ = labels_under(scene, rle.of_box(box) if box else rle.NONE)
-    return runs[names == label]
+    runs, run_labels, _ = labels_under(scene, rle.of_box(box) if box else rle.NONE)
+    return runs[run_labels == label]
 
 
 def background_in(scene: Scene, runs: Runs) -> Runs:
-    pieces, names, _ = labels_under(scene, runs)
-    return pieces[names == 0]
+    """Return the part of `runs` that lies on the plane and has no label."""
+    pieces, piece_labels, _ = labels_under(scene, runs)
+    return pieces[piece_labels == 0]
 
 
 def values_at(
-    scene: Scene, read: Callable[[Box], NDArray[Any]], points: NDArray[np.floating]
-) -> NDArray[Any]:
-    """A plane's values at points, with row and column along the last axis; 0 past its edge."""
-    whole = np.rint(points).astype(np.int64).reshape(-1, 2)
-    values = np.zeros(len(whole), read(Box(0, 0, 1, 1)).dtype)
-    (inside,) = np.nonzero(((whole >= 0) & (whole < scene.shape)).all(1))
-    for strip in _strips(whole[inside, 0]):
-        rows, columns = whole[inside[strip]].T
+    scene: Scene, read: Callable[[Box], NDArray[_Value]], points: NDArray[np.floating]
+) -> NDArray[_Value]:
+    """Sample one of the scene's planes at the pixels nearest to some points.
+
+    Args:
+        scene: Gives the shape of the plane.
+        read: `scene.labels`, or the reader of a map.
+        points: Shape (..., 2), as row and column.
+
+    Returns:
+        Shape (...), with 0 for points past the plane's edge.
+    """
+    pixels = np.rint(points).astype(np.int64).reshape(-1, 2)
+    values = np.zeros(len(pixels), read(Box(0, 0, 1, 1)).dtype)
+    (inside,) = np.nonzero(((pixels >= 0) & (pixels < scene.shape)).all(1))
+    for strip in _group_by_strip(pixels[inside, 0]):
+        rows, columns = pixels[inside[strip]].T
         box = Box(int(rows.min()), int(columns.min()), int(rows.max()) + 1, int(columns.max()) + 1)
         values[inside[strip]] = read(box)[rows - box.top, columns - box.left]
     return values.reshape(points.shape[:-1])
 
 
-def distinct(labels: NDArray[Any]) -> list[int]:
-    """Without background, in the order in which they first come."""
+def unique_labels(labels: Labels) -> list[int]:
+    """List the labels other than 0, in the order in which they first occur."""
     return list(dict.fromkeys(labels[labels != 0].tolist()))
 
 
-def new_labels(scene: Scene, count: int) -> NDArray[Any]:
-    first, kind = scene.next_label(), label_type(scene)
-    if first + count - 1 > np.iinfo(kind).max:
+def new_labels(scene: Scene, count: int) -> Labels:
+    """Return `count` unused labels, or raise `InputError` if the labels' type cannot hold them."""
+    first = scene.next_label()
+    dtype = label_dtype(scene)
+    highest = np.iinfo(dtype).max
+    if first + count - 1 > highest:
         raise InputError(
-            f"These labels are {kind.name}, which has no room for a label above "
-            f"{np.iinfo(kind).max:,}. Number them from 1, or convert them to a wider type."
+            f"These labels are {dtype.name}, which has no room for a label above "
+            f"{highest:,}. Number them from 1, or convert them to a wider type."
         )
-    return np.array(range(first, first + count), kind)
+    return np.array(range(first, first + count), dtype)
 
 
-def painted(scene: Scene, layers: list[tuple[Runs, ArrayLike]], nothing: str) -> Change:
-    """Give sets that share no pixel a label each, or one for each run.
+def make_change(scene: Scene, assignments: Sequence[tuple[Runs, ArrayLike]], hint: str) -> Change:
+    """Return the change that paints sets of pixels with labels.
 
-    `nothing` is what the user is told if no pixel changes.
+    Args:
+        scene: The labels before the change.
+        assignments: Sets that share no pixel, each with one label or with one for each run.
+        hint: The message of the `NothingChanged` that is raised if no pixel would change.
     """
-    kind = label_type(scene)
-    runs = np.concatenate([rle.NONE, *(runs for runs, _ in layers)])
-    labels = np.concatenate(
-        [np.empty(0, kind), *(np.full(len(runs), label, kind) for runs, label in layers)]
-    )
+    dtype = label_dtype(scene)
+    all_runs = [rle.NONE]
+    all_labels: list[Labels] = [np.empty(0, dtype)]
+    for pixels, label in assignments:
+        all_runs.append(pixels)
+        all_labels.append(np.full(len(pixels), label, dtype))
+    runs = np.concatenate(all_runs)
     order = rle.raster_order(runs)
     pieces, before, sources = labels_under(scene, runs[order])
-    after = labels[order][sources]
+    after = np.concatenate(all_labels)[order][sources]
     differ = before != after
     if not differ.any():
-        raise NothingChanged(nothing)
+        raise NothingChanged(hint)
     return Change(pieces[differ], before[differ], after[differ])
+
+
+def _group_by_strip(rows: NDArray[np.integer]) -> Iterator[NDArray[np.intp]]:
+    """Yield the indices of the rows that fall in each horizontal strip."""
+    strips = rows // _STRIP_ROWS
+    for strip in np.unique(strips):
+        yield np.flatnonzero(strips == strip)

@@ -8,9 +8,9 @@ import numpy as np
 
 from napari_cmdnet.core import rle
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.editing import regions as outlines
 from napari_cmdnet.editing.change import Change
-from napari_cmdnet.editing.entries import UNREVIEWED, Entry, Gland, Step
+from napari_cmdnet.editing.entries import UNREVIEWED, Entry, GlandStatus, Step
+from napari_cmdnet.editing.regions import outline_boxes, union_outline
 from napari_cmdnet.editing.state import State
 from napari_cmdnet.project.folder import Subject
 from napari_cmdnet.project.predictions import Prediction
@@ -23,99 +23,138 @@ class Changed(NamedTuple):
     box: Box
     """Holds every pixel that changed, and any region that was approved or withdrawn."""
     labels: frozenset[int]
-    """Those whose pixels or state changed. Some may have no pixels left."""
+    """The labels whose pixels or status changed. Some may have no pixels left."""
     changes: tuple[Change, ...]
-    """Empty if only states or regions changed."""
+    """Empty if only statuses or regions changed."""
     everything: bool
     """A new run came or went: read all again, `labels`, `grid` and `scene()` included."""
 
 
 class History(State):
+    """A state with undo and redo, which are themselves entries. It writes nothing to disk."""
+
     def __init__(self, subject: Subject, prediction: Prediction) -> None:
         super().__init__(subject, prediction)
         self.runs = {prediction.id: prediction}
+        """Every prediction that the journal names, by its id."""
         self.entries: list[Entry] = []
         """The whole journal, with each undo and redo."""
-        self._done: list[tuple[Entry, Callable[[], None]]] = []
-        self._undone: list[Entry] = []
+        self._undo_stack: list[tuple[Entry, Callable[[], None]]] = []
+        self._redo_stack: list[Entry] = []
 
     @property
     def undo_name(self) -> str | None:
-        """What undo would take back, or None if there is nothing."""
-        return self._done[-1][0].step.name if self._done else None
+        """The name of the step that undo would take back, or None if there is none."""
+        if not self._undo_stack:
+            return None
+        entry, _ = self._undo_stack[-1]
+        return entry.step.name
 
     @property
     def redo_name(self) -> str | None:
-        return self._undone[-1].step.name if self._undone else None
+        """The name of the step that redo would bring back, or None if there is none."""
+        return self._redo_stack[-1].step.name if self._redo_stack else None
 
     @property
     def step_count(self) -> int:
-        """The steps that are in force."""
-        return len(self._done)
+        """The number of steps that are in force."""
+        return len(self._undo_stack)
 
     @property
     def superseded_runs(self) -> set[str]:
-        """Those that were undone and then edited over, so that no redo brings them back."""
-        reachable = (*(entry for entry, _ in self._done), *self._undone)
+        """The ids of the runs that were undone and then edited over, beyond the reach of redo."""
+        reachable = [entry for entry, _ in self._undo_stack] + self._redo_stack
         return self.runs.keys() - {self.subject.first_run, *(entry.step.run for entry in reachable)}
 
     def play(self, entry: Entry) -> Entry:
-        """Carry out any entry. Returns the one that was done, undone or redone."""
+        """Append any entry and carry it out. Return the one that was done, undone or redone."""
         self.entries.append(entry)
         if entry.step.kind == "undo":
-            entry, take_back = self._done.pop()
+            undone, take_back = self._undo_stack.pop()
             take_back()
-            self._undone.append(entry)
-            return entry
+            self._redo_stack.append(undone)
+            return undone
         if entry.step.kind == "redo":
-            entry = self._undone.pop()
+            entry = self._redo_stack.pop()
         else:
-            self._undone.clear()
-        run = entry.step.run
-        self._done.append((entry, self.enter(entry, self.runs[run] if run else None)))
+            self._redo_stack.clear()
+        prediction = self.runs[entry.step.run] if entry.step.run else None
+        take_back = self.enter(entry, prediction)
+        self._undo_stack.append((entry, take_back))
         return entry
 
-    def played(self, entry: Entry) -> Changed:
-        regions = set(self.regions)
-        subject = self.play(entry)
-        step, changes = subject.step, subject.changes
+    def play_and_describe(self, entry: Entry) -> Changed:
+        """Play an entry, and return what it did for those who show or measure the labels."""
+        old_regions = set(self.regions)
+        played = self.play(entry)
+        step = played.step
         if step.kind == "new run":
-            return Changed(step.name, self.overlay.box, frozenset(), (), True)
+            return Changed(
+                step.name, self.overlay.box, labels=frozenset(), changes=(), everything=True
+            )
+
+        changes = played.changes
         if entry.step.kind == "undo":
             changes = tuple(change.reversed() for change in reversed(changes))
+        labels = frozenset(step.glands).union(*(change.touched for change in changes))
+
         boxes: list[tuple[int, int, int, int]] = [change.box for change in changes]
-        if moved := regions ^ set(self.regions):
-            boxes += outlines.boxes_of(outlines.outline_of((r.vertices for r in moved), self.grid))
+        polygons = [region.vertices for region in old_regions ^ set(self.regions)]
+        if polygons:
+            boxes += outline_boxes(union_outline(polygons, self.grid))
         if not changes:
             boxes += step.boxes.values()
-        labels = frozenset(step.glands).union(*(change.touched for change in changes))
-        top, left, bottom, right = zip(*boxes or [(0, 0, 0, 0)], strict=True)
-        box = Box(min(top), min(left), max(bottom), max(right))
-        return Changed(step.name, box, labels, changes, False)
+        return Changed(step.name, _enclosing_box(boxes), labels, changes, everything=False)
 
-    def step_for(self, name: str, glands: dict[int, Gland]) -> Step:
-        boxes = {label: box for label in glands if (box := self.overlay.extent(label))}
-        return Step(name=name, glands=glands, boxes={**boxes})
+    def make_step(self, name: str, glands: dict[int, GlandStatus]) -> Step:
+        """Return the step that gives glands these statuses, with where they lie now."""
+        boxes: dict[int, tuple[int, int, int, int]] = {}
+        for label in glands:
+            if box := self.overlay.extent(label):
+                boxes[label] = box
+        return Step(name=name, glands=glands, boxes=boxes)
 
-    def glands_after(self, change: Change) -> dict[int, Gland]:
-        """Each gland that a change touches is corrected, or deleted, or merged into another."""
-        lost: Counter[int] = Counter()
-        givers: dict[int, set[int]] = defaultdict(set)
-        pairs, which = np.unique(
-            change.before.astype(np.uint64) << 32 | change.after.astype(np.uint64),
-            return_inverse=True,
-        )
-        areas = np.bincount(which, rle.lengths(change.runs))
-        for pair, area in zip(pairs.tolist(), areas.tolist(), strict=True):
-            lost[pair >> 32] += int(area)
-            givers[pair & 0xFFFFFFFF].add(pair >> 32)
-        merged = set().union(*(others for label, others in givers.items() if label))
+    def statuses_after(self, change: Change) -> dict[int, GlandStatus]:
+        """Return the status that each gland gets from a change that touches it.
+
+        One that still has pixels is corrected and, if it has no class, takes that of a gland that
+        gave it pixels. One that has none left was either merged into another or deleted.
+        """
+        lost_areas, donors = _pixel_transfers(change)
+        gave_to_a_gland = set().union(*(others for label, others in donors.items() if label))
         glands = {}
         for label in change.touched:
-            if label in givers or rle.area(self.overlay.pixels_of(label)) > lost[label]:
-                classes = (self.gland(n).category for n in (label, *sorted(givers.get(label, ()))))
-                category, approved = next(filter(None, classes), ""), self.gland(label).approved
-                glands[label] = Gland(approved=approved, corrected=True, category=category)
+            if label in donors or rle.area(self.overlay.pixels_of(label)) > lost_areas[label]:
+                sources = (label, *sorted(donors.get(label, ())))
+                categories = (self.gland(source).category for source in sources)
+                glands[label] = GlandStatus(
+                    approved=self.gland(label).approved,
+                    corrected=True,
+                    category=next(filter(None, categories), ""),
+                )
+            elif label in gave_to_a_gland:
+                glands[label] = UNREVIEWED
             else:
-                glands[label] = UNREVIEWED if label in merged else Gland(deleted=True)
+                glands[label] = GlandStatus(deleted=True)
         return glands
+
+
+def _pixel_transfers(change: Change) -> tuple[Counter[int], dict[int, set[int]]]:
+    """Return how many pixels each label loses, and the labels from which each gains any."""
+    packed = (change.before.astype(np.uint64) << 32) | change.after.astype(np.uint64)
+    pairs, pair_of_run = np.unique(packed, return_inverse=True)
+    areas = np.bincount(pair_of_run, rle.lengths(change.runs))
+    lost_areas: Counter[int] = Counter()
+    donors: dict[int, set[int]] = defaultdict(set)
+    for pair, area in zip(pairs.tolist(), areas.tolist(), strict=True):
+        old, new = divmod(pair, 2**32)
+        lost_areas[old] += int(area)
+        donors[new].add(old)
+    return lost_areas, donors
+
+
+def _enclosing_box(boxes: list[tuple[int, int, int, int]]) -> Box:
+    if not boxes:
+        return Box(0, 0, 0, 0)
+    tops, lefts, bottoms, rights = zip(*boxes, strict=True)
+    return Box(min(tops), min(lefts), max(bottoms), max(rights))

@@ -1,9 +1,13 @@
-"""The review queue: glands and possible misses, the most doubtful first."""
+"""The review queue: glands and possible misses, the most doubtful first.
+
+They are measured on a *lattice*, which is every nth pixel of the labels at about the model's
+resolution. `review_features` measures them, and `review_scores` turns that into a score.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from math import ceil
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,28 +16,41 @@ from napari_cmdnet.core import rle
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.label_index import note_boxes
 from napari_cmdnet.core.progress import Monitor, core_count
-from napari_cmdnet.core.rle import ROW, START
+from napari_cmdnet.core.rle import ROW, START, Runs
 from napari_cmdnet.editing import glands, review_features, review_scores
 from napari_cmdnet.editing.change import Change
 from napari_cmdnet.editing.review_features import Patch
 from napari_cmdnet.editing.review_kernels import RIM
 from napari_cmdnet.editing.review_scores import Doubt
-from napari_cmdnet.editing.scene import Scene, runs_of
+from napari_cmdnet.editing.scene import Scene, encode_labels
 
-_TILE, _CELL, _MARGIN = 1024, 128, 64
-"""In lattice pixels. A miss belongs to the cell of its peak, and is seen with a margin round it."""
-_LARGE = 512
+# These sizes are in lattice pixels.
+_TILE = 1024
+"""The side of what one thread scores at a time."""
+_CELL = 128
+"""A miss belongs to the cell of its peak, and is scored again when that cell changes."""
+_CELL_MARGIN = 64
+"""What is seen round a cell when its misses are sought."""
+_LARGE_GLAND = 512
 """A gland that is longer than this is read alone, on a coarser lattice."""
-_LEAST_MISS = 0.05
-_MOST_THREADS = 4
-_FIELDS: list[Any] = [("score", "f4"), ("place", "i4", 2), ("box", "i4", 4), ("reason", "u1")]
+
+_MIN_MISS_SCORE = 0.05
+_MAX_THREADS = 4
+_SEARCH_SHARE = 0.15
+"""The part of the progress bar that finding the glands takes."""
+
+Records = NDArray[np.void]
+"""Items as one structured array, with the fields of `Doubt`, since a slide has very many."""
 
 
 class ReviewQueue:
-    """Iterates over every gland and possible miss by falling doubt. Use it from one thread."""
+    """Every gland and possible miss of a plane, in order of falling doubt.
 
-    def __init__(self, entries: NDArray[Any]) -> None:
-        self._entries = _sorted(entries)
+    Make one with `of`, iterate over it, and use it from one thread.
+    """
+
+    def __init__(self, records: Records) -> None:
+        self._records = _sort_records(records)
 
     @classmethod
     def of(cls, scene: Scene, monitor: Monitor | None = None) -> "ReviewQueue":
@@ -41,145 +58,208 @@ class ReviewQueue:
 
         Pass the changes that were made meanwhile to `rescore` afterwards.
         """
-        monitor, side = monitor or Monitor(), _TILE * lattice_stride(scene)
-        homes: dict[tuple[int, int], dict[int, Box]] = defaultdict(dict)
-        for label, box in _boxes(scene, monitor.part(0, 0.15)):
-            homes[box.top // side, box.left // side][label] = box
+        monitor = monitor or Monitor()
+        stride = lattice_stride(scene)
+        side = _TILE * stride
+        glands_by_tile: dict[tuple[int, int], dict[int, Box]] = defaultdict(dict)
+        for label, box in _find_glands(scene, monitor.part(0, _SEARCH_SHARE)).items():
+            glands_by_tile[box.top // side, box.left // side][label] = box
 
-        def score(tile: Box) -> NDArray[Any]:
+        def score_tile(tile: Box) -> Records:
             monitor.check()
-            boxes = homes.pop((tile.top // side, tile.left // side), {})
-            cells = (tile & scene.box).coarser(lattice_stride(scene)).tiles(_CELL, _CELL)
-            return _packed(scene, _scored(scene, boxes, list(cells), monitor))
+            boxes = glands_by_tile.pop((tile.top // side, tile.left // side), {})
+            cells = list((tile & scene.box).coarser(stride).tiles(_CELL, _CELL))
+            return _to_records(scene, _score(scene, boxes, cells, monitor))
 
-        tiles, found = list(scene.box.tiles(side, side)), [_packed(scene, [])]
-        pool = ThreadPoolExecutor(min(core_count(), _MOST_THREADS), "cmdnet-review")
+        tiles = list(scene.box.tiles(side, side))
+        parts = [_to_records(scene, [])]
+        pool = ThreadPoolExecutor(min(core_count(), _MAX_THREADS), "cmdnet-review")
         try:
-            for done, entries in enumerate(pool.map(score, tiles), 1):
-                found.append(entries)
-                monitor.progress(0.15 + 0.85 * done / len(tiles))
+            for done, records in enumerate(pool.map(score_tile, tiles), 1):
+                parts.append(records)
+                monitor.progress(_SEARCH_SHARE + (1 - _SEARCH_SHARE) * done / len(tiles))
         finally:
             pool.shutdown(cancel_futures=True)
-        return cls(np.concatenate(found))
+        return cls(np.concatenate(parts))
 
     def rescore(self, scene: Scene, *changes: Change) -> None:
         """Follow edits, or their undoing, which `scene` already shows. Reads only near them."""
-        changed = rle.union(rle.NONE, *(change.runs for change in changes))
         stride = lattice_stride(scene)
-        neighbours = glands.labels_under(scene, rle.grown(changed, RIM * stride))[1]
-        labels = {*glands.distinct(neighbours)}.union(*(change.touched for change in changes))
-        pieces = {label: glands.gland_of(scene, label) for label in labels}
-        boxes = {label: rle.bounds(runs) for label, runs in pieces.items() if len(runs)}
+        changed = rle.union(rle.NONE, *(change.runs for change in changes))
+        _, neighbours, _ = glands.labels_under(scene, rle.grown(changed, RIM * stride))
+        labels = set(glands.unique_labels(neighbours))
+        labels.update(*(change.touched for change in changes))
+        boxes = {}
+        for label in labels:
+            runs = glands.read_gland(scene, label)
+            if len(runs):
+                boxes[label] = rle.bounds(runs)
         cells = _cells_near(changed, stride, scene.box.coarser(stride))
 
-        entries, keys = self._entries, [cell.top << 32 | cell.left for cell in cells]
-        (misses,) = np.nonzero(entries["label"] == 0)
-        top, left = entries["place"][misses].T.astype(np.int64) // (stride * _CELL) * _CELL
-        stale = np.isin(entries["label"], np.array(list(labels), entries.dtype["label"]))
-        stale[misses] = np.isin(top << 32 | left, keys)
-        fresh = _sorted(_packed(scene, _scored(scene, boxes, cells, Monitor())))
-        places = np.searchsorted(-entries["score"][~stale], -fresh["score"])
-        plain = f"V{entries.itemsize}"  # NumPy copies records field by field, which is slow
-        kept = entries.view(plain)[~stale]
-        self._entries = np.insert(kept, places, fresh.view(plain)).view(entries.dtype)
+        records = self._records
+        is_current = ~_is_stale(records, labels, cells, stride)
+        fresh = _sort_records(_to_records(scene, _score(scene, boxes, cells, Monitor())))
+        indices = np.searchsorted(-records["score"][is_current], -fresh["score"])
+        as_bytes = f"V{records.itemsize}"  # NumPy copies records field by field, which is slow
+        kept = records.view(as_bytes)[is_current]
+        self._records = np.insert(kept, indices, fresh.view(as_bytes)).view(records.dtype)
 
-    def first(self, skip: Callable[[Doubt], bool] = lambda doubt: False) -> Doubt | None:
-        """The most doubtful one that is not skipped, as approved or seen."""
-        return next((doubt for doubt in self if not skip(doubt)), None)
+    def first(self, skip: Callable[[Doubt], bool] = lambda item: False) -> Doubt | None:
+        """Return the most doubtful item that `skip` lets through, or None if there is none."""
+        return next((item for item in self if not skip(item)), None)
 
     def __iter__(self) -> Iterator[Doubt]:
-        for entry in self._entries:
-            label, score, (row, column), box, reason = entry.item()
-            place = int(row), int(column)
-            yield Doubt(label, score, place, Box(*box.tolist()), review_scores.REASONS[reason])
+        for record in self._records:
+            label, score, (row, column), box, reason = record.item()
+            yield Doubt(
+                label=label,
+                score=score,
+                place=(int(row), int(column)),
+                box=Box(*box.tolist()),
+                reason=review_scores.REASONS[reason],
+            )
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._records)
 
 
 def lattice_stride(scene: Scene) -> int:
+    """Return the label pixels per lattice pixel: about one pixel of the model, or 1."""
     return max(round(scene.maps.step), 1) if scene.maps else 1
 
 
-def _packed(scene: Scene, found: Iterable[Doubt]) -> NDArray[Any]:
-    label = "u8" if glands.label_type(scene) == np.uint64 else "i8"
-    rows = [(*doubt[:4], review_scores.REASONS.index(doubt.reason)) for doubt in found]
-    return np.array(rows, np.dtype([("label", label), *_FIELDS]))
+def _to_records(scene: Scene, items: Iterable[Doubt]) -> Records:
+    label_type = "u8" if glands.label_dtype(scene) == np.uint64 else "i8"
+    fields = [
+        ("label", label_type),
+        ("score", "f4"),
+        ("place", "i4", 2),
+        ("box", "i4", 4),
+        ("reason", "u1"),
+    ]
+    rows = [
+        (item.label, item.score, item.place, item.box, review_scores.REASONS.index(item.reason))
+        for item in items
+    ]
+    return np.array(rows, np.dtype(fields))
 
 
-def _sorted(entries: NDArray[Any]) -> NDArray[Any]:
-    return entries[np.lexsort((*entries["place"].T[::-1], -entries["score"]))]
+def _sort_records(records: Records) -> Records:
+    """Sort by falling score, and equal scores in raster order."""
+    rows, columns = records["place"].T
+    return records[np.lexsort((columns, rows, -records["score"]))]
 
 
-def _boxes(scene: Scene, monitor: Monitor) -> Iterable[tuple[int, Box]]:
+def _is_stale(
+    records: Records, labels: set[int], cells: list[Box], stride: int
+) -> NDArray[np.bool_]:
+    """Return which records are of these glands, or of misses in these cells."""
+    is_stale = np.isin(records["label"], np.array(list(labels), records.dtype["label"]))
+    (misses,) = np.nonzero(records["label"] == 0)
+    tops, lefts = records["place"][misses].T.astype(np.int64) // (stride * _CELL) * _CELL
+    cell_keys = [(cell.top << 32) | cell.left for cell in cells]
+    is_stale[misses] = np.isin((tops << 32) | lefts, cell_keys)
+    return is_stale
+
+
+def _find_glands(scene: Scene, monitor: Monitor) -> dict[int, Box]:
+    """Read a whole plane, and return the bounding box of each label."""
     boxes: dict[int, Box] = {}
-    tiles = list(scene.box.tiles(_TILE, _TILE))
-    for index, tile in enumerate(tiles):
+    tiles = [tile & scene.box for tile in scene.box.tiles(_TILE, _TILE)]
+    for done, tile in enumerate(tiles, 1):
         monitor.check()
-        note_boxes(boxes, *runs_of(scene.labels(tile & scene.box), tile & scene.box))
-        monitor.progress((index + 1) / len(tiles))
-    return boxes.items()
+        note_boxes(boxes, *encode_labels(scene.labels(tile), tile))
+        monitor.progress(done / len(tiles))
+    return boxes
 
 
-def _cells_near(changed: rle.Runs, stride: int, plane: Box) -> list[Box]:
-    side, strips = _CELL * stride, changed[:, ROW] // (_CELL * stride)
+def _cells_near(changed: Runs, stride: int, lattice: Box) -> list[Box]:
+    """List the cells of the lattice whose margin may hold a changed pixel."""
+    strips = changed[:, ROW] // (_CELL * stride)
     cells: set[Box] = set()
     for strip in np.unique(strips):
-        near = rle.bounds(changed[strips == strip]).grown(_MARGIN * side // _CELL).coarser(stride)
-        cells.update((near & plane).tiles(_CELL, _CELL))
+        near = rle.bounds(changed[strips == strip]).grown(_CELL_MARGIN * stride).coarser(stride)
+        cells.update((near & lattice).tiles(_CELL, _CELL))
     return sorted(cells)
 
 
-def _scored(
+def _score(
     scene: Scene, boxes: dict[int, Box], cells: list[Box], monitor: Monitor
 ) -> Iterator[Doubt]:
-    """These glands, and the misses of these cells. What lies together is read once."""
-    stride, cells = lattice_stride(scene), cells if scene.maps else []
-    edges, labels = np.array(list(boxes.values()), np.int64).reshape(-1, 4), list(boxes)
-    around = np.hstack((edges[:, :2] // stride - RIM, RIM - -edges[:, 2:] // stride))
-    sides = (around[:, 2:] - around[:, :2]).max(1)
-    (usual,) = np.nonzero(sides <= _LARGE)
-    windows = np.array([*around[usual].tolist(), *(cell.grown(_MARGIN) for cell in cells)])
-    common = (
-        Box(*windows.min(0)[:2].tolist(), *windows.max(0)[2:].tolist()) if len(windows) else None
-    )
-    shared = Patch.of(scene, common, stride) if common and common.area <= (2 * _TILE) ** 2 else None
-    if shared:
-        yield from _glands(
-            scene, shared, {labels[n]: boxes[labels[n]] for n in usual}, around[usual]
-        )
-    for n in np.flatnonzero(sides > _LARGE * bool(shared)).tolist():
+    """Score the glands in these boxes, and the misses of these cells.
+
+    What lies close together is read once, as a common patch.
+    """
+    stride = lattice_stride(scene)
+    if scene.maps is None:  # only the maps can show a miss
+        cells = []
+    labels = list(boxes)
+    windows = _lattice_windows(list(boxes.values()), stride)
+    sides = (windows[:, 2:] - windows[:, :2]).max(1)
+    is_large = sides > _LARGE_GLAND
+
+    small_windows = windows[~is_large]
+    common = _read_together(scene, small_windows, cells, stride)
+    if common:
+        small = {labels[index]: boxes[labels[index]] for index in np.flatnonzero(~is_large)}
+        yield from _score_glands(scene, common, small, small_windows)
+
+    alone = np.flatnonzero(is_large).tolist() if common else range(len(labels))
+    for index in alone:
         monitor.check()
-        own = stride * -(-int(sides[n]) // _LARGE)
-        patch = Patch.of(scene, boxes[labels[n]].coarser(own).grown(RIM), own)
-        yield from _glands(scene, patch, {labels[n]: boxes[labels[n]]}, np.array([patch.box]))
+        label = labels[index]
+        own_stride = stride * ceil(sides[index] / _LARGE_GLAND)
+        patch = Patch.of(scene, boxes[label].coarser(own_stride).grown(RIM), own_stride)
+        yield from _score_glands(scene, patch, {label: boxes[label]}, np.array([patch.box]))
+
     for cell in cells:
         monitor.check()
-        window = cell.grown(_MARGIN)
-        patch = shared.part(window) if shared else Patch.of(scene, window, stride)
-        yield from _misses(scene, patch, cell)
+        window = cell.grown(_CELL_MARGIN)
+        patch = common.part(window) if common else Patch.of(scene, window, stride)
+        yield from _score_misses(scene, patch, cell)
 
 
-def _glands(
+def _lattice_windows(boxes: list[Box], stride: int) -> NDArray[np.int64]:
+    """Return `box.coarser(stride).grown(RIM)` for each box, as the rows of one array."""
+    edges = np.array(boxes, np.int64).reshape(-1, 4)
+    starts = edges[:, :2] // stride
+    stops = -(-edges[:, 2:] // stride)
+    return np.hstack((starts - RIM, stops + RIM))
+
+
+def _read_together(
+    scene: Scene, windows: NDArray[np.int64], cells: list[Box], stride: int
+) -> Patch | None:
+    """Read one patch round these windows and cells, or return None if they lie too far apart."""
+    edges = np.array([*windows.tolist(), *(cell.grown(_CELL_MARGIN) for cell in cells)])
+    if not len(edges):
+        return None
+    box = Box(*edges.min(0)[:2].tolist(), *edges.max(0)[2:].tolist())
+    return Patch.of(scene, box, stride) if box.area <= (2 * _TILE) ** 2 else None
+
+
+def _score_glands(
     scene: Scene, patch: Patch, boxes: dict[int, Box], windows: NDArray[np.int64]
 ) -> Iterator[Doubt]:
-    seen, places = review_features.signs_of(patch, list(boxes), windows)
-    scored = zip(
-        *review_scores.of_glands(seen, scene.maps is not None), places.tolist(), strict=True
-    )
-    for (label, box), (score, reason, (row, column)) in zip(boxes.items(), scored, strict=True):
+    """Score glands of a patch, given their boxes in label pixels and their lattice windows."""
+    features, places = review_features.measure_glands(patch, list(boxes), windows)
+    scores, reasons = review_scores.score_glands(features, with_maps=scene.maps is not None)
+    results = zip(boxes.items(), scores, reasons, places.tolist(), strict=True)
+    for (label, box), score, reason, (row, column) in results:
         if row >= 0:
             yield Doubt(label, score, (row, column), box, reason)
-        elif len(runs := glands.gland_of(scene, label)):  # a speck between the lattice's pixels
-            yield Doubt(
-                label, 1, (int(runs[0, ROW]), int(runs[0, START])), box, review_scores.FALSE
-            )
+            continue
+        runs = glands.read_gland(scene, label)
+        if len(runs):  # a speck between the lattice's pixels
+            first_pixel = int(runs[0, ROW]), int(runs[0, START])
+            yield Doubt(label, score=1, place=first_pixel, box=box, reason=review_scores.FALSE)
 
 
-def _misses(scene: Scene, patch: Patch, cell: Box) -> Iterator[Doubt]:
-    for seen, (row, column), box in review_features.miss_signs(scene, patch):
-        spot = Box(row, column, row + 1, column + 1)
-        if (spot & cell.finer(patch.stride)).area and (
-            score := review_scores.of_miss(seen)
-        ) > _LEAST_MISS:
-            yield Doubt(0, score, (row, column), box & scene.box, review_scores.MISSED)
+def _score_misses(scene: Scene, patch: Patch, cell: Box) -> Iterator[Doubt]:
+    """Score the possible misses of a patch whose peak lies in `cell`."""
+    top, left, bottom, right = cell.finer(patch.stride)
+    for features, (row, column), box in review_features.miss_signs(scene, patch):
+        if top <= row < bottom and left <= column < right:
+            score = review_scores.score_miss(features)
+            if score > _MIN_MISS_SCORE:
+                yield Doubt(0, score, (row, column), box & scene.box, review_scores.MISSED)

@@ -1,139 +1,185 @@
-"""What can be seen of a gland or a possible miss, without the truth, that says it may be wrong.
+"""Measure the features that suggest, without the truth, that a gland is wrong or was missed.
 
 All is measured on a lattice of about the model's resolution that is anchored at the plane's origin,
 so the result does not depend on which window was read.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.editing import distance as masks
+from napari_cmdnet.editing import distance
 from napari_cmdnet.editing.review_kernels import GLAND_SIGNS as GLAND_SIGNS
-from napari_cmdnet.editing.review_kernels import RIM, edge_share, signs_in
-from napari_cmdnet.editing.scene import Scene
+from napari_cmdnet.editing.review_kernels import RIM, edge_share, measure_windows
+from napari_cmdnet.editing.scene import Labels, Scene
 
-MISS_SIGNS = ("peak", "mean", "size", "at_edge", "touching", "depth")
-_TILE = 1024
-_MISS_LEVEL = 16
-_MIN_MISS = 10
+MISS_SIGNS = (
+    "peak",  # the object probability at its peak
+    "mean",  # its mean object probability
+    "size",  # the log of its area
+    "at_edge",  # how much of it lies along the plane's edge
+    "touching",  # how much of it borders a gland's clearance
+    "depth",  # the log of the radius of the largest disk inside it
+)
+"""The features of a possible miss, in order."""
+
+_READ_SIDE = 2048
+"""The side, in label pixels, of the tiles in which a patch is read."""
+_MISS_THRESHOLD = 16
+"""The object probability, of 255, from which an unlabelled pixel may be part of a miss."""
+_MIN_MISS_AREA = 10
 _MISS_CLEARANCE = 3
+"""Probability this close to a gland, in lattice pixels, is that gland's."""
 
 Place = tuple[int, int]
+"""The row and column of a label pixel."""
+_Value = TypeVar("_Value", bound=np.generic)
 
 
 class Patch(NamedTuple):
     """Every `stride`th pixel of part of a scene. Without maps, the two maps are None."""
 
     box: Box
-    """In lattice pixels, like `plane`."""
+    """Where it lies, in lattice pixels."""
     plane: Box
+    """The whole lattice."""
     stride: int
     scale: float
     """The model's pixels per lattice pixel."""
-    labels: NDArray[Any]
+    labels: Labels
     objects: NDArray[np.uint8] | None
     contour: NDArray[np.uint8] | None
 
     @classmethod
     def of(cls, scene: Scene, box: Box, stride: int) -> "Patch":
+        """Read a box of the lattice with this stride, clipped to the plane."""
         plane = scene.box.coarser(stride)
         box &= plane
-        reads = (scene.maps.object, scene.maps.contour) if scene.maps else ()
-        maps = [sampled(scene, read, box, stride) for read in reads]
-        objects, contour = maps or (None, None)
-        labels, step = (
-            sampled(scene, scene.labels, box, stride),
-            scene.maps.step if scene.maps else 1,
+        maps = scene.maps
+        return cls(
+            box=box,
+            plane=plane,
+            stride=stride,
+            scale=stride / (maps.step if maps else 1),
+            labels=_read_lattice(scene, scene.labels, box, stride),
+            objects=_read_lattice(scene, maps.object, box, stride) if maps else None,
+            contour=_read_lattice(scene, maps.contour, box, stride) if maps else None,
         )
-        return cls(box, plane, stride, stride / step, labels, objects, contour)
 
     def part(self, box: Box) -> "Patch":
+        """Return a view of the part of the patch that lies in a box of the lattice."""
         box &= self.box
         where = box.within(self.box)
-        objects, contour = (m if m is None else m[where] for m in (self.objects, self.contour))
-        return self._replace(box=box, labels=self.labels[where], objects=objects, contour=contour)
+        return self._replace(
+            box=box,
+            labels=self.labels[where],
+            objects=None if self.objects is None else self.objects[where],
+            contour=None if self.contour is None else self.contour[where],
+        )
 
-    def place(self, index: Any) -> Place:
-        """The label pixel at a flat index."""
-        row, column = divmod(int(index), self.box.shape[1])
+    def place(self, index: int) -> Place:
+        """Return the label pixel at a flat index into the patch."""
+        row, column = divmod(index, self.box.shape[1])
         return (row + self.box.top) * self.stride, (column + self.box.left) * self.stride
 
 
-def sampled(scene: Scene, read: Callable[[Box], NDArray[Any]], box: Box, stride: int) -> Any:
-    """A box of the lattice, read in tiles so that a coarse lattice takes little memory."""
-    side, result = max(2 * _TILE // stride, 1), None
-    for tile in Box.of(box.shape).tiles(side, side):
-        tile = tile.moved(box.top, box.left) & box
+def _read_lattice(
+    scene: Scene, read: Callable[[Box], NDArray[_Value]], box: Box, stride: int
+) -> NDArray[_Value]:
+    """Read a box of the lattice, in tiles so that a coarse lattice takes little memory."""
+    side = max(_READ_SIDE // stride, 1)
+    result = None
+    for relative_tile in Box.of(box.shape).tiles(side, side):
+        tile = relative_tile.moved(box.top, box.left) & box
         values = read(tile.finer(stride) & scene.box)[::stride, ::stride]
-        result = np.empty(box.shape, values.dtype) if result is None else result
+        if result is None:
+            result = np.empty(box.shape, values.dtype)
         result[tile.within(box)] = values
+    assert result is not None, "the box is empty"
     return result
 
 
-def signs_of(
+def measure_glands(
     patch: Patch, labels: list[int], boxes: NDArray[np.int64]
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """Of glands in these boxes of the lattice: `GLAND_SIGNS`, and the label pixel of most doubt.
+    """Measure many glands of a patch in one call.
 
-    That is negative for a gland that falls between the lattice's pixels.
+    Args:
+        patch: Holds the glands.
+        labels: Which glands.
+        boxes: Shape (glands, 4): a box of the lattice round each, with a margin of `RIM`.
+
+    Returns:
+        A row of `GLAND_SIGNS` for each gland, and the row and column of its label pixel of most
+        doubt. Those are negative for a gland that falls between the lattice's pixels.
     """
-    kind = np.uint32 if patch.labels.dtype == np.uint32 else np.int64  # each type is compiled anew
-    blank, corner = np.zeros(patch.box.shape, np.uint8), np.tile(patch.box[:2], 2)
-    objects, contour = (blank if m is None else m for m in (patch.objects, patch.contour))
-    signs, places = signs_in(
-        np.ascontiguousarray(patch.labels, kind),
-        np.ascontiguousarray(objects),
-        np.ascontiguousarray(contour),
-        np.array(labels, patch.labels.dtype).astype(kind),
-        boxes.clip(corner, np.tile(patch.box[2:], 2)) - corner,
-        patch.plane - corner,
+    dtype = np.uint32 if patch.labels.dtype == np.uint32 else np.int64  # each type is compiled anew
+    blank = np.zeros(patch.box.shape, np.uint8)
+    near_corner = np.tile(patch.box[:2], 2)
+    far_corner = np.tile(patch.box[2:], 2)
+    features, places = measure_windows(
+        np.ascontiguousarray(patch.labels, dtype),
+        np.ascontiguousarray(blank if patch.objects is None else patch.objects),
+        np.ascontiguousarray(blank if patch.contour is None else patch.contour),
+        np.array(labels, patch.labels.dtype).astype(dtype),
+        boxes.clip(near_corner, far_corner) - near_corner,
+        patch.plane - near_corner,
         0.0 if patch.contour is None else float(patch.scale),
     )
-    return signs, np.where(places < 0, -1, (places + corner[:2]) * patch.stride)
+    return features, np.where(places < 0, -1, (places + near_corner[:2]) * patch.stride)
 
 
 def gland_signs(patch: Patch, label: int) -> tuple[list[float], Place] | None:
-    """The same for the one gland that a patch was cut for. None if it is off the lattice."""
-    (signs,), ((row, column),) = signs_of(patch, [label], np.array([patch.box], np.int64))
-    return (signs.tolist(), (int(row), int(column))) if row >= 0 else None
+    """Measure the one gland that a patch was cut for. Return None if it is off the lattice."""
+    features, places = measure_glands(patch, [label], np.array([patch.box], np.int64))
+    row, column = places[0].tolist()
+    return (features[0].tolist(), (row, column)) if row >= 0 else None
 
 
 def miss_signs(scene: Scene, patch: Patch) -> Iterator[tuple[list[float], Place, Box]]:
-    """For each unlabelled patch of some probability: `MISS_SIGNS`, its peak and its box."""
+    """Find and measure the blobs of object probability that have no label. It needs maps.
+
+    Yields:
+        The `MISS_SIGNS` of each blob, its peak, and its box in label pixels.
+    """
     assert scene.maps is not None
     assert patch.objects is not None
-    taken, likely = patch.labels != 0, patch.objects >= _MISS_LEVEL
-    if np.count_nonzero(likely & ~taken) < _MIN_MISS:
+    background = patch.labels == 0
+    likely = patch.objects >= _MISS_THRESHOLD
+    if np.count_nonzero(likely & background) < _MIN_MISS_AREA:
         return
-    distance = masks.depth(~taken)
-    likely &= distance > _MISS_CLEARANCE
-    if np.count_nonzero(likely) < _MIN_MISS:
+    to_gland = distance.depth(background)
+    likely &= to_gland > _MISS_CLEARANCE
+    if np.count_nonzero(likely) < _MIN_MISS_AREA:
         return
     if scene.maps.labels:  # what the model had labelled, the user has removed on purpose
-        predicted = sampled(scene, scene.maps.labels, patch.box, patch.stride) != 0
-        likely &= masks.depth(~predicted) > _MISS_CLEARANCE
-    names, _ = ndimage.label(likely)
-    areas, boxes = np.bincount(names.ravel()), ndimage.find_objects(names)
-    for name in np.flatnonzero(areas[1:] >= _MIN_MISS) + 1:
-        rows, columns = boxes[name - 1]
+        predicted = _read_lattice(scene, scene.maps.labels, patch.box, patch.stride)
+        likely &= distance.depth(predicted == 0) > _MISS_CLEARANCE
+
+    blobs, _ = ndimage.label(likely)
+    areas = np.bincount(blobs.ravel())
+    blob_slices = ndimage.find_objects(blobs)
+    for blob in np.flatnonzero(areas[1:] >= _MIN_MISS_AREA) + 1:
+        rows, columns = blob_slices[blob - 1]
         box = Box(rows.start, columns.start, rows.stop, columns.stop)
         box = box.grown(1).moved(patch.box.top, patch.box.left) & patch.box
-        where, part = box.within(patch.box), patch.part(box)
-        mask, objects = names[where] == name, patch.objects[where]
-        depth = masks.depth(mask).clip(max=max(mask.shape))
+        where = box.within(patch.box)
+        mask = blobs[where] == blob
+        objects = patch.objects[where]
+        to_rim = distance.depth(mask).clip(max=max(mask.shape))
         # A local measure, so that every window that holds the peak agrees on it.
-        peak = np.where(mask, depth.clip(max=2 * RIM) * (objects + 64.0), 0).argmax()
-        signs = [
+        peak = int(np.where(mask, to_rim.clip(max=2 * RIM) * (objects + 64.0), 0).argmax())
+        bordering = np.count_nonzero(to_gland[where][mask] <= _MISS_CLEARANCE + 1)
+        features = [
             objects.flat[peak] / 255,
             objects[mask].mean() / 255,
-            np.log(areas[name] / 256),
-            edge_share(mask, np.equal(part.box, part.plane)),
-            np.count_nonzero(distance[where][mask] <= _MISS_CLEARANCE + 1) / areas[name] ** 0.5,
-            np.log(depth.max()),
+            np.log(areas[blob] / 256),
+            edge_share(mask, np.equal(box, patch.plane)),
+            bordering / areas[blob] ** 0.5,
+            np.log(to_rim.max()),
         ]
-        yield signs, part.place(peak), box.finer(patch.stride)
+        yield features, patch.part(box).place(peak), box.finer(patch.stride)

@@ -1,169 +1,224 @@
-"""The signs of many glands in one call, which other threads may run beside."""
+"""The numba kernels that measure glands for the review queue.
 
-from typing import Any
+Many glands are measured in one call, which releases the GIL. The weights in `review_scores` were
+fitted to exactly these formulas, so changing one means fitting them again.
+"""
 
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
 from napari_cmdnet.editing.distance import FAR, chamfer, deepest_saddle
+from napari_cmdnet.editing.scene import Labels
 
 GLAND_SIGNS = (
-    "unsure",
-    "smallness",
-    "at_edge",
-    "thinness",
-    "inner_contour",
-    "inner_ridge",
-    "core_waist",
-    "waist",
-    "open_outline",
-    "spill",
-    "weak_wall",
-    "touching",
-    "pocket",
-    "haze",
+    "unsure",  # low object probability inside it
+    "smallness",  # small area
+    "at_edge",  # how much of it lies along the plane's edge
+    "thinness",  # its area against the largest disk inside it
+    "inner_contour",  # the mean contour probability away from its outline
+    "inner_ridge",  # the highest contour probability deep inside it
+    "core_waist",  # how far its confident, contour-free part narrows between two lobes
+    "waist",  # how far its shape narrows between two lobes
+    "open_outline",  # low contour probability along its outline
+    "spill",  # object probability in the background round it
+    "weak_wall",  # object probability, without a contour, in the glands beside it
+    "touching",  # the share of the ring round it that other glands take
+    "pocket",  # how well a contour walls a part of it off
+    "haze",  # object probability near one half, anywhere in its window
 )
+"""The features of a gland, in order."""
 _UNSURE, _SMALLNESS, _AT_EDGE, _THINNESS, _INNER_CONTOUR, _INNER_RIDGE, _CORE_WAIST = range(7)
 _WAIST, _OPEN_OUTLINE, _SPILL, _WEAK_WALL, _TOUCHING, _POCKET, _HAZE = range(7, 14)
-RIM = 4
-"""Lattice pixels around a gland that belong to its signs."""
 
+RIM = 4
+"""The lattice pixels round a gland that its features depend on."""
+
+_GLAND, _INSIDE, _OUTLINE, _FREE_RING, _TAKEN_RING = range(5)
+"""The rows of `_zone_sums`."""
+
+Mask = NDArray[np.bool_]
 Map = NDArray[np.uint8]
-Field = NDArray[np.float32]
+Distances = NDArray[np.float32]
 
 
 @njit(nogil=True, cache=True)
-def signs_in(
-    labels: NDArray[Any],
+def measure_windows(
+    labels: Labels,
     objects: Map,
     contour: Map,
-    names: NDArray[Any],
+    wanted: Labels,
     windows: NDArray[np.int64],
     plane: NDArray[np.int64],
     scale: float,
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """For each name and its box: `GLAND_SIGNS`, and the pixel of most doubt, or -1 if it has none.
+    """Measure each wanted gland in its own window of the arrays.
 
-    `plane` is the box of the whole lattice. A `scale` of 0 says that the maps are blank.
+    Args:
+        labels: A patch of the lattice.
+        objects: The object map of the same patch.
+        contour: Its contour map.
+        wanted: The labels to measure.
+        windows: Shape (glands, 4): a box round each, in the patch's pixels.
+        plane: The box of the whole lattice, in the patch's pixels.
+        scale: The model's pixels per lattice pixel, or 0 if the maps are blank.
+
+    Returns:
+        A row of `GLAND_SIGNS` for each gland, and its pixel of most doubt, or -1 if it has none.
     """
-    signs, places = np.zeros((len(names), len(GLAND_SIGNS))), np.full((len(names), 2), -1)
-    for gland in range(len(names)):
+    features = np.zeros((len(wanted), len(GLAND_SIGNS)))
+    places = np.full((len(wanted), 2), -1)
+    for gland in range(len(wanted)):
         top, left, bottom, right = windows[gland]
-        own = labels[top:bottom, left:right]
-        mask = own == names[gland]
+        window = labels[top:bottom, left:right]
+        mask = window == wanted[gland]
         area = int(np.count_nonzero(mask))
         if area:
-            likely = objects[top:bottom, left:right].copy()
-            edge = contour[top:bottom, left:right].copy()
-            at_edge = edge_share(mask, windows[gland] == plane)
-            place = _measure(mask, own != 0, likely, edge, area, at_edge, scale, signs[gland])
+            own_objects = objects[top:bottom, left:right].copy()
+            own_contour = contour[top:bottom, left:right].copy()
+            features[gland, _AT_EDGE] = edge_share(mask, windows[gland] == plane)
+            place = _measure_gland(
+                mask, window != 0, own_objects, own_contour, area, scale, features[gland]
+            )
             row, column = divmod(place, right - left)
-            places[gland, 0], places[gland, 1] = top + row, left + column
-    return signs, places
+            places[gland, 0] = top + row
+            places[gland, 1] = left + column
+    return features, places
 
 
 @njit(nogil=True, cache=True)
-def edge_share(mask: NDArray[np.bool_], is_edge: NDArray[np.bool_]) -> float:
-    """How much of the plane's edge a mask holds, against its own size."""
-    cut = mask[0].sum() * is_edge[0] + mask[:, 0].sum() * is_edge[1]
-    cut += mask[-1].sum() * is_edge[2] + mask[:, -1].sum() * is_edge[3]
-    return min(cut / np.count_nonzero(mask) ** 0.5, 3)
+def edge_share(mask: Mask, is_edge: Mask) -> float:
+    """Return a mask's pixels on the plane's edge, over the root of its area, and at most 3.
+
+    `is_edge` says which of the array's top, left, bottom and right are edges of the plane.
+    """
+    on_edge = mask[0].sum() * is_edge[0] + mask[:, 0].sum() * is_edge[1]
+    on_edge += mask[-1].sum() * is_edge[2] + mask[:, -1].sum() * is_edge[3]
+    return min(on_edge / np.count_nonzero(mask) ** 0.5, 3)
 
 
 @njit(nogil=True, cache=True)
-def _measure(
-    mask: NDArray[np.bool_],
-    taken: NDArray[np.bool_],
+def _measure_gland(
+    mask: Mask,
+    taken: Mask,
     objects: Map,
     contour: Map,
     area: int,
-    at_edge: float,
     scale: float,
-    signs: NDArray[np.float64],
+    features: NDArray[np.float64],
 ) -> int:
-    """Fill `signs`, and return the flat index of the place of most doubt."""
-    depth = _depth(mask, max(mask.shape))
-    waist, place = _waist(depth, area)
-    sums = _sums(depth, _depth(~mask, FAR), taken, objects, contour)
-    (_, unsure), (inner, inner_contour), (rim, open_rim), (ring, spill), (wall, weak) = sums
-    signs[_AT_EDGE], signs[_WAIST] = at_edge, waist
-    signs[_THINNESS] = np.log(area / depth.max() ** 2)
-    signs[_TOUCHING] = wall / max(ring + wall, 1)
+    """Fill in all `features` but `at_edge`, and return the flat index of the most doubt.
+
+    `mask` is the gland, and `taken` is every labelled pixel.
+    """
+    height, width = mask.shape
+    to_outline = _distance_transform(mask, max(height, width))
+    to_gland = _distance_transform(~mask, FAR)
+    waist, place = _waist(to_outline, area)
+    sums = _zone_sums(to_outline, to_gland, taken, objects, contour)
+    _, unsure = sums[_GLAND]
+    inside_area, inner_contour = sums[_INSIDE]
+    outline_area, open_outline = sums[_OUTLINE]
+    free_area, spill = sums[_FREE_RING]
+    taken_area, weak_wall = sums[_TAKEN_RING]
+
+    features[_WAIST] = waist
+    features[_THINNESS] = np.log(area / to_outline.max() ** 2)
+    features[_TOUCHING] = taken_area / max(free_area + taken_area, 1)
     if not scale:
         return place
+
     # A pocket behind a contour is a gland whose core was too small to be one of its own.
-    calm, core = np.zeros((mask.shape[0] + 2, mask.shape[1] + 2), np.uint8), np.empty_like(mask)
-    ridge = haze = 0
-    for y in range(mask.shape[0]):
-        for x in range(mask.shape[1]):
-            likely, edge = int(objects[y, x]), int(contour[y, x])
-            haze += likely * (255 - likely)
-            ridge = max(ridge, edge * (depth[y, x] > 2 * RIM))
-            calm[y + 1, x + 1] = max(min(255 - edge, likely), 1) * mask[y, x]
-            core[y, x] = mask[y, x] and edge < 24 and likely > 200
-    top, saddle, _ = deepest_saddle(calm, 12)
-    signs[_UNSURE] = np.log(unsure / area + 0.003)
-    signs[_SMALLNESS] = np.log(4096 / max(area * scale**2, 256))
-    signs[_INNER_CONTOUR] = np.log((inner_contour + 0.1) / (inner + 10) + 0.001)
-    signs[_OPEN_OUTLINE] = open_rim / max(rim, 1)
-    signs[_SPILL] = spill / max(ring, 1)
-    signs[_WEAK_WALL] = np.sqrt(weak / area**0.5)
-    signs[_INNER_RIDGE] = np.sqrt(ridge / 255)
-    signs[_HAZE] = np.log(haze / mask.size / 255**2 + 0.002)
-    signs[_POCKET] = np.sqrt((top - saddle) / 255)
-    signs[_CORE_WAIST], between = _waist(_depth(core, max(mask.shape)), area)
-    return between if signs[_CORE_WAIST] > max(waist, 0.3) and mask.flat[between] else place
-
-
-@njit(nogil=True, cache=True)
-def _depth(mask: NDArray[np.bool_], most: float) -> Field:
-    height, width = mask.shape
-    field = np.full((height + 4, width + 4), FAR, np.float32)
+    confidence = np.zeros((height + 2, width + 2), np.uint8)
+    core = np.empty_like(mask)
+    ridge = 0
+    haze = 0
     for y in range(height):
         for x in range(width):
-            field[y + 2, x + 2] = FAR * mask[y, x]
-    chamfer(field)
-    return np.minimum(field[2:-2, 2:-2], np.float32(most))
+            likely = int(objects[y, x])
+            edge = int(contour[y, x])
+            haze += likely * (255 - likely)
+            ridge = max(ridge, edge * (to_outline[y, x] > 2 * RIM))
+            confidence[y + 1, x + 1] = max(min(255 - edge, likely), 1) * mask[y, x]
+            core[y, x] = mask[y, x] and edge < 24 and likely > 200
+    top, saddle, _ = deepest_saddle(confidence, 12)
+    core_waist, core_place = _waist(_distance_transform(core, max(height, width)), area)
+
+    features[_UNSURE] = np.log(unsure / area + 0.003)
+    features[_SMALLNESS] = np.log(4096 / max(area * scale**2, 256))
+    features[_INNER_CONTOUR] = np.log((inner_contour + 0.1) / (inside_area + 10) + 0.001)
+    features[_OPEN_OUTLINE] = open_outline / max(outline_area, 1)
+    features[_SPILL] = spill / max(free_area, 1)
+    features[_WEAK_WALL] = np.sqrt(weak_wall / area**0.5)
+    features[_INNER_RIDGE] = np.sqrt(ridge / 255)
+    features[_HAZE] = np.log(haze / mask.size / 255**2 + 0.002)
+    features[_POCKET] = np.sqrt((top - saddle) / 255)
+    features[_CORE_WAIST] = core_waist
+    if core_waist > max(waist, 0.3) and mask.flat[core_place]:
+        return core_place
+    return place
 
 
 @njit(nogil=True, cache=True)
-def _waist(depth: Field, area: int) -> tuple[float, int]:
-    """From 0 to 1, how far a shape narrows between two lobes; and there, or else its middle."""
-    (rows, columns), middle = depth.shape, int(depth.argmax())
+def _distance_transform(mask: Mask, limit: float) -> Distances:
+    """Return each pixel's distance to the nearest one outside the mask, up to `limit`."""
+    height, width = mask.shape
+    padded = np.full((height + 4, width + 4), FAR, np.float32)
+    for y in range(height):
+        for x in range(width):
+            padded[y + 2, x + 2] = FAR * mask[y, x]
+    chamfer(padded)
+    return np.minimum(padded[2:-2, 2:-2], np.float32(limit))
+
+
+@njit(nogil=True, cache=True)
+def _waist(to_outline: Distances, area: int) -> tuple[float, int]:
+    """Return how far a shape narrows between two lobes, from 0 to 1, and the flat index of where.
+
+    For a shape that hardly narrows, the index is that of its middle.
+    """
+    rows, columns = to_outline.shape
+    middle = int(to_outline.argmax())
     height = np.zeros((rows + 2, columns + 2), np.uint8)
-    factor = np.float32(254) / max(depth.flat[middle], np.float32(1))
+    factor = np.float32(254) / max(to_outline.flat[middle], np.float32(1))
     for y in range(rows):
         for x in range(columns):
-            height[y + 1, x + 1] = np.ceil(depth[y, x] * factor)
-    top, saddle, index = deepest_saddle(height, area // 50)
-    row, column = divmod(index, columns + 2)
-    return (top - saddle) / 254, middle if top - saddle < 40 else (row - 1) * columns + column - 1
+            height[y + 1, x + 1] = np.ceil(to_outline[y, x] * factor)
+    top, saddle, padded_index = deepest_saddle(height, area // 50)
+    narrowing = top - saddle
+    row, column = divmod(padded_index, columns + 2)
+    place = middle if narrowing < 40 else (row - 1) * columns + column - 1
+    return narrowing / 254, place
 
 
 @njit(nogil=True, cache=True)
-def _sums(
-    depth: NDArray[np.float32],
-    distance: NDArray[np.float32],
-    taken: NDArray[np.bool_],
-    objects: NDArray[np.uint8],
-    contour: NDArray[np.uint8],
+def _zone_sums(
+    to_outline: Distances, to_gland: Distances, taken: Mask, objects: Map, contour: Map
 ) -> NDArray[np.float64]:
-    """Pixel count and summed doubt of: the gland, its inside, rim, free ring and shared walls."""
+    """Return the pixel count and the summed doubt of each zone, with shape (5, 2).
+
+    The zones are the gland, its inside, its outline, and the free and the labelled part of a ring
+    round it.
+    """
     sums = np.zeros((5, 2))
-    for y in range(depth.shape[0]):
-        for x in range(depth.shape[1]):
-            likely, edge = objects[y, x] / 255, contour[y, x] / 255
-            if depth[y, x]:
-                sums[0, 0] += 1
-                sums[0, 1] += 1 - likely
-                if depth[y, x] > RIM:
-                    sums[1, 0] += 1
-                    sums[1, 1] += edge
-                elif depth[y, x] < 1.5:
-                    sums[2, 0] += 1
-                    sums[2, 1] += 1 - edge
-            elif RIM - 2 < distance[y, x] <= RIM:
-                sums[3 + taken[y, x], 0] += 1
-                sums[3 + taken[y, x], 1] += likely * (1 - edge) if taken[y, x] else likely
+    for y in range(to_outline.shape[0]):
+        for x in range(to_outline.shape[1]):
+            likely = objects[y, x] / 255
+            edge = contour[y, x] / 255
+            if to_outline[y, x]:
+                sums[_GLAND, 0] += 1
+                sums[_GLAND, 1] += 1 - likely
+                if to_outline[y, x] > RIM:
+                    sums[_INSIDE, 0] += 1
+                    sums[_INSIDE, 1] += edge
+                elif to_outline[y, x] < 1.5:
+                    sums[_OUTLINE, 0] += 1
+                    sums[_OUTLINE, 1] += 1 - edge
+            elif RIM - 2 < to_gland[y, x] <= RIM:
+                if taken[y, x]:
+                    sums[_TAKEN_RING, 0] += 1
+                    sums[_TAKEN_RING, 1] += likely * (1 - edge)
+                else:
+                    sums[_FREE_RING, 0] += 1
+                    sums[_FREE_RING, 1] += likely
     return sums

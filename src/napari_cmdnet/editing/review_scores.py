@@ -1,4 +1,7 @@
-"""How doubtful a gland or a possible miss is, and why."""
+"""Turn the features of a gland or a possible miss into a score of doubt, and a reason.
+
+Each kind of fault has a logistic regression. The score ranks; it is not a calibrated probability.
+"""
 
 from typing import NamedTuple
 
@@ -8,8 +11,13 @@ from numpy.typing import NDArray
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.review_features import GLAND_SIGNS, MISS_SIGNS
 
-FALSE, MERGED, PART = "may not be a gland", "a boundary may run through it", "may be a fragment"
-NARROW, ODD, MISSED, FINE = "has a narrow waist", "has an odd shape", "may be missed", "looks right"
+FALSE = "may not be a gland"
+MERGED = "a boundary may run through it"
+PART = "may be a fragment"
+NARROW = "has a narrow waist"
+ODD = "has an odd shape"
+MISSED = "may be missed"
+FINE = "looks right"
 REASONS = FALSE, MERGED, PART, NARROW, ODD, MISSED, FINE
 
 # Logistic regressions, as printed by benchmarks/fit_doubts.py.
@@ -67,11 +75,17 @@ MISSES = {
     }
 }
 _WORTH = {MERGED: 1.3, NARROW: 1.3, PART: 1.4, MISSED: 0.7}
-"""Against a false gland. A merge or a fragment often stands for more than one wrong object."""
-_WORTH_A_REASON = 0.1
+"""The weight of each fault against a false gland.
+
+A merge or a fragment often stands for more than one wrong object.
+"""
+_MIN_FAULT_SCORE = 0.1
+"""Below this score the reason is `FINE`."""
 
 
 class Doubt(NamedTuple):
+    """One item of the review queue: a gland, or a place where one may have been missed."""
+
     label: int
     """0 for a possible miss."""
     score: float
@@ -84,26 +98,38 @@ class Doubt(NamedTuple):
 
     @property
     def key(self) -> int | tuple[int, int]:
-        """Names the same gland or miss after other parts of the plane are scored again."""
+        """An identifier that stays the same when other parts of the plane are scored again."""
         return self.label or self.place
 
 
-def of_glands(signs: NDArray[np.float64], with_maps: bool) -> tuple[list[float], list[str]]:
-    """The score and the reason for each row of signs."""
-    return _weighed(signs, GLAND_SIGNS, WITH_MAPS if with_maps else SHAPE_ONLY)
+def score_glands(features: NDArray[np.float64], with_maps: bool) -> tuple[list[float], list[str]]:
+    """Return the score and the reason for each row of `GLAND_SIGNS`."""
+    return _score(features, GLAND_SIGNS, WITH_MAPS if with_maps else SHAPE_ONLY)
 
 
-def of_miss(signs: list[float]) -> float:
-    return _weighed(np.array([signs]), MISS_SIGNS, MISSES)[0][0]
+def score_miss(features: list[float]) -> float:
+    """Return the score of a possible miss, from its `MISS_SIGNS`."""
+    scores, _ = _score(np.array([features]), MISS_SIGNS, MISSES)
+    return scores[0]
 
 
-def _weighed(
-    signs: NDArray[np.float64], names: tuple[str, ...], faults: dict[str, dict[str, float]]
+def _score(
+    features: NDArray[np.float64], columns: tuple[str, ...], faults: dict[str, dict[str, float]]
 ) -> tuple[list[float], list[str]]:
-    """A score that rises with the number of wrong objects to expect, and the likeliest fault."""
-    weights = np.array([[fault.get(name, 0) for name in names] for fault in faults.values()])
-    odds = (signs[:, None] * weights).sum(2) + [fault["bias"] for fault in faults.values()]
-    chances = 1 / (1 + np.exp(-odds))
-    scores = 1 - np.exp(-(chances * [_WORTH.get(fault, 1) for fault in faults]).sum(1))
-    reasons = np.where(scores >= _WORTH_A_REASON, chances.argmax(1), len(faults))
-    return scores.tolist(), [(*faults, FINE)[reason] for reason in reasons.tolist()]
+    """Return scores that rise with the wrong objects to expect, and the likeliest faults.
+
+    Args:
+        features: One row for each object.
+        columns: The name of each feature.
+        faults: For each fault, its "bias" and the weight of each feature that it uses.
+    """
+    weights = np.array([[fault.get(name, 0) for name in columns] for fault in faults.values()])
+    biases = [fault["bias"] for fault in faults.values()]
+    log_odds = (features[:, None] * weights).sum(2) + biases
+    chances = 1 / (1 + np.exp(-log_odds))
+    expected_errors = (chances * [_WORTH.get(fault, 1) for fault in faults]).sum(1)
+    scores = 1 - np.exp(-expected_errors)
+
+    reasons = (*faults, FINE)
+    choices = np.where(scores >= _MIN_FAULT_SCORE, chances.argmax(1), len(faults))
+    return scores.tolist(), [reasons[choice] for choice in choices.tolist()]

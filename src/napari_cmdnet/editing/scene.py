@@ -2,53 +2,70 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet.core import rle
+from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Grid, Shape
-from napari_cmdnet.core.rle import Runs
+from napari_cmdnet.core.rle import ROW, START, Runs
 from napari_cmdnet.labels.enlarging import enlarge_labels, enlarge_map
 from napari_cmdnet.labels.result import CERTAIN, ResultArrays
 
+Labels = NDArray[np.integer]
+"""Labels of any integer type. 0 is background."""
+ReadLabels = Callable[[Box], Labels]
 ReadMap = Callable[[Box], NDArray[np.uint8]]
 
 
 @dataclass(frozen=True)
 class ModelMaps:
-    """Probabilities of a box of label pixels, as bytes in which 255 is certain."""
+    """Readers of a model's probability maps.
+
+    Each takes a box of label pixels, and returns bytes in which 255 is certain.
+    """
 
     object: ReadMap
     contour: ReadMap
     step: float = 1.0
     """Label pixels per pixel of the model, which says how fine the maps' detail is."""
-    labels: Callable[[Box], NDArray[Any]] | None = None
+    labels: ReadLabels | None = None
     """The model's own labels. With them, a gland that was deleted is not offered as a miss."""
 
     @classmethod
     def of_result(cls, arrays: ResultArrays, grid: Grid | None = None) -> "ModelMaps":
-        """For labels on the model's grid or, given the result's `grid`, at the image's size."""
-        if grid is None or grid.shape == grid.image_shape:
-            return cls(arrays.object[0].read, arrays.contour[0].read, 1, arrays.labels[0].read)
+        """Wrap the maps of a segmentation.
 
-        def enlarged(plane: Any) -> ReadMap:
+        Args:
+            arrays: The result, on the model's grid.
+            grid: The result's grid, if the labels to correct have the image's size. The maps are
+                then enlarged as they are read.
+        """
+        if grid is None or grid.shape == grid.image_shape:
+            return cls(
+                object=arrays.object[0].read,
+                contour=arrays.contour[0].read,
+                step=1,
+                labels=arrays.labels[0].read,
+            )
+
+        def enlarging_reader(plane: Sliceable) -> ReadMap:
             return lambda box: (enlarge_map(plane, grid, box, 1, 1) + 0.5).astype(np.uint8)
 
         return cls(
-            enlarged(arrays.object[0]),
-            enlarged(arrays.contour[0]),
-            sum(grid.step) / 2,
-            lambda box: enlarge_labels(arrays.labels[0], grid, box),
+            object=enlarging_reader(arrays.object[0]),
+            contour=enlarging_reader(arrays.contour[0]),
+            step=sum(grid.step) / 2,
+            labels=lambda box: enlarge_labels(arrays.labels[0], grid, box),
         )
 
     @classmethod
-    def of_arrays(cls, objects: Any, contours: Any, step: float = 1.0) -> "ModelMaps":
-        """From planes of the labels' shape: bytes, or floats from 0 to 1."""
+    def of_arrays(cls, objects: Sliceable, contours: Sliceable, step: float = 1.0) -> "ModelMaps":
+        """Wrap two planes of the labels' shape, which hold bytes or floats from 0 to 1."""
 
-        def reader(plane: Any) -> ReadMap:
+        def reader(plane: Sliceable) -> ReadMap:
             if plane.dtype == np.uint8:
                 return lambda box: np.asarray(plane[box.slices])
             return lambda box: (np.asarray(plane[box.slices]) * CERTAIN + 0.5).astype(np.uint8)
@@ -58,31 +75,35 @@ class ModelMaps:
 
 @dataclass(frozen=True)
 class Scene:
-    """Tools ask only for boxes that lie inside `shape`, and never write to what they get."""
+    """A read-only view of one plane of labels, which may be as large as a slide.
+
+    Tools ask only for boxes that lie inside `shape`, and never write to what they get.
+    """
 
     shape: Shape
-    labels: Callable[[Box], NDArray[Any]]
-    """The current labels, of any integer type; 0 is background."""
+    labels: ReadLabels
+    """Reads a box of the current labels."""
     bounds: Callable[[int], Box | None]
-    """A box that holds every pixel of a label, and perhaps more. With None, it has no pixel."""
+    """Gives a box that holds every pixel of a label, and perhaps more, or None if it has none."""
     next_label: Callable[[], int]
     """This label and all above it have never been used. Asking does not use it up."""
     maps: ModelMaps | None = None
     pixels: Callable[[int], Runs] | None = None
-    """Every pixel of a label, if there is a quicker way than reading all of its `bounds`."""
+    """Gives every pixel of a label, if there is a quicker way than reading all of its `bounds`."""
 
     @property
     def box(self) -> Box:
+        """The whole plane."""
         return Box.of(self.shape)
 
     @classmethod
     def of_arrays(
         cls,
-        labels: NDArray[Any],
+        labels: Labels,
         maps: ModelMaps | None = None,
         next_label: int = 1,
     ) -> "Scene":
-        """The labels as they are now: make another scene after changing them.
+        """Make a scene of a label image as it is now. Make another after changing the labels.
 
         New labels start at `next_label`, or above the highest in use if that is more.
         """
@@ -90,32 +111,43 @@ class Scene:
             raise InputError(
                 f"Labels must be one plane of integers, not {labels.dtype} of shape {labels.shape}."
             )
-        runs, names = runs_of(labels, Box.of(labels.shape))
-        first_free = max(int(names.max(initial=0)) + 1, next_label)
+        runs, run_labels = encode_labels(labels, Box.of(labels.shape))
+        first_free = max(int(run_labels.max(initial=0)) + 1, next_label)
 
         def bounds(label: int) -> Box | None:
-            own = runs[names == label]
+            own = runs[run_labels == label]
             return rle.bounds(own) if len(own) else None
 
-        shape = labels.shape[0], labels.shape[1]
-        return cls(shape, lambda box: labels[box.slices], bounds, lambda: first_free, maps)
+        return cls(
+            shape=(labels.shape[0], labels.shape[1]),
+            labels=lambda box: labels[box.slices],
+            bounds=bounds,
+            next_label=lambda: first_free,
+            maps=maps,
+        )
 
 
-def runs_of(labels: NDArray[Any], box: Box) -> tuple[Runs, NDArray[Any]]:
-    """The runs of the labels that fill `box`, in raster order, and the label of each."""
-    begins = np.ones(labels.shape, bool)
-    np.not_equal(labels[:, 1:], labels[:, :-1], out=begins[:, 1:])
-    runs = runs_between(begins)
-    names = labels[runs[:, 0], runs[:, 1]]
-    return rle.moved(runs[names != 0], box.top, box.left), names[names != 0]
+def encode_labels(labels: Labels, box: Box) -> tuple[Runs, Labels]:
+    """Return the foreground runs of the labels that fill `box`, and the label of each.
+
+    The runs are in raster order, and the labels keep their type.
+    """
+    runs = constant_runs(labels)
+    run_labels = labels[runs[:, ROW], runs[:, START]]
+    is_foreground = run_labels != 0
+    return rle.moved(runs[is_foreground], box.top, box.left), run_labels[is_foreground]
 
 
-def runs_between(begins: NDArray[np.bool_]) -> Runs:
-    """Cut each row where `begins` says, which includes its first pixel.
+def constant_runs(plane: Labels, *others: Labels) -> Runs:
+    """Cut every row into runs along which none of these planes changes its value.
 
     Plain NumPy, since a compiled loop would be compiled anew, mid-gesture, for each type of label.
     """
-    firsts = np.flatnonzero(begins)
-    rows, starts = np.divmod(firsts, max(begins.shape[1], 1))
-    stops = starts + np.diff(firsts, append=begins.size)
+    begins = np.ones(plane.shape, bool)
+    np.not_equal(plane[:, 1:], plane[:, :-1], out=begins[:, 1:])
+    for other in others:
+        begins[:, 1:] |= other[:, 1:] != other[:, :-1]
+    flat_starts = np.flatnonzero(begins)
+    rows, starts = np.divmod(flat_starts, max(plane.shape[1], 1))
+    stops = starts + np.diff(flat_starts, append=begins.size)
     return np.stack((rows, starts, stops), 1).astype(np.int32)

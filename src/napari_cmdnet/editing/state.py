@@ -1,7 +1,6 @@
 """The labels, and what the user has said of them, at one point of the journal."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import shapely
@@ -10,10 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 from napari_cmdnet.core.arrays import Pyramid
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.core.text import counted
-from napari_cmdnet.editing import regions
-from napari_cmdnet.editing.entries import UNREVIEWED, Entry, Gland, Region
+from napari_cmdnet.editing.entries import UNREVIEWED, Entry, GlandStatus, Region
 from napari_cmdnet.editing.erasures import Erasures
-from napari_cmdnet.editing.overlay import Overlay, layered
+from napari_cmdnet.editing.overlay import Overlay, overlay_maps
+from napari_cmdnet.editing.regions import union_outline
 from napari_cmdnet.editing.scene import ModelMaps, Scene
 from napari_cmdnet.labels.label_set import LabelSet, recorded_bounds
 from napari_cmdnet.labels.provenance import Provenance
@@ -23,148 +22,180 @@ from napari_cmdnet.project.predictions import Prediction
 
 
 class State:
-    """Boxes and points are in label pixels, which `grid` relates to the image's.
+    """The corrected labels of one image, with the status of each gland and the approved regions.
 
-    It is for reading: `Corrections` changes it. Give other threads a `snapshot`.
+    It is for reading: `Corrections` changes it. Give other threads a `snapshot`. Boxes and points
+    are in label pixels, which `grid` relates to the image's.
     """
 
     def __init__(self, subject: Subject, prediction: Prediction) -> None:
         self.subject = subject
+        """The image that the labels belong to."""
         self.overlay = Overlay(prediction)
         self.predictions: tuple[Prediction, ...] = (prediction,)
         """The base, then the runs that replaced regions of it."""
-        self.glands: dict[int, Gland] = {}
-        """Only those that were approved, corrected, deleted or given a class."""
+        self.glands: dict[int, GlandStatus] = {}
+        """The status of each label that was approved, corrected, deleted or given a class."""
         self.trusted: set[int] = set()
-        """The labels whose outline is the user's word."""
+        """The labels whose outline the user has approved or corrected."""
         self.regions: tuple[Region, ...] = ()
+        """The approved regions."""
         self.erasures = Erasures()
         self.next_label = prediction.record.highest_label + 1
-        """Undo does not lower it, so no label is used twice."""
+        """The first unused label. Undo does not lower it, so no label is used twice."""
         self.revision = 0
+        """Rises with every edit, undo and redo."""
         self._deleted: set[int] = set()
-        self._outline: tuple[Any, Any] = None, None
+        self._outline_cache: tuple[tuple[Region, ...], Grid, shapely.Geometry] | None = None
 
     @property
     def labels(self) -> Pyramid:
-        """uint32, finest first; one level unless it is a slide. A new run replaces the list."""
+        """The current labels as uint32, finest level first.
+
+        There is one level unless it is a slide. A new run replaces the list.
+        """
         return self.overlay.levels
 
     @property
     def grid(self) -> Grid:
-        """`grid.shape` is the labels' shape: the image's or, on a slide, the model's."""
+        """The labels' grid. Its `shape` is the image's or, on a slide, the model's."""
         return self.predictions[0].grid
+
+    @property
+    def is_slide(self) -> bool:
+        """Whether the labels are a pyramid on the model's grid, and not one array in memory."""
+        return self.predictions[0].record.is_slide
+
+    @property
+    def provenance(self) -> Provenance | None:
+        """How the base prediction was made, or None for labels from elsewhere."""
+        return self.predictions[0].record.provenance
+
+    @property
+    def arrays(self) -> ResultArrays | None:
+        """The model's maps, on `provenance.grid`. The labels among them are not corrected."""
+        if not self.provenance:
+            return None
+        return overlay_maps([run.arrays for run in self.predictions if run.arrays])
+
+    @property
+    def pixel_size(self) -> tuple[float, float] | None:
+        """The height and width of a label pixel in µm, if the image's is known."""
+        size = self.subject.pixel_size
+        if size is None:
+            return None
+        step = self.grid.step
+        return size[0] * step[0], size[1] * step[1]
+
+    @property
+    def approved_outline(self) -> shapely.Geometry:
+        """The approved regions as one geometry of (row, column) pixel edges."""
+        regions = self.regions
+        grid = self.grid
+        cache = self._outline_cache
+        if cache is None or cache[:2] != (regions, grid):
+            cache = regions, grid, union_outline((region.vertices for region in regions), grid)
+            self._outline_cache = cache
+        return cache[2]
+
+    def gland(self, label: int) -> GlandStatus:
+        """Return what the user has said of a label, which may be nothing."""
+        return self.glands.get(label, UNREVIEWED)
+
+    def bounds(self, label: int) -> Box | None:
+        """Return the bounding box of a label, or None if it has no pixel."""
+        return self.overlay.bounds(label)
+
+    def in_approved_region(self, points: ArrayLike) -> NDArray[np.bool_]:
+        """Return whether each (row, column) point lies in an approved region.
+
+        An object counts as approved if its centre does.
+        """
+        centres = shapely.points(np.reshape(points, (-1, 2)) + 0.5)
+        return np.asarray(shapely.intersects(self.approved_outline, centres))
+
+    def erased(self, box: Box) -> NDArray[np.bool_]:
+        """Return which pixels of a box the user has made background, whatever they are now."""
+        return self.erasures.mask(self.grid.shape, box)
+
+    def scene(self) -> Scene:
+        """Return the view that the tools read. It follows edits, but not a new run."""
+        arrays = self.arrays
+        maps = ModelMaps.of_result(arrays, Grid(self.grid.shape, arrays.shape)) if arrays else None
+        return Scene(
+            shape=self.grid.shape,
+            labels=self.overlay.read,
+            bounds=self.overlay.extent,
+            next_label=lambda: self.next_label,
+            maps=maps,
+            pixels=self.overlay.pixels_of,
+        )
 
     def label_set(self) -> LabelSet:
         """Return the corrected labels with all that a file should say of them."""
+        classes = {label: gland.category for label, gland in self.glands.items() if gland.category}
         return LabelSet(
             self.labels[0] if self.is_slide else self.labels[0][...],
             self.grid.image_shape,
             self.subject.pixel_size,
             self.provenance,
             corrected=bool(self.revision) or self.provenance is None,
-            classes={n: gland.category for n, gland in self.glands.items() if gland.category},
+            classes=classes,
             bounds=recorded_bounds(self.provenance) if self.provenance else None,
         )
 
-    @property
-    def is_slide(self) -> bool:
-        return self.predictions[0].record.is_slide
-
-    @property
-    def provenance(self) -> Provenance | None:
-        """None for labels from elsewhere."""
-        return self.predictions[0].record.provenance
-
-    @property
-    def arrays(self) -> ResultArrays | None:
-        """The model's maps, on `provenance.grid`. Do not use its labels."""
-        return (
-            layered([p.arrays for p in self.predictions if p.arrays]) if self.provenance else None
-        )
-
-    @property
-    def pixel_size(self) -> tuple[float, float] | None:
-        """Of a label pixel, in µm."""
-        size, step = self.subject.pixel_size, self.grid.step
-        return None if size is None else (size[0] * step[0], size[1] * step[1])
-
-    def gland(self, label: int) -> Gland:
-        return self.glands.get(label, UNREVIEWED)
-
-    def bounds(self, label: int) -> Box | None:
-        return self.overlay.bounds(label)
-
-    def scene(self) -> Scene:
-        """What the tools read. It follows edits, but not a new run."""
-        arrays = self.arrays
-        return Scene(
-            self.grid.shape,
-            self.overlay.read,
-            self.overlay.extent,
-            lambda: self.next_label,
-            ModelMaps.of_result(arrays, Grid(self.grid.shape, arrays.shape)) if arrays else None,
-            self.overlay.pixels_of,
-        )
-
-    @property
-    def approved_outline(self) -> Any:
-        """The approved regions as one shapely geometry of (row, column) pixel edges."""
-        key = self.regions, self.grid
-        if self._outline[0] != key:
-            self._outline = key, regions.outline_of((r.vertices for r in self.regions), self.grid)
-        return self._outline[1]
-
-    def in_approved_region(self, points: ArrayLike) -> NDArray[np.bool_]:
-        """For each (row, column). An object counts as approved if its centre is."""
-        centres = shapely.points(np.reshape(points, (-1, 2)) + 0.5)
-        return np.asarray(shapely.intersects(self.approved_outline, centres))
-
-    def erased(self, box: Box) -> NDArray[np.bool_]:
-        """The pixels that the user has made background, whatever they are now."""
-        return self.erasures.mask(self.grid.shape, box)
-
     def summary(self) -> str:
-        glands = [self.glands[label] for label in self.trusted]
+        """Describe the work so far, as in "3 approved, 1 deleted". It is "" if there is none."""
+        trusted = [self.glands[label] for label in self.trusted]
         counts = {
-            "approved": sum(gland.approved for gland in glands),
-            "corrected": sum(gland.corrected for gland in glands),
+            "approved": sum(gland.approved for gland in trusted),
+            "corrected": sum(gland.corrected for gland in trusted),
             "deleted": len(self._deleted),
         }
         parts = [f"{count:,} {what}" for what, count in counts.items() if count]
-        return ", ".join(
-            parts + [counted(len(self.regions), "approved regions")] * bool(self.regions)
-        )
+        if self.regions:
+            parts.append(counted(len(self.regions), "approved regions"))
+        return ", ".join(parts)
 
     def snapshot(self) -> "State":
-        """A cheap copy that later edits do not reach."""
+        """Return a cheap copy that later edits do not reach."""
         twin = State(self.subject, self.predictions[0])
-        twin.overlay, twin.predictions = self.overlay.copy(), self.predictions
-        twin.glands, twin.erasures = self.glands.copy(), self.erasures.copy()
-        twin.trusted, twin._deleted = self.trusted.copy(), self._deleted.copy()
-        twin.regions, twin.next_label, twin.revision = self.regions, self.next_label, self.revision
+        twin.overlay = self.overlay.copy()
+        twin.predictions = self.predictions
+        twin.glands = self.glands.copy()
+        twin.trusted = self.trusted.copy()
+        twin.regions = self.regions
+        twin.erasures = self.erasures.copy()
+        twin.next_label = self.next_label
+        twin.revision = self.revision
+        twin._deleted = self._deleted.copy()
         return twin
 
     def enter(self, entry: Entry, prediction: Prediction | None = None) -> Callable[[], None]:
-        """Carry out an entry, whose run is `prediction`. Returns what takes it back."""
+        """Carry out an edit or a new run, and return the function that takes it back.
+
+        Args:
+            entry: What to do.
+            prediction: The run that the entry names, if it names one.
+        """
         step = entry.step
-        earlier = self.overlay, self.predictions, self.regions
-        glands, erasures = {label: self.gland(label) for label in step.glands}, len(self.erasures)
-        if prediction and step.offset is not None:
-            self.overlay.release()
-            self.overlay, self.predictions = Overlay(prediction, step.offset), (prediction,)
-            highest = step.offset + prediction.record.highest_label
-            self.next_label = max(self.next_label, highest + 1)
-        elif prediction:
-            self.predictions += (prediction,)
+        old_overlay = self.overlay
+        old_predictions = self.predictions
+        old_regions = self.regions
+        old_glands = {label: self.gland(label) for label in step.glands}
+        old_erasure_count = len(self.erasures)
+
+        if prediction:
+            self._add_prediction(prediction, step.offset)
         for label, box in step.boxes.items():
-            self.overlay.locate(label, Box(*box))
+            self.overlay.record_box(label, Box(*box))
         for change in entry.changes:
             self.overlay.push(change)
             self.next_label = max(self.next_label, int(change.after.max()) + 1)
             if step.kind == "edit" and not change.after.all():
                 self.erasures.add(self.grid.shape, change.runs[change.after == 0])
-        self._set(step.glands)
+        self.revision += 1
+        self._set_statuses(step.glands)
         if step.added_regions or step.removed_regions:
             kept = (region for region in self.regions if region.id not in step.removed_regions)
             self.regions = (*kept, *step.added_regions)
@@ -172,20 +203,38 @@ class State:
         def take_back() -> None:
             for change in reversed(entry.changes):
                 self.overlay.pop(change)
-            if self.overlay is not earlier[0]:
+            if self.overlay is not old_overlay:
                 self.overlay.release()
-            self.overlay, self.predictions, self.regions = earlier
-            self.erasures.keep_first(erasures)
-            self._set(glands)
+            self.overlay = old_overlay
+            self.predictions = old_predictions
+            self.regions = old_regions
+            self.erasures.truncate(old_erasure_count)
+            self.revision += 1
+            self._set_statuses(old_glands)
 
         return take_back
 
-    def _set(self, glands: dict[int, Gland]) -> None:
-        self.revision += 1
+    def _add_prediction(self, prediction: Prediction, offset: int | None) -> None:
+        """Make a run the base, with its labels raised by `offset`, or with None add its maps."""
+        if offset is None:
+            self.predictions += (prediction,)
+            return
+        self.overlay.release()
+        self.overlay = Overlay(prediction, offset)
+        self.predictions = (prediction,)
+        self.next_label = max(self.next_label, offset + prediction.record.highest_label + 1)
+
+    def _set_statuses(self, glands: dict[int, GlandStatus]) -> None:
         for label, gland in glands.items():
-            (self.trusted.add if gland.is_trusted else self.trusted.discard)(label)
-            (self._deleted.add if gland.deleted else self._deleted.discard)(label)
-            if gland.category or gland != UNREVIEWED:
+            if gland.is_trusted:
+                self.trusted.add(label)
+            else:
+                self.trusted.discard(label)
+            if gland.deleted:
+                self._deleted.add(label)
+            else:
+                self._deleted.discard(label)
+            if gland.category or gland != UNREVIEWED:  # comparing records is slow
                 self.glands[label] = gland
             else:
                 self.glands.pop(label, None)

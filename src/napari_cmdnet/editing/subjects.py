@@ -1,4 +1,4 @@
-"""Which set of corrections a prediction belongs to."""
+"""Work out which set of corrections a prediction belongs to."""
 
 import hashlib
 
@@ -9,32 +9,47 @@ from napari_cmdnet.project.predictions import Prediction
 
 
 def kind_of(objects: str) -> str:
-    """A name for a folder. The glands and the nuclei of one image are corrected apart."""
-    plain = objects.isascii() and objects.isalpha() and objects.islower() and len(objects) < 30
-    return objects if plain else hashlib.sha256(objects.encode()).hexdigest()[:12]
+    """Turn a kind of object, such as "glands", into a word that is safe in a folder's name.
+
+    The glands and the nuclei of one image are corrected apart.
+    """
+    is_plain = objects.isascii() and objects.isalpha() and objects.islower() and len(objects) < 30
+    return objects if is_plain else hashlib.sha256(objects.encode()).hexdigest()[:12]
 
 
 def subject_of(
     first: Prediction, source: ImageSource | None, name: str, objects: str | None = None
 ) -> tuple[Subject, str]:
-    """The image, and the kind of corrections. Each import of labels is a kind of its own.
+    """Describe the image of a prediction, and name the kind of its corrections.
 
-    `objects` says what labels without a provenance outline, as those of a duplicated layer do.
-    A cohort then counts the original or the copy, and not both.
+    Args:
+        first: The labels that the corrections start from.
+        source: The image, if it is at hand.
+        name: What to call the image, if the labels have no provenance.
+        objects: What labels without a provenance outline, as those of a duplicated layer do. A
+            cohort then counts the original or the copy, and not both.
+
+    Returns:
+        The image's record, and the `kind` for `Project.folder_for`. Each import of labels is a
+        kind of its own.
     """
-    record, provenance = first.record, first.record.provenance
+    record = first.record
+    provenance = record.provenance
     if source and source.shape != record.image_shape:
         raise InputError(
             f"The labels have shape {record.image_shape}, but {source.name} has {source.shape}."
         )
     if provenance:
-        identity, name, objects = provenance.image_identity, provenance.image, provenance.objects
-        kind = kind_of(objects) + "-slide" * record.is_slide
+        identity = provenance.image_identity
+        name = provenance.image
+        objects = provenance.objects
+        kind = f"{kind_of(objects)}-slide" if record.is_slide else kind_of(objects)
     else:
         digest = hashlib.sha256(repr(record.shape).encode())
         digest.update(first.labels[0][...].data)
         identity = source.identity if source else digest.hexdigest()[:32]
-        objects, kind = objects or "objects", f"labels{digest.hexdigest()[:12]}"
+        objects = objects or "objects"
+        kind = f"labels{digest.hexdigest()[:12]}"
     subject = Subject(
         identity=identity,
         name=name,

@@ -1,4 +1,4 @@
-"""Which pixels the user has vouched for."""
+"""Find the *known* pixels: those that the user has checked, and that training may learn from."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,44 +11,61 @@ from napari_cmdnet.editing.state import State
 
 RIM = 3
 """Pixels of the model round a trusted gland that count as background, if they are unlabelled."""
-CELL = 1024
+_CELL_SIDE = 1024
 """Slides and large images are divided into squares of this many label pixels."""
-CONTEXT = 128
+_CONTEXT = 128
 """Pixels of the model that are kept round each cell."""
-# With a fixed-shape model the picture is only right whole, and a small one costs little.
-_WHOLE_BELOW = 2048 * 2048
+_MAX_WHOLE_AREA = 2048 * 2048
+"""An image up to this size is one cell.
 
-
-def model_pixel(state: State) -> float:
-    """The side of one pixel of the model, in label pixels, but at least one."""
-    shape = state.provenance.grid_shape if state.provenance else state.grid.shape
-    return max(state.grid.shape[0] / shape[0], 1.0)
-
-
-def cells_with_context(state: State, boxes: list[Box]) -> dict[Box, Box]:
-    """The cells that hold any of the boxes, each with the pixels that training reads for it."""
-    whole, scale = state.overlay.box, min(model_pixel(state), 4)
-    if not state.is_slide and whole.area <= _WHOLE_BELOW:
-        return {whole: whole} if boxes else {}
-    reach = round(RIM * model_pixel(state))
-    cells = (cell for box in boxes for cell in (box.grown(reach) & whole).tiles(CELL, CELL))
-    return {cell: cell.grown(round(CONTEXT * scale)) & whole for cell in cells}
-
-
-def known_boxes(state: State) -> list[Box]:
-    """Boxes that hold every trusted gland, erasure and approved region."""
-    glands = (box for label in state.trusted for box in state.overlay.surroundings(label))
-    erased = state.erasures.boxes(state.grid.shape)
-    return [*glands, *erased, *regions.boxes_of(state.approved_outline)]
+With a fixed-shape model the picture is only right whole, and a small one costs little.
+"""
 
 
 def known_mask(state: State, box: Box) -> NDArray[np.bool_]:
-    """Trusted glands and their rims, what was erased and is still background, approved regions."""
-    rim = round(RIM * model_pixel(state))
-    wider = box.grown(rim)
-    labels = state.overlay.read(wider)
-    runs, names = label_runs(labels, wider)
-    runs = runs[np.isin(names, list(state.trusted.intersection(np.unique(names).tolist())))]
-    trusted, near = (rle.mask_of(r, box) for r in (runs, rle.grown_round(runs, rim)))
-    known = trusted | ((labels[box.within(wider)] == 0) & (near | state.erased(box)))
-    return known | regions.mask_of(state.approved_outline, box) if state.regions else known
+    """Return which pixels of a box are known.
+
+    They are the trusted glands and their unlabelled rims, what was erased and is still background,
+    and the approved regions.
+    """
+    rim = round(RIM * _model_pixel_side(state))
+    padded = box.grown(rim)
+    labels = state.overlay.read(padded)
+    runs, run_labels = label_runs(labels, padded)
+    trusted_labels = state.trusted.intersection(np.unique(run_labels).tolist())
+    trusted_runs = runs[np.isin(run_labels, list(trusted_labels))]
+
+    near_trusted = rle.mask_of(rle.grown_round(trusted_runs, rim), box)
+    background = labels[box.within(padded)] == 0
+    known = rle.mask_of(trusted_runs, box) | (background & (near_trusted | state.erased(box)))
+    if state.regions:
+        known |= regions.rasterize_outline(state.approved_outline, box)
+    return known
+
+
+def known_boxes(state: State) -> list[Box]:
+    """Return boxes that hold every trusted gland, erasure and approved region."""
+    glands = [box for label in state.trusted for box in state.overlay.compact_boxes(label)]
+    erased = state.erasures.boxes(state.grid.shape)
+    return [*glands, *erased, *regions.outline_boxes(state.approved_outline)]
+
+
+def cells_with_context(state: State, boxes: list[Box]) -> dict[Box, Box]:
+    """Map each cell that any of the boxes reaches to the wider box that training reads for it."""
+    whole = state.overlay.box
+    if not state.is_slide and whole.area <= _MAX_WHOLE_AREA:
+        return {whole: whole} if boxes else {}
+    pixel_side = _model_pixel_side(state)
+    rim = round(RIM * pixel_side)
+    context = round(_CONTEXT * min(pixel_side, 4))
+    return {
+        cell: cell.grown(context) & whole
+        for box in boxes
+        for cell in (box.grown(rim) & whole).tiles(_CELL_SIDE, _CELL_SIDE)
+    }
+
+
+def _model_pixel_side(state: State) -> float:
+    """Return the side of one pixel of the model, in label pixels, but at least one."""
+    shape = state.provenance.grid_shape if state.provenance else state.grid.shape
+    return max(state.grid.shape[0] / shape[0], 1.0)

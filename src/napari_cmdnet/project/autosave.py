@@ -8,32 +8,43 @@ from collections.abc import Callable
 from typing import ClassVar
 
 RETRY_SECONDS = 1.0
+"""The pause before a job that failed is tried again."""
 PATIENCE_SECONDS = 120.0
-# The window draws an edit before saving competes with it for the interpreter.
+"""The longest that `Saver.flush` waits."""
 _HEAD_START_SECONDS = 0.08
-# Starting a thread costs an edit several milliseconds, so one stays for the next.
+"""Lets the window draw an edit before saving competes with it for the interpreter."""
 _LINGER_SECONDS = 60.0
+"""How long an idle thread stays, since starting one costs an edit several milliseconds."""
 
 
 class Saver:
-    """Does jobs in order. One that fails stays first in line, so each must bear repeating."""
+    """A queue of writes, done in order on a background thread.
+
+    A job that fails stays first in line and is tried again, so each must be safe to repeat.
+    """
 
     _busy: ClassVar[set["Saver"]] = set()
+    """Every saver of this process that has work to do."""
 
     def __init__(self, report: Callable[[], None]) -> None:
-        """`report` is called, from any thread, when `error` changes or all is saved."""
+        """Start idle. `report` is called, from any thread, when `error` changes or all is saved."""
         self.error: str | None = None
+        """Why the first job in line has failed, or None."""
         self._report = report
         self._jobs: deque[Callable[[], None]] = deque()
         self._condition = threading.Condition()
-        self._failures = self._waiters = 0
-        self._has_thread = self._is_abandoned = False
+        self._failure_count = 0
+        self._waiter_count = 0
+        self._has_thread = False
+        self._is_abandoned = False
 
     @property
     def is_idle(self) -> bool:
+        """Whether no job is waiting or running."""
         return self not in self._busy
 
     def add(self, job: Callable[[], None]) -> None:
+        """Queue a job, and return at once."""
         with self._condition:
             self._jobs.append(job)
             self._is_abandoned = False
@@ -45,19 +56,19 @@ class Saver:
                 threading.Thread(target=self._work, name="cmdnet-saver", daemon=True).start()
 
     def flush(self) -> bool:
-        """Wait until all is saved, or a fresh try has failed."""
+        """Wait until all is saved or a fresh try has failed, and return whether all is saved."""
         with self._condition:
-            failures = self._failures
-            self._waiters += 1
+            earlier_failures = self._failure_count
+            self._waiter_count += 1
             self._condition.notify_all()
             self._condition.wait_for(
-                lambda: self.is_idle or self._failures > failures, PATIENCE_SECONDS
+                lambda: self.is_idle or self._failure_count > earlier_failures, PATIENCE_SECONDS
             )
-            self._waiters -= 1
+            self._waiter_count -= 1
             return self.is_idle
 
     def abandon(self) -> None:
-        """Drop what is waiting, and wait for the job in hand."""
+        """Drop the jobs that are waiting, and wait for the one that is running."""
         with self._condition:
             self._jobs.clear()
             self._is_abandoned = True
@@ -70,33 +81,40 @@ class Saver:
             self._do_jobs()
 
     def _await_jobs(self) -> bool:
+        """Wait for work. Return False if none comes, and the thread is to end."""
         with self._condition:
-            wait_for = self._condition.wait_for
-            wait_for(lambda: not self.is_idle or self._is_abandoned, _LINGER_SECONDS)
-            self._has_thread = not self.is_idle
-            if self._has_thread:
-                wait_for(lambda: self._waiters or self._is_abandoned, _HEAD_START_SECONDS)
-            return self._has_thread
+            self._condition.wait_for(
+                lambda: not self.is_idle or self._is_abandoned, _LINGER_SECONDS
+            )
+            if self.is_idle:
+                self._has_thread = False
+                return False
+            self._condition.wait_for(
+                lambda: self._waiter_count or self._is_abandoned, _HEAD_START_SECONDS
+            )
+            return True
 
     def _do_jobs(self) -> None:
-        while job := self._next():
+        """Run jobs until there are none left, however often one fails."""
+        while job := self._next_job():
             try:
                 job()
             except Exception as error:  # whatever went wrong, the user must hear of it
                 self._set_error(str(error) or type(error).__name__)
                 with self._condition:
-                    self._failures += 1
+                    self._failure_count += 1
                     self._condition.notify_all()
                     if self._jobs:
                         self._condition.wait(RETRY_SECONDS)
             else:
                 with self._condition:
-                    if self._jobs:
+                    if self._jobs:  # unless they were abandoned meanwhile
                         self._jobs.popleft()
                 self._set_error(None)
         self._report()
 
-    def _next(self) -> Callable[[], None] | None:
+    def _next_job(self) -> Callable[[], None] | None:
+        """Return the first job and leave it in line or, if there is none, become idle."""
         with self._condition:
             if self._jobs:
                 return self._jobs[0]
@@ -111,7 +129,7 @@ class Saver:
 
 
 def wait_for_saves() -> list[str]:
-    """Let everything that this process has to save reach the disk. Returns why some could not."""
+    """Flush every saver of this process, and return a reason for each that could not finish."""
     busy = Saver._busy.copy()
     return [saver.error or "The disk does not answer." for saver in busy if not saver.flush()]
 

@@ -17,7 +17,9 @@ from napari_cmdnet.project.folder import (
 FOLDER = "pixel-sizes"
 
 
-class _Entered(Versioned):
+class _EnteredSize(Versioned):
+    """The file that is kept for one image. The size is height and width, in µm."""
+
     pixel_size: tuple[float, float]
 
 
@@ -26,14 +28,15 @@ def entered_pixel_size(project: Project, identity: str) -> PixelSize | None:
     path = _path(project, identity)
     if not path.is_file():
         return None
-    return read_record(_Entered, path, "Delete it, and enter the pixel size again.").pixel_size
+    record = read_record(_EnteredSize, path, "Delete it, and enter the pixel size again.")
+    return record.pixel_size
 
 
 def keep_entered_size(project: Project, identity: str, pixel_size: PixelSize | None) -> None:
     """Save what was entered for an image, or with None forget it."""
     path = _path(project, identity)
     if pixel_size:
-        write_record(_Entered(pixel_size=pixel_size), path)
+        write_record(_EnteredSize(pixel_size=pixel_size), path)
     else:
         with writing(path):
             path.unlink(missing_ok=True)

@@ -16,58 +16,33 @@ from napari_cmdnet.core.files import refuse_newer, replacing
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.labels.zarr_store import SUFFIX
 from napari_cmdnet.models.card import Record, first_fault
-from napari_cmdnet.project.journal import end_mark
-
-PROJECT_VARIABLE = "CMDNET_PROJECT"
-_CHOICE = "chosen-project.txt"
+from napari_cmdnet.project.journal import end_mark_path
 
 FORMAT_VERSION = 1
-MARKER, SUBJECT, JOURNAL = "project.json", "image.json", "journal.bin"
-_OWN_NAME = re.compile(r"[0-9a-z]+-[0-9a-z]+(-slide)?")
-"""Not "NAME (conflicted copy)", "NAME 2" or "NAME-LAPTOP", which would count an image twice."""
+PROJECT_VARIABLE = "CMDNET_PROJECT"
+"""The environment variable that overrides the default project."""
 
+MARKER = "project.json"
+"""The file that marks a folder as a project."""
+# The files in the folder of each set of corrections.
+SUBJECT = "image.json"
+JOURNAL = "journal.bin"
 
-def default_project() -> Path:
-    """The folder that the environment names, else the one last chosen, else the user's own."""
-    if chosen := os.environ.get(PROJECT_VARIABLE):
-        return Path(chosen)
-    try:
-        return Path(os.fsdecode((_home() / _CHOICE).read_bytes()))
-    except OSError:
-        return _home() / "project"
+_CHOSEN_PROJECT = "chosen-project.txt"
+_CORRECTIONS_NAME = re.compile(r"[0-9a-z]+-[0-9a-z]+(-slide)?")
+"""Matches the folders that we make.
 
-
-def remember_project(folder: Path) -> None:
-    if not os.environ.get(PROJECT_VARIABLE):
-        with replacing(_home() / _CHOICE) as temporary:
-            temporary.write_bytes(os.fsencode(folder))
-
-
-def _home() -> Path:
-    return user_data_path("napari-cmdnet", False)
-
-
-def result_path(provenance: Provenance, project: Path | None = None) -> Path:
-    """The same image, model and regions give the same folder, whatever the image is called now."""
-    folder = (project or default_project()) / "results"
-    ending = f"-{provenance.digest_without('labelling')}{SUFFIX}"
-    for earlier in folder.glob(f"*{ending}*"):
-        if not earlier.name.startswith("."):
-            return folder / (earlier.name.partition(ending)[0] + ending)
-    readable = "".join(c if c.isalnum() or c in " .-" else "_" for c in provenance.image[:60])
-    return folder / (readable.lstrip(".") + ending)
-
-
-def models_folder(project: Path | None = None) -> Path:
-    """Where fine-tuned models are kept."""
-    return (project or default_project()) / "models"
+A sync tool's "NAME (conflicted copy)", "NAME 2" or "NAME-LAPTOP" would count an image twice.
+"""
 
 
 class Versioned(Record):
+    """A record that is stored as a JSON file of its own, with the version of its format."""
+
     format_version: int = FORMAT_VERSION
 
 
-Stored = TypeVar("Stored", bound=Versioned)
+_Stored = TypeVar("_Stored", bound=Versioned)
 
 
 class Subject(Versioned):
@@ -80,58 +55,31 @@ class Subject(Versioned):
     """Where the image was last seen."""
     shape: tuple[int, int]
     pixel_size: tuple[float, float] | None = None
+    """The height and width of an image pixel, in µm."""
     plane: tuple[int, ...] = ()
+    """The index of the plane, if the image is a stack."""
     objects: str
     """What is outlined, such as "glands"; "objects" for labels that no model of ours made."""
     first_run: str = Field(pattern=r"^[0-9a-f]+$")
-
-
-def read_record(
-    kind: type[Stored], path: Path, remedy: str = "Restore it from a backup."
-) -> Stored:
-    try:
-        fields = json.loads(path.read_bytes())
-    except OSError as error:
-        raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise StorageError(f"{path} is damaged: {error}. {remedy}") from None
-    known = kind.model_fields["format_version"].default
-    refuse_newer(isinstance(fields, dict) and fields.get("format_version"), known, path)
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        raise StorageError(f"{path} is damaged: {first_fault(error)}. {remedy}") from None
-
-
-def write_record(record: Versioned, path: Path) -> None:
-    with replacing(path) as temporary:
-        temporary.write_text(record.model_dump_json(indent=1) + "\n", "utf-8")
-
-
-def is_project(path: Path) -> bool:
-    return (path / MARKER).is_file() or bool(Project(path).corrected())
-
-
-def last_saved(folder: Path) -> float | None:
-    """When a set of corrections was last written to, or None if it never was."""
-    for path in (folder / JOURNAL, end_mark(folder / JOURNAL)):
-        with suppress(OSError):
-            return path.stat().st_mtime
-    return None
+    """The id of the prediction that the journal starts from."""
 
 
 @dataclass(frozen=True)
 class Project:
-    """Nothing is written, not even the folder, until there is something to keep."""
+    """A folder of plain files that holds the work on a study.
+
+    Nothing is written, not even the folder, until there is something to keep.
+    """
 
     path: Path
 
     @classmethod
     def at(cls, path: "str | Path | Project | None" = None) -> "Project":
-        """The project in a folder, by default the user's own. A newer format is refused."""
+        """Return the project in a folder, by default the user's own. A newer format is refused."""
         if isinstance(path, Project):
             return path
-        folder = (default_project() if path is None else Path(path)).expanduser().absolute()
+        folder = default_project() if path is None else Path(path)
+        folder = folder.expanduser().absolute()
         if folder.is_file():
             raise StorageError(f"{folder} is a file, and a project is a folder.")
         if (folder / MARKER).is_file():
@@ -140,18 +88,20 @@ class Project:
 
     @property
     def models(self) -> Path:
+        """The folder of its fine-tuned models."""
         return models_folder(self.path)
 
     def create(self) -> None:
+        """Make the folder and mark it as a project, unless that is done already."""
         if not (self.path / MARKER).is_file():
             write_record(Versioned(), self.path / MARKER)
 
     def folder_for(self, identity: str, kind: str) -> Path:
-        """Where the corrections of one kind of object in one image go."""
+        """Return the folder for the corrections of one kind of object in one image."""
         return self.path / "corrections" / f"{identity}-{kind}"
 
     def corrected(self, identity: str = "") -> list[Path]:
-        """The folder of each set of corrections, or of those of one image; the latest first."""
+        """List the folder of each set of corrections, or of one image's, the latest first."""
         parent = self.path / "corrections"
         try:
             names = os.listdir(parent)  # noqa: PTH208
@@ -159,7 +109,99 @@ class Project:
             return []
         except OSError as error:
             raise StorageError(f"Cannot read {parent}: {error.strerror}.") from None
-        start = f"{identity}-" if identity else ""
-        own = (parent / n for n in names if n.startswith(start) and _OWN_NAME.fullmatch(n))
-        saved = [(-time, folder) for folder in own if (time := last_saved(folder)) is not None]
+        prefix = f"{identity}-" if identity else ""
+        saved = []
+        for name in names:
+            if name.startswith(prefix) and _CORRECTIONS_NAME.fullmatch(name):
+                time = last_saved(parent / name)
+                if time is not None:
+                    saved.append((-time, parent / name))
         return [folder for _, folder in sorted(saved)]
+
+
+def is_project(path: Path) -> bool:
+    """Return whether a folder is a project: it has the marker file, or corrections."""
+    return (path / MARKER).is_file() or bool(Project(path).corrected())
+
+
+def default_project() -> Path:
+    """Return the folder that the environment names, else the last chosen, else the user's own."""
+    if chosen := os.environ.get(PROJECT_VARIABLE):
+        return Path(chosen)
+    try:
+        return Path(os.fsdecode((_user_folder() / _CHOSEN_PROJECT).read_bytes()))
+    except OSError:
+        return _user_folder() / "project"
+
+
+def remember_project(folder: Path) -> None:
+    """Make a folder the default project from now on, unless the environment names one."""
+    if not os.environ.get(PROJECT_VARIABLE):
+        with replacing(_user_folder() / _CHOSEN_PROJECT) as temporary:
+            temporary.write_bytes(os.fsencode(folder))
+
+
+def _user_folder() -> Path:
+    return user_data_path("napari-cmdnet", appauthor=False)
+
+
+def result_path(provenance: Provenance, project: Path | None = None) -> Path:
+    """Return where a project keeps the result of a run.
+
+    The same image, model and regions give the same folder, whatever the image is called now.
+    """
+    folder = (project or default_project()) / "results"
+    ending = f"-{provenance.digest_without('labelling')}{SUFFIX}"
+    for existing in folder.glob(f"*{ending}*"):  # which also finds an unfinished run
+        if not existing.name.startswith("."):
+            stem, _, _ = existing.name.partition(ending)
+            return folder / (stem + ending)
+    stem = "".join(
+        character if character.isalnum() or character in " .-" else "_"
+        for character in provenance.image[:60]
+    )
+    return folder / (stem.lstrip(".") + ending)
+
+
+def models_folder(project: Path | None = None) -> Path:
+    """Return where a project, by default the user's own, keeps fine-tuned models."""
+    return (project or default_project()) / "models"
+
+
+def last_saved(folder: Path) -> float | None:
+    """Return when a set of corrections was last written to, or None if it never was."""
+    for path in (folder / JOURNAL, end_mark_path(folder / JOURNAL)):
+        with suppress(OSError):
+            return path.stat().st_mtime
+    return None
+
+
+def read_record(
+    kind: type[_Stored], path: Path, remedy: str = "Restore it from a backup."
+) -> _Stored:
+    """Read and check a JSON file, or raise `StorageError` if it is unreadable, damaged or newer.
+
+    Args:
+        kind: The class of the record.
+        path: The file.
+        remedy: The sentence that tells the user what to do about damage.
+    """
+    try:
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise StorageError(f"{path} is damaged: {error}. {remedy}") from None
+    if isinstance(fields, dict):
+        newest_known = kind.model_fields["format_version"].default
+        refuse_newer(fields.get("format_version"), newest_known, path)
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise StorageError(f"{path} is damaged: {first_fault(error)}. {remedy}") from None
+
+
+def write_record(record: Versioned, path: Path) -> None:
+    """Write a record as JSON, replacing any earlier file atomically."""
+    with replacing(path) as temporary:
+        temporary.write_text(record.model_dump_json(indent=1) + "\n", "utf-8")

@@ -2,11 +2,11 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from napari_cmdnet.core.arrays import Pixels
 from napari_cmdnet.core.errors import InputError, StorageError
 from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.images.image import Image
@@ -16,12 +16,15 @@ from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.project.folder import Versioned, read_record, write_record
 from napari_cmdnet.project.predictions import read_plane, write_plane
 
-_TILE, _STATISTICS = 256, "statistics.json"
 FOLDER = "pixels"
+"""Holds the tiles, inside the folder of a set of corrections."""
 REMEDY = "Open the image and restore its corrections, which copies its pixels again."
+_TILE = 256
 
 
 class _Statistics(Versioned):
+    """What training must know of the whole image, and cannot tell from some tiles."""
+
     intensity: Intensity
 
 
@@ -31,37 +34,39 @@ class PixelStore:
     def __init__(self, corrections_folder: Path, shape: Shape) -> None:
         self.shape = shape
         self.folder = corrections_folder / FOLDER / f"{shape[0]}x{shape[1]}"
+        self._statistics = self.folder / "statistics.json"
 
     @cached_property
     def intensity(self) -> Intensity:
-        """Of the whole image."""
-        return read_record(_Statistics, self.folder / _STATISTICS).intensity
+        """The intensity statistics of the whole image."""
+        return read_record(_Statistics, self._statistics).intensity
 
     def missing(self, box: Box) -> list[Box]:
         """List the tiles of a box that have not been copied. Without statistics, none is of use."""
-        has_statistics = (self.folder / _STATISTICS).exists()
+        has_statistics = self._statistics.exists()
         return [tile for path, tile in self._tiles(box) if not (has_statistics and path.exists())]
 
-    def keep(self, source: ImageSource, box: Box) -> str | None:
+    def copy_from(self, source: ImageSource, box: Box) -> str | None:
         """Copy all tiles of a box that the image can give, and return why any could not be read.
 
         A failure to write is raised.
         """
-        statistics, fault = self.folder / _STATISTICS, None
+        read_error = None
         for path, tile in self._tiles(box):
-            if path.exists() and statistics.exists():
+            if path.exists() and self._statistics.exists():
                 continue
             try:
-                pixels = _read_at(source, self.shape, tile)
+                pixels = _read_resampled(source, self.shape, tile)
             except (InputError, OSError) as error:
-                fault = str(error)
+                read_error = str(error)
                 continue
-            if not statistics.exists():
-                write_record(_Statistics(intensity=_intensity_of(source, pixels)), statistics)
+            if not self._statistics.exists():
+                statistics = _Statistics(intensity=_measure_intensity(source, pixels))
+                write_record(statistics, self._statistics)
             write_plane(path, pixels)
-        return fault
+        return read_error
 
-    def read(self, box: Box) -> NDArray[Any]:
+    def read(self, box: Box) -> Pixels:
         """Return rows, columns and channels. Missing tiles get a typical colour of the image."""
         pixels = None
         for path, tile in self._tiles(box):
@@ -71,18 +76,20 @@ class PixelStore:
             if pixels is None:
                 colour = np.median(values[::8, ::8], (0, 1))
                 pixels = np.full((*box.shape, values.shape[2]), colour, values.dtype)
-            pixels[(tile & box).within(box)] = values[(tile & box).within(tile)]
+            overlap = tile & box
+            pixels[overlap.within(box)] = values[overlap.within(tile)]
         if pixels is None:
             raise StorageError(f"The pixels in {self.folder} are missing. {REMEDY}")
         return pixels
 
     def _tiles(self, box: Box) -> list[tuple[Path, Box]]:
+        """List the file and the extent of each tile that a box touches."""
         whole = Box.of(self.shape)
         tiles = (box & whole).tiles(_TILE, _TILE)
         return [(self.folder / f"{tile.top}-{tile.left}.tif", tile & whole) for tile in tiles]
 
 
-def _intensity_of(source: ImageSource, tile: NDArray[Any]) -> Intensity:
+def _measure_intensity(source: ImageSource, tile: Pixels) -> Intensity:
     """Measure the whole image or, if some of it is damaged, a tile that could be read."""
     try:
         return source.intensity
@@ -90,22 +97,37 @@ def _intensity_of(source: ImageSource, tile: NDArray[Any]) -> Intensity:
         return Image([tile], "YXS", None, source.name).plane().intensity
 
 
-def _read_at(source: ImageSource, shape: Shape, box: Box) -> NDArray[Any]:
+def _read_resampled(source: ImageSource, shape: Shape, box: Box) -> Pixels:
+    """Read a box of the image as if it had `shape`. The type is kept, but bool becomes float32."""
     level = source.level_for(shape)
     dtype = np.dtype(level.array.dtype)
-    dtype = np.dtype(np.float32) if dtype.kind == "b" else dtype
+    if dtype.kind == "b":
+        dtype = np.dtype(np.float32)
     if level.shape == shape:
         return source.read(level, box).astype(dtype, copy=False)
-    rows, columns = (
-        triangle_taps(np.arange(span.start, span.stop), length / side, length)
-        for span, side, length in zip(box.slices, shape, level.shape, strict=True)
-    )
-    count = source.read(level, Box(0, 0, 1, 1)).shape[2]
-    groups = [[0, 1, 2], [3]][: count - 2] if count > 2 else [[c] for c in range(count)]
 
-    def channels(group: list[int]) -> NDArray[np.float32]:
-        ones, zeros = (1.0,) * len(group), (0.0,) * len(group)
-        return resample(lambda p: source.read(level, p)[..., group], rows, columns, ones, zeros)
+    height, width = level.shape
+    rows = triangle_taps(np.arange(box.top, box.bottom), height / shape[0], height)
+    columns = triangle_taps(np.arange(box.left, box.right), width / shape[1], width)
 
-    pixels = np.concatenate([channels(group) for group in groups], 2)
-    return (pixels if dtype.kind == "f" else np.rint(pixels)).astype(dtype)
+    def resample_channels(channels: list[int]) -> NDArray[np.float32]:
+        def read(part: Box) -> Pixels:
+            return source.read(level, part)[..., channels]
+
+        ones = (1.0,) * len(channels)
+        zeros = (0.0,) * len(channels)
+        return resample(read, rows, columns, ones, zeros)
+
+    channel_count = source.read(level, Box(0, 0, 1, 1)).shape[2]
+    groups = _channel_groups(channel_count)
+    pixels = np.concatenate([resample_channels(group) for group in groups], 2)
+    if dtype.kind != "f":
+        pixels = np.rint(pixels)
+    return pixels.astype(dtype)
+
+
+def _channel_groups(count: int) -> list[list[int]]:
+    """Group the channels in threes and ones, as `resample` takes them: colour, and then alpha."""
+    if count < 3:
+        return [[channel] for channel in range(count)]
+    return [[0, 1, 2]] if count == 3 else [[0, 1, 2], [3]]

@@ -8,7 +8,7 @@ than the labels' type can hold, raises `InputError`. New labels count up from `s
 
 import numpy as np
 
-from napari_cmdnet.editing.glands import gland_of
+from napari_cmdnet.editing.glands import read_gland
 from napari_cmdnet.editing.regions import traced
 from napari_cmdnet.editing.review import ReviewQueue
 from napari_cmdnet.editing.scene import ModelMaps, Scene
@@ -34,13 +34,16 @@ __all__ = [
 
 def warm_up() -> None:
     """Load or compile the kernels, so that the first gesture is as quick as the rest."""
-    labels, objects = np.zeros((64, 64), np.uint32), np.zeros((64, 64), np.uint8)
-    labels[4:24, 4:28], labels[4:24, 32:60], objects[36:56, 20:40] = 1, 2, 100
+    labels = np.zeros((64, 64), np.uint32)
+    labels[4:24, 4:28] = 1
+    labels[4:24, 32:60] = 2
+    objects = np.zeros((64, 64), np.uint8)
+    objects[36:56, 20:40] = 100  # a missed gland, for `add` to find
     scene = Scene.of_arrays(labels, ModelMaps.of_arrays(objects, np.zeros_like(objects)))
     split(scene, [(0, 16), (28, 16)])
     split_between(scene, [(14, 8), (14, 24)])
     merge(scene, [(14, 20), (14, 40)])
     add(scene, [(46, 30)])
     reshape(scene, [(20, 8), (30, 16), (20, 24)])
-    traced(gland_of(scene, 1))
+    traced(read_gland(scene, 1))
     ReviewQueue.of(scene)

@@ -1,4 +1,4 @@
-"""Add a gland: the model's proposal at a click, or what a stroke rings."""
+"""Add a gland: the model's proposal at a click, or the inside of a ring that the user draws."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,112 +13,134 @@ from napari_cmdnet.editing.scene import ModelMaps, Scene
 from napari_cmdnet.editing.strokes import Points
 from napari_cmdnet.labels.result import CERTAIN
 
-_LEVELS = (192, 128, 80, 48, 28, 16, 8, 4, 2)
+_THRESHOLDS = (192, 128, 80, 48, 28, 16, 8, 4, 2)
 """Object probabilities, of 255, at which outlines are tried."""
-_WINDOWS = ((96, 1), (256, 2), (768, 4))
-"""How far from the click a gland is sought, and on what lattice, in the model's pixels."""
-_SLACK = 4
+_SEARCHES = ((96, 1), (256, 2), (768, 4))
+"""How far from the click a gland is sought, and with what stride, in the model's pixels."""
+_CLICK_SLACK = 4
 """How far a click may miss, in the model's pixels."""
-_MIN_AREA = 12
-_NECK = 1.5
-_WITHOUT_WALLS = 0.6
-_UNSEEN = "The model sees no outline here, so draw round the gland."
 _HALO = 2.5
 """Probability this close to another gland, in the model's pixels, is that gland's."""
-_SIZE, _RIM = 0.1, 0.4
-"""How much area counts for an outline, and its level as a share of the probability inside it."""
+_MIN_AREA = 12
+_NECK_RADIUS = 1.5
+"""Candidates are opened with a disk of this radius, which cuts thin links to other shapes."""
+_WEIGHT_WITHOUT_WALLS = 0.6
+"""The weight of a candidate that ignores contours, against one that stops at them."""
+_AREA_EXPONENT = 0.1
+"""How much a candidate's area counts."""
+_RIM_SHARE = 0.4
+"""The probability at the final outline, as a share of the median inside it."""
+
+_NO_OUTLINE = "The model sees no outline here, so draw round the gland."
+_NO_SPACE = "That rings no free space. Draw round a gland that has no outline yet."
 
 
 def add(scene: Scene, stroke: ArrayLike) -> Change:
-    """A new gland, on background only: the model's proposal at a click, or what a stroke rings."""
+    """Add a gland, on background only: the model's proposal at a click, or what a stroke rings."""
     points = strokes.points_of(stroke)
-    shape = _proposed(scene, points[0]) if strokes.is_click(points) else _ringed(points)
+    shape = _propose(scene, points[0]) if strokes.is_click(points) else _fill_ring(points)
     gland = rle.Pieces(glands.background_in(scene, shape)).largest()
-    hint = "That rings no free space. Draw round a gland that has no outline yet."
     if not len(gland):
-        raise NothingChanged(hint)
-    return glands.painted(scene, [(gland, glands.new_labels(scene, 1))], hint)
+        raise NothingChanged(_NO_SPACE)
+    return glands.make_change(scene, [(gland, glands.new_labels(scene, 1))], _NO_SPACE)
 
 
-def _ringed(points: Points) -> Runs:
+def _fill_ring(points: Points) -> Runs:
+    """Return the inside of a closed curve through the points, and the curve where it borders it."""
     line = rle.of_points(strokes.curved(points, closed=True))
     inside = rle.holes(line)
     return rle.union(inside, rle.both(line, rle.grown(inside)))
 
 
-def _proposed(scene: Scene, click: Points) -> Runs:
+def _propose(scene: Scene, click: Points) -> Runs:
+    """Find the gland that the maps suggest at a click, widening the search until it fits."""
+    maps = scene.maps
     row, column = np.rint(click).clip(0, np.subtract(scene.shape, 1)).astype(int).tolist()
     spot = Box(row, column, row + 1, column + 1)
-    if np.abs(click - spot[:2]).max() > _SLACK * (scene.maps.step if scene.maps else 1):
+    if np.abs(click - (row, column)).max() > _CLICK_SLACK * (maps.step if maps else 1):
         raise NothingChanged("That is outside the image.")
     if scene.labels(spot).any():
         raise NothingChanged("There is a gland there already.")
-    if scene.maps is None:
+    if maps is None:
         raise NothingChanged("No model made these labels, so draw round the gland.")
-    for reach, coarser in _WINDOWS:
-        box = spot.grown(int(reach * scene.maps.step)) & scene.box
-        core = _best_core(scene, scene.maps, box, spot, max(int(coarser * scene.maps.step), 1))
+    for reach, model_stride in _SEARCHES:
+        box = spot.grown(int(reach * maps.step)) & scene.box
+        stride = max(int(model_stride * maps.step), 1)
+        core = _best_candidate(scene, maps, box, spot, stride)
         if not len(core):
             break
         extent = rle.bounds(core).grown(1)
-        if extent & scene.box == extent & box:
-            return _outline(scene, scene.maps, core)
-    raise NothingChanged(_UNSEEN)
+        is_whole = (extent & scene.box) == (extent & box)
+        if is_whole:
+            return _refine_outline(scene, maps, core)
+    raise NothingChanged(_NO_OUTLINE)
 
 
-def _best_core(scene: Scene, maps: ModelMaps, box: Box, spot: Box, stride: int) -> Runs:
-    """Of the shapes round the click at each level, the one at whose rim the maps change fastest."""
-    objects, contour, labels = (
-        read(box)[::stride, ::stride] for read in (maps.object, maps.contour, scene.labels)
-    )
+def _best_candidate(scene: Scene, maps: ModelMaps, box: Box, spot: Box, stride: int) -> Runs:
+    """Threshold the maps at each level, and return the shape at `spot` with the sharpest rim."""
+    objects = maps.object(box)[::stride, ::stride]
+    contour = maps.contour(box)[::stride, ::stride]
+    labels = scene.labels(box)[::stride, ::stride]
+
     clear = distance.depth(labels == 0) > _HALO * maps.step / stride
     inner = objects * (1 - contour / np.float32(2 * CERTAIN))
-    odds = np.log((inner + 1) / (CERTAIN + 1 - inner))
-    slope = np.hypot(*(ndimage.sobel(odds, axis, mode="nearest") for axis in (0, 1)))
+    log_odds = np.log((inner + 1) / (CERTAIN + 1 - inner))
+    slope = np.hypot(*(ndimage.sobel(log_odds, axis, mode="nearest") for axis in (0, 1)))
     walls = contour >= np.maximum(objects * 0.6, 80)
-    near = spot.moved(-box.top, -box.left).coarser(stride).grown(_SLACK) & Box.of(clear.shape)
-    best, best_merit = None, 0.0
-    for level in _LEVELS:
-        likely = clear & (objects >= level)
+    click = spot.moved(-box.top, -box.left).coarser(stride)
+    near_click = click.grown(_CLICK_SLACK) & Box.of(clear.shape)
+
+    best = None
+    best_merit = 0.0
+    for threshold in _THRESHOLDS:
+        likely = clear & (objects >= threshold)
         # Contours part the gland from other missed ones, unless they are all that the model sees.
-        for mask, trust in ((likely & ~walls, 1), (likely, _WITHOUT_WALLS)):
-            if (found := _piece_at(distance.opened(mask, _NECK), near)) is not None:
-                rim = found & ~ndimage.binary_erosion(found, border_value=1)
-                area, length = int(found.sum()), max(int(rim.sum()), 1)
-                roundness = min(3.2 * area**0.5 / length, 1)
-                merit = trust * slope[rim].sum() / length * roundness * area**_SIZE
-                if merit > best_merit:
-                    best, best_merit = found, merit
+        for mask, weight in ((likely & ~walls, 1), (likely, _WEIGHT_WITHOUT_WALLS)):
+            candidate = _component_at(distance.opened(mask, _NECK_RADIUS), near_click)
+            if candidate is None:
+                continue
+            rim = candidate & ~ndimage.binary_erosion(candidate, border_value=1)
+            area = int(candidate.sum())
+            perimeter = max(int(rim.sum()), 1)
+            roundness = min(3.2 * area**0.5 / perimeter, 1)
+            merit = weight * slope[rim].sum() / perimeter * roundness * area**_AREA_EXPONENT
+            if merit > best_merit:
+                best = candidate
+                best_merit = merit
     if best is None:
         return rle.NONE
-    core = best.repeat(stride, 0).repeat(stride, 1)[: box.shape[0], : box.shape[1]]
-    return rle.of_mask(core, box.top, box.left)
+    full_size = best.repeat(stride, 0).repeat(stride, 1)[: box.shape[0], : box.shape[1]]
+    return rle.of_mask(full_size, box.top, box.left)
 
 
-def _outline(scene: Scene, maps: ModelMaps, core: Runs) -> Runs:
-    """Move the rim to where the probability has fallen to a share of what it is inside."""
-    reach, side = (_HALO + 1) * maps.step, 4 * max(int(maps.step), 1) + 1
-    box = rle.bounds(core).grown(int(reach) + side) & scene.box
-    inside, objects = rle.to_mask(core, box), maps.object(box)
-    level = max(_RIM * np.median(objects[inside]), _LEVELS[-1])
-    mask = (distance.depth(~inside) <= reach) & (objects >= level)
-    mask |= distance.depth(inside) > 2 * _HALO * maps.step
-    mask = ndimage.uniform_filter(mask.astype(np.float32), side, mode="nearest") > 0.5
-    outline = rle.Pieces(rle.of_mask(mask, box.top, box.left)).largest()
-    if not len(outline):
-        raise NothingChanged(_UNSEEN)
-    return rle.union(outline, rle.holes(outline))
-
-
-def _piece_at(mask: NDArray[np.bool_], near: Box) -> NDArray[np.bool_] | None:
-    """The piece, with its holes filled, that has most of the pixels near the click."""
+def _component_at(mask: NDArray[np.bool_], near_click: Box) -> NDArray[np.bool_] | None:
+    """Return the component, with its holes filled, that has most pixels near the click."""
     runs = rle.of_mask(mask)
     if not len(runs):
         return None
     pieces = rle.Pieces(rle.union(runs, rle.holes(runs)))
-    there, source, _ = rle.shared(pieces.runs, rle.of_box(near))
-    votes = np.bincount(pieces.names[source], rle.lengths(there), pieces.count)
+    overlaps, sources, _ = rle.shared(pieces.runs, rle.of_box(near_click))
+    votes = np.bincount(pieces.names[sources], rle.lengths(overlaps), pieces.count)
     votes[pieces.areas < _MIN_AREA] = 0
     if not votes.any():
         return None
     return rle.to_mask(pieces.runs[pieces.names == votes.argmax()], Box.of(mask.shape))
+
+
+def _refine_outline(scene: Scene, maps: ModelMaps, core: Runs) -> Runs:
+    """Move the rim to where the probability has fallen to a share of what it is inside."""
+    reach = (_HALO + 1) * maps.step
+    filter_size = 4 * max(int(maps.step), 1) + 1
+    box = rle.bounds(core).grown(int(reach) + filter_size) & scene.box
+    inside = rle.to_mask(core, box)
+    objects = maps.object(box)
+
+    threshold = max(_RIM_SHARE * np.median(objects[inside]), _THRESHOLDS[-1])
+    mask = (distance.depth(~inside) <= reach) & (objects >= threshold)
+    mask |= distance.depth(inside) > 2 * _HALO * maps.step
+    mask = ndimage.uniform_filter(mask.astype(np.float32), filter_size, mode="nearest") > 0.5
+
+    gland = rle.Pieces(rle.of_mask(mask, box.top, box.left)).largest()
+    if not len(gland):
+        raise NothingChanged(_NO_OUTLINE)
+    return rle.union(gland, rle.holes(gland))

@@ -7,63 +7,84 @@ from napari_cmdnet.core import rle
 from napari_cmdnet.core.rle import Runs
 from napari_cmdnet.editing import distance, glands, strokes
 from napari_cmdnet.editing.change import Change, NothingChanged
-from napari_cmdnet.editing.scene import Scene
+from napari_cmdnet.editing.scene import Labels, Scene
 from napari_cmdnet.editing.strokes import Points
 
-_ROUNDING = 0.25
-"""The radius of the disk that closes a seam, as a share of the root of the smaller piece's area."""
+_RADIUS_SHARE = 0.25
+"""The radius of the disk that closes a seam, as a share of the root of the smaller gland's area."""
 _MAX_RADIUS = 64
-_SEAM = 256
-"""How far from the stroke a seam is closed."""
+_SEAM_REACH = 256
+"""How many pixels from the stroke a seam is closed."""
+_HINT = "Drag from one gland into another to merge them."
 
 
 def delete(scene: Scene, stroke: ArrayLike) -> Change:
     """Remove every gland under a click or a stroke."""
-    under = glands.values_at(scene, scene.labels, strokes.dense(strokes.points_of(stroke)))
-    layers = [(glands.gland_of(scene, label), 0) for label in glands.distinct(under)]
-    return glands.painted(scene, [*layers], glands.NO_GLAND)
+    path = strokes.dense(strokes.points_of(stroke))
+    under = glands.values_at(scene, scene.labels, path)
+    erased = [(glands.read_gland(scene, label), 0) for label in glands.unique_labels(under)]
+    return glands.make_change(scene, erased, glands.NO_GLAND)
 
 
 def merge(scene: Scene, stroke: ArrayLike) -> Change:
     """Join the glands that a stroke crosses, and close the gaps. The largest keeps its label."""
     path = strokes.dense(strokes.points_of(stroke))
     under = glands.values_at(scene, scene.labels, path)
-    pieces = {label: glands.gland_of(scene, label) for label in glands.distinct(under)}
-    hint = "Drag from one gland into another to merge them."
-    if len(pieces) < 2:
-        raise NothingChanged(hint)
-    (inside,) = np.nonzero(under)
-    changes = np.flatnonzero(under[inside[1:]] != under[inside[:-1]])
-    crossings = {
-        tuple(sorted(under[[leave, enter]].tolist())): path[leave : enter + 1]
-        for leave, enter in zip(inside[changes], inside[changes + 1], strict=True)
-    }
-    seams = [_seam(scene, pieces[a], pieces[b], way) for (a, b), way in crossings.items()]
-    whole = rle.union(*pieces.values())
-    old_holes = rle.union(*map(rle.holes, pieces.values()))
-    enclosed = rle.without(rle.holes(rle.union(whole, *seams)), old_holes)
-    gaps = glands.background_in(scene, rle.union(enclosed, *seams))
-    merged = rle.Pieces(rle.union(whole, gaps))
-    label = max(pieces, key=lambda label: rle.area(pieces[label]))
-    return glands.painted(scene, [(merged.chosen(merged.meeting(whole)), label)], hint)
+    crossed = {label: glands.read_gland(scene, label) for label in glands.unique_labels(under)}
+    if len(crossed) < 2:
+        raise NothingChanged(_HINT)
+    seams = [
+        _seam(scene, crossed[first], crossed[second], crossing)
+        for (first, second), crossing in _crossings(path, under).items()
+    ]
+
+    # A lumen that the glands enclose only together is filled. Holes that they had before stay.
+    all_glands = rle.union(*crossed.values())
+    old_holes = rle.union(*map(rle.holes, crossed.values()))
+    new_holes = rle.without(rle.holes(rle.union(all_glands, *seams)), old_holes)
+    gaps = glands.background_in(scene, rle.union(new_holes, *seams))
+
+    # A third gland may cut a part of a gap off, and that part is left out.
+    pieces = rle.Pieces(rle.union(all_glands, gaps))
+    merged = pieces.chosen(pieces.meeting(all_glands))
+    largest = max(crossed, key=lambda label: rle.area(crossed[label]))
+    return glands.make_change(scene, [(merged, largest)], _HINT)
+
+
+def _crossings(path: Points, under: Labels) -> dict[tuple[int, int], Points]:
+    """Find the last stretch of a path that leads from one gland to another, for each such pair."""
+    (on_gland,) = np.nonzero(under)
+    switches = np.flatnonzero(under[on_gland[1:]] != under[on_gland[:-1]])
+    crossings = {}
+    for leave, enter in zip(on_gland[switches], on_gland[switches + 1], strict=True):
+        lower, higher = sorted(under[[leave, enter]].tolist())
+        crossings[lower, higher] = path[leave : enter + 1]
+    return crossings
 
 
 def _seam(scene: Scene, first: Runs, second: Runs, crossing: Points) -> Runs:
-    """What lies between two pieces, which the stroke leaves and enters at the crossing's ends."""
+    """Return the pixels that join two glands, which lie at the two ends of `crossing`.
+
+    That is the gap that a morphological closing fills or, failing that, a bridge along the stroke.
+    """
     line = rle.of_points(crossing)
     bridge = rle.grown(line)
-    size = min(rle.area(first), rle.area(second)) ** 0.5
     gap = strokes.travelled(crossing)[-1]
-    if gap > _SEAM:
+    if gap > _SEAM_REACH:
         return bridge
-    radius = int(min(_ROUNDING * size + gap, _MAX_RADIUS)) + 1
-    near = rle.bounds(first).grown(2 * radius) & rle.bounds(second).grown(2 * radius)
-    box = near.grown(radius) & rle.bounds(line).grown(_SEAM) & scene.box
+    size = min(rle.area(first), rle.area(second)) ** 0.5
+    radius = int(min(_RADIUS_SHARE * size + gap, _MAX_RADIUS)) + 1
+    near_both = rle.bounds(first).grown(2 * radius) & rle.bounds(second).grown(2 * radius)
+    box = near_both.grown(radius) & rle.bounds(line).grown(_SEAM_REACH) & scene.box
     if not box.area:
         return bridge
-    both = rle.mask_of(rle.union(first, second), box)
-    fills = rle.Pieces(rle.of_mask(distance.closed(both, radius) & ~both, box.top, box.left))
-    seam = fills.chosen(fills.meeting(rle.beside(first)) & fills.meeting(rle.beside(second)))
-    joined = rle.Pieces(rle.union(first, second, seam))
-    is_joined = (joined.meeting(first) & joined.meeting(second)).any()
+
+    mask = rle.mask_of(rle.union(first, second), box)
+    filled = distance.binary_closing(mask, radius) & ~mask
+    fills = rle.Pieces(rle.of_mask(filled, box.top, box.left))
+    touches_both = fills.meeting(rle.beside(first)) & fills.meeting(rle.beside(second))
+    seam = fills.chosen(touches_both)
+
+    result = rle.Pieces(rle.union(first, second, seam))
+    is_joined = (result.meeting(first) & result.meeting(second)).any()
     return seam if is_joined else rle.union(seam, bridge)

@@ -1,7 +1,6 @@
 """Put a fresh prediction into a region, around what is approved."""
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +11,13 @@ from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.rle import Runs
 from napari_cmdnet.editing import glands
 from napari_cmdnet.editing.change import Change
-from napari_cmdnet.editing.scene import Scene, runs_of
+from napari_cmdnet.editing.scene import Labels, Scene, encode_labels
 
 
 def replace_region(
     scene: Scene,
     box: Box,
-    fresh: NDArray[Any],
+    fresh: Labels,
     keep: Collection[int] = (),
     region: NDArray[np.bool_] | None = None,
     frozen: NDArray[np.bool_] | None = None,
@@ -28,55 +27,67 @@ def replace_region(
     A gland that comes out exactly as it was keeps its label.
 
     Args:
+        scene: The current labels.
         box: Where `fresh`, `region` and `frozen` lie. It should hold the fresh glands whole.
         fresh: The new prediction's labels, numbered in any way.
         keep: Approved glands, which stay as they are. Fresh glands give way to them.
         region: Glands, old and fresh, that reach into it are swapped whole. Default: all of `box`.
         frozen: Approved pixels, background too. None changes, and a gland that has one is kept.
     """
-    if box & scene.box != box or any(
-        plane is not None and plane.shape != box.shape for plane in (fresh, region, frozen)
-    ):
+    planes = [plane for plane in (fresh, region, frozen) if plane is not None]
+    if (box & scene.box) != box or any(plane.shape != box.shape for plane in planes):
         raise InputError(f"The fresh labels and masks must fill {box}, inside the image.")
-    inside = rle.of_box(box) if region is None else rle.of_mask(region, box.top, box.left)
-    fixed = rle.NONE if frozen is None else rle.of_mask(frozen, box.top, box.left)
+    region_runs = rle.of_box(box) if region is None else rle.of_mask(region, box.top, box.left)
+    frozen_runs = rle.NONE if frozen is None else rle.of_mask(frozen, box.top, box.left)
 
-    present, names = runs_of(scene.labels(box), box)
-    going = _meeting(present, names, inside) - _meeting(present, names, fixed) - set(keep)
-    old = {label: runs for label, runs in _by_label(present, names).items() if label in going}
-    for label in old:
-        if (scene.bounds(label) or box) | box != box:
-            old[label] = glands.gland_of(scene, label)
-    blocked = rle.union(fixed, present[~np.isin(names, np.array(list(going), names.dtype))])
+    runs, run_labels = encode_labels(scene.labels(box), box)
+    replaced = _labels_meeting(runs, run_labels, region_runs)
+    replaced -= _labels_meeting(runs, run_labels, frozen_runs) | set(keep)
+    old_glands = []
+    for label, part in _group_by_label(runs, run_labels).items():
+        if label in replaced:
+            reaches_past_box = ((scene.bounds(label) or box) | box) != box
+            old_glands.append(glands.read_gland(scene, label) if reaches_past_box else part)
 
-    new = _fitting(*runs_of(fresh, box), inside, blocked)
-    same = {runs.tobytes() for runs in new} & {runs.tobytes() for runs in old.values()}
-    new = [runs for runs in new if runs.tobytes() not in same]
-    gone = rle.union(rle.NONE, *(r for r in old.values() if r.tobytes() not in same))
-    cleared = rle.without(gone, np.concatenate([rle.NONE, *new]))
-    layers = [(cleared, 0), *zip(new, glands.new_labels(scene, len(new)), strict=True)]
-    return glands.painted(scene, [*layers], "The model finds nothing to change there.")
+    is_replaced = np.isin(run_labels, np.array(list(replaced), run_labels.dtype))
+    blocked = rle.union(frozen_runs, runs[~is_replaced])
+    new_glands = _fit_fresh_glands(fresh, box, region_runs, blocked)
+
+    unchanged = {gland.tobytes() for gland in new_glands}
+    unchanged &= {gland.tobytes() for gland in old_glands}
+    added = [gland for gland in new_glands if gland.tobytes() not in unchanged]
+    removed = [gland for gland in old_glands if gland.tobytes() not in unchanged]
+    cleared = rle.without(rle.union(rle.NONE, *removed), np.concatenate([rle.NONE, *added]))
+    assignments = [(cleared, 0), *zip(added, glands.new_labels(scene, len(added)), strict=True)]
+    return glands.make_change(scene, assignments, "The model finds nothing to change there.")
 
 
-def _meeting(runs: Runs, names: NDArray[Any], other: Runs) -> set[int]:
-    return set(np.unique(names[rle.shared(runs, other)[1]]).tolist())
+def _fit_fresh_glands(fresh: Labels, box: Box, region: Runs, blocked: Runs) -> list[Runs]:
+    """Return what is left beside `blocked` of each fresh gland that reaches into `region`.
+
+    One that loses half of itself is a kept gland over again, and is dropped.
+    """
+    runs, run_labels = encode_labels(fresh, box)
+    wanted = _labels_meeting(runs, run_labels, region)
+    whole_glands = _group_by_label(runs, run_labels)
+    free, sources = rle.outside(runs, blocked)
+    fitted = []
+    for label, remainder in _group_by_label(free, run_labels[sources]).items():
+        whole_area = rle.area(whole_glands[label])
+        if rle.area(remainder) < whole_area:
+            remainder = rle.Pieces(remainder).largest()
+        if label in wanted and 2 * rle.area(remainder) > whole_area:
+            fitted.append(remainder)
+    return fitted
 
 
-def _by_label(runs: Runs, names: NDArray[Any]) -> dict[int, Runs]:
-    order = np.argsort(names, kind="stable")
-    labels, firsts = np.unique(names[order], return_index=True)
+def _labels_meeting(runs: Runs, run_labels: Labels, other: Runs) -> set[int]:
+    """Return the labels of the runs that share a pixel with `other`."""
+    _, sources, _ = rle.shared(runs, other)
+    return set(np.unique(run_labels[sources]).tolist())
+
+
+def _group_by_label(runs: Runs, run_labels: Labels) -> dict[int, Runs]:
+    order = np.argsort(run_labels, kind="stable")
+    labels, firsts = np.unique(run_labels[order], return_index=True)
     return dict(zip(labels.tolist(), np.split(runs[order], firsts[1:]), strict=False))
-
-
-def _fitting(runs: Runs, names: NDArray[Any], inside: Runs, blocked: Runs) -> list[Runs]:
-    """What is left of each fresh gland. One that loses half of itself is a kept one over again."""
-    wanted, whole = _meeting(runs, names, inside), _by_label(runs, names)
-    free, source = rle.outside(runs, blocked)
-    result = []
-    for label, left in _by_label(free, names[source]).items():
-        area = rle.area(whole[label])
-        if rle.area(left) < area:
-            left = rle.Pieces(left).largest()
-        if label in wanted and 2 * rle.area(left) > area:
-            result.append(left)
-    return result

@@ -12,139 +12,174 @@ from napari_cmdnet.editing.change import Change, NothingChanged
 from napari_cmdnet.editing.scene import Scene
 from napari_cmdnet.editing.strokes import Points
 
-_SLACK, _MAX_SLACK = 0.1, 16
+_SLACK_SHARE = 0.1
 """How far short of the outline a stroke may stop, as a share of the root of the gland's area."""
-_REDRAW = "Start and end inside a gland to add to it, or outside it to cut a part off."
-_SMOOTHING = 0.05
+_MAX_SLACK = 16
+
+_SMOOTHING_SHARE = 0.05
 """The filter's radius, as a share of the root of the gland's area."""
 _MAX_SMOOTHING = 16
-_TILE = 512
+_SMOOTHING_TILE = 512
+
 _WIDEST_HOLE = 8192
-_CANDIDATES = 8
+"""How many pixels to the left of a click the gland round a hole is sought."""
+_MAX_CANDIDATES = 8
+"""How many of the glands that are met on that way are tried."""
+
+_RESHAPE_HINT = "Start and end inside a gland to add to it, or outside it to cut a part off."
+_ALREADY_SMOOTH = "This gland is as smooth as it gets."
 
 
 def reshape(scene: Scene, stroke: ArrayLike) -> Change:
-    """A stroke that leaves a gland and comes back adds that part; the reverse cuts a part off."""
+    """Redraw a part of a gland's outline.
+
+    A stroke that leaves the gland and comes back adds what it encloses. One that enters the gland
+    and leaves it again cuts the smaller side off.
+    """
     path = strokes.curved(strokes.points_of(stroke))
+    label = _gland_to_reshape(scene, path)
+    if not label or strokes.is_click(path):
+        raise NothingChanged(_RESHAPE_HINT)
+    gland = glands.read_gland(scene, label)
+    gained, lost = _gained_and_lost(scene, gland, _extend_over_outline(gland, path))
+    return glands.make_change(scene, [(gained, label), (lost, 0)], _RESHAPE_HINT)
+
+
+def _gland_to_reshape(scene: Scene, path: Points) -> int:
+    """Return the label that a stroke is meant for, or 0.
+
+    The gland that holds both ends comes first, then the one that holds most of the stroke. For a
+    stroke that touches none, it is the gland beside both ends.
+    """
     under = glands.values_at(scene, scene.labels, path)
 
-    def claim(label: int) -> tuple[bool, int]:
+    def priority(label: int) -> tuple[bool, int]:
         return under[0] == label == under[-1], int(np.count_nonzero(under == label))
 
-    label = max(glands.distinct(under), key=claim, default=0) or _between(scene, path)
-    if not label or strokes.is_click(path):
-        raise NothingChanged(_REDRAW)
-    gland = glands.gland_of(scene, label)
-    gained, lost = _redrawn(scene, gland, _completed(gland, path))
-    return glands.painted(scene, [(gained, label), (lost, 0)], _REDRAW)
+    def labels_near(point: Points) -> list[int]:
+        nearby = glands.values_at(scene, scene.labels, _disk_points(point, _MAX_SLACK))
+        return glands.unique_labels(nearby)
+
+    if under.any():
+        return max(glands.unique_labels(under), key=priority)
+    near_end = labels_near(path[-1])
+    return next((label for label in labels_near(path[0]) if label in near_end), 0)
 
 
-def _nearby(point: Points, reach: int) -> Points:
-    """The pixels within reach, the nearest first."""
-    offsets = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1).T
-    distance = np.hypot(*offsets.T)
-    return np.rint(point) + offsets[np.argsort(distance)[: np.count_nonzero(distance <= reach)]]
+def _disk_points(centre: Points, radius: int) -> Points:
+    """Return the pixels within `radius` of a point, the nearest first."""
+    shifts = np.mgrid[-radius : radius + 1, -radius : radius + 1].reshape(2, -1).T
+    distances = np.hypot(*shifts.T)
+    nearest = np.argsort(distances)[: np.count_nonzero(distances <= radius)]
+    return np.rint(centre) + shifts[nearest]
 
 
-def _between(scene: Scene, path: Points) -> int:
-    """The gland beside both ends of a stroke that touches none, or 0."""
-    first, last = (
-        glands.distinct(glands.values_at(scene, scene.labels, _nearby(end, _MAX_SLACK)))
-        for end in path[[0, -1]]
-    )
-    return next((label for label in first if label in last), 0)
-
-
-def _completed(gland: Runs, path: Points) -> Points:
+def _extend_over_outline(gland: Runs, path: Points) -> Points:
     """Carry an end over the outline if it stops just short, as when drawn from edge to edge."""
     inside = rle.contains(gland, path)
-    if inside[0] == inside[-1] and inside.any() != inside.all():
+    crosses_outline = inside.any() and not inside.all()
+    if crosses_outline and inside[0] == inside[-1]:
         return path
-    cutting = inside.mean() > 0.5
-    slack = int(np.clip(_SLACK * rle.area(gland) ** 0.5, 1, _MAX_SLACK))
-    for _ in range(2):
-        near = _nearby(path[-1], slack)
-        over = near[rle.contains(gland, near) != cutting][:1]
-        path = np.concatenate((path[:-1], strokes.dense(np.concatenate((path[-1:], over)))))[::-1]
+    is_cutting = inside.mean() > 0.5
+    slack = int(np.clip(_SLACK_SHARE * rle.area(gland) ** 0.5, 1, _MAX_SLACK))
+    for _ in range(2):  # each pass extends the last end, and reverses the path
+        nearby = _disk_points(path[-1], slack)
+        target = nearby[rle.contains(gland, nearby) != is_cutting][:1]
+        extension = strokes.dense(np.concatenate((path[-1:], target)))
+        path = np.concatenate((path[:-1], extension))[::-1]
     return path
 
 
-def _redrawn(scene: Scene, gland: Runs, path: Points) -> tuple[Runs, Runs]:
-    """The pixels gained and lost."""
-    inside, on_plane = rle.contains(gland, path), path.clip(0, np.subtract(scene.shape, 1))
-    gained = glands.background_in(scene, _enclosed(gland, _lines(on_plane, ~inside)))
-    # A stroke that starts and ends in the gland only adds, even if it grazes the gland on the way.
-    lost = rle.NONE if inside[0] and inside[-1] else _cut_off(gland, _lines(path, inside))
+def _gained_and_lost(scene: Scene, gland: Runs, path: Points) -> tuple[Runs, Runs]:
+    """Return the pixels that a stroke adds to a gland, and those that it cuts off."""
+    inside = rle.contains(gland, path)
+    on_plane = path.clip(0, np.subtract(scene.shape, 1))
+    loops = _rasterize_stretches(on_plane, ~inside)
+    gained = glands.background_in(scene, _enclosed(gland, loops))
+    if inside[0] and inside[-1]:  # it only adds, even if it grazes the gland on the way
+        lost = rle.NONE
+    else:
+        lost = _cut_off(gland, _rasterize_stretches(path, inside))
+
     kept = rle.without(gland, lost)
     result = rle.Pieces(rle.union(kept, gained))
-    return rle.both(gained, result.chosen(result.meeting(kept))), lost
+    attached = result.chosen(result.meeting(kept))
+    return rle.both(gained, attached), lost
 
 
-def _lines(path: Points, marked: NDArray[np.bool_]) -> Runs:
-    parts = (path[start - 1 : stop + 1] for start, stop in strokes.stretches(marked))
+def _rasterize_stretches(path: Points, marked: NDArray[np.bool_]) -> Runs:
+    """Return the pixels of each inner stretch of marked points, and one more point at each end."""
+    parts = (path[start - 1 : stop + 1] for start, stop in strokes.inner_stretches(marked))
     return rle.union(rle.NONE, *map(rle.of_points, parts))
 
 
 def _enclosed(gland: Runs, line: Runs) -> Runs:
+    """Return what a line outside the gland encloses together with it."""
     around = rle.surroundings(rle.union(gland, line))
-    around.areas[0] = np.inf
-    return rle.without(_lesser_sides(around, line), gland)
+    around.areas[0] = np.inf  # the outside, which is never the smaller side
+    return rle.without(_smaller_sides(around, line), gland)
 
 
 def _cut_off(gland: Runs, line: Runs) -> Runs:
-    return rle.both(_lesser_sides(rle.Pieces(rle.without(gland, line)), line), gland)
+    """Return what a line through the gland parts from the bulk of it."""
+    pieces = rle.Pieces(rle.without(gland, line))
+    return rle.both(_smaller_sides(pieces, line), gland)
 
 
-def _lesser_sides(pieces: rle.Pieces, line: Runs) -> Runs:
-    """The pieces beside a line, but for the largest, and the line where it borders them."""
-    sides = pieces.meeting(rle.beside(line))
-    if not sides.any():
+def _smaller_sides(pieces: rle.Pieces, line: Runs) -> Runs:
+    """Return the pieces beside a line, but for the largest, and the line where it borders them."""
+    is_side = pieces.meeting(rle.beside(line))
+    if not is_side.any():
         return rle.NONE
-    sides[np.where(sides, pieces.areas, 0).argmax()] = False
-    lesser = pieces.chosen(sides)
-    return rle.union(lesser, rle.both(line, rle.grown(lesser)))
+    largest = np.where(is_side, pieces.areas, 0).argmax()
+    is_side[largest] = False
+    smaller = pieces.chosen(is_side)
+    return rle.union(smaller, rle.both(line, rle.grown(smaller)))
 
 
 def fill_holes(scene: Scene, click: ArrayLike) -> Change:
     """Fill the background that a gland encloses. The click is on the gland or in a hole."""
     point = strokes.points_of(click)[:1]
-    leftward = glands.values_at(
-        scene, scene.labels, point - np.arange(_WIDEST_HOLE)[:, None] * (0, 1)
-    )
-    for label in glands.distinct(leftward)[:_CANDIDATES]:
-        holes = rle.holes(glands.gland_of(scene, label))
-        if leftward[0] or rle.contains(holes, point)[0]:
-            layers = glands.background_in(scene, holes), label
-            return glands.painted(scene, [layers], "This gland has no holes.")
+    leftward_ray = point - np.arange(_WIDEST_HOLE)[:, None] * (0, 1)
+    under = glands.values_at(scene, scene.labels, leftward_ray)
+    is_on_gland = bool(under[0])
+    for label in glands.unique_labels(under)[:_MAX_CANDIDATES]:
+        enclosed = rle.holes(glands.read_gland(scene, label))
+        if is_on_gland or rle.contains(enclosed, point)[0]:
+            gained = glands.background_in(scene, enclosed)
+            return glands.make_change(scene, [(gained, label)], "This gland has no holes.")
     raise NothingChanged(glands.NO_GLAND)
 
 
 def smooth(scene: Scene, click: ArrayLike) -> Change:
     """Smooth the outline of the clicked gland. It neither vanishes nor falls apart."""
-    label = int(glands.values_at(scene, scene.labels, strokes.points_of(click)[:1])[0])
+    point = strokes.points_of(click)[:1]
+    label = int(glands.values_at(scene, scene.labels, point)[0])
     if not label:
         raise NothingChanged(glands.NO_GLAND)
-    gland, done = glands.gland_of(scene, label), "This gland is as smooth as it gets."
-    area, count = rle.area(gland), rle.Pieces(gland).count
-    radius = int(np.clip(_SMOOTHING * area**0.5, 1, _MAX_SMOOTHING))
+    gland = glands.read_gland(scene, label)
+    area = rle.area(gland)
+    piece_count = rle.Pieces(gland).count
+    radius = int(np.clip(_SMOOTHING_SHARE * area**0.5, 1, _MAX_SMOOTHING))
     while radius:
-        rounded = _rounded(gland, radius, scene.box)
-        gained = glands.background_in(scene, rle.without(rounded, gland))
-        lost = rle.without(gland, rounded)
+        smoothed = _majority_filter(gland, radius, scene.box)
+        gained = glands.background_in(scene, rle.without(smoothed, gland))
+        lost = rle.without(gland, smoothed)
         result = rle.Pieces(rle.union(rle.without(gland, lost), gained))
-        attached = result.meeting(gland)
-        if attached.sum() <= count and rle.area(lost) < area / 4:
-            gained = rle.both(gained, result.chosen(attached))
-            return glands.painted(scene, [(gained, label), (lost, 0)], done)
+        is_attached = result.meeting(gland)
+        if is_attached.sum() <= piece_count and rle.area(lost) < area / 4:
+            gained = rle.both(gained, result.chosen(is_attached))
+            return glands.make_change(scene, [(gained, label), (lost, 0)], _ALREADY_SMOOTH)
         radius //= 2
-    raise NothingChanged(done)
+    raise NothingChanged(_ALREADY_SMOOTH)
 
 
-def _rounded(gland: Runs, radius: int, plane: Box) -> Runs:
-    """A weighted vote among each pixel's neighbours, taken only in the tiles near the outline."""
-    parts, extent = [rle.NONE], rle.bounds(gland).grown(radius) & plane
-    for tile in Box.of(extent.shape).tiles(_TILE, _TILE):
-        tile = tile.moved(extent.top, extent.left) & extent
+def _majority_filter(gland: Runs, radius: int, plane: Box) -> Runs:
+    """Take a weighted vote among each pixel's neighbours, only in the tiles near the outline."""
+    parts = [rle.NONE]
+    extent = rle.bounds(gland).grown(radius) & plane
+    for relative_tile in Box.of(extent.shape).tiles(_SMOOTHING_TILE, _SMOOTHING_TILE):
+        tile = relative_tile.moved(extent.top, extent.left) & extent
         box = tile.grown(2 * radius) & plane
         present = rle.both(gland, rle.of_box(box))
         if rle.area(present) == box.area:

@@ -1,130 +1,43 @@
 """Split a gland along a stroke, or between clicks.
 
-A watershed would leak, since the contour between two merged glands is broken. Giving each pixel to
-its nearest seed would move the cut with the clicks, often onto the edge of a lumen.
+Both tools first find a core of each part, and then share out the rest of the gland among the cores.
 """
 
 import numpy as np
 from numba import njit
 from numpy.typing import ArrayLike, NDArray
-from scipy import ndimage, sparse
-from scipy.sparse.csgraph import laplacian
-from scipy.sparse.linalg import spsolve
-from skimage.morphology import reconstruction
+from scipy import ndimage
 
 from napari_cmdnet.core import rle
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.core.rle import Runs
+from napari_cmdnet.core.rle import START, Runs
 from napari_cmdnet.editing import glands, strokes
 from napari_cmdnet.editing.change import Change, NothingChanged
-from napari_cmdnet.editing.scene import Scene
+from napari_cmdnet.editing.scene import Labels, Scene
 from napari_cmdnet.editing.strokes import Points
+from napari_cmdnet.editing.tools.random_walker import partition
 from napari_cmdnet.inference.watershed import flood
 from napari_cmdnet.labels.result import CERTAIN
 
-Mask = NDArray[np.bool_]
-_FAINT = 0.02
-"""A contour of this probability halves the cost of cutting there."""
-_SEED_WEIGHT = 1e3
-
-_REACH = 0.06
+_REACH_SHARE = 0.06
 """How far the cut may stray from the stroke, as a share of the root of the gland's area."""
 _MAX_REACH = 40
-_STRAYING, _BENDING, _CUTTING = 1.0, 0.2, 0.1
-"""Costs per pixel of the cut, beside the 1 for going where the model sees no contour at all."""
-_SLIVER = 0.01
+
+# Costs per pixel of the cut, beside the 1 for going where the model sees no contour at all.
+_STRAYING_COST = 1.0
+_BENDING_COST = 0.2
+_CUTTING_COST = 0.1
+
+_SLIVER_SHARE = 0.01
 """A part below this share of the gland, and below the reach squared, is an accident."""
-_COARSE_PIXELS, _COARSE_BOX_PIXELS = 4_000, 40_000
-_NEARER = "Click nearer the middle of each part."
-_CROSS = "Draw right across a gland, from one side to the other."
 
+# A split by clicks is solved at a stride that leaves at most these areas of the gland and its box.
+_COARSE_PIXELS = 4_000
+_COARSE_BOX_PIXELS = 40_000
 
-def partition(
-    mask: Mask, contour: NDArray[np.float64], seeds: NDArray[np.int64]
-) -> NDArray[np.int32]:
-    """Number each pixel by its seed, from 1. Pieces of the mask that hold no seed stay 0.
-
-    Args:
-        contour: The probability of a contour at each pixel.
-        seeds: Different (row, column) points of the mask.
-    """
-    strength = _FAINT / (_FAINT + _joined_to_outline(contour, mask))
-    rim = mask & ~ndimage.binary_erosion(mask)
-    owners = np.zeros(mask.shape, np.int32)
-    rest = _holding(mask, seeds)
-    for index in range(len(seeds) - 1):
-        part = _first_part(rest, strength, rim, seeds[index:])
-        owners[part] = index + 1
-        rest = _holding(rest & ~part, seeds[index + 1 :])
-    owners[rest] = len(seeds)
-    return owners
-
-
-def _joined_to_outline(contour: NDArray[np.float64], mask: Mask) -> NDArray[np.float64]:
-    """Keep the ridges that reach the outline. A wall between glands does; a lumen's does not."""
-    outside = np.pad(~mask, 1, constant_values=True)
-    ridges = np.where(outside, 1.0, np.pad(contour, 1))
-    joined: NDArray[np.float64] = reconstruction(outside.astype(float), ridges)
-    return joined[1:-1, 1:-1]
-
-
-def _holding(mask: Mask, seeds: NDArray[np.int64]) -> Mask:
-    """Return the connected pieces of a mask that hold a seed."""
-    pieces, _ = ndimage.label(mask)
-    return mask & np.isin(pieces, pieces[tuple(seeds.T)])
-
-
-def _first_part(
-    mask: Mask, strength: NDArray[np.float64], rim: Mask, seeds: NDArray[np.int64]
-) -> Mask:
-    """Cut the first seed's part off from the others."""
-    count = int(np.count_nonzero(mask))
-    nodes = np.full(mask.shape, -1)
-    nodes[mask] = np.arange(count)
-    edges = _neighbours(nodes)
-    weights = strength[mask][edges].min(0)
-    seed_nodes = nodes[tuple(seeds.T)]
-    chances = _walk(count, edges, weights, seed_nodes)
-    chances[seed_nodes] = 2  # rounding must not put a seed on the wrong side of any cut
-    chances[seed_nodes[0]] = -1
-    order = np.argsort(chances, kind="stable")
-    ranks = np.argsort(order)
-
-    # Cut number n parts the first n + 1 nodes of that order from the rest.
-    opened = np.bincount(ranks[edges].min(0), weights, count)
-    closed = np.bincount(ranks[edges].max(0), weights, count)
-    costs = np.cumsum(opened - closed).clip(min=1e-9)
-    # A gland has both area and a share of the outer outline. A lumen alone has no such share.
-    areas = np.arange(1.0, count + 1)
-    rims = np.cumsum(rim[mask][order])
-    balance = areas * (count - areas) * rims * (rims[-1] - rims) + 1e-9
-    best = np.argmin((costs / balance)[: count - len(seeds) + 1])
-
-    part = np.zeros(mask.shape, bool)
-    part[mask] = ranks <= best
-    return part
-
-
-def _neighbours(nodes: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Return the pairs of nodes that share a side, with shape (2, pairs)."""
-    down = np.stack((nodes[:-1].ravel(), nodes[1:].ravel()))
-    across = np.stack((nodes[:, :-1].ravel(), nodes[:, 1:].ravel()))
-    pairs = np.concatenate((down, across), 1)
-    return pairs[:, (pairs >= 0).all(0)]
-
-
-def _walk(
-    count: int, edges: NDArray[np.int64], weights: NDArray[np.float64], seeds: NDArray[np.int64]
-) -> NDArray[np.float64]:
-    """Return each node's chance that a random walk meets another seed before the first."""
-    graph = sparse.coo_array((weights, tuple(edges)), (count, count))
-    held, chances = np.zeros(count), np.zeros(count)
-    held[seeds] = _SEED_WEIGHT
-    chances[seeds[1:]] = 1
-    system = laplacian(graph + graph.T) + sparse.diags_array(held)
-    solution: NDArray[np.float64] = spsolve(system.tocsc(), held * chances)
-    return solution
+_CLICK_NEARER = "Click nearer the middle of each part."
+_DRAW_ACROSS = "Draw right across a gland, from one side to the other."
 
 
 def split(scene: Scene, stroke: ArrayLike) -> Change:
@@ -134,69 +47,102 @@ def split(scene: Scene, stroke: ArrayLike) -> Change:
         raise NothingChanged("Draw across the gland, or click once in each part.")
     path = strokes.dense(points)
     under = glands.values_at(scene, scene.labels, path)
+    if not under.any():
+        raise NothingChanged(_DRAW_ACROSS)
 
-    def claim(label: int) -> float:
-        """A stroke that ends in one gland after crossing another has merely overshot."""
-        overshot = (under[0] == label) != (under[-1] == label)
-        return np.count_nonzero(under == label) * (0.3 if overshot else 1)
-
-    if under.any():
-        gland = glands.gland_of(scene, max(glands.distinct(under), key=claim))
-        reach = int(np.clip(_REACH * rle.area(gland) ** 0.5, 2, _MAX_REACH))
-        across = _right_across(path, gland, reach)
-        for cut in (_guided(scene, across, gland, reach), across):
-            if parts := _parts(gland, rle.of_points(strokes.dense(cut)), reach):
-                return _relabelled(scene, parts)
-    raise NothingChanged(_CROSS)
+    gland = glands.read_gland(scene, _most_crossed(under))
+    reach = int(np.clip(_REACH_SHARE * rle.area(gland) ** 0.5, 2, _MAX_REACH))
+    as_drawn = _extend_across(path, gland, reach)
+    snapped = _snap_to_contour(scene, as_drawn, gland, reach)
+    for cut in (snapped, as_drawn):
+        parts = _cut_apart(gland, rle.of_points(strokes.dense(cut)), reach)
+        if parts:
+            return _label_parts(scene, parts)
+    raise NothingChanged(_DRAW_ACROSS)
 
 
-def _right_across(path: Points, gland: Runs, reach: int) -> Points:
-    """The part of the path that matters, drawn on to the outline where it stops short."""
+def split_between(scene: Scene, clicks: ArrayLike) -> Change:
+    """Cut a gland so that each of two or more clicks in it lies in a part of its own."""
+    points = np.unique(np.rint(strokes.points_of(clicks)), axis=0)
+    under = glands.values_at(scene, scene.labels, points)
+    if len(points) < 2 or not under.all() or len(glands.unique_labels(under)) > 1:
+        raise NothingChanged("Click once in each part of the same gland.")
+    gland = glands.read_gland(scene, int(under[0]))
+    box = rle.bounds(gland).grown(1) & scene.box
+    if box.area > glands.MAX_WINDOW:
+        raise InputError("This gland is too large to split by clicks. Draw across it instead.")
+    contour = scene.maps.contour(box) if scene.maps else np.zeros(box.shape, np.uint8)
+    cores = _cores_of_clicks(gland, box, contour, points)
+    if not all(len(core) for core in cores):
+        raise NothingChanged(_CLICK_NEARER)
+    return _label_parts(scene, _grow_cores(gland, cores, (box, contour)))
+
+
+def _most_crossed(under: Labels) -> int:
+    """Return the label that a stroke is meant for, given the label under each of its points."""
+
+    def weighted_length(label: int) -> float:
+        # A stroke that ends in one gland after crossing another has merely overshot.
+        holds_one_end = (under[0] == label) != (under[-1] == label)
+        return np.count_nonzero(under == label) * (0.3 if holds_one_end else 1)
+
+    return max(glands.unique_labels(under), key=weighted_length)
+
+
+def _extend_across(path: Points, gland: Runs, reach: int) -> Points:
+    """Trim a path to the gland, and extend each end that stops short to beyond the outline."""
     (inside,) = np.nonzero(rle.contains(gland, path))
     path = path[max(inside[0] - reach, 0) : inside[-1] + reach + 1]
     length = strokes.travelled(path)[-1]
-    for _ in range(2):
+    distances = np.arange(0, length + 2 * reach, strokes.SPACING)[:, None]
+    for _ in range(2):  # each pass extends the last end, and reverses the path
         heading = path[-1] - path[max(len(path) - 4 * reach, 0)]
         heading /= max(np.hypot(*heading), 1e-6)
-        onward = path[-1] + np.arange(0, length + 2 * reach, 0.7)[:, None] * heading
-        (out,) = np.nonzero(~rle.contains(gland, onward))
-        path = np.concatenate((path, onward[1 : out[0] + reach if len(out) else 0]))[::-1]
+        onward = path[-1] + distances * heading
+        (exits,) = np.nonzero(~rle.contains(gland, onward))
+        stop = exits[0] + reach if len(exits) else 0
+        path = np.concatenate((path, onward[1:stop]))[::-1]
     return path
 
 
-def _guided(scene: Scene, path: Points, gland: Runs, reach: int) -> Points:
-    """The cheapest path near this one: along contours, or without maps through the waist."""
+def _snap_to_contour(scene: Scene, path: Points, gland: Runs, reach: int) -> Points:
+    """Find the cheapest path near this one: along contours, or without maps through the waist."""
     spine = ndimage.gaussian_filter1d(strokes.dense(path, 1), reach / 2, axis=0, mode="nearest")
     spine = strokes.dense(np.concatenate((path[:1], spine, path[-1:])), 1)
     if len(spine) < 2:
         return path
+
+    # A band of candidate points, with a row across the stroke at each point of its spine.
     normals = np.gradient(spine, axis=0)[:, ::-1] * (1, -1)
     normals /= np.hypot(*normals.T)[:, None].clip(1e-6)
-    offsets = np.arange(-reach, reach + 1)
-    lattice = spine[:, None] + normals[:, None] * offsets[:, None]
-    inside = rle.contains(gland, lattice)
+    shifts = np.arange(-reach, reach + 1)
+    band = spine[:, None] + normals[:, None] * shifts[:, None]
+
+    inside = rle.contains(gland, band)
     cost = np.ones(inside.shape)
     if scene.maps:
-        contour = glands.values_at(scene, scene.maps.contour, lattice) / CERTAIN
+        contour = glands.values_at(scene, scene.maps.contour, band) / CERTAIN
         cost -= np.sqrt(contour)  # in a false merge, a faint contour is all there is
-    cost = (cost + _CUTTING) * inside + _STRAYING * (offsets / reach) ** 2
-    cost[[0, -1]] += inside[[0, -1]] * len(spine)
-    return lattice[np.arange(len(spine)), _cheapest(cost, _BENDING)]
+    cost = (cost + _CUTTING_COST) * inside + _STRAYING_COST * (shifts / reach) ** 2
+    cost[[0, -1]] += inside[[0, -1]] * len(spine)  # a cut that ends inside parts nothing
+    return band[np.arange(len(spine)), _cheapest_path(cost, _BENDING_COST)]
 
 
 @njit(nogil=True, cache=True)
-def _cheapest(cost: NDArray[np.float64], bending: float) -> NDArray[np.int64]:
-    """One column for each row, each at most two from the last."""
+def _cheapest_path(cost: NDArray[np.float64], bending: float) -> NDArray[np.int64]:
+    """Choose one column in each row, at most two from the last, by dynamic programming."""
     rows, columns = cost.shape
-    total, came_from = cost.copy(), np.zeros((rows, columns), np.int64)
+    total = cost.copy()
+    came_from = np.zeros((rows, columns), np.int64)
     for row in range(1, rows):
         for column in range(columns):
             best = np.inf
             for other in range(max(column - 2, 0), min(column + 3, columns)):
-                longer = (1 + (other - column) ** 2) ** 0.5 - 1
-                price = total[row - 1, other] + longer * (cost[row, column] + bending)
+                extra_length = (1 + (other - column) ** 2) ** 0.5 - 1
+                price = total[row - 1, other] + extra_length * (cost[row, column] + bending)
                 if price < best:
-                    best, came_from[row, column] = price, other
+                    best = price
+                    came_from[row, column] = other
             total[row, column] += best
     path = np.full(rows, total[-1].argmin())
     for row in range(rows - 1, 0, -1):
@@ -204,75 +150,82 @@ def _cheapest(cost: NDArray[np.float64], bending: float) -> NDArray[np.int64]:
     return path
 
 
-def _parts(gland: Runs, cut: Runs, reach: int) -> list[Runs]:
-    """What the cut parts, with its own pixels and any slivers shared out. Empty if nothing."""
-    whole = rle.Pieces(gland)
-    crossed = whole.meeting(cut)
-    gland = whole.chosen(crossed)
-    pieces = rle.Pieces(rle.without(gland, cut))
-    large = pieces.areas >= max(min(_SLIVER * rle.area(gland), reach**2), 2)
-    if large.sum() <= crossed.sum():
+def _cut_apart(gland: Runs, cut: Runs, reach: int) -> list[Runs]:
+    """Return the parts that a cut leaves, or an empty list if it parts nothing.
+
+    The cut's own pixels and any slivers are shared out among the parts.
+    """
+    old_pieces = rle.Pieces(gland)
+    is_crossed = old_pieces.meeting(cut)
+    crossed = old_pieces.chosen(is_crossed)
+    pieces = rle.Pieces(rle.without(crossed, cut))
+    min_area = max(min(_SLIVER_SHARE * rle.area(crossed), reach**2), 2)
+    is_large = pieces.areas >= min_area
+    if is_large.sum() <= is_crossed.sum():
         return []
-    return _grown_over(gland, [pieces.runs[pieces.names == n] for n in np.flatnonzero(large)])
+    cores = [pieces.runs[pieces.names == number] for number in np.flatnonzero(is_large)]
+    return _grow_cores(crossed, cores)
 
 
-def _grown_over(
-    gland: Runs, cores: list[Runs], contour: tuple[Box, NDArray[np.uint8]] | None = None
+def _cores_of_clicks(
+    gland: Runs, box: Box, contour: NDArray[np.uint8], clicks: Points
 ) -> list[Runs]:
-    """Share out the rest of a gland among its cores, which meet on the contour if there is one."""
-    zone = rle.both(gland, rle.grown(rle.without(gland, np.concatenate(cores))))
-    offsets = rle.offsets(zone)
-    owners, height = np.zeros(offsets[-1], np.int32), np.zeros(offsets[-1], np.uint8)
-    if contour:
-        height = rle.take(contour[1].flatten(), rle.positions(zone, contour[0]), rle.lengths(zone))
-    for owner, core in enumerate(cores, 1):
-        seeds, _, run = rle.shared(core, zone)
-        begins = offsets[run] + seeds[:, rle.START] - zone[run, rle.START]
-        rle.fill(owners, begins, rle.lengths(seeds), np.full(len(seeds), owner, np.int32))
-    flood(zone, offsets, height, owners)
-    grown, begins = rle.split(zone, owners)
-    return [rle.union(core, grown[owners[begins] == n]) for n, core in enumerate(cores, 1)]
-
-
-def _relabelled(scene: Scene, parts: list[Runs]) -> Change:
-    smaller = sorted(parts, key=rle.area, reverse=True)[1:]
-    labels = glands.new_labels(scene, len(smaller))
-    return glands.painted(scene, list(zip(smaller, labels, strict=True)), _CROSS)
-
-
-def split_between(scene: Scene, clicks: ArrayLike) -> Change:
-    """Cut a gland so that each of two or more clicks in it lies in a part of its own."""
-    points = np.unique(np.rint(strokes.points_of(clicks)), axis=0)
-    under = glands.values_at(scene, scene.labels, points)
-    if len(points) < 2 or not under.all() or len(glands.distinct(under)) > 1:
-        raise NothingChanged("Click once in each part of the same gland.")
-    gland = glands.gland_of(scene, int(under[0]))
-    box = rle.bounds(gland).grown(1) & scene.box
-    if box.area > glands.MAX_WINDOW:
-        raise InputError("This gland is too large to split by clicks. Draw across it instead.")
-    contour = scene.maps.contour(box) if scene.maps else np.zeros(box.shape, np.uint8)
-    cores = _cores(gland, box, contour, points)
-    if not all(map(len, cores)):
-        raise NothingChanged(_NEARER)
-    return _relabelled(scene, _grown_over(gland, cores, (box, contour)))
-
-
-def _cores(gland: Runs, box: Box, contour: NDArray[np.uint8], clicks: Points) -> list[Runs]:
     """Return what clearly belongs to each click, found on a coarse grid for speed."""
     excess = max(rle.area(gland) / _COARSE_PIXELS, box.area / _COARSE_BOX_PIXELS)
     stride = int(excess**0.5) + 1
-    seeds = ((clicks - box[:2]) // stride).astype(np.int64)
+    seeds = ((clicks - (box.top, box.left)) // stride).astype(np.int64)
     if len(np.unique(seeds, axis=0)) < len(seeds):
-        raise NothingChanged(_NEARER)
+        raise NothingChanged(_CLICK_NEARER)
     inside = rle.to_mask(gland, box)[::stride, ::stride].copy()
     inside[tuple(seeds.T)] = True
     walls = ndimage.maximum_filter(contour, stride)[::stride, ::stride]  # so that none is skipped
     owners = partition(inside, walls / CERTAIN, seeds)
+
     cores = []
-    for owner in range(1, len(seeds) + 1):
+    for owner, seed in enumerate(seeds, 1):
         others = (owners != 0) & (owners != owner)
-        core = (owners == owner) & ~(ndimage.maximum_filter(others, 3) if stride > 1 else others)
-        core[tuple(seeds[owner - 1])] = True
+        if stride > 1:  # the border between the parts is left to the full resolution
+            others = ndimage.maximum_filter(others, 3)
+        core = (owners == owner) & ~others
+        core[tuple(seed)] = True
         runs = rle.of_mask(core.repeat(stride, 0).repeat(stride, 1), box.top, box.left)
         cores.append(rle.Pieces(rle.both(runs, gland)).largest())
     return cores
+
+
+def _grow_cores(
+    gland: Runs, cores: list[Runs], contour: tuple[Box, NDArray[np.uint8]] | None = None
+) -> list[Runs]:
+    """Share out the rest of a gland among its cores, by a watershed.
+
+    Args:
+        gland: All the pixels to share out.
+        cores: What each part has so far.
+        contour: A box that holds the gland, and the contour map in it, on which the parts meet.
+    """
+    unassigned = rle.without(gland, np.concatenate(cores))
+    zone = rle.both(gland, rle.grown(unassigned))  # with the rims of the cores, as seeds
+    run_offsets = rle.offsets(zone)
+    if contour:
+        box, values = contour
+        height = rle.take(values.flatten(), rle.positions(zone, box), rle.lengths(zone))
+    else:
+        height = np.zeros(run_offsets[-1], np.uint8)
+
+    owners = np.zeros(run_offsets[-1], np.int32)
+    for owner, core in enumerate(cores, 1):
+        seeds, _, zone_run = rle.shared(core, zone)
+        begins = run_offsets[zone_run] + seeds[:, START] - zone[zone_run, START]
+        rle.fill(owners, begins, rle.lengths(seeds), np.full(len(seeds), owner, np.int32))
+    flood(zone, run_offsets, height, owners)
+
+    flooded, begins = rle.split(zone, owners)
+    run_owners = owners[begins]
+    return [rle.union(core, flooded[run_owners == owner]) for owner, core in enumerate(cores, 1)]
+
+
+def _label_parts(scene: Scene, parts: list[Runs]) -> Change:
+    """Give each part but the largest a new label."""
+    smaller = sorted(parts, key=rle.area, reverse=True)[1:]
+    labels = glands.new_labels(scene, len(smaller))
+    return glands.make_change(scene, list(zip(smaller, labels, strict=True)), _DRAW_ACROSS)
