@@ -13,7 +13,12 @@ from napari_cmdnet.core.errors import CmdnetError, StorageError
 from napari_cmdnet.formats.exports import FORMATS, label_set
 from napari_cmdnet.formats.tiff import tiff_record, write_label_tiff
 from napari_cmdnet.labels import zarr_store
-from napari_cmdnet.labels.provenance import Notes, located, parse_provenance, portable
+from napari_cmdnet.labels.provenance import (
+    Notes,
+    from_portable_path,
+    parse_provenance,
+    to_portable_path,
+)
 
 SHAPE = 128, 1100
 
@@ -85,10 +90,10 @@ def test_a_path_never_names_the_user(tmp_path, monkeypatch):
     home, result = tmp_path / "users" / "ann", tmp_path / "scratch" / "a.tif"
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(home))
-    assert portable(str(home / "slides/a.png"), result) == "~/slides/a.png"
-    assert located("~/slides/a.png", result) == str(home / "slides/a.png")
+    assert to_portable_path(str(home / "slides/a.png"), result) == "~/slides/a.png"
+    assert from_portable_path("~/slides/a.png", result) == str(home / "slides/a.png")
     for earlier in ("/data/a.png", r"C:\data\a.png"):
-        assert located(earlier, result) == earlier
+        assert from_portable_path(earlier, result) == earlier
 
 
 def test_a_run_keeps_the_digest_that_format_1_gave_it():

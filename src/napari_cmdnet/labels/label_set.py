@@ -1,39 +1,63 @@
-"""Labels on their way into a file, with all that the file should say of them."""
+"""Labels that are about to be exported, and the record that an exported file holds.
+
+The record is a JSON object. It describes the export under `EXPORT_KEY` and, if a model made the
+labels, holds their provenance.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
-from pydantic import PositiveFloat, PositiveInt, ValidationError
+from pydantic import JsonValue, PositiveFloat, PositiveInt, ValidationError
 
-from napari_cmdnet.core.errors import CmdnetError, StorageError
+from napari_cmdnet.core.arrays import Sliceable
+from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.core.files import refuse_newer
 from napari_cmdnet.core.geometry import Box, Grid, Shape
 from napari_cmdnet.core.progress import Progress
 from napari_cmdnet.images.readers.opening import open_image
-from napari_cmdnet.labels.provenance import KEY, Provenance, parse_provenance
-from napari_cmdnet.models.card import Record, first_fault
+from napari_cmdnet.labels.provenance import KEY, Provenance, damaged_record, parse_provenance
+from napari_cmdnet.models.card import Record
 
 FORMAT_VERSION = 2
 """2 added `origin`. Outlines in format 1 start at the image's corner, whatever its bounds."""
 EXPORT_KEY = "cmdnet_export"
 
+FileRecord = dict[str, JsonValue]
+"""The JSON object that a file holds about itself, unchecked. Empty if it has none."""
+
 
 class _Export(Record):
+    """The stored form of `ExportRecord`."""
+
     format_version: int
     corrected: bool
     image_shape: tuple[PositiveInt, PositiveInt]
     pixel_size: tuple[PositiveFloat, PositiveFloat] | None = None
     origin: tuple[int, int] = (0, 0)
+
+
+class ExportRecord(TypedDict, total=False):
+    """What one of our exports says about its labels. Empty for another program's file."""
+
+    corrected: bool
+    image_shape: Shape
+    pixel_size: tuple[float, float] | None
+    """Of the image, in µm."""
+    origin: tuple[int, int]
     """The image's row and column at which the file's coordinates start."""
+    image_identity: str | None
+    """Of the image that the labels were made on, if the file says."""
 
 
 @dataclass(frozen=True, eq=False)
 class LabelSet:
-    labels: Any
+    """Labels with all that an exported file should say about them."""
+
+    labels: Sliceable
     """A plane that covers the image, perhaps lazy and coarser than it, or a stack in memory."""
     image_shape: Shape
     pixel_size: tuple[float, float] | None = None
@@ -42,86 +66,112 @@ class LabelSet:
     corrected: bool = False
     """Whether it may hold a user's work, which no batch may then replace."""
     classes: Mapping[int, str] = field(default_factory=dict)
+    """The class of each label that has one."""
     measurements: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
+    """By label, and then by the measurement's name."""
     bounds: Box | None = None
     """What QuPath shows of the slide; see `Image.bounds`. Outlines start at its corner."""
     with_names: bool = False
     """Whether the file may name the image. Exports are shared, and names may be patients'."""
     is_result: bool = False
-    """A batch's result names its image and the way there, because it is measured later."""
+    """Whether it is a batch's result, which names its image and path so as to be measured later."""
 
     @property
     def grid(self) -> Grid:
-        return Grid(self.image_shape, tuple(self.labels.shape[-2:]))
+        """The grid that relates the labels' pixels to the image's."""
+        height, width = self.labels.shape[-2:]
+        return Grid(self.image_shape, (height, width))
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
+        """The lengths of the axes before rows and columns. Empty for a single plane."""
         return tuple(self.labels.shape[:-2])
 
-    def planes(self, progress: Progress) -> Iterator[tuple[tuple[int, int], Any, Progress]]:
-        """Each plane, after its (z, t) and before the `progress` of its share of the work."""
+    def planes(self, progress: Progress) -> Iterator[tuple[tuple[int, int], Sliceable, Progress]]:
+        """Yield each plane's (z, t), its labels, and a callback for its share of `progress`."""
         indices = list(np.ndindex(self.stack_shape))
         for done, index in enumerate(indices):
 
-            def part(share: float, done: int = done) -> None:
+            def plane_progress(share: float, done: int = done) -> None:
                 progress((done + share) / len(indices))
 
             plane = self.labels[index] if index else self.labels
-            yield z_and_t(index, self.stack_shape), plane, part
+            yield z_and_t(index, self.stack_shape), plane, plane_progress
 
-    def record(self, path: Path, origin: tuple[int, int] = (0, 0)) -> dict[str, Any]:
-        """For a file at `path`, whose coordinates start at this row and column of the image."""
+    def record(self, path: Path, origin: tuple[int, int] = (0, 0)) -> FileRecord:
+        """Return the record to store in an exported file.
+
+        Args:
+            path: Where the file will be. A batch's result stores its image's path relative to it.
+            origin: The image's row and column at which the file's coordinates start.
+        """
         export = _Export(
             format_version=FORMAT_VERSION,
             corrected=self.corrected,
             image_shape=self.image_shape,
             pixel_size=self.pixel_size,
             origin=origin,
-        ).model_dump(mode="json")
-        if self.provenance is None:
-            return {EXPORT_KEY: export}
-        made_by = self.provenance.seen_from(path if self.is_result else None)
-        if not (self.is_result or self.with_names):
-            made_by = made_by.changed(image="", notes=made_by.notes.changed(columns={}))
-        return {EXPORT_KEY: export, KEY: made_by.model_dump(mode="json")}
+        )
+        record: FileRecord = {EXPORT_KEY: export.model_dump(mode="json")}
+        if self.provenance is not None:
+            provenance = self.provenance.seen_from(path if self.is_result else None)
+            if not (self.is_result or self.with_names):
+                notes = provenance.notes.changed(columns={})
+                provenance = provenance.changed(image="", notes=notes)
+            record[KEY] = provenance.model_dump(mode="json")
+        return record
 
 
 def z_and_t(index: tuple[int, ...], stack_shape: tuple[int, ...]) -> tuple[int, int]:
-    """A plane as QuPath and ImageJ count: the last axis of a stack is z, and the rest are time."""
+    """Return a plane's (z, t) for QuPath and ImageJ: the last axis is z, and the rest are time."""
     if not index:
         return 0, 0
     t, z = divmod(int(np.ravel_multi_index(index, stack_shape)), stack_shape[-1])
     return z, t
 
 
-def export_record(record: Any, path: Path) -> dict[str, Any]:
-    """Our part of what a file says of itself, checked; empty if another program wrote it."""
-    export = record.get(EXPORT_KEY) if isinstance(record, dict) else None
-    if not isinstance(export, dict):
+def as_file_record(parsed: object) -> FileRecord:
+    """Return parsed JSON if it is an object, and otherwise an empty record."""
+    return parsed if isinstance(parsed, dict) else {}
+
+
+def export_record(record: FileRecord, path: Path) -> ExportRecord:
+    """Validate our part of the record of the file at `path`.
+
+    Returns:
+        Its fields, or none if another program wrote the file.
+    """
+    fields = record.get(EXPORT_KEY)
+    if not isinstance(fields, dict):
         return {}
-    refuse_newer(export.get("format_version"), FORMAT_VERSION, path)
+    refuse_newer(fields.get("format_version"), FORMAT_VERSION, path)
     try:
-        return {**dict(_Export.model_validate(export)), "image_identity": _identity_in(record)}
+        export = _Export.model_validate(fields)
     except ValidationError as error:
-        raise StorageError(f"The record in {path} is damaged: {first_fault(error)}.") from None
+        raise damaged_record(path, error) from None
+    identity = as_file_record(record.get(KEY)).get("image_identity")
+    return ExportRecord(
+        corrected=export.corrected,
+        image_shape=export.image_shape,
+        pixel_size=export.pixel_size,
+        origin=export.origin,
+        image_identity=None if identity is None else str(identity),
+    )
 
 
-def _identity_in(record: dict[str, Any]) -> str | None:
-    """The identity of the image that a file's labels were made on, if the file says."""
-    made_by = record.get(KEY)
-    return made_by.get("image_identity") if isinstance(made_by, dict) else None
-
-
-def batch_provenance(record: Any, path: Path) -> Provenance | None:
-    """What a file was made from, if it holds nothing but a model's prediction."""
+def batch_provenance(record: FileRecord, path: Path) -> Provenance | None:
+    """Return what the file at `path` was made from, if it holds only a model's prediction."""
     export = export_record(record, path)
-    if not export or export.get("corrected") or KEY not in record:
+    if not export or export["corrected"] or KEY not in record:
         return None
     return parse_provenance(record[KEY], path)
 
 
 def recorded_bounds(provenance: Provenance) -> Box | None:
-    """Results before format 3 did not record their slide's bounds, so the slide is asked."""
+    """Return the bounds of a result's slide; see `Image.bounds`.
+
+    Results before format 3 did not record them, so the slide is opened for those.
+    """
     notes = provenance.notes
     if provenance.format_version < 3 and notes.image_path:
         with suppress(CmdnetError):

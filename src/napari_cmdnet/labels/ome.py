@@ -1,9 +1,13 @@
-"""The OME-Zarr 0.5 description of a result: its groups, arrays and their place on the image."""
+"""Create the groups and empty arrays of an OME-Zarr 0.5 store, placed on their image.
 
+This module imports zarr, which is slow, so others import it only when they write.
+"""
+
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import zarr
+from pydantic import JsonValue
 from zarr.codecs import ZstdCodec
 
 from napari_cmdnet.core.arrays import CHUNK, level_shapes
@@ -12,25 +16,42 @@ from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.labels.zarr_chunks import ZSTD_LEVEL
 
-LABELS, RATE = "labels/objects", "rate_field"
-_VERSION = {"version": "0.5"}
+_LABELS_GROUP = "labels/objects"
+_RATE_GROUP = "rate_field"
+_CHANNEL_COLOURS = {"object probability": "00FF00", "contour probability": "FF00FF"}
 
 
 def create_hierarchy(path: Path, provenance: Provenance, rate_stride: int | None) -> None:
-    """The probabilities are the image at the root; labels and rate field are groups in it."""
-    place = provenance.grid, provenance.pixel_size
-    window = {"min": 0, "max": 255, "start": 0, "end": 255}
-    channels = [
+    """Create an empty result: probabilities at the root, with groups for labels and rate field."""
+    grid = provenance.grid
+    pixel_size = provenance.pixel_size
+    window: JsonValue = {"min": 0, "max": 255, "start": 0, "end": 255}
+    channels: list[JsonValue] = [
         {"label": label, "color": colour, "active": True, "window": window}
-        for label, colour in (("object probability", "00FF00"), ("contour probability", "FF00FF"))
+        for label, colour in _CHANNEL_COLOURS.items()
     ]
-    create_image(path, "probabilities", *place, 1, "uint8", {"omero": {"channels": channels}})
-    attributes: Any = {"ome": {**_VERSION, "labels": ["objects"]}}
-    zarr.create_group(path / "labels", attributes=attributes)
-    source = {"image-label": {"source": {"image": "../../"}}}
-    create_image(path / LABELS, provenance.objects, *place, 1, "uint32", source)
+    create_image(
+        path,
+        "probabilities",
+        grid,
+        pixel_size,
+        "uint8",
+        channels=len(channels),
+        metadata={"omero": {"channels": channels}},
+    )
+    _create_group(path / "labels", {"labels": ["objects"]})
+    create_image(
+        path / _LABELS_GROUP,
+        provenance.objects,
+        grid,
+        pixel_size,
+        "uint32",
+        metadata={"image-label": {"source": {"image": "../../"}}},
+    )
     if rate_stride:
-        create_image(path / RATE, "rate field", *place, rate_stride, "float32", {})
+        create_image(
+            path / _RATE_GROUP, "rate field", grid, pixel_size, "float32", stride=rate_stride
+        )
 
 
 def create_image(
@@ -38,38 +59,64 @@ def create_image(
     name: str,
     grid: Grid,
     pixel_size: PixelSize | None,
-    stride: int,
     dtype: str,
-    extra: dict[str, Any],
+    *,
+    stride: int = 1,
+    channels: int = 0,
+    metadata: Mapping[str, JsonValue] | None = None,
 ) -> None:
-    channels = len(extra.get("omero", {}).get("channels", ()))
-    lead = (1,) * bool(channels)
+    """Create a multiscale group with an empty array for each level.
+
+    Args:
+        path: The group's folder.
+        name: What viewers call it.
+        grid: Relates the model's pixels to the image's.
+        pixel_size: Of the image, in µm. Without it, coordinates are in image pixels.
+        dtype: Of the arrays.
+        stride: Grid pixels per value of the finest level.
+        channels: The length of a first axis of channels, or 0 for no such axis.
+        metadata: More members of the group's "ome" attribute.
+    """
     unit = {"unit": "micrometer"} if pixel_size else {}
-    axes = [{"name": "c", "type": "channel"}] * len(lead)
-    axes += [{"name": axis, "type": "space", **unit} for axis in "yx"]
+    axes: list[JsonValue] = [{"name": axis, "type": "space", **unit} for axis in "yx"]
+    if channels:
+        axes.insert(0, {"name": "c", "type": "channel"})
     shapes = level_shapes(Box.of(grid.shape).coarser(stride).shape)
-    datasets = []
-    for level in range(len(shapes)):
-        steps = [step * stride * 2**level for step in grid.step]
-        sizes = list(zip(steps, pixel_size or (1, 1), strict=True))
-        scale = [1.0] * len(lead) + [step * size for step, size in sizes]
-        # Coordinates are pixel centres, with the image's first pixel at 0.
-        translation = [0.0] * len(lead) + [(step - 1) / 2 * size for step, size in sizes]
-        transforms = [
-            {"type": "scale", "scale": scale},
-            {"type": "translation", "translation": translation},
-        ]
-        datasets.append({"path": str(level), "coordinateTransformations": transforms})
-    multiscale = {"name": name, "type": "nearest", "axes": axes, "datasets": datasets}
-    attributes: Any = {"ome": {**_VERSION, "multiscales": [multiscale], **extra}}
-    group = zarr.create_group(path, attributes=attributes)
+    datasets: list[JsonValue] = [
+        {
+            "path": str(level),
+            "coordinateTransformations": _transforms(grid, pixel_size, stride * 2**level, channels),
+        }
+        for level in range(len(shapes))
+    ]
+    multiscale: JsonValue = {"name": name, "type": "nearest", "axes": axes, "datasets": datasets}
+    group = _create_group(path, {"multiscales": [multiscale], **(metadata or {})})
     for level, shape in enumerate(shapes):
         group.create_array(
             str(level),
-            shape=(channels,) * len(lead) + shape,
-            chunks=lead + CHUNK,
+            shape=(channels, *shape) if channels else shape,
+            chunks=(1, *CHUNK) if channels else CHUNK,
             dtype=dtype,
             fill_value=0,
             compressors=ZstdCodec(level=ZSTD_LEVEL),
-            dimension_names=[axis["name"] for axis in axes],
+            dimension_names=["c", "y", "x"] if channels else ["y", "x"],
         )
+
+
+def _transforms(grid: Grid, pixel_size: PixelSize | None, stride: int, channels: int) -> JsonValue:
+    """Return the scale and translation of a level that has one value per `stride` grid pixels."""
+    scale: list[JsonValue] = [1.0] if channels else []
+    translation: list[JsonValue] = [0.0] if channels else []
+    for grid_step, size in zip(grid.step, pixel_size or (1, 1), strict=True):
+        step = grid_step * stride
+        scale.append(step * size)
+        # Coordinates are pixel centres, with the image's first pixel at 0.
+        translation.append((step - 1) / 2 * size)
+    return [
+        {"type": "scale", "scale": scale},
+        {"type": "translation", "translation": translation},
+    ]
+
+
+def _create_group(path: Path, metadata: Mapping[str, JsonValue]) -> zarr.Group:
+    return zarr.create_group(path, attributes={"ome": {"version": "0.5", **metadata}})

@@ -1,6 +1,7 @@
 """What a stored result was made from, which also decides whether a run has been done before.
 
-Results are shared, and the folders above them name users, disks and studies.
+Results are shared, and the folders above them name users, disks and studies. So a file never holds
+the absolute path of its image.
 """
 
 import base64
@@ -12,7 +13,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,11 +24,6 @@ from napari_cmdnet.core.files import refuse_newer
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.models.card import Labelling, Record, first_fault
 
-Vertices = tuple[tuple[float, float], ...]
-"""(row, column) in image pixels, with pixel centres at whole numbers as in napari."""
-
-_HOME = "~/"
-
 FORMAT_VERSION = 3
 """2 added `labelling.vetting`, and paths that start from the result.
 
@@ -35,10 +31,14 @@ FORMAT_VERSION = 3
 """
 KEY = "cmdnet"
 """The key under which every output format keeps its provenance."""
+_HOME = "~/"
+
+Vertices = tuple[tuple[float, float], ...]
+"""(row, column) in image pixels, with pixel centres at whole numbers as in napari."""
 
 
 class NamedRegion(Record):
-    """One piece, without holes. Pieces of one name are one region."""
+    """A polygon without holes, to include or ignore. Polygons of one name are one region."""
 
     name: str
     vertices: Vertices = Field(min_length=3)
@@ -46,27 +46,32 @@ class NamedRegion(Record):
 
 
 class PackedMask(Record):
-    """A coarse mask that covers the image."""
+    """A small boolean plane, compressed into text so that JSON can hold it."""
 
     shape: tuple[int, int]
     bits: str
 
     @classmethod
     def of(cls, mask: NDArray[np.bool_]) -> Self:
+        """Pack a two-dimensional mask."""
         packed = zlib.compress(np.packbits(mask).tobytes())
         return cls(shape=mask.shape, bits=base64.b64encode(packed).decode())
 
     def unpacked(self) -> NDArray[np.bool_]:
+        """Return the mask as an array."""
         try:
-            bits = np.frombuffer(zlib.decompress(base64.b64decode(self.bits)), np.uint8)
-            return np.unpackbits(bits)[: np.prod(self.shape)].reshape(self.shape).astype(bool)
+            packed = zlib.decompress(base64.b64decode(self.bits))
+            bits = np.unpackbits(np.frombuffer(packed, np.uint8))
+            return bits[: np.prod(self.shape)].reshape(self.shape).astype(bool)
         except (ValueError, zlib.error):
             raise StorageError("A mask in the result's record is damaged.") from None
 
 
 class Notes(Record):
+    """Facts that measuring and exporting need, but that do not affect the labels."""
+
     image_path: str | None = None
-    """Where the image was when it was segmented. Files store it as `portable_paths` says."""
+    """Where the image was when it was segmented. Files store it as `to_portable_path` gives it."""
     scene: int | None = None
     """Counted from 1, if the file has several."""
     bounds: Box | None = None
@@ -75,93 +80,81 @@ class Notes(Record):
     pixel_size_source: str = ""
     regions: tuple[NamedRegion, ...] = ()
     tissue: PackedMask | None = None
-    """So that densities need only the result."""
+    """A coarse mask that covers the image, so that densities need only the result."""
     tissue_version: int = 1
-    """The `overview.TISSUE_VERSION` of the method that found `tissue`."""
+    """The `TISSUE_VERSION` of the method that found `tissue`."""
     values: tuple[tuple[float | None, float | None], ...] = ()
     """Confidence and mean rate of label 1, 2 and so on, in a format that keeps no maps."""
     columns: dict[str, str] = Field(default_factory=dict)
     """From the manifest, for a table."""
 
 
-def portable(image: str, result: Path) -> str:
-    """From the result's folder or, if that names fewer folders, from the user's home.
-
-    If neither leads to the image, only its name is kept.
-    """
-    if not Path(image).is_absolute():  # only a name, or from another system
-        return PureWindowsPath(image).name
-    ways = []
-    with suppress(ValueError):  # on another drive
-        ways.append("./" + Path(os.path.relpath(image, result.parent.resolve())).as_posix())
-    with suppress(ValueError, RuntimeError):  # not under a home folder
-        ways.append(_HOME + Path(image).relative_to(Path.home()).as_posix())
-    return min(ways, key=lambda way: way.count("/") - way.count("../"), default=Path(image).name)
-
-
-def located(stored: str, result: Path) -> str:
-    """Where that leads now. Earlier versions stored absolute paths, which stay as they are."""
-    if stored.startswith("./"):
-        return os.path.normpath(result.parent.resolve() / stored)
-    with suppress(RuntimeError):
-        return str(Path(stored).expanduser()) if stored.startswith(_HOME) else stored
-    return stored
-
-
 class Provenance(Record):
+    """The image, model and settings of one run."""
+
     format_version: int = FORMAT_VERSION
     image: str
+    """The image's name."""
     image_identity: str
     image_shape: tuple[int, int]
     reading: int = 1
     """2 for an image that release 0.2.0 read wrongly, so that its results are not reused."""
     pixel_size: tuple[float, float] | None
+    """Of the image, in µm."""
     grid_shape: tuple[int, int]
     model: str
     model_sha256: str
     objects: str
+    """The kind of object, such as "glands"."""
     tta: bool
+    """Whether test-time augmentation was used."""
     precision: str
     labelling: Labelling
     labelling_unit: PositiveFloat | None = None
     """The side of a grid pixel in the units of `labelling`. Formats 1 and 2 did not record it."""
     regions: tuple[Vertices, ...] | None = None
+    """The polygons that were segmented, or None for the whole image."""
     ignored: tuple[Vertices, ...] = ()
     notes: Notes = Notes()
     """No digest depends on them."""
 
     @field_serializer("format_version")
     def _as_written(self, version: int) -> int:
+        """Write the current version, whichever one the record was read in."""
         return FORMAT_VERSION
 
     @property
     def grid(self) -> Grid:
+        """The grid on which the model worked."""
         return Grid(self.image_shape, self.grid_shape)
 
     @property
     def model_tag(self) -> str:
-        """Tells this model's results from another's in a file's name, as in "nuclei_0edf0996"."""
+        """A short form of the model for file names, such as "nuclei_0edf0996"."""
         name = re.sub(r"[^A-Za-z0-9]+", "-", self.model)[:16]
         weights = re.sub(r"[^0-9a-z]", "", self.model_sha256)[:8]
         return f"{name}_{weights}"
 
     @property
     def model_in_words(self) -> str:
-        """With the start of its SHA-256, because new weights may have an old name."""
+        """The model's name and the start of its SHA-256, as new weights may have an old name."""
         return f"'{self.model}' ({self.model_sha256[:8]})"
 
     @property
     def maps_digest(self) -> str:
-        """Equal for two runs whose network sees and says the same."""
+        """A digest that is equal for two runs whose network gives the same maps."""
         return self.digest_without("labelling", "regions", "ignored")
 
     @property
     def digest(self) -> str:
-        """Equal for two runs that give the same result, whatever the image is called."""
+        """A digest that is equal for two runs with the same result, whatever the image's name."""
         return self.digest_without()
 
     def digest_without(self, *ignored: str) -> str:
-        """A run that format 1 could describe has the digest that it had then."""
+        """Return a digest of the fields that decide the result, apart from those named.
+
+        A run that format 1 could describe has the digest that it had then.
+        """
         # The unit follows from the model, whose own digest is among the fields.
         excluded = {"image", "notes", "labelling_unit", *ignored}
         fields = self.model_dump(mode="json", exclude=excluded)
@@ -173,24 +166,64 @@ class Provenance(Record):
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
     def seen_from(self, result: Path | None) -> Self:
-        """As a file at `result` stores it; with None, without any path."""
-        return self._with_path(lambda image: portable(image, result) if result else None)
+        """Return a copy with the image's path as a file at `result` stores it, or with no path."""
+        return self._convert_path(lambda image: to_portable_path(image, result) if result else None)
 
-    def _with_path(self, convert: Callable[[str], str | None]) -> Self:
-        if not (image := self.notes.image_path):
+    def _convert_path(self, convert: Callable[[str], str | None]) -> Self:
+        """Return a copy whose image path, if it has one, has gone through `convert`."""
+        if not self.notes.image_path:
             return self
-        path = convert(image)
-        # JSON cannot hold a name whose bytes are not UTF-8.
-        notes = self.notes.model_copy(
-            update={"image_path": path if str(path).isprintable() else None}
-        )
+        path = convert(self.notes.image_path)
+        if path is not None and not path.isprintable():
+            path = None  # JSON cannot hold a name whose bytes are not UTF-8
+        notes = self.notes.model_copy(update={"image_path": path})
         return self.model_copy(update={"notes": notes})
 
 
-def parse_provenance(fields: Any, path: Path) -> Provenance:
-    """The record of the file at `path`."""
-    refuse_newer(isinstance(fields, dict) and fields.get("format_version"), FORMAT_VERSION, path)
+def parse_provenance(fields: object, path: Path) -> Provenance:
+    """Validate the provenance that was stored in the file at `path`, and resolve its image path."""
+    if isinstance(fields, dict):
+        refuse_newer(fields.get("format_version"), FORMAT_VERSION, path)
     try:
-        return Provenance.model_validate(fields)._with_path(lambda image: located(image, path))
+        provenance = Provenance.model_validate(fields)
     except ValidationError as error:
-        raise StorageError(f"The record in {path} is damaged: {first_fault(error)}.") from None
+        raise damaged_record(path, error) from None
+    return provenance._convert_path(lambda image: from_portable_path(image, path))
+
+
+def damaged_record(path: Path, error: ValidationError) -> StorageError:
+    """Return the error to raise for a file whose record is not valid."""
+    return StorageError(f"The record in {path} is damaged: {first_fault(error)}.")
+
+
+def to_portable_path(image: str, result: Path) -> str:
+    """Return an image's path from the result's folder, or from home if that names fewer folders.
+
+    If neither leads to the image, only its name is kept.
+    """
+    if not Path(image).is_absolute():  # only a name, or from another system
+        return PureWindowsPath(image).name
+    candidates = []
+    with suppress(ValueError):  # on another drive
+        relative = os.path.relpath(image, result.parent.resolve())
+        candidates.append("./" + Path(relative).as_posix())
+    with suppress(ValueError, RuntimeError):  # not under a home folder
+        candidates.append(_HOME + Path(image).relative_to(Path.home()).as_posix())
+
+    def named_folders(path: str) -> int:
+        return path.count("/") - path.count("../")
+
+    return min(candidates, key=named_folders, default=Path(image).name)
+
+
+def from_portable_path(stored: str, result: Path) -> str:
+    """Resolve a path that `to_portable_path` gave, for a result that is now at `result`.
+
+    Earlier versions stored absolute paths, which stay as they are.
+    """
+    if stored.startswith("./"):
+        return os.path.normpath(result.parent.resolve() / stored)
+    if stored.startswith(_HOME):
+        with suppress(RuntimeError):  # there is no home folder
+            return str(Path(stored).expanduser())
+    return stored

@@ -6,38 +6,49 @@ Zarr's own calls share one event loop, which sixteen threads would queue for.
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import imagecodecs
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-from napari_cmdnet.core.arrays import CHUNK, cell_of
+from napari_cmdnet.core.arrays import CHUNK, Pixels, cell_of
 from napari_cmdnet.core.errors import StorageError
 from napari_cmdnet.core.files import replacing
 
 ZSTD_LEVEL = 1
-Key = tuple[int, int]
+
+ChunkKey = tuple[int, int]
+"""A chunk's row and column among the chunks."""
 
 
 class ZarrChunks:
-    """`folder` is asked anew each time, because a result is renamed when it is finished."""
+    """The chunks of a `ChunkedArray`, as one zstd-compressed file each.
+
+    Args:
+        folder: Gives the folder of the files. It is called for each chunk, because a result is
+            renamed when it is finished.
+        dtype: Of the values.
+        was_written: Tells whether a chunk should have a file. To Zarr a chunk without one is
+            empty, so only this shows that one is lost.
+    """
 
     def __init__(
         self,
         folder: Callable[[], Path],
         dtype: DTypeLike,
-        was_written: Callable[[Key], bool] = lambda key: False,
+        was_written: Callable[[ChunkKey], bool] = lambda key: False,
     ) -> None:
-        """To Zarr a chunk without a file is empty, so only `was_written` tells that one is lost."""
-        self._folder, self._was_written = folder, was_written
+        self._folder = folder
+        self._was_written = was_written
         self._dtype = np.dtype(dtype).newbyteorder("<")
 
-    def _path(self, key: Key) -> Path:
+    def _path(self, key: ChunkKey) -> Path:
         return self._folder() / f"{key[0]}/{key[1]}"
 
-    def get(self, key: Key, /) -> NDArray[Any] | None:
-        path, chunk = self._path(key), np.empty(CHUNK, self._dtype)
+    def get(self, key: ChunkKey, /) -> Pixels | None:
+        """Read a chunk, or return None if it was never written. A lost or damaged one raises."""
+        path = self._path(key)
+        chunk = np.empty(CHUNK, self._dtype)
         try:
             decoded = imagecodecs.zstd_decode(path.read_bytes(), out=chunk.data.cast("B"))
             if len(decoded) != chunk.nbytes:
@@ -52,9 +63,10 @@ class ZarrChunks:
             ) from error
         return chunk
 
-    def __setitem__(self, key: Key, chunk: NDArray[Any], /) -> None:
-        values: Any = chunk.astype(self._dtype, copy=False)
-        data = imagecodecs.zstd_encode(values, level=ZSTD_LEVEL)
+    def __setitem__(self, key: ChunkKey, chunk: Pixels, /) -> None:
+        values = chunk.astype(self._dtype, copy=False)
+        # imagecodecs takes any buffer, whatever its stubs say, and `tobytes` would copy.
+        data = imagecodecs.zstd_encode(values, level=ZSTD_LEVEL)  # type: ignore[arg-type]
         try:
             with replacing(self._path(key), durable=False) as temporary:
                 temporary.write_bytes(data)
@@ -65,9 +77,15 @@ class ZarrChunks:
             ) from error
 
 
-def stored_keys(folder: Path) -> list[Key]:
-    def numbered(parent: Path) -> list[int]:
-        names = os.listdir(parent) if parent.is_dir() else ()  # noqa: PTH208
-        return [int(name) for name in names if name.isdecimal()]
+def stored_keys(folder: Path) -> list[ChunkKey]:
+    """List the chunks that have a file in `folder`."""
+    return [
+        (row, column)
+        for row in _numbered_entries(folder)
+        for column in _numbered_entries(folder / str(row))
+    ]
 
-    return [(row, column) for row in numbered(folder) for column in numbered(folder / str(row))]
+
+def _numbered_entries(folder: Path) -> list[int]:
+    names = os.listdir(folder) if folder.is_dir() else ()  # noqa: PTH208
+    return [int(name) for name in names if name.isdecimal()]
