@@ -125,7 +125,7 @@ def test_damaged_geojson_is_named(tmp_path, text):
 def test_limits(tmp_path, monkeypatch, limit, name):
     export_labels(np.tri(200, dtype=int), tmp_path / name)
     monkeypatch.setattr(drawings, limit, 0)
-    monkeypatch.setattr(geojson, "_BLOCK", 256)
+    monkeypatch.setattr(geojson, "_BLOCK_BYTES", 256)
     with pytest.raises(InputError, match="limit"):
         import_labels(tmp_path / name)
 

@@ -14,32 +14,94 @@ from napari_cmdnet.images.readers.listing import LeftOut, Listing, slides_among
 from napari_cmdnet.images.readers.opening import SUFFIXES, TIFFS, ZARR, is_image_folder, stem_of
 from napari_cmdnet.labels.zarr_store import PARTIAL, is_result
 
-ANNOTATION_ENDINGS = ("_anno", "_cp_masks", "_masks", "_labels")  # Cellpose writes the second
 OUTPUT_ENDING = "_cmdnet"
-NUMPY = ".npy"
-_MOST_NAMED = 10
-# This may also be a mask of tissue, or an image's own name, so the others come first.
-_LAST_ENDING = "_mask"
+"""Follows the image's stem in the names of the label images that we write."""
+ANNOTATION_ENDINGS = ("_anno", "_cp_masks", "_masks", "_labels")  # Cellpose writes the second
+_MASK_ENDING = "_mask"
+"""This may also be a mask of tissue, or an image's own name, so `ANNOTATION_ENDINGS` come first."""
 _LABEL_FOLDERS = ("labels", "annotation", "masks")  # CRAG has the second
-# Regions, manifests, exports and what file managers leave: a shell's * names them with the images.
-_COMPANIONS = (".geojson", ".csv", NUMPY, "_rois.zip", "thumbs.db", "desktop.ini", ".ds_store")
-
-Pairs = list[tuple[Path, Path]]
+_NPY = ".npy"
+_COMPANIONS = (".geojson", ".csv", _NPY, "_rois.zip", "thumbs.db", "desktop.ini", ".ds_store")
+"""Regions, manifests, exports and file managers' litter, which a shell's * names with images."""
+_MAX_NAMES_IN_MESSAGE = 10
 
 _GLAS_NAME = re.compile(r"(train|testA|testB)_\d+", re.IGNORECASE)
-_GLAS_GRADES = ("Grade.csv", "grades.csv")
+_GLAS_GRADE_TABLES = ("Grade.csv", "grades.csv")
+
+Pairs = list[tuple[Path, Path]]
+"""Images, each with its annotation."""
+
+
+def list_images(paths: Iterable[Path]) -> Listing:
+    """List each image or slide that is named or is in a named folder, and what is left out.
+
+    Each comes once. Annotations and our own outputs are not among them. Finding none is an error.
+    """
+    paths = [path.expanduser() for path in paths]
+    folders = [path for path in paths if path.is_dir() and not is_image_folder(path)]
+    listings = [_list_folder(folder) for folder in folders if folder.suffix.lower() != PARTIAL]
+    listings.append(_list_named_files([path for path in paths if path not in folders]))
+    pictures = [path for listing in listings for path in listing.slides]
+    left_out = list(dict.fromkeys(entry for listing in listings for entry in listing.left_out))
+    by_real_path = {image.resolve(): image for image in _without_annotations(pictures)}
+    images = list(by_real_path.values())
+    if not images:
+        raise InputError(
+            f"There is no image to segment in {', '.join(map(str, paths[:3]))}. "
+            + "".join(f"{entry} " for entry in left_out[:_MAX_NAMES_IN_MESSAGE])
+            + f"Subfolders are not searched, and names that end in {', '.join(ANNOTATION_ENDINGS)} "
+            f"or {OUTPUT_ENDING} are taken for labels. The image types are {', '.join(SUFFIXES)}."
+        )
+    # An annotation of one of the images needs no mention. Any other may be a slide after all.
+    stems = {_folded_stem(image) for image in images}
+    left_out += [
+        LeftOut(path, "its name is that of an annotation")
+        for path in pictures
+        if _is_annotation(path) and _annotated_stem(path) not in stems
+    ]
+    return Listing(images, left_out)
+
+
+def find_images(paths: Iterable[Path]) -> list[Path]:
+    """Return the images of `list_images`, without what is left out."""
+    return list_images(paths).slides
+
+
+def results_in(path: Path) -> list[Path]:
+    """List our label TIFFs and Zarr results, finished or not: those in a folder, or this one."""
+    is_folder = path.is_dir() and path.suffix.lower() not in (ZARR, PARTIAL)
+    return [
+        entry
+        for entry in (_entries(path) if is_folder else [path])
+        if is_result(entry) or (entry.suffix.lower() in TIFFS and _is_output(entry))
+    ]
 
 
 def folded(name: str) -> str:
-    """The same for names that macOS or Windows take to be the same."""
+    """Normalise a file's name, so that those which macOS or Windows take to be one are equal."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def _folded_stem(path: Path) -> str:
+    return folded(stem_of(path))
+
+
 def _entries(folder: Path) -> list[Path]:
+    """List a folder in order, without its hidden files."""
     try:
         return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+
+
+def _subfolder(folder: Path, *names: str) -> Path | None:
+    """Return the subfolder that has the first of these lower-case names, in any case."""
+    entries = _entries(folder)
+    for name in names:
+        for entry in entries:
+            if entry.name.lower() == name and entry.is_dir():
+                return entry
+    return None
 
 
 def _is_output(path: Path) -> bool:
@@ -55,48 +117,41 @@ def _is_companion(path: Path) -> bool:
 
 
 def _without_annotations(paths: list[Path]) -> list[Path]:
-    masks = {(path.parent, folded(stem_of(path)) + _LAST_ENDING) for path in paths}
+    """Drop the files named as annotations, and each NAME_mask that lies beside a NAME."""
+    masks = {(path.parent, _folded_stem(path) + _MASK_ENDING) for path in paths}
     return [
         path
         for path in paths
-        if not _is_annotation(path) and (path.parent, folded(stem_of(path))) not in masks
+        if not _is_annotation(path) and (path.parent, _folded_stem(path)) not in masks
     ]
 
 
-def _slides_among(paths: Iterable[Path]) -> Listing:
-    """Images and annotations, without what this plugin wrote."""
+def _list_pictures(paths: Iterable[Path]) -> Listing:
+    """List the images and annotations among `paths`, without what this plugin wrote."""
     return slides_among(
         path for path in paths if path.suffix.lower() != PARTIAL and not _is_output(path)
     )
 
 
-def _pictures(folder: Path) -> list[Path]:
-    """Images and annotations."""
-    return _slides_among(_entries(folder)).slides
-
-
-def _child(folder: Path, name: str) -> Path | None:
-    return next((p for p in _entries(folder) if p.name.lower() == name and p.is_dir()), None)
-
-
-def _listing_of(folder: Path) -> Listing:
-    """Of a folder or, if that has no image itself, of its subfolder images/."""
-    listing, inner = _slides_among(_entries(folder)), _child(folder, "images")
-    if inner is None or _without_annotations(listing.slides):
+def _list_folder(folder: Path) -> Listing:
+    """List the pictures of a folder or, if it has no image itself, of its subfolder images/."""
+    listing = _list_pictures(_entries(folder))
+    subfolder = _subfolder(folder, "images")
+    if subfolder is None or _without_annotations(listing.slides):
         return listing
-    within = _listing_of(inner)
-    return Listing(within.slides, listing.left_out + within.left_out)
+    inner = _list_folder(subfolder)
+    return Listing(inner.slides, listing.left_out + inner.left_out)
 
 
 def _images_in(folder: Path) -> list[Path]:
-    return _without_annotations(_listing_of(folder).slides)
+    return _without_annotations(_list_folder(folder).slides)
 
 
-def _listing_of_named(paths: list[Path]) -> Listing:
-    """A file that the user has named is never passed over without a word."""
+def _list_named_files(paths: list[Path]) -> Listing:
+    """List the pictures among files that the user named, and say why any other is left out."""
     paths = [path for path in paths if not (_is_output(path) or _is_companion(path))]
     missing = [path for path in paths if not path.exists()]  # these fail when they are opened
-    listing = _slides_among(path for path in paths if path not in missing)
+    listing = _list_pictures(path for path in paths if path not in missing)
     known = {*listing.slides, *(entry.path for entry in listing.left_out)}
     unknown = [
         LeftOut(path, "it is of no image type that can be read")
@@ -107,66 +162,27 @@ def _listing_of_named(paths: list[Path]) -> Listing:
     return Listing(listing.slides + missing, listing.left_out + unknown)
 
 
-def list_images(paths: Iterable[Path]) -> Listing:
-    """Each image or slide that was named or is in a named folder, once, and what is left out."""
-    paths = [path.expanduser() for path in paths]
-    folders = [path for path in paths if path.is_dir() and not is_image_folder(path)]
-    listings = [_listing_of(folder) for folder in folders if folder.suffix.lower() != PARTIAL]
-    listings.append(_listing_of_named([path for path in paths if path not in folders]))
-    pictures = [path for listing in listings for path in listing.slides]
-    left_out = list(dict.fromkeys(entry for listing in listings for entry in listing.left_out))
-    found = {image.resolve(): image for image in _without_annotations(pictures)}
-    if not found:
-        raise InputError(
-            f"There is no image to segment in {', '.join(map(str, paths[:3]))}. "
-            + "".join(f"{entry} " for entry in left_out[:_MOST_NAMED])
-            + f"Subfolders are not searched, and names that end in {', '.join(ANNOTATION_ENDINGS)} "
-            f"or {OUTPUT_ENDING} are taken for labels. The image types are {', '.join(SUFFIXES)}."
-        )
-    # An annotation of one of the images needs no mention. Any other may be a slide after all.
-    stems = {folded(stem_of(image)) for image in found.values()}
-    left_out += [
-        LeftOut(path, "its name is that of an annotation")
-        for path in pictures
-        if _is_annotation(path) and _annotated_stem(path) not in stems
-    ]
-    return Listing(list(found.values()), left_out)
-
-
-def find_images(paths: Iterable[Path]) -> list[Path]:
-    """The images of `list_images` alone."""
-    return list_images(paths).slides
-
-
-def results_in(path: Path) -> list[Path]:
-    """Our label TIFFs and Zarr results, finished or not, in a folder; or the one that is named."""
-    is_folder = path.is_dir() and path.suffix.lower() not in (ZARR, PARTIAL)
-    return [
-        entry
-        for entry in (_entries(path) if is_folder else [path])
-        if is_result(entry) or (entry.suffix.lower() in TIFFS and _is_output(entry))
-    ]
-
-
-def labelled_pairs(folder: Path) -> list[tuple[Path, Path]]:
-    """Each image that has an annotation, with it."""
+def labelled_pairs(folder: Path) -> Pairs:
+    """Pair each image in a folder with its annotation. Finding no pair is an error."""
     annotations, others = _annotation_files(folder)
-    by_image, by_stem = defaultdict(list), defaultdict(list)
+    by_image_stem = defaultdict(list)
     for path in annotations:
-        by_image[_annotated_stem(path)].append(path)
+        by_image_stem[_annotated_stem(path)].append(path)
+    by_own_stem = defaultdict(list)
     for path in annotations + others:
-        by_stem[folded(stem_of(path))].append(path)
+        by_own_stem[_folded_stem(path)].append(path)
     pairs = []
     for image in _images_in(folder):
-        stem = folded(stem_of(image))
-        named_alike = by_stem[stem] + by_stem[stem + "_seg"]  # as Cellpose names its arrays
-        arrays = [path for path in named_alike if path.suffix.lower() == NUMPY]
-        matches = by_image[stem] or by_stem[stem + _LAST_ENDING] or arrays
+        stem = _folded_stem(image)
+        named_alike = by_own_stem[stem] + by_own_stem[stem + "_seg"]  # as Cellpose names arrays
+        arrays = [path for path in named_alike if path.suffix.lower() == _NPY]
+        matches = by_image_stem[stem] or by_own_stem[stem + _MASK_ENDING] or arrays
         if len(matches) > 1:
             raise InputError(
                 f"{image} has two annotations, {matches[0]} and {matches[1]}. Keep one."
             )
-        pairs += [(image, match) for match in matches]
+        if matches:
+            pairs.append((image, matches[0]))
     if not pairs:
         raise InputError(
             f"There is no annotated image in {folder}. Put each image NAME beside NAME_anno, "
@@ -175,47 +191,57 @@ def labelled_pairs(folder: Path) -> list[tuple[Path, Path]]:
     return pairs
 
 
-def left_out_beside(pairs: list[tuple[Path, Path]]) -> list[str]:
-    """Sentences that name the files which have no partner in the folder of these pairs."""
+def left_out_beside(pairs: Pairs) -> list[str]:
+    """Return sentences that name the files without a partner in the folder of these pairs."""
     image, annotation = pairs[0]
     folder = image.parent
     if annotation.parent.name.lower() in _LABEL_FOLDERS and annotation.parent != folder:
         folder = annotation.parent.parent
     paired = {path for pair in labelled_pairs(folder) for path in pair}
-    unpaired = {
-        ("images", "without an annotation"): _images_in(folder),
-        ("annotations", "without an image"): _annotation_files(folder)[0],
-    }
+    annotations, _ = _annotation_files(folder)
     sentences = []
-    for (kind, reason), paths in unpaired.items():
-        if names := [path.name for path in paths if path not in paired]:
-            listed = ", ".join(names[:_MOST_NAMED]) + (", …" if len(names) > _MOST_NAMED else "")
+    for kind, reason, paths in (
+        ("images", "without an annotation", _images_in(folder)),
+        ("annotations", "without an image", annotations),
+    ):
+        names = [path.name for path in paths if path not in paired]
+        if names:
+            listed = ", ".join(names[:_MAX_NAMES_IN_MESSAGE])
+            if len(names) > _MAX_NAMES_IN_MESSAGE:
+                listed += ", …"
             sentences.append(f"Left out {counted(len(names), kind)} {reason}: {listed}.")
     return sentences
 
 
 def _annotation_files(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The files that are annotations by their name or folder, and the others that may be."""
+    """Return the files that are annotations by their name or folder, and the others that may be."""
 
     def candidates(parent: Path) -> list[Path]:
-        arrays = [path for path in _entries(parent) if path.suffix.lower() == NUMPY]
-        return _pictures(parent) + arrays
+        entries = _entries(parent)
+        arrays = [path for path in entries if path.suffix.lower() == _NPY]
+        return _list_pictures(entries).slides + arrays
 
-    labels = next(filter(None, (_child(folder, name) for name in _LABEL_FOLDERS)), None)
-    beside, apart = candidates(folder), candidates(labels) if labels else []
-    others = [path for path in beside if not _is_annotation(path)]
-    return [*filter(_is_annotation, beside), *apart], others
+    beside_images = candidates(folder)
+    annotations = [path for path in beside_images if _is_annotation(path)]
+    others = [path for path in beside_images if not _is_annotation(path)]
+    label_folder = _subfolder(folder, *_LABEL_FOLDERS)
+    if label_folder:
+        annotations += candidates(label_folder)
+    return annotations, others
 
 
 def _annotated_stem(annotation: Path) -> str:
-    """The stem of the image that an annotation is for."""
-    stem = folded(stem_of(annotation))
-    return stem.removesuffix(next(filter(stem.endswith, ANNOTATION_ENDINGS), ""))
+    """Return the folded stem of the image that an annotation is for."""
+    stem = _folded_stem(annotation)
+    for ending in ANNOTATION_ENDINGS:
+        if stem.endswith(ending):
+            return stem.removesuffix(ending)
+    return stem
 
 
 def training_pairs(folder: Path) -> Pairs:
-    """What may be learned from: never the test images of GlaS or CRAG."""
-    pairs = [pair for pair in _pairs(folder, "train") if not _is_test(pair[0])]
+    """Return the pairs that may be learned from, which the test images of GlaS or CRAG are not."""
+    pairs = [pair for pair in _find_pairs(folder, "train") if not _is_test_image(pair[0])]
     if not pairs:
         raise InputError(
             f"{folder} holds only test images of GlaS or CRAG, which are never trained or "
@@ -225,41 +251,44 @@ def training_pairs(folder: Path) -> Pairs:
 
 
 def scoring_pairs(folder: Path) -> Pairs:
-    """The test images of GlaS or CRAG if there are any, otherwise all."""
-    pairs = _pairs(folder, "valid")
-    return [pair for pair in pairs if _is_test(pair[0])] or pairs
+    """Return the pairs to score on: the test images of GlaS or CRAG if there are any, or all."""
+    pairs = _find_pairs(folder, "valid")
+    return [pair for pair in pairs if _is_test_image(pair[0])] or pairs
 
 
-def _pairs(folder: Path, part: str) -> Pairs:
+def _find_pairs(folder: Path, split: str) -> Pairs:
+    """Return the pairs in a folder or, if it has none, in its subfolder named `split`."""
     if not folder.exists() and _GLAS_NAME.fullmatch(f"{folder.name}_0"):
         # GlaS comes as one folder, so "GlaS/testA" stands for the images of that name in it.
         pairs = labelled_pairs(folder.parent)
-        if named := [pair for pair in pairs if _glas_part(pair[0]) == folder.name.lower()]:
+        named = [pair for pair in pairs if _glas_split(pair[0]) == folder.name.lower()]
+        if named:
             return named
     try:
         return labelled_pairs(folder)
     except InputError:
-        if not (folder / part).is_dir():
+        if not (folder / split).is_dir():
             raise
-    return labelled_pairs(folder / part)
+    return labelled_pairs(folder / split)
 
 
-def _glas_part(image: Path) -> str | None:
+def _glas_split(image: Path) -> str | None:
+    """Return "train", "testa" or "testb" for an image that is named as in GlaS."""
     match = _GLAS_NAME.fullmatch(image.stem)
     return match[1].lower() if match else None
 
 
-def _is_test(image: Path) -> bool:
-    is_of_crag = image.absolute().parts[-3:-1] == ("valid", "Images")
-    return _glas_part(image) in ("testa", "testb") or (
-        is_of_crag and image.name.startswith("test_")
-    )
+def _is_test_image(image: Path) -> bool:
+    is_in_crag_valid = image.absolute().parts[-3:-1] == ("valid", "Images")
+    is_crag_test = is_in_crag_valid and image.name.startswith("test_")
+    return is_crag_test or _glas_split(image) in ("testa", "testb")
 
 
 def patients_in(folder: Path) -> dict[str, str]:
-    """The patient of each image's stem, if GlaS's table of grades is in the folder or above it."""
-    places = (place / name for place in (folder, folder.parent) for name in _GLAS_GRADES)
-    if (table := next(filter(Path.is_file, places), None)) is None:
+    """Map image stems to patients, if GlaS's table of grades is in the folder or its parent."""
+    candidates = (place / name for place in (folder, folder.parent) for name in _GLAS_GRADE_TABLES)
+    table = next((path for path in candidates if path.is_file()), None)
+    if table is None:
         return {}
     try:
         rows = list(csv.reader(table.read_text("utf-8-sig").splitlines()))

@@ -11,11 +11,10 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import orjson
-from numpy.typing import NDArray
 
 from napari_cmdnet.core.contours import Outlines, Polygon
 from napari_cmdnet.core.errors import CmdnetError, InputError
@@ -24,10 +23,11 @@ from napari_cmdnet.core.progress import Progress, unwatched
 from napari_cmdnet.formats.drawings import (
     Drawing,
     Drawings,
+    Ring,
     check_limits,
-    origin_of,
+    drop_empty_rings,
     outlines_from,
-    with_area,
+    qupath_origin,
 )
 from napari_cmdnet.formats.json_annotations import (
     COCO,
@@ -36,114 +36,124 @@ from napari_cmdnet.formats.json_annotations import (
     read_coco,
     read_labelme,
 )
-from napari_cmdnet.labels.label_set import LabelSet, batch_provenance, export_record
-from napari_cmdnet.labels.provenance import Provenance
+from napari_cmdnet.labels.label_set import FileRecord, LabelSet, as_file_record, export_record
 
-IGNORED, REGION = "Ignore*", "Region*"
-_COLOURS = {IGNORED: (180, 180, 180), REGION: (0, 0, 180)}  # QuPath's own
-
-LABEL = "Label"
+SUFFIXES = (".geojson", ".json")
+IGNORE_CLASS = "Ignore*"
+REGION_CLASS = "Region*"
+_QUPATH_COLOURS = {IGNORE_CLASS: (180, 180, 180), REGION_CLASS: (0, 0, 180)}
+REGIONS_KEY = "cmdnet_regions"
+"""The member that holds the format's version, in our files of regions."""
+ORIGIN_KEY = "cmdnet_origin"
+"""The member that holds the row and column where coordinates start, in our files of regions."""
+LABEL_MEASUREMENT = "Label"
 """The measurement that holds an object's number, because QuPath keeps measurements."""
 MAX_ANNOTATIONS = 5000
 """More objects are written as detections, which QuPath draws much faster but cannot reshape."""
-_FEATURES = b',"features":[\n'
-_MAX_HEADER_BYTES = 1 << 26
 
-ENDINGS = (".geojson", ".json")
-REGIONS_KEY, ORIGIN_KEY = "cmdnet_regions", "cmdnet_origin"
-"""The members that hold the format's version and the origin, in our files of regions."""
+_END_OF_HEADER = b',"features":[\n'
+_MAX_HEADER_BYTES = 1 << 26
+_BLOCK_BYTES = 1 << 20
 _WITH_AREA = ("Polygon", "MultiPolygon")
 _WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
-_BLOCK = 1 << 20
-
-
-def classification(name: str) -> dict[str, Any]:
-    """A feature's `classification`. QuPath imports nothing from a file if one has no colour."""
-    return {"name": name, "color": list(_colour_of(name))}
-
-
-@lru_cache(256)
-def _colour_of(name: str) -> tuple[int, ...]:
-    """The same for a name in every file."""
-    if name in _COLOURS:
-        return _COLOURS[name]
-    hue = zlib.crc32(name.encode(errors="replace")) % 360 / 360
-    return tuple(round(255 * share) for share in colorsys.hsv_to_rgb(hue, 0.8, 0.85))
-
-
-def class_name(stated: Any) -> str:
-    """QuPath has written a name, an object with a name, and one with a list of names."""
-    if isinstance(stated, dict):
-        stated = stated.get("name") or stated.get("names")
-    if isinstance(stated, list):
-        return ": ".join(map(str, stated))
-    return "" if stated is None else str(stated)
 
 
 def write_geojson(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
-    """One line of header, then one line for each object."""
-    record = labels.record(path, origin_of(labels.bounds))
+    """Write labels as a FeatureCollection: one line with the record, then one for each object."""
+    record = labels.record(path, qupath_origin(labels.bounds))
     header = json.dumps({"type": "FeatureCollection", **record}).encode()
     with replacing(path) as temporary, temporary.open("wb") as file:
-        file.write(header[:-1] + _FEATURES)
+        file.write(header.removesuffix(b"}") + _END_OF_HEADER)
         for number, feature in enumerate(_features(labels, progress)):
-            file.write(b",\n" * bool(number))
+            if number:
+                file.write(b",\n")
             file.write(orjson.dumps(feature, option=orjson.OPT_SERIALIZE_NUMPY))
         file.write(b"\n]}\n")
 
 
-def _features(labels: LabelSet, progress: Progress) -> Iterator[dict[str, Any]]:
-    for (z, t), plane, part in labels.planes(progress):
-        outlines = Outlines(plane, labels.grid, part)
-        kind = "annotation" if len(outlines) <= MAX_ANNOTATIONS else "detection"
-        place = {"plane": {"c": -1, "z": z, "t": t}} if z or t else {}
+def _features(labels: LabelSet, progress: Progress) -> Iterator[dict[str, object]]:
+    """Trace each object of each plane, and yield it as a Feature."""
+    for (z, t), plane, plane_progress in labels.planes(progress):
+        outlines = Outlines(plane, labels.grid, plane_progress)
+        object_type = "annotation" if len(outlines) <= MAX_ANNOTATIONS else "detection"
         for label, polygons in outlines_from(labels.bounds, outlines):
-            geometry = (
-                {"type": "Polygon", "coordinates": polygons[0], **place}
-                if len(polygons) == 1
-                else {"type": "MultiPolygon", "coordinates": polygons, **place}
-            )
-            measured = labels.measurements.get(label, {})
-            values = {name: value for name, value in measured.items() if math.isfinite(value)}
-            properties = {"objectType": kind, "measurements": {**values, LABEL: label}}
-            if category := labels.classes.get(label):
-                properties["classification"] = classification(category)
+            geometry: dict[str, object]
+            if len(polygons) == 1:
+                geometry = {"type": "Polygon", "coordinates": polygons[0]}
+            else:
+                geometry = {"type": "MultiPolygon", "coordinates": polygons}
+            if z or t:
+                geometry["plane"] = {"c": -1, "z": z, "t": t}
+            properties = _properties(labels, label, object_type)
             yield {"type": "Feature", "geometry": geometry, "properties": properties}
 
 
-def geojson_provenance(path: Path) -> Provenance | None:
+def _properties(labels: LabelSet, label: int, object_type: str) -> dict[str, object]:
+    measured = labels.measurements.get(label, {})
+    finite = {name: value for name, value in measured.items() if math.isfinite(value)}
+    properties: dict[str, object] = {
+        "objectType": object_type,
+        "measurements": {**finite, LABEL_MEASUREMENT: label},
+    }
+    category = labels.classes.get(label)
+    if category:
+        properties["classification"] = classification(category)
+    return properties
+
+
+def classification(name: str) -> dict[str, object]:
+    """Return a Feature's `classification`. QuPath imports nothing if one has no colour."""
+    return {"name": name, "color": list(_class_colour(name))}
+
+
+@lru_cache(256)
+def _class_colour(name: str) -> tuple[int, ...]:
+    """Return an RGB colour that is the same for this class in every file."""
+    if name in _QUPATH_COLOURS:
+        return _QUPATH_COLOURS[name]
+    hue = zlib.crc32(name.encode(errors="replace")) % 360 / 360
+    return tuple(round(255 * share) for share in colorsys.hsv_to_rgb(hue, 0.8, 0.85))
+
+
+def geojson_record(path: Path) -> FileRecord:
+    """Read the record in the first line of a file that `write_geojson` wrote."""
     try:
         with path.open("rb") as file:
-            header, is_ours, _ = file.readline(_MAX_HEADER_BYTES).partition(_FEATURES)
-        record = json.loads(header + b"}") if is_ours else None
+            header, is_ours, _ = file.readline(_MAX_HEADER_BYTES).partition(_END_OF_HEADER)
+        return as_file_record(json.loads(header + b"}")) if is_ours else {}
     except (OSError, ValueError, RecursionError):
-        return None
-    return batch_provenance(record, path)
+        return {}
 
 
 def read_geojson(
     path: Path, progress: Progress = unwatched, nuclei: bool = False, image_name: str = ""
 ) -> Drawings:
-    """A FeatureCollection, a Feature, a geometry, or a list of those; plain, zipped or gzipped.
+    """Read a FeatureCollection, a Feature, a geometry, or a list of those.
 
-    Of a cell that has both outlines, `nuclei` takes the nucleus. LabelMe and COCO files have the
-    same ending, and are known only once they are parsed, so they are read here too. `image_name`
-    chooses among the images of a COCO file.
+    LabelMe and COCO files have the same suffix, and are known only once they are parsed, so they
+    are read here too.
+
+    Args:
+        path: A plain, zipped or gzipped file.
+        progress: Told the share of the shapes that have been parsed.
+        nuclei: Of a cell that has both outlines, take the nucleus.
+        image_name: Chooses among the images of a COCO file.
     """
     kind = "GeoJSON"
+    drawings = Drawings(path)
     try:
-        reader = _Reader(Drawings(path), _count_shapes(path, progress), progress, nuclei)
-        with _opened(path) as file:
+        reader = _Reader(drawings, _count_shapes(path, progress), progress, nuclei)
+        with _open_json(path) as file:
             document = json.load(file, object_hook=reader.compact)
         kind = annotation_format(document) or kind
         if kind == LABELME:
             return read_labelme(document, path)
         if kind == COCO:
             return read_coco(document, path, image_name)
-        reader.found.take_record(export_record(document, path))
+        drawings.set_export_record(export_record(as_file_record(document), path))
         if isinstance(document, dict) and REGIONS_KEY in document:
             top, left = document.get(ORIGIN_KEY, (0, 0))
-            reader.found.origin = int(top), int(left)
+            drawings.origin = (int(top), int(left))
         reader.collect(document)
     except CmdnetError:
         raise
@@ -156,73 +166,98 @@ def read_geojson(
         raise InputError(f"{path} is not valid {kind}: an object has no {error}.") from None
     except (ValueError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise InputError(f"{path} is not valid {kind}: {error}.") from None
-    return reader.found
+    return drawings
 
 
-def entries_in(archive: zipfile.ZipFile, endings: tuple[str, ...]) -> list[zipfile.ZipInfo]:
-    """Without those that macOS adds."""
+def zip_entries(archive: zipfile.ZipFile, suffixes: tuple[str, ...]) -> list[zipfile.ZipInfo]:
+    """List the entries of a ZIP that have one of these suffixes, without those that macOS adds."""
     return [
         entry
         for entry in archive.infolist()
-        if entry.filename.lower().endswith(endings)
+        if entry.filename.lower().endswith(suffixes)
         and not is_stray(entry.filename.rpartition("/")[2])
     ]
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_json(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
+    """Open the JSON that a plain, gzipped or zipped file holds."""
     suffix = path.suffix.lower()
-    check_limits(path, path.stat().st_size)
+    check_limits(path, size=path.stat().st_size)
     if suffix != ".zip":
         with gzip.open(path) if suffix == ".gz" else path.open("rb") as file:
             yield file
         return
     with zipfile.ZipFile(path) as archive:
-        if len(entries := entries_in(archive, ENDINGS)) != 1:
+        entries = zip_entries(archive, SUFFIXES)
+        if len(entries) != 1:
             raise InputError(
                 f"{path} holds {len(entries)} GeoJSON files. Unzip it, and import this image's."
             )
-        check_limits(path, entries[0].file_size)
-        with archive.open(entries[0]) as file:
-            yield file
+        check_limits(path, size=entries[0].file_size)
+        with archive.open(entries[0]) as entry:
+            yield entry
 
 
 def _count_shapes(path: Path, progress: Progress) -> int:
-    """Roughly. This pass keeps nothing and is far quicker than parsing, so it checks the limits."""
-    size = shapes = vertices = in_a_row = 0
-    with _opened(path) as file:
-        while block := file.read(_BLOCK):
+    """Estimate the number of shapes, and check the limits.
+
+    This pass keeps nothing and is far quicker than parsing. It takes each "[" for a vertex.
+    """
+    size = shapes = vertices = vertices_in_shape = 0
+    with _open_json(path) as file:
+        while block := file.read(_BLOCK_BYTES):
             progress(0)
             brackets = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("[")))
-            size, vertices = size + len(block), vertices + brackets
+            size += len(block)
+            vertices += brackets
             shapes += block.count(b'"coordinates"')
-            in_a_row = 0 if b'"' in block else in_a_row + brackets
-            check_limits(path, size, shapes, vertices, in_a_row)
+            # A block without a quotation mark lies inside the coordinates of one shape.
+            vertices_in_shape = 0 if b'"' in block else vertices_in_shape + brackets
+            check_limits(
+                path,
+                size=size,
+                shapes=shapes,
+                vertices=vertices,
+                vertices_in_shape=vertices_in_shape,
+            )
     return shapes
 
 
 class _Reader:
-    def __init__(self, found: Drawings, count: int, progress: Progress, nuclei: bool) -> None:
-        self.found, self._count, self._progress, self._nuclei = found, count, progress, nuclei
+    """Turns the members of a GeoJSON document into `drawings`.
+
+    Nothing is validated first: a malformed member raises, and `read_geojson` words the error.
+    """
+
+    def __init__(self, drawings: Drawings, count: int, progress: Progress, nuclei: bool) -> None:
+        self._drawings = drawings
+        self._count = count
+        self._progress = progress
+        self._nuclei = nuclei
         self._done = 0
 
-    def compact(self, member: dict[str, Any]) -> Any:
-        """As each is parsed: lists of numbers and measurements take ten times the memory."""
+    def compact(self, member: dict[str, Any]) -> object:
+        """Turn coordinates into arrays and Features into drawings, as each object is parsed.
+
+        Kept as lists of numbers, with their measurements, they would take ten times the memory.
+        """
         kind = member.get("type")
         if kind in _WITH_AREA and "coordinates" in member:
             if self._done % 256 == 0:
                 self._progress(self._done / max(self._count, self._done + 1))
             self._done += 1
-            parts = member["coordinates"] or []
-            parts = [parts] if kind == "Polygon" else parts
-            member["coordinates"] = with_area([*map(_ring, rings)] for rings in parts)
+            coordinates = member["coordinates"] or []
+            polygons = [coordinates] if kind == "Polygon" else coordinates
+            member["coordinates"] = drop_empty_rings([*map(_ring, rings)] for rings in polygons)
         elif kind == "Feature" and "geometry" in member:
             return self._feature(member)
         return member
 
-    def collect(self, member: Any) -> None:
+    def collect(self, member: object) -> None:
+        """Add every shape in a member of the compacted document, however deeply it is nested."""
         if isinstance(member, Drawing):
-            self.found.add(member)
+            self._drawings.add(member)
         elif isinstance(member, list):
             for part in member:
                 self.collect(part)
@@ -230,19 +265,22 @@ class _Reader:
             raise ValueError(f"{member!r:.40} is not a feature or a geometry")
         elif "features" in member:
             self.collect(member["features"] or [])
-        elif not {"geometry", "type"} & set(member):
+        elif "geometry" not in member and "type" not in member:
             raise ValueError("it holds no features, and is neither LabelMe's nor COCO's JSON")
         elif "geometry" in member or member["type"] == "Feature":
             self.collect(self._feature(member))
         else:
-            self.found.add(_drawing(member, {}, ""))
+            self._drawings.add(_drawing(member, properties={}, kind=""))
 
-    def _feature(self, member: dict[str, Any]) -> Drawing | list[Any]:
-        """With its children after it, if it has any."""
-        properties, geometry = member.get("properties") or {}, member.get("geometry")
-        if nucleus := member.get("nucleusGeometry"):
-            self.found.with_nucleus += 1
-            geometry = nucleus if self._nuclei else geometry
+    def _feature(self, member: dict[str, Any]) -> Drawing | list[object]:
+        """Convert a Feature: to a drawing or, if it has children, to a list of it and them."""
+        properties = member.get("properties") or {}
+        geometry = member.get("geometry")
+        nucleus = member.get("nucleusGeometry")
+        if nucleus:
+            self._drawings.with_nucleus += 1
+            if self._nuclei:
+                geometry = nucleus
         kind = properties.get("objectType") or properties.get("object_type") or ""
         if not kind and str(member.get("id")).startswith("Path"):  # before QuPath 0.3
             kind = member["id"]
@@ -251,7 +289,8 @@ class _Reader:
         return [drawing, children] if children else drawing
 
 
-def _ring(vertices: Any) -> NDArray[np.float64]:
+def _ring(vertices: list[list[float]]) -> Ring:
+    """Convert a list of points to an array, dropping any coordinates after x and y."""
     flat = np.fromiter(chain.from_iterable(vertices), np.float64)
     if len(flat) != 2 * len(vertices):
         if min(map(len, vertices)) < 2:
@@ -261,32 +300,44 @@ def _ring(vertices: Any) -> NDArray[np.float64]:
     return flat
 
 
-def _drawing(geometry: Any, properties: dict[str, Any], kind: str) -> Drawing:
-    plane, name = (geometry or {}).get("plane"), properties.get("name")
+def _drawing(geometry: dict[str, Any] | None, properties: dict[str, object], kind: str) -> Drawing:
+    plane = geometry.get("plane") if geometry else None
+    name = properties.get("name")
     return Drawing(
-        _polygons(geometry),
-        "" if name is None else str(name),
-        class_name(properties.get("classification")),
-        kind,
-        _label(properties.get("measurements")),
-        (int(plane.get("z", 0)), int(plane.get("t", 0))) if plane else None,
+        polygons=_polygons(geometry),
+        name="" if name is None else str(name),
+        category=_class_name(properties.get("classification")),
+        kind=kind,
+        label=_exported_label(properties.get("measurements")),
+        plane=(int(plane.get("z", 0)), int(plane.get("t", 0))) if plane else None,
     )
 
 
-def _polygons(geometry: Any) -> list[Polygon]:
+def _polygons(geometry: dict[str, Any] | None) -> list[Polygon]:
+    """Return the polygons of a geometry whose coordinates `_Reader.compact` has converted."""
     if not geometry or geometry["type"] in _WITHOUT_AREA:
         return []
     if geometry["type"] == "GeometryCollection":
         return [polygon for part in geometry["geometries"] for polygon in _polygons(part)]
     if geometry["type"] not in _WITH_AREA:
         raise ValueError(f"{geometry['type']!r:.40} is not a kind of geometry")
-    polygons: list[Polygon] = geometry["coordinates"]
-    return polygons
+    return geometry["coordinates"]
 
 
-def _label(measurements: Any) -> int | None:
+def _class_name(stated: object) -> str:
+    """Read a classification, which QuPath has written as a name, or an object with one or more."""
+    if isinstance(stated, dict):
+        stated = stated.get("name") or stated.get("names")
+    if isinstance(stated, list):
+        return ": ".join(map(str, stated))
+    return "" if stated is None else str(stated)
+
+
+def _exported_label(measurements: object) -> int | None:
+    """Return the label that we stored among an object's measurements, if it is still one."""
     if isinstance(measurements, list):  # before QuPath 0.4
         measurements = {entry.get("name"): entry.get("value") for entry in measurements}
-    value = measurements.get(LABEL) if isinstance(measurements, dict) else None
-    is_label = isinstance(value, int | float) and 0 < value < 1 << 32 and value == int(value)
-    return int(value) if value and is_label else None
+    value = measurements.get(LABEL_MEASUREMENT) if isinstance(measurements, dict) else None
+    if isinstance(value, int | float) and 0 < value < 1 << 32 and value == int(value):
+        return int(value)
+    return None

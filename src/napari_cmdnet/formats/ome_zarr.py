@@ -1,4 +1,4 @@
-"""Labels alone, as a label image in an OME-Zarr or SpatialData store."""
+"""Write labels as an OME-Zarr label image, and find those in an OME-Zarr or SpatialData store."""
 
 import json
 import shutil
@@ -7,37 +7,33 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import JsonValue
 
-from napari_cmdnet.core import arrays
-from napari_cmdnet.core.arrays import CHUNK, ChunkedArray, copy_labels
+from napari_cmdnet.core.arrays import CHUNK, ChunkedArray, copy_labels, level_shapes
 from napari_cmdnet.core.errors import InputError, StorageError
 from napari_cmdnet.core.files import temporary_beside, writing
+from napari_cmdnet.core.geometry import Shape
 from napari_cmdnet.core.progress import Progress, unwatched
 from napari_cmdnet.images.readers.opening import is_zarr
-from napari_cmdnet.labels.label_set import EXPORT_KEY, LabelSet
+from napari_cmdnet.labels.label_set import EXPORT_KEY, FileRecord, LabelSet, as_file_record
 from napari_cmdnet.labels.zarr_chunks import ZarrChunks
 
-METADATA_FILES = ("zarr.json", ".zattrs", ".zarray")
-_IDENTITY = [("scale", [1, 1]), ("translation", [0, 0]), ("identity", [])]
+_GROUP_METADATA_FILES = ("zarr.json", ".zattrs")
+METADATA_FILES = (*_GROUP_METADATA_FILES, ".zarray")
+_IDENTITY_TRANSFORMS = [("scale", [1, 1]), ("translation", [0, 0]), ("identity", [])]
 
 
 def write_label_zarr(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
-    import zarr
-
-    from napari_cmdnet.labels.ome import create_image
-
+    """Write one plane of labels as a pyramid. Only an earlier export at `path` is replaced."""
     if labels.stack_shape:
         raise InputError("An OME-Zarr export holds one plane. Export a stack as TIFF.")
-    if path.exists() and zarr_record(path) is None:
+    if path.exists() and not zarr_record(path):
         raise StorageError(f"{path} exists and is not an export of labels. Choose another name.")
-    temporary, outdated = temporary_beside(path), temporary_beside(path)
+    temporary = temporary_beside(path)
+    outdated = temporary_beside(path)
     try:
         with writing(path):
-            grid, size = labels.grid, labels.pixel_size
-            create_image(temporary, "labels", grid, size, 1, "uint32", {"image-label": {}})
-            zarr.open_group(temporary).attrs[EXPORT_KEY] = labels.record(path)
-            shapes = enumerate(arrays.level_shapes(grid.shape))
-            copy_labels(labels.labels, [_level(temporary, *level) for level in shapes], progress)
+            _write_store(temporary, labels, labels.record(path), progress)
             if path.exists():
                 path.rename(outdated)
             temporary.rename(path)
@@ -48,69 +44,93 @@ def write_label_zarr(path: Path, labels: LabelSet, progress: Progress = unwatche
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _level(path: Path, level: int, shape: tuple[int, int]) -> ChunkedArray:
-    return ChunkedArray(shape, np.uint32, CHUNK, ZarrChunks(lambda: path / f"{level}/c", np.uint32))
+def _write_store(folder: Path, labels: LabelSet, record: FileRecord, progress: Progress) -> None:
+    import zarr
+
+    from napari_cmdnet.labels.ome import create_image
+
+    grid = labels.grid
+    create_image(folder, "labels", grid, labels.pixel_size, "uint32", metadata={"image-label": {}})
+    zarr.open_group(folder).attrs[EXPORT_KEY] = record
+    pyramid = [
+        _open_level(folder / str(level), shape)
+        for level, shape in enumerate(level_shapes(grid.shape))
+    ]
+    copy_labels(labels.labels, pyramid, progress)
 
 
-def zarr_record(path: Path) -> Any:
+def _open_level(folder: Path, shape: Shape) -> ChunkedArray:
+    chunks = ZarrChunks(lambda: folder / "c", np.uint32)
+    return ChunkedArray(shape, np.uint32, CHUNK, chunks)
+
+
+def zarr_record(path: Path) -> FileRecord:
+    """Read the record in the attributes of an exported label image."""
     try:
-        return json.loads((path / "zarr.json").read_bytes())["attributes"][EXPORT_KEY]
+        metadata = json.loads((path / "zarr.json").read_bytes())
+        return as_file_record(metadata["attributes"][EXPORT_KEY])
     except (OSError, ValueError, KeyError, TypeError):
-        return None
+        return {}
 
 
 def is_label_group(path: Path) -> bool:
+    """Tell whether a folder is an OME-Zarr label image, from any program."""
     metadata = _ome_metadata(path)
-    is_listed = path.parent.name == "labels" and "multiscales" in metadata
-    return "image-label" in metadata or is_listed
+    is_in_labels_group = path.parent.name == "labels" and "multiscales" in metadata
+    return "image-label" in metadata or is_in_labels_group
 
 
-def label_group(path: Path) -> Path:
-    """The labels that `path` stands for: itself, or the only ones that it holds."""
+def find_label_group(path: Path) -> Path:
+    """Return the only label image in the store at `path`, or else `path` itself."""
     if not is_label_group(path):
         folder = path if path.name == "labels" else path / "labels"
         groups = sorted(filter(is_label_group, folder.glob("[!.]*")))
         if len(groups) > 1:
             names = ", ".join(group.name for group in groups)
             raise InputError(f"{path.name} holds several labels. Choose one in {folder}: {names}.")
-        path = groups[0] if groups else path
+        if groups:
+            path = groups[0]
     _refuse_displaced(path)
     return path
 
 
 def _refuse_displaced(group: Path) -> None:
-    """SpatialData may move or turn labels, so that their pixels are not those of any image."""
+    """Raise if SpatialData moves or turns labels, so that their pixels are not any image's."""
     images = [image for image in (group.parent.parent / "images").glob("[!.]*") if is_zarr(image)]
     if group.parent.name != "labels" or not images:
         return
-    if _placement(group) not in map(_placement, images):
+    if _spatial_transforms(group) not in map(_spatial_transforms, images):
         raise InputError(
             f"The store moves, turns or scales {group.name} against its images. Rasterize the "
             "labels onto the image's pixels in SpatialData, and import those."
         )
 
 
-def _placement(group: Path) -> list[tuple[str, list[Any]]]:
-    """What the group's transformations do to rows and columns."""
+def _spatial_transforms(group: Path) -> list[tuple[str, list[JsonValue]]]:
+    """Return the type and values of each transformation that moves a group's rows or columns."""
     multiscale = (_ome_metadata(group).get("multiscales") or [{}])[0]
-    steps = list(multiscale.get("coordinateTransformations", ()))
-    placement = []
-    while steps:
-        step = steps.pop(0)
-        kind = step.get("type")
+    pending = list(multiscale.get("coordinateTransformations", ()))
+    transforms = []
+    while pending:
+        transform = pending.pop(0)
+        kind = transform.get("type")
         if kind == "sequence":
-            steps = [*step.get("transformations", ()), *steps]
+            pending = [*transform.get("transformations", ()), *pending]
             continue
-        values = list(step.get(kind, ()))[-2:]
-        values = [row[-3:] for row in values] if kind == "affine" else values
-        if (kind, values) not in _IDENTITY:
-            placement.append((kind, values))
-    return placement
+        values = list(transform.get(kind, ()))[-2:]
+        if kind == "affine":
+            values = [row[-3:] for row in values]
+        if (kind, values) not in _IDENTITY_TRANSFORMS:
+            transforms.append((kind, values))
+    return transforms
 
 
 def _ome_metadata(group: Path) -> dict[str, Any]:
-    """Read without zarr, which is slow to import, since napari asks this of every file."""
-    for name in METADATA_FILES[:2]:
+    """Read a group's OME metadata, of any version.
+
+    napari asks this of every file, so it does without zarr, which is slow to import.
+    """
+    for name in _GROUP_METADATA_FILES:
         with suppress(OSError, ValueError, AttributeError, TypeError):
             stored = json.loads((group / name).read_bytes())
             attributes = stored.get("attributes", stored)

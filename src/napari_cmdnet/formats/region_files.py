@@ -4,63 +4,53 @@ import glob
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.files import refuse_newer, replacing
 from napari_cmdnet.core.geometry import Box, Shape
-from napari_cmdnet.formats.drawings import Drawing, origin_of
+from napari_cmdnet.formats.drawings import Drawing, qupath_origin
 from napari_cmdnet.formats.geojson import (
-    IGNORED,
+    IGNORE_CLASS,
     ORIGIN_KEY,
-    REGION,
+    REGION_CLASS,
     REGIONS_KEY,
     classification,
     read_geojson,
 )
 from napari_cmdnet.images.readers.opening import SCENE_ENDING, stem_of
+from napari_cmdnet.labels.label_set import EXPORT_KEY
 from napari_cmdnet.labels.provenance import NamedRegion
+
+if TYPE_CHECKING:
+    import shapely
 
 FORMAT_VERSION = 2
 """2 added the origin. Regions in format 1 start at the image's corner, whatever its bounds."""
-_OURS, _SPELLINGS = "_regions", (".geojson", ".GeoJSON", ".geoJSON", ".GEOJSON")
-ENDING = _OURS + _SPELLINGS[0]
+_STEM_ENDING = "_regions"
+ENDING = f"{_STEM_ENDING}.geojson"
+"""What follows the image's stem in the name of the regions that we save."""
 MAX_REGIONS = 1000
+_SUFFIX_SPELLINGS = (".geojson", ".GeoJSON", ".geoJSON", ".GEOJSON")
 _OBJECT_CLASSES = {"gland", "glands", "nucleus", "nuclei", "cell", "cells"}
+
 Regions = tuple[NamedRegion, ...]
 
 
 def path_beside(image: Path, scene: int | None = None) -> Path:
-    """Where regions that are saved for this image go."""
+    """Return the file beside an image in which its regions are saved."""
     return image.with_name(stem_of(image) + _scene_ending(scene) + ENDING)
 
 
-def _scene_ending(scene: int | None) -> str:
-    return "" if scene is None else SCENE_ENDING.format(scene)
-
-
 def path_in_project(project: Path, identity: str) -> Path:
+    """Return the file in which a project keeps the regions of the image with this identity."""
     return project / "regions" / f"{identity}.geojson"
 
 
-def _files_beside(image: Path | None, scene: int | None = None) -> list[Path]:
-    """The files that may hold the regions of an image or of one of its scenes, best first."""
-    if image is None:
-        return []
-    names = dict.fromkeys((stem_of(image), image.stem, image.name))
-    stems = [name + _scene_ending(scene) for name in names]
-    places = (
-        image.with_name(stem + ending)
-        for stem in (stems[0] + _OURS, *stems)
-        for ending in _SPELLINGS
-    )
-    return list(filter(Path.is_file, places))
-
-
 def may_have_regions(image: Path | None, project: Path) -> bool:
-    """Without reading the image or any file."""
+    """Tell from names alone, without reading any file, whether an image may have regions."""
     if _files_beside(image) or path_in_project(project, "any").parent.exists():
         return True
     if image is None:
@@ -75,45 +65,53 @@ def regions_of(
     bounds: Box | None = None,
     scene: int | None = None,
 ) -> tuple[Regions, Path | None]:
-    """An image's regions and their file. Of one beside it and one in a project, the newer."""
+    """Find and read an image's regions. Of a file beside it and one in a project, take the newer.
+
+    Args:
+        image: The image's file, if it has one.
+        shape: Of the image.
+        in_project: What `path_in_project` gives for it.
+        bounds: As in `Image.bounds`.
+        scene: Counted from 1, if the image's file has several.
+
+    Returns:
+        The regions, and the file that they came from if there is one.
+    """
     found: list[tuple[Regions, Path]] = []
     own = _files_beside(image, scene)
     of_all_scenes = _files_beside(image) if scene else []
     for path in own + of_all_scenes:
         if path not in own and bounds is None:
             _refuse_without_scene(path, path_beside(image or path, scene))
-        elif (regions := read_regions(path, shape, bounds)) or path.stem.endswith(_OURS):
+            continue
+        regions = read_regions(path, shape, bounds)
+        if regions or path.stem.endswith(_STEM_ENDING):  # one that we saved counts even if empty
             found.append((regions, path))
             break
     if in_project and in_project.is_file():
         found.append((read_regions(in_project, shape, bounds), in_project))
-    return max(found, key=lambda pair: pair[1].stat().st_mtime_ns) if found else ((), None)
-
-
-def _refuse_without_scene(path: Path, proper: Path) -> None:
-    """Scenes that do not share bounds each have their own coordinates."""
-    if _region_shapes(path, None):
-        raise InputError(
-            f"The image has several scenes, and {path.name} does not say on which its regions "
-            f"lie. Name it after its scene, as in {proper.name}."
-        )
+    if not found:
+        return (), None
+    return max(found, key=lambda pair: pair[1].stat().st_mtime_ns)
 
 
 def read_regions(path: Path, shape: Shape, bounds: Box | None = None) -> Regions:
-    """The regions in a file, in pixels of an image that has this shape and these bounds."""
+    """Read the regions in a file, in pixels of an image that has this shape and these bounds."""
     regions = tuple(
         NamedRegion(
             name=drawing.name or drawing.category or f"Region {number}",
+            # From (x, y) at pixel corners to (row, column) at pixel centres.
             vertices=(np.array(piece.exterior.coords)[:-1, ::-1] - 0.5).tolist(),
-            ignore=_is_ignored(drawing.category) or _is_ignored(drawing.name),
+            ignore=_means_ignore(drawing.category) or _means_ignore(drawing.name),
         )
         for number, drawing in enumerate(_region_shapes(path, bounds), 1)
-        for piece in _without_holes(drawing.geometry)
+        for piece in _split_at_holes(drawing.geometry)
     )
-    on_image = tuple(region for region in regions if _reaches(region, Box.of(shape)))
-    if bounds and any(_reaches(r, bounds) for r in regions if r not in on_image):
+    on_image = tuple(region for region in regions if _overlaps(region, Box.of(shape)))
+    if bounds and any(_overlaps(region, bounds) for region in regions if region not in on_image):
         # QuPath shows several scenes of this slide as one image, and these are on another.
-        if any(not r.ignore for r in regions) and all(r.ignore for r in on_image):
+        includes_any = any(not region.ignore for region in regions)
+        if includes_any and all(region.ignore for region in on_image):
             raise InputError(f"All the regions to include in {path} lie on other scenes.")
         return on_image
     if regions and not on_image:
@@ -124,14 +122,70 @@ def read_regions(path: Path, shape: Shape, bounds: Box | None = None) -> Regions
     return regions
 
 
-def _reaches(region: NamedRegion, box: Box) -> bool:
-    low, high = np.min(region.vertices, 0), np.max(region.vertices, 0)
+def write_regions(path: Path, regions: Iterable[NamedRegion], bounds: Box | None = None) -> None:
+    """Write regions for QuPath, which counts from the corner of the image's `bounds`."""
+    origin = qupath_origin(bounds)
+    document = {
+        REGIONS_KEY: FORMAT_VERSION,  # first, where `_is_label_export` looks for it
+        ORIGIN_KEY: origin,
+        "type": "FeatureCollection",
+        "features": [_feature(region, origin) for region in regions],
+    }
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(document))
+
+
+def _feature(region: NamedRegion, origin: tuple[int, int]) -> dict[str, object]:
+    vertices = np.array([*region.vertices, region.vertices[0]]) - origin
+    ring = vertices[:, ::-1] + 0.5
+    return {
+        "type": "Feature",
+        "geometry": {"type": "Polygon", "coordinates": [ring.tolist()]},
+        "properties": {
+            "objectType": "annotation",
+            "name": region.name,
+            "classification": classification(IGNORE_CLASS if region.ignore else REGION_CLASS),
+        },
+    }
+
+
+def _scene_ending(scene: int | None) -> str:
+    return "" if scene is None else SCENE_ENDING.format(scene)
+
+
+def _files_beside(image: Path | None, scene: int | None = None) -> list[Path]:
+    """List the files that may hold the regions of an image or of one of its scenes, best first."""
+    if image is None:
+        return []
+    names = dict.fromkeys((stem_of(image), image.stem, image.name))
+    stems = [name + _scene_ending(scene) for name in names]
+    candidates = (
+        image.with_name(stem + suffix)
+        for stem in (stems[0] + _STEM_ENDING, *stems)
+        for suffix in _SUFFIX_SPELLINGS
+    )
+    return [path for path in candidates if path.is_file()]
+
+
+def _refuse_without_scene(path: Path, proper: Path) -> None:
+    """Refuse regions that name no scene, where each scene has coordinates of its own."""
+    if _region_shapes(path, None):
+        raise InputError(
+            f"The image has several scenes, and {path.name} does not say on which its regions "
+            f"lie. Name it after its scene, as in {proper.name}."
+        )
+
+
+def _overlaps(region: NamedRegion, box: Box) -> bool:
+    """Tell whether a region's bounding box overlaps `box`."""
+    low = np.min(region.vertices, 0)
+    high = np.max(region.vertices, 0)
     return bool((low < (box.bottom, box.right)).all() and (high > (box.top, box.left)).all())
 
 
 def _region_shapes(path: Path, bounds: Box | None) -> list[Drawing]:
-    """The annotations that have an area. Outlines of objects, ours above all, are not regions."""
-    if _is_export(path):
+    """Read the annotations that have an area. Outlines of objects, ours above all, are left out."""
+    if _is_label_export(path):
         return []
     drawings = read_geojson(path)
     if drawings.export:
@@ -146,40 +200,24 @@ def _region_shapes(path: Path, bounds: Box | None) -> list[Drawing]:
     return shapes
 
 
-def write_regions(path: Path, regions: Iterable[NamedRegion], bounds: Box | None = None) -> None:
-    """As QuPath reads them, which counts from the corner of the image's `bounds`."""
-    origin = origin_of(bounds)
+def _is_label_export(path: Path) -> bool:
+    """Tell whether a file is our export of labels, and refuse regions in a newer format.
 
-    def feature(region: NamedRegion) -> dict[str, Any]:
-        vertices = np.array([*region.vertices, region.vertices[0]]) - origin
-        ring = vertices[:, ::-1] + 0.5
-        category = classification(IGNORED if region.ignore else REGION)
-        properties = {"name": region.name, "classification": category}
-        return {
-            "type": "Feature",
-            "geometry": {"type": "Polygon", "coordinates": [ring.tolist()]},
-            "properties": {"objectType": "annotation", **properties},
-        }
-
-    document = {REGIONS_KEY: FORMAT_VERSION, ORIGIN_KEY: origin, "type": "FeatureCollection"}
-    with replacing(path) as temporary:
-        temporary.write_text(json.dumps({**document, "features": list(map(feature, regions))}))
-
-
-def _is_export(path: Path) -> bool:
-    """From the first bytes, because a slide's outlines take long to parse."""
+    Only the first bytes are read, because a slide's outlines take long to parse.
+    """
     try:
         with path.open("rb") as file:
             head = file.read(64)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     version = head.partition(f'"{REGIONS_KEY}": '.encode())[2].partition(b",")[0]
-    refuse_newer(version.isdigit() and int(version), FORMAT_VERSION, path)
-    return b'"cmdnet_export"' in head
+    if version.isdigit():
+        refuse_newer(int(version), FORMAT_VERSION, path)
+    return f'"{EXPORT_KEY}"'.encode() in head
 
 
 def _is_object(drawing: Drawing) -> bool:
-    """A detection, an object of ours that has been through QuPath, or one classed as a gland."""
+    """Tell whether a shape is a detection, ours after a trip through QuPath, or classed as one."""
     is_annotation = drawing.kind in ("", "annotation", "PathAnnotationObject")
     return (
         not is_annotation
@@ -188,13 +226,17 @@ def _is_object(drawing: Drawing) -> bool:
     )
 
 
-def _is_ignored(text: str) -> bool:
-    """QuPath marks the classes that it ignores with a star, as it does its plain "Region*"."""
+def _means_ignore(text: str) -> bool:
+    """Tell whether a name or class marks a region to ignore.
+
+    QuPath marks the classes that it ignores with a star, as it does its plain "Region*".
+    """
     word = text.strip().casefold()
     return word.startswith(("ignore", "exclude")) or (word.endswith("*") and word != "region*")
 
 
-def _without_holes(geometry: Any) -> Iterator[Any]:
+def _split_at_holes(geometry: "shapely.Geometry") -> Iterator["shapely.Polygon"]:
+    """Cut a geometry across its holes, until no piece has one."""
     import shapely
 
     for part in shapely.get_parts(geometry):
@@ -204,7 +246,7 @@ def _without_holes(geometry: Any) -> Iterator[Any]:
             yield part
             continue
         left, top, right, bottom = part.buffer(1, quad_segs=1).bounds
-        _, low, _, high = part.interiors[len(part.interiors) // 2].bounds
-        for edges in ((top, (low + high) / 2), ((low + high) / 2, bottom)):
-            half = part.intersection(shapely.box(left, edges[0], right, edges[1]))
-            yield from _without_holes(half)
+        _, hole_top, _, hole_bottom = part.interiors[len(part.interiors) // 2].bounds
+        cut = (hole_top + hole_bottom) / 2
+        for half in (shapely.box(left, top, right, cut), shapely.box(left, cut, right, bottom)):
+            yield from _split_at_holes(part.intersection(half))

@@ -1,4 +1,4 @@
-"""A spreadsheet that gives each image more columns, such as patient and group, and a pixel size."""
+"""Read a manifest: a CSV that gives each image a pixel size, and columns such as its patient."""
 
 import csv
 import io
@@ -7,7 +7,6 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,40 +15,68 @@ from napari_cmdnet.images.pixel_size import PixelSize, given
 from napari_cmdnet.images.readers.opening import stem_of
 
 MAX_BYTES = 50 << 20
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+_DELIMITERS = ";\t,|"
+_MAX_TITLE_LINES = 50
+_MAX_HEADER_LENGTH = 65536
+_MAX_NAMES_IN_MESSAGE = 5
 _FILE_HEADINGS = (
     *("file", "filename", "filepath", "path", "image", "imagename", "imagefile"),
     *("slide", "slidename", "name"),
 )
-_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
-_MICRONS = {"μm": 1, "um": 1, "micron": 1, "nm": 1e-3, "mm": 1e3}
-_UNIT = f"({'|'.join(_MICRONS)})s?"
+"""Best first, as `_plain_heading` gives them."""
+
+_MICRONS_PER_UNIT = {"μm": 1, "um": 1, "micron": 1, "nm": 1e-3, "mm": 1e3}
+_UNIT = f"({'|'.join(_MICRONS_PER_UNIT)})s?"
 _SIZE_HEADING = re.compile(
     rf"pixelsize(?!source).*|mpp[xy]?|{_UNIT}(per)?(pixel|px)|pixel(width|height)(in)?{_UNIT}"
 )
-_ONE_SIDE = re.compile(r"(?:pixelsize|mpp|pixel)(x|y|width|height)")
-_UNIT_AS_WORD = re.compile(rf"(?<![a-z]){_UNIT}(?![a-z])")
-_SIZE_UNIT = re.compile(rf"\s*{_UNIT}(\s*(/|per)\s*(px|pixel))?$")
+_AXIS_IN_HEADING = re.compile(r"(?:pixelsize|mpp|pixel)(x|y|width|height)")
+_UNIT_IN_HEADING = re.compile(rf"(?<![a-z]){_UNIT}(?![a-z])")
+_UNIT_IN_CELL = re.compile(rf"\s*{_UNIT}(\s*(/|per)\s*(px|pixel))?$")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
 _NOT_STATED = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 
 
 @dataclass(frozen=True)
 class Row:
+    """What a manifest says about one image."""
+
     file: str
+    """The image's name or path, as it was typed."""
     columns: dict[str, str]
+    """The cells other than the file and the pixel size, by column name."""
     pixel_size: PixelSize | None
     line: int = field(compare=False)
+    """In the manifest, counted from 1."""
+
+
+class _Fit(NamedTuple):
+    """How well a row's path fits an image's. The greater is the better."""
+
+    has_all_folders: bool
+    """Whether the image is in all the folders that the row names."""
+    shared_folders: int
+    has_extension: bool
+
+
+class _Match(NamedTuple):
+    fit: _Fit
+    row: Row
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The rows of a manifest, which can be matched to images."""
+
     path: Path
     columns: tuple[str, ...]
+    """The names of the columns other than the file and the pixel size."""
     rows: dict[str, Row]
-    """By `_key` of the file."""
+    """By `_path_key` of the file."""
 
     def rows_for(self, images: Sequence[Path]) -> list[Row | None]:
-        """For each image, the row that says most of its path, with or without its extension.
+        """Find each image's row: the one that says most of its path, with or without extension.
 
         A row with other folders, as from another computer, goes only to the image it fits best.
         """
@@ -57,168 +84,237 @@ class Manifest:
         for key, row in self.rows.items():
             *folders, name = key.split("/")
             by_name[name].append((folders, row))
-        matches = [_best_match(image, by_name) for image in images]
-        claims = defaultdict(list)
-        for fit, row in filter(None, dict(zip(images, matches, strict=True)).values()):
-            claims[row.line].append(fit)
+        matches = {image: _best_match(image, by_name) for image in images}
+        fits_by_line = defaultdict(list)
+        for match in matches.values():
+            if match:
+                fits_by_line[match.row.line].append(match.fit)
 
-        def is_its_own(fit: _Fit, row: Row) -> bool:
-            return fit.is_whole or sum(other >= fit for other in claims[row.line]) == 1
+        def row_for(image: Path) -> Row | None:
+            match = matches[image]
+            if match is None:
+                return None
+            if match.fit.has_all_folders:
+                return match.row
+            as_good = sum(fit >= match.fit for fit in fits_by_line[match.row.line])
+            return match.row if as_good == 1 else None
 
-        return [match[1] if match and is_its_own(*match) else None for match in matches]
+        return [row_for(image) for image in images]
 
     def mismatches(self, images: Sequence[Path], is_whole_cohort: bool = True) -> list[str]:
-        """A sentence for the images without a row, and for rows without exactly one image."""
-        found = dict(zip(images, self.rows_for(images), strict=True))
-        uses = Counter(row.line for row in found.values() if row)
-        lists = {
-            "has no row for": [image.name for image, row in found.items() if not row],
-            "has rows that match no image:": [
-                row.file for row in self.rows.values() if is_whole_cohort and not uses[row.line]
-            ],
-            "has rows that match several images:": [
-                row.file for row in self.rows.values() if uses[row.line] > 1
-            ],
+        """Return sentences on the images without a row, and the rows without exactly one image.
+
+        Rows without an image are reported only if `images` is the whole cohort.
+        """
+        row_by_image = dict(zip(images, self.rows_for(images), strict=True))
+        uses = Counter(row.line for row in row_by_image.values() if row)
+        without_row = [image.name for image, row in row_by_image.items() if not row]
+        unused = [row.file for row in self.rows.values() if not uses[row.line]]
+        shared = [row.file for row in self.rows.values() if uses[row.line] > 1]
+        faults = {
+            "has no row for": without_row,
+            "has rows that match no image:": unused if is_whole_cohort else [],
+            "has rows that match several images:": shared,
         }
         return [
-            f"{self.path.name} {fault} {_few(names)}." for fault, names in lists.items() if names
+            f"{self.path.name} {fault} {_list_briefly(names)}."
+            for fault, names in faults.items()
+            if names
         ]
 
 
-class _Fit(NamedTuple):
-    is_whole: bool
-    """Whether the image is in all the folders that the row names."""
-    folders: int
-    has_extension: bool
+def _best_match(image: Path, by_name: Mapping[str, list[tuple[list[str], Row]]]) -> _Match | None:
+    """Return the row that fits an image best, or None if none fits or two fit equally well.
 
-
-def _best_match(
-    image: Path, by_name: Mapping[str, list[tuple[list[str], Row]]]
-) -> tuple[_Fit, Row] | None:
-    own, fits = _key(str(image.parent)).split("/")[::-1], []
+    `by_name` gives, for each file name, the rows that have it, each after its folders.
+    """
+    image_folders = _path_key(str(image.parent)).split("/")
+    matches = []
     for name in {image.name, stem_of(image)}:
-        for folders, row in by_name.get(_key(name), ()):
-            shared = len(list(takewhile(bool, map(str.__eq__, reversed(folders), own))))
-            fits.append((_Fit(shared == len(folders), shared, name == image.name), row))
-    fits.sort(key=lambda match: match[0], reverse=True)
-    return fits[0] if fits and not (fits[1:] and fits[1][0] == fits[0][0]) else None
+        for folders, row in by_name.get(_path_key(name), ()):
+            shared = _common_suffix_length(folders, image_folders)
+            fit = _Fit(
+                has_all_folders=shared == len(folders),
+                shared_folders=shared,
+                has_extension=name == image.name,
+            )
+            matches.append(_Match(fit, row))
+    matches.sort(key=lambda match: match.fit, reverse=True)
+    is_tie = len(matches) > 1 and matches[0].fit == matches[1].fit
+    return matches[0] if matches and not is_tie else None
+
+
+def _common_suffix_length(first: list[str], second: list[str]) -> int:
+    count = 0
+    for a, b in zip(reversed(first), reversed(second), strict=False):
+        if a != b:
+            break
+        count += 1
+    return count
+
+
+def _list_briefly(names: list[str]) -> str:
+    """Join the first few distinct names, and count the rest."""
+    names = list(dict.fromkeys(names))
+    listed = ", ".join(names[:_MAX_NAMES_IN_MESSAGE])
+    rest = len(names) - _MAX_NAMES_IN_MESSAGE
+    return f"{listed} and {rest} more" if rest > 0 else listed
 
 
 def read_manifest(path: Path) -> Manifest:
+    """Read a manifest as spreadsheets save it: with any usual delimiter, and perhaps a title."""
     path = path.expanduser()
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than a manifest may be, {MAX_BYTES >> 20} MB.")
         if path.suffix.lower() in _WORKBOOKS:
             raise InputError(f"{path} is a workbook. Save its sheet as 'CSV UTF-8'.")
-        return _parsed(path, path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
 
-
-def _parsed(path: Path, text: str) -> Manifest:
-    first_line, delimiter, header = _header(path, text)
-    plain = [_plain(heading) for heading in header]
-    file_at = plain.index(next(name for name in _FILE_HEADINGS if name in plain))
-    sizes_at = [at for at, name in enumerate(plain) if _SIZE_HEADING.fullmatch(name)]
-    sides = {_side(plain[at]): at for at in sizes_at}
-    names = {at: "_".join(re.findall(r"\w+", cell.lower())) for at, cell in enumerate(header)}
-    names = {at: name for at, name in names.items() if name and at not in (file_at, *sizes_at)}
-    is_twice = len(sides) < len(sizes_at) or ("" in sides and len(sides) > 1)
-    if is_twice or len(set(names.values())) < len(names):
-        raise InputError(f"{path}, line {first_line}: two columns have the same meaning. Keep one.")
+    header = _find_header(path, text)
     rows: dict[str, Row] = {}
-    for line, cells in _lines(path, text, delimiter):
-        if line <= first_line or not any(cells) or cells == header or cells[0].startswith("# "):
+    for line, cells in _read_lines(path, text, header.delimiter):
+        if line <= header.line or not any(cells):
             continue
-        where, cells = f"{path}, line {line}", cells + [""] * (len(header) - len(cells))
-        if any(cells[max(at for at, heading in enumerate(header) if heading) + 1 :]):
+        if cells == header.headings or cells[0].startswith("# "):
+            continue
+        row = header.parse_row(line, cells)
+        earlier = rows.setdefault(_path_key(row.file), row)
+        if (earlier.columns, earlier.pixel_size) != (row.columns, row.pixel_size):
+            raise InputError(
+                f"{path}, line {line} and line {earlier.line} say different things of {row.file}."
+            )
+    return Manifest(path, tuple(header.column_names.values()), rows)
+
+
+class _Header:
+    """The line of headings, and what each column holds."""
+
+    def __init__(self, path: Path, line: int, delimiter: str, headings: list[str]) -> None:
+        self.path = path
+        self.line = line
+        self.delimiter = delimiter
+        self.headings = headings
+        plain = [_plain_heading(heading) for heading in headings]
+        self._file_column = plain.index(next(name for name in _FILE_HEADINGS if name in plain))
+        size_columns = [index for index, name in enumerate(plain) if _SIZE_HEADING.fullmatch(name)]
+        self._size_columns = {_size_axis(plain[index]): index for index in size_columns}
+        self._last_column = max(index for index, heading in enumerate(headings) if heading)
+        self.column_names: dict[int, str] = {}
+        """The names of the other columns, in snake case, by index."""
+        for index, heading in enumerate(headings):
+            name = "_".join(re.findall(r"\w+", heading.lower()))
+            if name and index not in (self._file_column, *size_columns):
+                self.column_names[index] = name
+
+        axes = self._size_columns.keys()
+        repeats_size = len(axes) < len(size_columns) or ("" in axes and len(axes) > 1)
+        repeats_name = len(set(self.column_names.values())) < len(self.column_names)
+        if repeats_size or repeats_name:
+            raise InputError(f"{path}, line {line}: two columns have the same meaning. Keep one.")
+
+    def parse_row(self, line: int, cells: list[str]) -> Row:
+        """Interpret the cells of one line. Missing ones at its end count as empty."""
+        where = f"{self.path}, line {line}"
+        cells = cells + [""] * (len(self.headings) - len(cells))
+        if any(cells[self._last_column + 1 :]):
             raise InputError(
                 f"{where} has more cells than there are headings. Put a value that holds "
-                f"{delimiter!r} in quotes; from R, write it with row.names = FALSE."
+                f"{self.delimiter!r} in quotes; from R, write it with row.names = FALSE."
             )
-        if not cells[file_at]:
-            raise InputError(f"{where} names no file in the column '{header[file_at]}'.")
-        columns = {name: _value(cells[at], delimiter) for at, name in names.items()}
-        size = _pixel_size(
-            {s: _microns(cells[at], header[at], where) for s, at in sides.items()}, where
-        )
-        row = Row(cells[file_at], columns, size, line)
-        earlier = rows.setdefault(_key(row.file), row)
-        if (earlier.columns, earlier.pixel_size) != (columns, size):
-            raise InputError(f"{where} and line {earlier.line} say different things of {row.file}.")
-    return Manifest(path, tuple(names.values()), rows)
+        file = cells[self._file_column]
+        if not file:
+            heading = self.headings[self._file_column]
+            raise InputError(f"{where} names no file in the column '{heading}'.")
+        columns = {name: self._value(cells[index]) for index, name in self.column_names.items()}
+        sizes = {
+            axis: _parse_microns(cells[index], self.headings[index], where)
+            for axis, index in self._size_columns.items()
+        }
+        return Row(file=file, columns=columns, pixel_size=_pixel_size(sizes, where), line=line)
+
+    def _value(self, cell: str) -> str:
+        """Turn a decimal comma into a point. Spreadsheets that write them use semicolons."""
+        has_decimal_comma = self.delimiter == ";" and _DECIMAL_COMMA.fullmatch(cell)
+        return cell.replace(",", ".") if has_decimal_comma else cell
 
 
-def _header(path: Path, text: str) -> tuple[int, str, list[str]]:
-    """The first line that has a heading for files, under any delimiter. Titles may come before."""
-    for number, line in enumerate(text.split("\n", 50)[:50], 1):
-        options = [(d, next(csv.reader([line[:65536]], delimiter=d), [])) for d in ";\t,|"]
-        for delimiter, cells in sorted(options, key=lambda option: -len(option[1])):
-            if len(cells) > 1 and any(_plain(cell) in _FILE_HEADINGS for cell in cells):
-                return number, delimiter, [_cell(cell) for cell in cells]
+def _find_header(path: Path, text: str) -> _Header:
+    """Find the first line with a heading for files, under any delimiter. Titles may come before."""
+    lines = text.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES]
+    for number, line in enumerate(lines, 1):
+        splits = {
+            delimiter: next(csv.reader([line[:_MAX_HEADER_LENGTH]], delimiter=delimiter), [])
+            for delimiter in _DELIMITERS
+        }
+        most_cells_first = sorted(splits.items(), key=lambda split: -len(split[1]))
+        for delimiter, cells in most_cells_first:
+            if len(cells) > 1 and any(_plain_heading(cell) in _FILE_HEADINGS for cell in cells):
+                return _Header(path, number, delimiter, [_clean(cell) for cell in cells])
     raise InputError(
         f"{path} has no line of headings with 'file' and at least one more, such as "
         "file,patient,group,pixel_size."
     )
 
 
-def _lines(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _read_lines(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each line's number and cells."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
-            yield reader.line_num, [_cell(cell) for cell in cells]
+            yield reader.line_num, [_clean(cell) for cell in cells]
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None
 
 
-def _cell(text: str) -> str:
-    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
+def _clean(cell: str) -> str:
+    """Compose accents, make no-break spaces plain, and strip."""
+    return unicodedata.normalize("NFC", cell).replace("\xa0", " ").strip()
 
 
-def _plain(heading: str) -> str:
+def _plain_heading(heading: str) -> str:
+    """Keep only the letters and digits, in lower case."""
     return "".join(filter(str.isalnum, heading.casefold()))
 
 
-def _key(file: str) -> str:
-    return _cell(file).replace("\\", "/").removeprefix("./").strip("/").casefold()
+def _path_key(file: str) -> str:
+    """Normalise a path, so that its case and its kind of slash do not matter."""
+    return _clean(file).replace("\\", "/").removeprefix("./").strip("/").casefold()
 
 
-def _value(cell: str, delimiter: str) -> str:
-    """Spreadsheets that write decimal commas put semicolons between cells."""
-    return cell.replace(",", ".") if delimiter == ";" and _DECIMAL_COMMA.fullmatch(cell) else cell
+def _size_axis(heading: str) -> str:
+    """Tell which axis a column of pixel sizes is for: "x", "y", or "" for both."""
+    match = _AXIS_IN_HEADING.match(heading)
+    if not match:
+        return ""
+    return "x" if match[1] in ("x", "width") else "y"
 
 
-def _side(heading: str) -> str:
-    """Of a heading for pixel sizes: "x", "y", or "" for both."""
-    match = _ONE_SIDE.match(heading)
-    return "" if not match else "x" if match[1] in ("x", "width") else "y"
-
-
-def _microns(cell: str, heading: str, where: str) -> float | None:
-    """The unit is the cell's, or else the heading's."""
-    if (text := cell.casefold()) in _NOT_STATED:
+def _parse_microns(cell: str, heading: str, where: str) -> float | None:
+    """Read a pixel size in µm. Its unit is the cell's, or else the heading's, or else µm."""
+    text = cell.casefold()
+    if text in _NOT_STATED:
         return None
-    unit = _SIZE_UNIT.search(text) or _UNIT_AS_WORD.search(heading.casefold())
+    unit = _UNIT_IN_CELL.search(text) or _UNIT_IN_HEADING.search(heading.casefold())
     try:
-        number = float(_SIZE_UNIT.sub("", text).replace(",", "."))
+        number = float(_UNIT_IN_CELL.sub("", text).replace(",", "."))
     except ValueError:
         raise InputError(f"{where}: '{cell}' is not a pixel size in µm, such as 0.5.") from None
-    return float(f"{number * _MICRONS[unit[1] if unit else 'um']:.9g}")
+    microns = number * _MICRONS_PER_UNIT[unit[1] if unit else "um"]
+    return float(f"{microns:.9g}")  # without the noise of the conversion
 
 
-def _pixel_size(sides: dict[str, float | None], where: str) -> PixelSize | None:
-    known = {side: size for side, size in sides.items() if size is not None}
-    if not known:
+def _pixel_size(sizes: dict[str, float | None], where: str) -> PixelSize | None:
+    """Combine a row's sizes by axis. If only one is stated, pixels are square."""
+    stated = {axis: size for axis, size in sizes.items() if size is not None}
+    if not stated:
         return None
+    size = (stated["y"], stated["x"]) if len(stated) > 1 else next(iter(stated.values()))
     try:
-        return given((known["y"], known["x"]) if len(known) > 1 else next(iter(known.values())))
+        return given(size)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
-
-
-def _few(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -1,23 +1,25 @@
-"""Other programs' labels as a Labels layer on the current image, ready to be corrected."""
+"""Open other programs' labels, and our own exports, as a Labels layer that can be corrected."""
 
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import napari
-import numpy as np
 from napari.layers import Layer
 from qtpy.QtCore import QTimer
 
+from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import InputError, PixelSizeNeeded
-from napari_cmdnet.core.geometry import Grid, Shape
-from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.core.geometry import Box, Grid, Shape
+from napari_cmdnet.core.progress import Monitor, progress_of
+from napari_cmdnet.formats.registry import holds_outlines
 from napari_cmdnet.images.pixel_size import PixelSize
-from napari_cmdnet.images.readers.opening import TIFFS, open_image, stem_of
+from napari_cmdnet.images.readers.opening import stem_of
 from napari_cmdnet.inference.job import Job
+from napari_cmdnet.labels.zarr_store import ZarrResult
 from napari_cmdnet.plugin.model.image_layers import Input
 from napari_cmdnet.plugin.model.landing import MADE_FOR, MadeFor, fits, lend_pixel_size
 from napari_cmdnet.plugin.model.origins import CLASSES
@@ -35,52 +37,99 @@ from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.panel import show_info
 
 if TYPE_CHECKING:
-    from napari_cmdnet.formats.imports import Imported
+    from napari_cmdnet.formats.imports import ImportedLabels
 
 IMPORTED_FROM = "cmdnet_imported_from"
+"""The key of the file's path in the metadata of an imported layer."""
+
+
+def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None:
+    """Return napari's reader for a file of outlines, or None for any other."""
+    return read_labels if isinstance(path, str) and holds_outlines(Path(path)) else None
+
+
+def is_exported_labels(path: Path) -> bool:
+    """Tell whether this is one of our label images, or the labels in any program's OME-Zarr."""
+    from napari_cmdnet.formats.label_images import read_export_record
+    from napari_cmdnet.formats.ome_zarr import is_label_group
+
+    return bool(read_export_record(path)) or is_label_group(path)
+
+
+def read_labels(path: str | Path) -> list[LayerData]:
+    """Read a file of labels for napari's File menu, or one that is dropped on the window."""
+    from napari_cmdnet.formats.label_images import read_export_record
+
+    path = Path(path)
+    if read_export_record(path):
+        return [_exported_layer(path)]
+    workspace = _current_workspace()
+    read = prepare_import(workspace, path.absolute())
+    pending = read(Monitor())
+    if pending.imported.notes:
+        show_info(str(pending.imported))
+    if workspace:
+        _attach_once_added(pending, workspace)
+    return [pending.layer_data()]
 
 
 @dataclass(frozen=True)
-class Arrival:
-    """Labels that have been read, and where they go."""
+class PendingLayer:
+    """Labels that have been read from `path`, and are about to become a layer."""
 
     path: Path
-    imported: "Imported"
-    frame: Frame | None
-    stored: Any = None
-    """A large slide's labels, in the project."""
+    imported: "ImportedLabels"
     image: Input | None = None
+    """The image that they are for, if one was open."""
+    frame: Frame | None = None
+    """The plane of that image on which they lie."""
+    stored: ZarrResult | None = None
+    """A large slide's labels, in the project."""
 
     @property
     def made_for(self) -> MadeFor:
-        imported, grid = self.imported, self.imported.grid
-        return MadeFor(grid.image_shape, imported.pixel_size, imported.image_identity, grid.step)
+        """What the file says about its image."""
+        imported = self.imported
+        return MadeFor(
+            shape=imported.grid.image_shape,
+            pixel_size=imported.pixel_size,
+            identity=imported.image_identity,
+            step=imported.grid.step,
+        )
 
     def layer_data(self) -> LayerData:
-        levels = list(self.stored.labels) if self.stored else [self.imported.labels]
-        metadata: dict[str, Any] = {IMPORTED_FROM: str(self.path), CLASSES: self.imported.classes}
+        """Return the data, arguments and type from which napari makes the layer."""
+        step = self.imported.grid.step
+        levels: list[Sliceable] = [self.imported.labels]
+        metadata: dict[str, object] = {
+            IMPORTED_FROM: str(self.path),
+            CLASSES: self.imported.classes,
+        }
         if self.stored:
+            levels = list(self.stored.labels)
             metadata[RESULT_PATH] = str(self.stored.path)
         arguments = {"name": stem_of(self.path), "opacity": LABEL_OPACITY, "metadata": metadata}
         if self.frame:
             levels = [self.frame.shaped(level) for level in levels]
-            arguments |= self.frame.transform(self.imported.grid.step)
+            arguments.update(self.frame.transform(step))
         else:
-            arguments |= calibration(self.imported.pixel_size, self.imported.grid.step, 2)
+            arguments.update(calibration(self.imported.pixel_size, step, ndim=2))
             metadata[MADE_FOR] = self.made_for
         if self.stored and len(levels) == 1:
             levels = [levels[0][...]]  # napari would offer its brush on it, so it must take paint
-        return levels if len(levels) > 1 else levels[0], arguments, "labels"
+        data = levels if len(levels) > 1 else levels[0]
+        return data, arguments, "labels"
 
     def add_to(self, workspace: Workspace) -> Layer:
+        """Make the layer, add it to the viewer and attach it to its image."""
         layer = Layer.create(*self.layer_data())
         dress(layer, LABELS)
         workspace.viewer.add_layer(layer)
-        self.settle(workspace, layer)
+        self.attach(workspace, layer)
         return layer
 
-    def settle(self, workspace: Workspace, layer: Layer) -> None:
-        """Once the layer is in the viewer. Opening its corrections sets the classes."""
+    def attach(self, workspace: Workspace, layer: Layer) -> None:
+        """Tie the layer, once it is in the viewer, to its image, and give its objects classes."""
         from napari_cmdnet.plugin.model.sessions import Sessions
 
         if self.frame:
@@ -88,134 +137,122 @@ class Arrival:
         if self.image and lend_pixel_size(self.image, self.made_for):
             workspace.inputs_changed.emit()
         if self.imported.classes:
-            Sessions.of(workspace).open(layer)
+            Sessions.of(workspace).open(layer)  # opening its corrections sets the classes
 
 
-def importer(workspace: Workspace | None, path: Path) -> Callable[[Monitor], Arrival]:
-    """Takes what it needs from the viewer now, and returns the slow part, for a worker."""
-    chosen = workspace.input if workspace else None
+def prepare_import(workspace: Workspace | None, path: Path) -> Callable[[Monitor], PendingLayer]:
+    """Take what an import needs from the viewer now, and return the slow part, for a worker.
+
+    The labels are laid on the current image. A large slide's are put on the model's grid, if that
+    is coarser, and stored in the project.
+    """
     nuclei = workspace is not None and workspace.model.card.objects == "nuclei"
-    if workspace and chosen:
-        image, frame = chosen.image(), chosen.frame(workspace.viewer)
-        model, project = workspace.model, workspace.project
+    chosen = workspace.input if workspace else None
+    if workspace is None or chosen is None:
+        return lambda monitor: _import_without_image(path, nuclei, monitor)
+    image = chosen.image()
+    frame = chosen.frame(workspace.viewer)
+    model = workspace.model
+    project = workspace.project
 
-    def read(monitor: Monitor) -> Arrival:
-        from napari_cmdnet.core.progress import progress_of
+    def read(monitor: Monitor) -> PendingLayer:
         from napari_cmdnet.formats.exports import SMALL_SLIDE_PIXELS
-        from napari_cmdnet.formats.imports import Target, import_labels, labels_at
+        from napari_cmdnet.formats.imports import Target, import_labels, resolve_label_path
         from napari_cmdnet.project.imported_slides import store_imported
 
-        if chosen is None:
-            imported = import_labels(path, None, monitor, nuclei=nuclei)
-            if imported.labels.size > SMALL_SLIDE_PIXELS:
-                raise InputError(f"The labels in {path.name} are for a slide. Open it first.")
-            return Arrival(path, imported, None)
-        target = Target.of(image, frame.index or ())
+        target = Target.from_image(image, frame.index or ())
         if chosen.path:  # the layer may have been renamed
             target = replace(target, name=chosen.path.name)
-        if image.shape[0] * image.shape[1] <= SMALL_SLIDE_PIXELS:
+        if Box.of(image.shape).area <= SMALL_SLIDE_PIXELS:
             imported = import_labels(path, target, monitor, nuclei=nuclei)
-            return Arrival(path, imported, frame, image=chosen)
+            return PendingLayer(path, imported, image=chosen, frame=frame)
         source = image.plane(target.index)
         if model.card.pixel_size:
             with suppress(PixelSizeNeeded):
                 model_grid = Job(source, model, model.card.labelling).grid
                 target = replace(target, grid=min(target.grid, model_grid))
         imported = import_labels(path, target, monitor.part(0, 0.5), nuclei=nuclei)
+        file = resolve_label_path(path)
         progress = progress_of(monitor.part(0.5, 0.5))
         stored = store_imported(
-            imported.labels, labels_at(path), imported.are_nuclei, source, project, progress
+            imported.labels, file, imported.are_nuclei, source, project, progress
         )
-        return Arrival(path, imported, frame, stored, chosen)
+        return PendingLayer(path, imported, image=chosen, frame=frame, stored=stored)
 
     return read
 
 
-def get_reader(path: str | list[str]) -> Callable[[Any], list[LayerData]] | None:
-    from napari_cmdnet.formats.outline_files import holds_outlines
-
-    return read_labels if isinstance(path, str) and holds_outlines(Path(path)) else None
-
-
-def placement_for(
-    image_shape: Shape, pixel_size: PixelSize | None, step: tuple[float, float], ndim: int
-) -> dict[str, Any]:
-    """Layer arguments: on the current image if it has this shape, or else by the pixel size."""
-    if frame := _current_frame(image_shape, ndim):
-        return frame.transform(step)
-    return calibration(pixel_size, step, ndim)
-
-
-def _current_workspace() -> Workspace | None:
-    """None on a worker, which must not touch the viewer."""
-    is_safe = threading.current_thread() is threading.main_thread()
-    viewer = napari.current_viewer() if is_safe else None
-    return Workspace.of(viewer) if viewer else None
-
-
-def _current_frame(image_shape: Shape, ndim: int) -> Frame | None:
-    workspace = _current_workspace()
-    image = workspace.input if workspace else None
-    if not (workspace and image) or not fits(workspace.viewer, image, image_shape, ndim):
-        return None
-    return image.frame(workspace.viewer, all_planes=ndim > 2)
-
-
-def is_exported_labels(path: Path) -> bool:
-    """Whether this is one of our label images, or the labels in any program's OME-Zarr."""
-    from napari_cmdnet.formats.ome_zarr import is_label_group
-
-    return bool(_export_record(path)) or is_label_group(path)
-
-
-def _export_record(path: Path) -> dict[str, Any]:
-    from napari_cmdnet.formats.ome_zarr import zarr_record
-    from napari_cmdnet.formats.tiff import tiff_record
-    from napari_cmdnet.labels.label_set import export_record
-
-    record = tiff_record(path) if path.suffix.lower() in TIFFS else zarr_record(path)
-    return export_record(record, path)
-
-
-def _exported_layer(path: Path, export: dict[str, Any]) -> LayerData:
-    """A label image that we wrote. It needs no viewer, so any thread may ask."""
+def _import_without_image(path: Path, nuclei: bool, monitor: Monitor) -> PendingLayer:
     from napari_cmdnet.formats.exports import SMALL_SLIDE_PIXELS
-    from napari_cmdnet.formats.masks import read_values
+    from napari_cmdnet.formats.imports import import_labels
 
-    levels = list(open_image(path).levels)
-    if len(levels) == 1 or levels[0].size <= SMALL_SLIDE_PIXELS:
-        values = levels[0] if path.is_dir() else read_values(path)
-        levels = [np.array(values, np.uint32)]  # the file's type may have no room for new labels
-    grid = Grid(export["image_shape"], levels[0].shape[-2:])
-    made_for = MadeFor(grid.image_shape, export["pixel_size"], export["image_identity"], grid.step)
+    imported = import_labels(path, None, monitor, nuclei=nuclei)
+    if imported.labels.size > SMALL_SLIDE_PIXELS:
+        raise InputError(f"The labels in {path.name} are for a slide. Open it first.")
+    return PendingLayer(path, imported)
+
+
+def _attach_once_added(pending: PendingLayer, workspace: Workspace) -> None:
+    """Attach the layer in the next turn of the event loop, by when napari will have added it."""
+
+    def attach() -> None:
+        layers = workspace.viewer.layers
+        if len(layers) and layers[-1].metadata.get(IMPORTED_FROM) == str(pending.path):
+            pending.attach(workspace, layers[-1])
+
+    timer = QTimer(workspace)
+    timer.timeout.connect(attach)
+    timer.timeout.connect(timer.deleteLater)
+    timer.setSingleShot(True)
+    timer.start(0)
+
+
+def _exported_layer(path: Path) -> LayerData:
+    """Open a label image that we wrote. This needs no viewer, so any thread may do it."""
+    from napari_cmdnet.formats.exports import SMALL_SLIDE_PIXELS
+    from napari_cmdnet.formats.label_images import LabelImage
+
+    file = LabelImage(path, SMALL_SLIDE_PIXELS)
+    levels = file.levels()
+    shape = levels[0].shape
+    grid = Grid(file.record["image_shape"], (shape[-2], shape[-1]))
+    made_for = MadeFor(
+        shape=grid.image_shape,
+        pixel_size=file.record["pixel_size"],
+        identity=file.record["image_identity"],
+        step=grid.step,
+    )
     arguments = {
         "name": stem_of(path),
         "opacity": LABEL_OPACITY,
         "metadata": {MADE_FOR: made_for},
-        **placement_for(grid.image_shape, made_for.pixel_size, grid.step, levels[0].ndim),
+        **transform_arguments(grid.image_shape, made_for.pixel_size, grid.step, len(shape)),
     }
-    return levels if len(levels) > 1 else levels[0], arguments, "labels"
+    data = levels if len(levels) > 1 else levels[0]
+    return data, arguments, "labels"
 
 
-def read_labels(path: str | Path) -> list[LayerData]:
-    """For napari's File menu, and files that are dropped on the window."""
-    if export := _export_record(Path(path)):
-        return [_exported_layer(Path(path), export)]
+def transform_arguments(
+    image_shape: Shape, pixel_size: PixelSize | None, step: tuple[float, float], ndim: int
+) -> dict[str, object]:
+    """Return the arguments that place a layer: on the current image if it fits, or by pixel size.
+
+    Args:
+        image_shape: Of the image that the layer was made for.
+        pixel_size: Of that image, in µm.
+        step: Image pixels per pixel of the layer.
+        ndim: Of the layer.
+    """
     workspace = _current_workspace()
-    arrival = importer(workspace, Path(path).absolute())(Monitor())
-    if arrival.imported.notes:
-        show_info(str(arrival.imported))
+    image = workspace.input if workspace else None
+    if workspace and image and fits(workspace.viewer, image, image_shape, ndim):
+        frame = image.frame(workspace.viewer, all_planes=ndim > 2)
+        return dict(frame.transform(step))
+    return dict(calibration(pixel_size, step, ndim))
 
-    def once_added() -> None:
-        assert workspace is not None
-        for layer in list(workspace.viewer.layers)[-1:]:
-            if layer.metadata.get(IMPORTED_FROM) == str(arrival.path):
-                arrival.settle(workspace, layer)
 
-    if workspace:
-        timer = QTimer(workspace)
-        timer.timeout.connect(once_added)
-        timer.timeout.connect(timer.deleteLater)
-        timer.setSingleShot(True)
-        timer.start(0)
-    return [arrival.layer_data()]
+def _current_workspace() -> Workspace | None:
+    """Return the current viewer's workspace, or None on a worker, which must not touch it."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    viewer = napari.current_viewer() if is_main_thread else None
+    return Workspace.of(viewer) if viewer else None

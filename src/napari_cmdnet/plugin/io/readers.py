@@ -1,9 +1,8 @@
 """napari's entry points for opening slides, images, results and the sample."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,15 @@ from napari_cmdnet.images.readers.opening import SUFFIXES, is_image_folder, open
 from napari_cmdnet.images.sample import sample_image
 from napari_cmdnet.inference.segmentation import open_result
 from napari_cmdnet.labels.zarr_store import PARTIAL, is_result
-from napari_cmdnet.plugin.io import importing
-from napari_cmdnet.plugin.model import image_layers as inputs
+from napari_cmdnet.plugin.io.importing import is_exported_labels, read_labels, transform_arguments
+from napari_cmdnet.plugin.model.image_layers import (
+    FROM_SCANNER,
+    IS_STACK,
+    PATH,
+    PIXEL_SIZE_NOTE,
+    SCENE,
+    STORED_LEVELS,
+)
 from napari_cmdnet.plugin.model.landing import MADE_FOR, MadeFor
 from napari_cmdnet.plugin.model.result_layers import RESULT_PATH, LayerData, calibration, contents
 from napari_cmdnet.project.folder import Project
@@ -24,7 +30,8 @@ _GAP_BETWEEN_SCENES = 0.05
 """As a share of a scene's width."""
 
 
-def get_reader(path: str | list[str]) -> Callable[[Any], list[LayerData]] | None:
+def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None:
+    """Return napari's reader for one image, slide or result, or None for anything else."""
     if not isinstance(path, str):
         return None
     is_ours = Path(path).suffix.lower() in (*SUFFIXES, PARTIAL) or is_image_folder(Path(path))
@@ -32,9 +39,10 @@ def get_reader(path: str | list[str]) -> Callable[[Any], list[LayerData]] | None
 
 
 def read_layers(path: str | Path) -> list[LayerData]:
+    """Open an image, a slide, a result or exported labels as napari's layer data."""
     path = Path(path).absolute()
-    if importing.is_exported_labels(path):
-        return importing.read_labels(path)
+    if is_exported_labels(path):
+        return read_labels(path)
     if is_result(path):
         return _result_layers(path)
     if path.suffix == PARTIAL:
@@ -42,11 +50,19 @@ def read_layers(path: str | Path) -> list[LayerData]:
     return _slide_layers(path)
 
 
+def sample_layers() -> list[LayerData]:
+    """Return the bundled sample as napari's layer data."""
+    image = sample_image()
+    return _image_layers(image, image.name, {PIXEL_SIZE_NOTE: "an estimate"})
+
+
 def _slide_layers(path: Path) -> list[LayerData]:
-    """Every scene of a slide, side by side from the left, so that none is overlooked."""
-    slide, stem, metadata = open_slide(path), stem_of(path), {inputs.PATH: str(path)}
+    """Open every scene of a slide, side by side from the left, so that none is overlooked."""
+    slide = open_slide(path)
+    stem = stem_of(path)
+    metadata = {PATH: str(path)}
     if len(slide.scenes) == 1:
-        return image_layers(slide.open(), stem, metadata)
+        return _image_layers(slide.open(), stem, metadata)
     images = {}
     for number, scene in enumerate(slide.scenes, 1):
         own_name = f" ({scene.name})" if scene.name else ""
@@ -54,73 +70,81 @@ def _slide_layers(path: Path) -> list[LayerData]:
     # Releases up to 0.2.0 showed the scenes as one image, and corrections may have been made on it.
     if slide.canvas and _has_corrections(slide.canvas.open()):
         images[f"{stem}, all scenes"] = slide.canvas.open()
-    layers, left = [], 0.0
+    layers = []
+    left = 0.0
     for name, image in images.items():
-        own = image_layers(image, name, {**metadata, inputs.SCENE: image.scene})
-        for _, arguments, _ in own:
-            arguments["translate"] = (*arguments["translate"][:-1], left)
-        left += image.shape[1] * own[0][1]["scale"][-1] * (1 + _GAP_BETWEEN_SCENES)
-        layers += own
+        layers += _image_layers(image, name, {**metadata, SCENE: image.scene}, left)
+        pixel_width = image.pixel_size[1] if image.pixel_size else 1
+        left += image.shape[1] * pixel_width * (1 + _GAP_BETWEEN_SCENES)
     return layers
 
 
 def _has_corrections(image: Image) -> bool:
+    """Tell whether the project has corrections under the identity that 0.2.0 gave an image."""
     with suppress(StorageError):  # a project that cannot be read must not keep a slide shut
         return bool(Project.at().corrected(image.plane().earlier_identity))
     return False
 
 
-def sample_layers() -> list[LayerData]:
-    image = sample_image()
-    return image_layers(image, image.name, {inputs.PIXEL_SIZE_NOTE: "an estimate"})
+def _image_layers(
+    image: Image, name: str, metadata: Mapping[str, object], left: float = 0.0
+) -> list[LayerData]:
+    """Make one layer for a grey or colour picture, or else one for each channel.
 
-
-def image_layers(image: Image, name: str, metadata: dict[str, Any]) -> list[LayerData]:
-    """One layer for a grey or colour picture, or else one for each channel."""
+    `left` is the world coordinate of the image's first column.
+    """
     channels = [None] if image.is_one_picture else list(range(image.channel_count))
-    own_names = dict(enumerate(image.channel_names))
-    layers = []
+    layers: list[LayerData] = []
     for channel in channels:
         levels, is_rgb = displayed_levels(image, channel)
-        dimensions = levels[0].ndim - is_rgb
-        channel_name = own_names.get(channel or 0) or f"channel {channel}"
+        ndim = len(levels[0].shape) - 1 if is_rgb else len(levels[0].shape)
+        transform = calibration(image.pixel_size, (1, 1), ndim)
         arguments = {
-            "name": name if channel is None else f"{name} {channel_name}",
+            "name": name if channel is None else f"{name} {_channel_name(image, channel)}",
             "rgb": is_rgb,
             "multiscale": len(levels) > 1,
             "metadata": {
                 **metadata,
-                inputs.STORED_LEVELS: len(image.levels),
-                inputs.FROM_SCANNER: image.from_scanner,
-                inputs.IS_STACK: True,
+                STORED_LEVELS: len(image.levels),
+                FROM_SCANNER: image.from_scanner,
+                IS_STACK: True,
             },
-            **calibration(image.pixel_size, (1, 1), dimensions),
+            **transform,
+            "translate": (0.0,) * (ndim - 1) + (left,),
         }
         if levels[0].dtype == np.uint8:
             arguments["contrast_limits"] = (0, 255)  # or napari would read pixels to find them
         if channel is not None:
-            colour = _CHANNEL_COLOURS[channel % len(_CHANNEL_COLOURS)]
-            arguments |= {"colormap": colour, "blending": "additive"}
-        layers.append((levels if len(levels) > 1 else levels[0], arguments, "image"))
+            arguments["colormap"] = _CHANNEL_COLOURS[channel % len(_CHANNEL_COLOURS)]
+            arguments["blending"] = "additive"
+        data = levels if len(levels) > 1 else levels[0]
+        layers.append((data, arguments, "image"))
     return layers
 
 
+def _channel_name(image: Image, channel: int) -> str:
+    stated = image.channel_names[channel] if channel < len(image.channel_names) else ""
+    return stated or f"channel {channel}"
+
+
 def _result_layers(path: Path) -> list[LayerData]:
+    """Open a result's maps and, on top of them, its labels."""
     result = open_result(path)
-    provenance, layers = result.provenance, []
+    provenance = result.provenance
+    image_stem = stem_of(Path(provenance.image))
+    layers: list[LayerData] = []
     for content in reversed(contents(result, provenance.objects).values()):
-        place = importing.placement_for(
-            provenance.image_shape, provenance.pixel_size, content.step, 2
-        )
-        arguments = {**content.style, **place}
-        arguments["name"] = f"{content.style['name']} · {stem_of(Path(provenance.image))}"
         made_for = MadeFor(
-            provenance.image_shape, provenance.pixel_size, provenance.image_identity, content.step
+            shape=provenance.image_shape,
+            pixel_size=provenance.pixel_size,
+            identity=provenance.image_identity,
+            step=content.step,
         )
-        arguments["metadata"] = {
-            **content.style["metadata"],
-            RESULT_PATH: str(path),
-            MADE_FOR: made_for,
+        arguments = {
+            **content.style,
+            **transform_arguments(made_for.shape, made_for.pixel_size, made_for.step, ndim=2),
+            "name": f"{content.style['name']} · {image_stem}",
+            "metadata": {**content.style["metadata"], RESULT_PATH: str(path), MADE_FOR: made_for},
         }
         data = content.levels if len(content.levels) > 1 else content.levels[0]
         if content.kind == "labels" and len(content.levels) == 1:

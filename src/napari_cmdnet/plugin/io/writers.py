@@ -1,18 +1,24 @@
-"""What a Labels layer exports: its labels with every correction, in the pixels of its image."""
+"""Export a Labels layer: its labels with every correction, in the pixels of its image."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import napari
 import numpy as np
 from napari.layers import Labels
+from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.arrays import Computed, Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.core.tiles import checked_labels
+from napari_cmdnet.formats.exports import Exportable, export_labels, label_set
+from napari_cmdnet.images.image import Image
+from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.segmentation import open_result
+from napari_cmdnet.labels.label_set import LabelSet
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT, Input
 from napari_cmdnet.plugin.model.origins import CLASSES
@@ -23,101 +29,147 @@ from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import Workspace
 
 if TYPE_CHECKING:
-    from napari_cmdnet.labels.label_set import LabelSet
+    from napari_cmdnet.editing.state import State
 
 
-def write_labels(path: str, data: Any, meta: dict[str, Any]) -> list[str]:
-    """napari's writer. It is not told the layer, but can find it by its metadata."""
-    from napari_cmdnet.formats.exports import export_labels
+def write_labels(path: str, data: Any, meta: Mapping[str, object]) -> list[str]:
+    """Save a Labels layer for napari's File menu, and return the paths written.
 
+    napari does not say which layer it is, so the layer is found by its metadata.
+    """
     viewer = napari.current_viewer()
     workspace = Workspace.of(viewer) if viewer else None
     layers = workspace.viewer.layers if workspace else ()
     layer = next((layer for layer in layers if layer.metadata is meta.get("metadata")), None)
     if workspace and layer is not None:
-        labels = labels_reader(workspace, layer)()
+        read = prepare_export(workspace, layer)
+        labels = read()
     else:
-        labels = _of_array(data[0] if meta.get("multiscale") else data)
+        labels = _array_label_set(data[0] if meta.get("multiscale") else data)
     export_labels(labels, path)
     return [path]
 
 
-def labels_reader(workspace: Workspace, layer: Labels) -> "Callable[[], LabelSet]":
-    """Takes what it needs from the layers now, and returns the slow part, for a worker."""
-    sessions = [s for s in Sessions.of(workspace).all if layer in s.layers and not s.is_outdated]
+def prepare_export(workspace: Workspace, layer: Labels) -> Callable[[], LabelSet]:
+    """Take what an export needs from the layers now, and return the slow part, for a worker."""
+    sessions = [
+        session
+        for session in Sessions.of(workspace).all
+        if layer in session.layers and not session.is_outdated
+    ]
     for session in sessions:
         session.collect()
     states = [session.corrections.snapshot() for session in sessions]
-    layer = sessions[0].layer if sessions else layer
-    output, stored = workspace.output_of(layer), layer.metadata.get(RESULT_PATH)
+    if sessions:
+        layer = sessions[0].layer  # and not the editable window onto a slide
+    output = workspace.output_of(layer)
+    result_path = layer.metadata.get(RESULT_PATH)
     if output and output.result is None:
         raise InputError("This segmentation is unfinished. Let it finish, then export it.")
-    if OUTPUT in layer.metadata and not (output or stored or states or _fits(workspace, layer)):
+    under = output.input if output else _image_under(workspace, layer)
+    if OUTPUT in layer.metadata and not (output or result_path or states or under):
         raise InputError(f"{layer.name} is only a view of part of the image. Segment it first.")
-    is_in_memory = planes.is_in_memory(layer)
-    data = layer.data.copy() if is_in_memory else layer.data[0] if layer.multiscale else layer.data
-    if output and is_in_memory:
-        axes = planes.axes_of(workspace, layer)
-        data = np.moveaxis(data, (axes.index("Y"), axes.index("X")), (-2, -1))
-    under = output.input if output else _fits(workspace, layer)
-    image = under.image() if under else None
-    imported = {} if states else layer.metadata.get(CLASSES, {})
-    result, made_by = (output.result, output.job) if output else (None, None)
 
-    def read() -> "LabelSet":
-        labels = read_pixels()
+    is_in_memory = planes.is_in_memory(layer)
+    data = layer.data[0] if layer.multiscale else layer.data
+    if is_in_memory:
+        data = data.copy()
+        if output:
+            axes = planes.axes_of(workspace, layer)
+            data = np.moveaxis(data, (axes.index("Y"), axes.index("X")), (-2, -1))
+    snapshot = _LayerSnapshot(
+        data=data,
+        is_in_memory=is_in_memory,
+        image=under.image() if under else None,
+        states=states,
+        imported_classes={} if states else layer.metadata.get(CLASSES, {}),
+        result_path=result_path,
+        result=output.result if output else None,
+        job=output.job if output else None,
+    )
+    return snapshot.label_set
+
+
+@dataclass(frozen=True, eq=False)
+class _LayerSnapshot:
+    """What is known about a Labels layer at one moment, safe to read on a worker."""
+
+    data: Sliceable
+    """A copy of the layer's labels or, if they are lazy, their finest level."""
+    is_in_memory: bool
+    image: Image | None
+    """The image that the layer lies on."""
+    states: "Sequence[State]"
+    """The corrections of each plane that has any open."""
+    imported_classes: Mapping[int, str]
+    result_path: str | None
+    """The result on disk that the layer shows."""
+    result: Exportable | None
+    """The result of the run that made the layer in this viewer."""
+    job: Job | None
+    """That run's job."""
+
+    def label_set(self) -> LabelSet:
+        """Return the labels, with the pixel size and bounds that their image has now."""
+        labels = self._read_labels()
+        image = self.image
         if image and image.shape == labels.image_shape:
             # The user may have corrected the pixel size since the run.
             pixel_size = image.pixel_size or labels.pixel_size
             return replace(labels, pixel_size=pixel_size, bounds=image.bounds or labels.bounds)
         return labels
 
-    def read_pixels() -> "LabelSet":
-        from napari_cmdnet.formats.exports import label_set
-
-        if states and states[0].is_slide:
-            return label_set(states[0])
-        origin = open_result(Path(stored)) if stored else result
-        if origin and not is_in_memory:
-            return replace(label_set(origin), classes=imported)
-        labels = _of_array(data)
-        if image:
-            labels = replace(labels, image_shape=image.shape)
-        if origin:
-            known = label_set(origin)
-            is_same = np.array_equal(np.squeeze(known.labels), np.squeeze(labels.labels))
-            labels = replace(known, labels=labels.labels, corrected=not is_same)
-            labels = replace(labels, provenance=made_by.provenance) if made_by else labels
-        glands = {label: gland for state in states for label, gland in state.glands.items()}
+    def _read_labels(self) -> LabelSet:
+        """Take the labels from a slide's corrections, a lazy result, or else the layer's data."""
+        if self.states and self.states[0].is_slide:
+            return label_set(self.states[0])
+        result = open_result(Path(self.result_path)) if self.result_path else self.result
+        if result and not self.is_in_memory:
+            return replace(label_set(result), classes=self.imported_classes)
+        labels = _array_label_set(self.data)
+        if self.image:
+            labels = replace(labels, image_shape=self.image.shape)
+        if result:
+            predicted = label_set(result)
+            is_unchanged = np.array_equal(
+                np.asarray(predicted.labels).squeeze(), np.asarray(labels.labels).squeeze()
+            )
+            labels = replace(predicted, labels=labels.labels, corrected=not is_unchanged)
+            if self.job:
+                labels = replace(labels, provenance=self.job.provenance)
+        glands = {label: gland for state in self.states for label, gland in state.glands.items()}
         classes = {label: gland.category for label, gland in glands.items() if gland.category}
         return replace(
-            labels, classes=classes or imported, corrected=labels.corrected or bool(glands)
+            labels,
+            classes=classes or self.imported_classes,
+            corrected=labels.corrected or bool(glands),
         )
 
-    return read
 
-
-def _of_array(data: Any) -> "LabelSet":
-    """A lazy plane stays lazy, and a stack of one plane becomes that plane."""
-    from napari_cmdnet.core.tiles import checked_labels
-    from napari_cmdnet.formats.exports import label_set
-    from napari_cmdnet.labels.label_set import LabelSet
-
-    first, shape = (0,) * (len(data.shape) - 2), tuple(data.shape[-2:])
-    if any(side > 1 for side in data.shape[:-2]):
-        return label_set(data)
+def _array_label_set(data: Sliceable) -> LabelSet:
+    """Describe a layer's data. A lazy plane stays lazy, and a stack of one becomes that plane."""
+    *stack_shape, height, width = data.shape
+    if any(side > 1 for side in stack_shape):
+        return label_set(np.asarray(data))
+    first = (0,) * len(stack_shape)
     if isinstance(data, np.ndarray):
         return label_set(data[first])
 
-    def read(box: Box) -> Any:
+    def read(box: Box) -> NDArray[np.uint32]:
         return checked_labels(np.asarray(data[(*first, *box.slices)]), "The layer")
 
+    shape = (height, width)
     return LabelSet(Computed(shape, np.uint32, read), shape, corrected=True)
 
 
-def _fits(workspace: Workspace, layer: Labels) -> Input | None:
-    """The image that the labels cover or, failing that, one of their size."""
-    entries = list(filter(None, (workspace.input, *workspace.inputs)))
+def _image_under(workspace: Workspace, layer: Labels) -> Input | None:
+    """Return the image that the labels cover or, failing that, one of their size."""
+    images = [image for image in (workspace.input, *workspace.inputs) if image]
+    for image in images:
+        if covers(layer, image):
+            return image
     shape = tuple(layer.level_shapes[0][-2:])
-    alike = (e for e in entries if planes.shape_of(Frame(e.layer, e.axes)) == shape)
-    return next((entry for entry in entries if covers(layer, entry)), None) or next(alike, None)
+    for image in images:
+        if planes.shape_of(Frame(image.layer, image.axes)) == shape:
+            return image
+    return None
