@@ -40,9 +40,9 @@ def test_a_tiff_of_strips_is_not_kept_in_memory(tmp_path, monkeypatch, sample, o
     tifffile.imwrite(tmp_path / "a.tif", pixels, **options)
     prepare = """
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.images import formats, tiff
+from napari_cmdnet.images.readers import opening, tiff
 tiff.MAX_BYTES_IN_MEMORY = 0
-level = formats.open_image(Path(sys.argv[1])).plane().levels[0]
+level = opening.open_image(Path(sys.argv[1])).plane().levels[0]
 """
     work = "for tile in Box.of(level.shape).tiles(1000, 2000): level.read(tile).max()"
     assert bytes_taken(prepare, work, tmp_path / "a.tif") < pixels.nbytes / 2
@@ -56,11 +56,11 @@ level = formats.open_image(Path(sys.argv[1])).plane().levels[0]
 def test_growing_touching_objects_takes_little_beside_their_labels():
     prepare = """
 import numpy as np
-from napari_cmdnet import runs as rle
+from napari_cmdnet.core import rle
 from napari_cmdnet.inference.watershed import flood
 
 def lattice(side):
-    runs = rle.of_mask(np.ones((side, side), bool))
+    runs = np.array([(row, 0, side) for row in range(side)], np.int32)
     labels = np.full((side, side), 1, np.int32)
     for offset in range(6):
         labels[offset::100] = labels[:, offset::100] = 0
