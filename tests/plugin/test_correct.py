@@ -249,7 +249,7 @@ def test_a_slide(qtbot, viewer, dock, tmp_path):
     session.do(lambda corrections: corrections.undo())
     look_at(qtbot, viewer, (400, 400), 0.7)
     assert viewer.layers.selection.active is window.layer
-    assert window.mirror.box.right < 2200
+    assert window.sync.box.right < 2200
     press(qtbot, viewer, "D")
     drag(qtbot, viewer, (256, 400))
     assert not any((level[:] == 400).any() for level in pyramid.data)
@@ -268,7 +268,7 @@ def test_a_slide(qtbot, viewer, dock, tmp_path):
         undo(qtbot, viewer)
     np.testing.assert_array_equal(pyramid.data[0][:], labels)
     look_at(qtbot, viewer, (4000, 4000), 0.7)
-    np.testing.assert_array_equal(window.layer.data, labels[window.mirror.box.slices])
+    np.testing.assert_array_equal(window.layer.data, labels[window.sync.box.slices])
 
     session.do(lambda corrections: corrections.approve([1]))
     coarse = show_result(viewer, discs((1152, 1152)), tmp_path / "b.ome.zarr", model="b").labels

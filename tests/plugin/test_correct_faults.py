@@ -17,7 +17,7 @@ from napari_cmdnet.formats.imports import import_labels
 from napari_cmdnet.plugin.common.export_panel import ExportPanel
 from napari_cmdnet.plugin.correct.widget import CorrectWidget
 from napari_cmdnet.plugin.io.importing import get_reader
-from napari_cmdnet.plugin.model import saved_corrections as offers
+from napari_cmdnet.plugin.model import saved_corrections as finder
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.workspace import Workspace
 
@@ -78,7 +78,7 @@ def test_paint_is_saved_though_its_layer_goes_at_once_and_nothing_lingers(qtbot,
 
 def test_corrections_that_cannot_be_read_are_not_passed_over(qtbot, viewer, monkeypatch):
     errors, sessions = [], Sessions.of(viewer)
-    monkeypatch.setattr(offers, "show_error", errors.append)
+    monkeypatch.setattr(finder, "show_error", errors.append)
     pixels = viewer.add_image(picture(discs(SHAPE))).data
     layer = show_result(viewer, discs(SHAPE)).labels
     sessions.open(layer, lambda session: session.do(lambda c: c.approve([1])))

@@ -10,7 +10,7 @@ from support.slides import tissue
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.images.bit_depth import read_brightfield
 from napari_cmdnet.images.readers.opening import open_image
-from napari_cmdnet.plugin.model.image_layers import inputs_of
+from napari_cmdnet.plugin.model.image_layers import list_inputs
 
 FILES = LOSSLESS | LOSSY
 # napari's own reader cannot open these, or shows them as something other than one picture.
@@ -32,7 +32,7 @@ def colours(image):
 def opened(path, reader):
     viewer = ViewerModel()
     viewer.open(path, plugin=reader)
-    (entry,) = inputs_of(viewer)
+    (entry,) = list_inputs(viewer)
     return entry
 
 

@@ -13,7 +13,7 @@ from support.window import press_segment, settle
 from napari_cmdnet import segment
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.images.readers.opening import open_image
-from napari_cmdnet.plugin.model.image_layers import inputs_of
+from napari_cmdnet.plugin.model.image_layers import list_inputs
 
 
 @pytest.fixture
@@ -64,12 +64,12 @@ def test_the_whole_glass_opens_too_if_it_was_corrected(tmp_path, opened, project
     identity = open_slide(path).canvas.open().identity
     (folder := project_folder / "corrections" / f"{identity}-glands-slide").mkdir(parents=True)
     (folder / "journal.bin").touch()
-    assert inputs_of(opened(path))[2].image().identity == identity
+    assert list_inputs(opened(path))[2].image().identity == identity
 
 
 def test_a_layer_keeps_the_bounds_of_its_slide(tmp_path, opened):
     path = vendors.write_scn(tmp_path / "a.scn", [(tissue(1, 1), (40, 60))], (400, 400))
-    (entry,) = inputs_of(opened(path))
+    (entry,) = list_inputs(opened(path))
     assert entry.image().bounds == Box(40, 60, 296, 316)
     assert entry.image().identity == open_image(path).identity
 
@@ -78,13 +78,13 @@ def test_a_layer_keeps_the_bounds_of_its_slide(tmp_path, opened):
 def test_three_stains_are_segmented_one_at_a_time(tmp_path, opened, reader):
     planes = dict(zip(("DAPI", "FITC", "Cy3"), tissue(1, 1).transpose(2, 0, 1), strict=True))
     viewer = opened(vendors.write_qptiff(tmp_path / "a.tif", planes), reader)
-    assert next(inputs_of(viewer)[-1].image().planes()).levels[0].channels == 1
+    assert next(list_inputs(viewer)[-1].image().planes()).levels[0].channels == 1
 
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_replaced_pixels_are_segmented_and_not_the_file(tmp_path, opened, in_place):
     pillow("CMYK")(tmp_path / "a.tif", tissue(1, 1))
-    (entry,) = inputs_of(opened(tmp_path / "a.tif", "napari"))
+    (entry,) = list_inputs(opened(tmp_path / "a.tif", "napari"))
     np.testing.assert_array_equal(entry.image().levels[0], tissue(1, 1))
     replacement = np.dstack((tissue(1, 1)[::-1], np.full((256, 256), 255, np.uint8)))
     if in_place:

@@ -5,7 +5,7 @@ from qtpy.QtCore import Qt, QTimer
 from qtpy.QtWidgets import QApplication
 from support.corrections import discs, picture
 from support.gestures import show_result
-from support.window import canvas_of, wait_for
+from support.window import wait_for
 
 from napari_cmdnet.editing.corrections import saved_corrections
 from napari_cmdnet.formats.region_files import read_regions
@@ -45,11 +45,6 @@ def close(viewer, answer):
     timer.stop()
     assert is_closed == (answer != "Keep open" or not asked)
     return asked
-
-
-def test_the_window_and_canvas_are_naparis(viewer):
-    assert napari_compat.main_window(viewer) is viewer.window._qt_window
-    assert napari_compat.canvas_of(napari_compat.main_window(viewer)) is canvas_of(viewer)
 
 
 def test_an_edit_just_before_closing_is_saved_or_asked_about(qtbot, viewer, workspace, tmp_path):

@@ -108,8 +108,11 @@ def test_the_whole_loop(qtbot, viewer, dock, make_napari_viewer, project_folder,
     add_sample(viewer)
     tune, sessions = FineTuneWidget(viewer), Sessions.of(viewer)
     viewer.window.add_dock_widget(tune)
-    wait_for(qtbot, lambda: sessions.offers.of(tune.workspace.input) and tune.material.list.count())
-    sessions.offers.restore(*sessions.offers.of(tune.workspace.input))
+    wait_for(
+        qtbot,
+        lambda: sessions.saved.restorable(tune.workspace.input) and tune.material.list.count(),
+    )
+    sessions.saved.restore(*sessions.saved.restorable(tune.workspace.input))
     wait_for(qtbot, lambda: sessions.all and not Task.running)
     np.testing.assert_array_equal(sessions.all[0].layer.data, applied)
     assert shown_model() == "glands-tuned-1"

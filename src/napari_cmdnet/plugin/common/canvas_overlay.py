@@ -1,16 +1,18 @@
-"""Approvals, the gland under review and the stroke in hand, drawn over the canvas.
+"""Draw approvals, the gland under review and the current stroke over the canvas.
 
 Layers would do it too, but they would crowd the layer list and take tens of ms for each update.
 """
 
 import time
-from collections.abc import Set
-from typing import Any
+from collections.abc import Iterable, Set
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
+from napari.components import ViewerModel
+from napari.utils.events import Event
+from numpy.typing import ArrayLike, NDArray
 from qtpy.QtCore import QEvent, QObject, QPointF, QRectF, Qt
-from qtpy.QtGui import QColor, QPainter, QPainterPath, QPen, QPolygonF, QTransform
+from qtpy.QtGui import QColor, QPainter, QPainterPath, QPaintEvent, QPen, QPolygonF, QTransform
 from qtpy.QtWidgets import QWidget
 
 from napari_cmdnet.core.geometry import Box
@@ -19,17 +21,38 @@ from napari_cmdnet.plugin.model.session import Session
 from napari_cmdnet.plugin.napari_compat import canvas_of, main_window
 from napari_cmdnet.plugin.qt.controls import single_shot
 
-APPROVED, CORRECTED, UNDER_REVIEW, STROKE = "#00e676", "#40c4ff", "#ffea00", "#ffffff"
-_TRACING_SECONDS, _TRACING_DELAY_MS = 0.02, 20
-_REGION_TINT, _GLAND_TINT = 28, 45
+if TYPE_CHECKING:
+    from napari_cmdnet.editing.history import Changed
+
+APPROVED = "#00e676"
+CORRECTED = "#40c4ff"
+UNDER_REVIEW = "#ffea00"
+STROKE = "#ffffff"
+_REGION_ALPHA = 28
+_GLAND_ALPHA = 45
+
+_TRACING_SECONDS = 0.02
+_TRACING_DELAY_MS = 20
 _DOT_BELOW = 8
 """A gland of fewer screen pixels across is marked with a dot."""
-_MOST_OUTLINES, _MOST_DOTS = 200, 2000
+_MAX_OUTLINES = 200
 """In one frame. The largest glands get the outlines."""
+_MAX_DOTS = 2000
+
+# The columns of a table of glands.
+_LABEL = 0
+_IS_APPROVED = 1
+_TOP_LEFT = slice(2, 4)
+_BOTTOM_RIGHT = slice(4, 6)
 
 
 class Marks(QWidget):
-    def __init__(self, viewer: Any) -> None:
+    """A transparent widget over napari's canvas that draws on one session's labels.
+
+    Call `update` after setting `shows_approvals`, `stroke` or `under_review`.
+    """
+
+    def __init__(self, viewer: ViewerModel) -> None:
         window = main_window(viewer)
         assert window is not None
         canvas = canvas_of(window)
@@ -38,57 +61,67 @@ class Marks(QWidget):
         self.setGeometry(canvas.rect())
         self.session: Session | None = None
         self.shows_approvals = True
-        self.stroke: list[Any] = []
+        self.stroke: list[NDArray[np.float64]] = []
+        """Points as rows and columns of the labels. A single one is drawn as a dot."""
         self.under_review: Box | None = None
         self._outlines: dict[int, QPainterPath] = {}
         self._untraced: list[int] = []
-        self._trusted: NDArray[np.int64] | None = None
-        """A row for each marked gland: its label, whether it is approved, and its box."""
-        self._tracer = single_shot(self, self._trace)
+        self._glands: NDArray[np.int64] | None = None
+        """The table of the approved and corrected glands, made when it is first drawn."""
+        self._tracer = single_shot(self, self._trace_some)
         canvas.installEventFilter(self)
         for events in (viewer.scene.camera.events, viewer.layers.events, viewer.dims.events):
             events.connect(self._view_changed)
 
     def follow(self, session: Session | None) -> None:
-        self.session, self.stroke, self.under_review = session, [], None
-        self._outlines, self._untraced, self._trusted = {}, [], None
+        """Start afresh on another session, or hide for None."""
+        self.session = session
+        self.stroke = []
+        self.under_review = None
+        self._outlines = {}
+        self._untraced = []
+        self._glands = None
         self.setVisible(session is not None)
         self.update()
 
-    def forget(self, changed: Any) -> None:
+    def forget(self, changed: "Changed") -> None:
+        """Discard what is cached of the glands that an edit changed, and redraw."""
         if changed.everything or self.session is None:
-            self._outlines, self._trusted = {}, None
-        elif self._trusted is not None:
+            self._outlines = {}
+            self._glands = None
+        elif self._glands is not None:
             for label in changed.labels:
                 self._outlines.pop(label, None)
-            others = self._trusted[~np.isin(self._trusted[:, 0], list(changed.labels))]
-            self._trusted = np.concatenate((others, _rows(self.session, changed.labels)))
+            unchanged = self._glands[~np.isin(self._glands[:, _LABEL], list(changed.labels))]
+            self._glands = np.concatenate((unchanged, _gland_table(self.session, changed.labels)))
         self.update()
 
     def eventFilter(self, watched: QObject | None, event: QEvent | None) -> bool:
+        """Keep the size of the canvas."""
         if event and event.type() == QEvent.Type.Resize and isinstance(watched, QWidget):
             self.setGeometry(watched.rect())
         return False
 
-    def paintEvent(self, event: Any) -> None:
+    def paintEvent(self, event: QPaintEvent | None) -> None:
+        """Draw all marks, in the coordinates of the labels."""
         session = self.session
-        if session is None or not _is_drawn_plainly(session):
+        if session is None or not _can_draw_on(session):
             return
         painter = QPainter(self)
         try:
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
-            painter.setTransform(_to_canvas(session))
+            painter.setTransform(_labels_to_canvas(session))
             if self.shows_approvals:
                 self._draw_regions(painter, session)
                 self._draw_glands(painter, session)
             if box := self.under_review:
                 path = QPainterPath()
                 path.addRect(_rectangle(box.grown(4)))
-                _draw(painter, path, UNDER_REVIEW)
+                _draw_path(painter, path, UNDER_REVIEW)
             if len(self.stroke) == 1:
-                _dots(painter, self.stroke, STROKE)
+                _draw_dots(painter, np.array(self.stroke), STROKE)
             elif self.stroke:
-                _draw(painter, _path([self.stroke]), STROKE)
+                _draw_path(painter, _path([self.stroke]), STROKE)
         finally:
             painter.end()
 
@@ -98,62 +131,72 @@ class Marks(QWidget):
         outline = session.corrections.approved_outline
         rings = shapely.get_rings(shapely.get_parts(outline))
         path = _path([shapely.get_coordinates(ring) - 0.5 for ring in rings])
-        _draw(painter, path, APPROVED, _REGION_TINT)
+        _draw_path(painter, path, APPROVED, _REGION_ALPHA)
 
     def _draw_glands(self, painter: QPainter, session: Session) -> None:
-        if self._trusted is None:
-            self._trusted = _rows(session, session.corrections.trusted)
-        transform, rows = painter.transform(), self._trusted
+        """Outline the largest checked glands in view, and put a dot on the others."""
+        if self._glands is None:
+            self._glands = _gland_table(session, session.corrections.trusted)
+        transform = painter.transform()
         view = transform.inverted()[0].mapRect(QRectF(self.rect()))
-        first, last = (view.top(), view.left()), (view.bottom() + 1, view.right() + 1)
-        rows = rows[((rows[:, 2:4] < last) & (rows[:, 4:] > first)).all(1)]
-        zoom, self._untraced = abs(transform.determinant()) ** 0.5, []
-        sizes = (rows[:, 4:] - rows[:, 2:4]).max(1)
+        starts_before_end = self._glands[:, _TOP_LEFT] < (view.bottom() + 1, view.right() + 1)
+        ends_after_start = self._glands[:, _BOTTOM_RIGHT] > (view.top(), view.left())
+        glands = self._glands[(starts_before_end & ends_after_start).all(1)]
+
+        zoom = abs(transform.determinant()) ** 0.5
+        sizes = (glands[:, _BOTTOM_RIGHT] - glands[:, _TOP_LEFT]).max(1)
         is_outlined = sizes * zoom >= _DOT_BELOW
-        is_outlined[np.argsort(-sizes, kind="stable")[_MOST_OUTLINES:]] = False
-        for label, is_approved in rows[is_outlined, :2].tolist():
+        is_outlined[np.argsort(-sizes, kind="stable")[_MAX_OUTLINES:]] = False
+
+        self._untraced = []
+        for label, is_approved, *_ in glands[is_outlined].tolist():
             if label in self._outlines:
                 colour = APPROVED if is_approved else CORRECTED
-                _draw(painter, self._outlines[label], colour, _GLAND_TINT)
+                _draw_path(painter, self._outlines[label], colour, _GLAND_ALPHA)
             else:
                 self._untraced.append(label)
                 self._tracer.start(_TRACING_DELAY_MS)
-        for is_approved, colour in enumerate((CORRECTED, APPROVED)):
-            boxes = rows[~is_outlined & (rows[:, 1] == is_approved), 2:]
-            _dots(painter, _thinned((boxes[:, :2] + boxes[:, 2:]) / 2, _DOT_BELOW / zoom), colour)
+        for is_approved, colour in ((False, CORRECTED), (True, APPROVED)):
+            dotted = glands[~is_outlined & (glands[:, _IS_APPROVED] == is_approved)]
+            centres = (dotted[:, _TOP_LEFT] + dotted[:, _BOTTOM_RIGHT]) / 2
+            _draw_dots(painter, _thin_out(centres, _DOT_BELOW / zoom), colour)
 
-    def _trace(self) -> None:
-        """After the edit is on screen, and a few at a time."""
+    def _trace_some(self) -> None:
+        """Trace a few of the missing outlines. This waits until the edit is on screen."""
         from napari_cmdnet.editing.regions import traced
 
         deadline = time.monotonic() + _TRACING_SECONDS
         while self.session and self._untraced and time.monotonic() < deadline:
-            overlay, label = self.session.corrections.overlay, self._untraced.pop()
-            self._outlines[label] = _path(traced(overlay.pixels_of(label)))
+            label = self._untraced.pop()
+            pixels = self.session.corrections.overlay.pixels_of(label)
+            self._outlines[label] = _path(traced(pixels))
         self.update()
 
-    def _view_changed(self, event: Any = None) -> None:
+    def _view_changed(self, event: Event | None = None) -> None:
         self.update()
 
 
-def _rows(session: Session, labels: Set[int]) -> NDArray[np.int64]:
+def _gland_table(session: Session, labels: Set[int]) -> NDArray[np.int64]:
+    """Return a row for each checked gland among `labels`: label, whether approved, and box."""
     state = session.corrections
     boxes = ((label, state.overlay.extent(label)) for label in state.trusted & labels)
     rows = [(label, state.gland(label).approved, *box) for label, box in boxes if box]
     return np.array(rows, np.int64).reshape(-1, 6)
 
 
-def _thinned(points: NDArray[np.float64], spacing: float) -> NDArray[np.float64]:
-    """One in each square, and larger squares if there are too many to draw in a frame."""
+def _thin_out(points: NDArray[np.float64], spacing: float) -> NDArray[np.float64]:
+    """Keep one point in each square of a grid, which is coarsened until few enough are left."""
     while True:
         rows, columns = (points // spacing).astype(np.int64).T
-        points = points[np.unique(rows << 32 | columns, return_index=True)[1]]
-        if len(points) <= _MOST_DOTS:
+        _, first_in_square = np.unique(rows << 32 | columns, return_index=True)
+        points = points[first_in_square]
+        if len(points) <= _MAX_DOTS:
             return points
         spacing *= 1.5
 
 
-def _is_drawn_plainly(session: Session) -> bool:
+def _can_draw_on(session: Session) -> bool:
+    """Return whether the session's plane is visible, flat and alone on the canvas."""
     viewer = session.workspace.viewer
     return (
         session.layer in viewer.layers
@@ -165,26 +208,31 @@ def _is_drawn_plainly(session: Session) -> bool:
     )
 
 
-def _to_canvas(session: Session) -> QTransform:
-    """From (column, row) of the labels."""
+def _labels_to_canvas(session: Session) -> QTransform:
+    """Return the map from (column, row) of the labels to (x, y) of the canvas."""
     viewer = session.workspace.viewer
-    camera, shown = viewer.scene.camera, list(viewer.dims.displayed)
-    world = np.array([session.frame.to_world(viewer, p)[shown] for p in ((0, 0), (0, 1), (1, 0))])
+    camera = viewer.scene.camera
+    displayed = list(viewer.dims.displayed)
+    pixels = (0, 0), (0, 1), (1, 0)
+    world = np.array([session.frame.to_world(viewer, pixel)[displayed] for pixel in pixels])
     signs = [1 if str(way) in ("down", "right") else -1 for way in camera.orientation2d]
     points = (world - camera.center[-2:]) * camera.zoom * signs + np.divide(viewer.canvas.size, 2)
-    (y, x), across, down = points[0], points[1] - points[0], points[2] - points[0]
-    return QTransform(across[1], across[0], down[1], down[0], x, y)
+    origin = points[0]
+    across = points[1] - origin
+    down = points[2] - origin
+    return QTransform(across[1], across[0], down[1], down[0], origin[1], origin[0])
 
 
 def _rectangle(box: Box) -> QRectF:
-    return QRectF(box.left - 0.5, box.top - 0.5, *box.shape[::-1])
+    height, width = box.shape
+    return QRectF(box.left - 0.5, box.top - 0.5, width, height)
 
 
-def _polygon(points: Any) -> QPolygonF:
+def _polygon(points: ArrayLike) -> QPolygonF:
     return QPolygonF([QPointF(column, row) for row, column in np.asarray(points, float).tolist()])
 
 
-def _path(lines: list[Any]) -> QPainterPath:
+def _path(lines: Iterable[ArrayLike]) -> QPainterPath:
     path = QPainterPath()
     for line in lines:
         path.addPolygon(_polygon(line))
@@ -192,7 +240,7 @@ def _path(lines: list[Any]) -> QPainterPath:
 
 
 def _pens(colour: str, width: float) -> list[QPen]:
-    """A dark edge first, so that the line shows on any stain."""
+    """Return a wider dark pen and then the coloured one, so that a line shows on any stain."""
     pens = [QPen(QColor(0, 0, 0, 150), width + 2), QPen(QColor(colour), width)]
     for pen in pens:
         pen.setCosmetic(True)
@@ -200,16 +248,18 @@ def _pens(colour: str, width: float) -> list[QPen]:
     return pens
 
 
-def _draw(painter: QPainter, path: QPainterPath, colour: str, tint: int = 0) -> None:
-    if tint:
+def _draw_path(painter: QPainter, path: QPainterPath, colour: str, fill_alpha: int = 0) -> None:
+    if fill_alpha:
         fill = QColor(colour)
-        fill.setAlpha(tint)
+        fill.setAlpha(fill_alpha)
         painter.fillPath(path, fill)
     for pen in _pens(colour, 2):
         painter.strokePath(path, pen)
 
 
-def _dots(painter: QPainter, points: Any, colour: str) -> None:
-    for pen in _pens(colour, 6) if len(points) else ():
+def _draw_dots(painter: QPainter, points: NDArray[np.float64], colour: str) -> None:
+    if not len(points):
+        return
+    for pen in _pens(colour, 6):
         painter.setPen(pen)
         painter.drawPoints(_polygon(points))

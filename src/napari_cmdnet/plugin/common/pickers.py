@@ -1,11 +1,11 @@
-"""Choose an image, a model, a Labels layer or a device."""
+"""Combo boxes to choose an image, a model, a Labels layer or a device."""
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from napari.layers import Labels, Layer
 from qtpy.QtCore import Signal
+from qtpy.QtGui import QShowEvent
 from qtpy.QtWidgets import QFileDialog
 
 from napari_cmdnet.core.errors import CmdnetError
@@ -21,10 +21,12 @@ from napari_cmdnet.plugin.qt.panel import Panel
 from napari_cmdnet.plugin.qt.tasks import Task, describe
 from napari_cmdnet.project.folder import Project
 
-_NAMES = {"auto": "Fastest available", "cpu": "CPU", "mps": "Apple GPU"}
+_DEVICE_TITLES = {"auto": "Fastest available", "cpu": "CPU", "mps": "Apple GPU"}
 
 
 class ImagePicker(Choice):
+    """The choice of the workspace's current image."""
+
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self._workspace = workspace
@@ -34,7 +36,8 @@ class ImagePicker(Choice):
         self._refresh()
 
     def _refresh(self) -> None:
-        inputs, current = self._workspace.inputs, self._workspace.input
+        inputs = self._workspace.inputs
+        current = self._workspace.input
         self.offer([entry.name for entry in inputs], inputs.index(current) if current else -1)
 
     def _chosen(self, index: int) -> None:
@@ -42,6 +45,8 @@ class ImagePicker(Choice):
 
 
 class ModelPicker(Choice):
+    """The choice of the workspace's current model, from its list or from a file."""
+
     refused = Signal(str)
     """Why the file that the user picked is not a model."""
 
@@ -53,24 +58,26 @@ class ModelPicker(Choice):
         self._refresh()
 
     def showPopup(self) -> None:
-        self._workspace.look_for_models()  # another window or a command may have trained one
+        """List the models anew first: another window or a command may have trained one."""
+        self._workspace.refresh_models()
         super().showPopup()
 
     def _refresh(self) -> None:
         workspace = self._workspace
-        names = Counter(model.card.name for model in workspace.models)
-        entries = [
-            model.card.name if names[model.card.name] == 1 else f"{model.card.name} ({model.path})"
-            for model in workspace.models
-        ]
+        counts = Counter(model.card.name for model in workspace.models)
+        entries = []
+        for model in workspace.models:
+            name = model.card.name
+            entries.append(name if counts[name] == 1 else f"{name} ({model.path})")
         entries += [f"{path.stem} (cannot be used)" for path in workspace.unusable]
         self.offer([*entries, "From a file…"], workspace.models.index(workspace.model))
 
     def _chosen(self, index: int) -> None:
         workspace = self._workspace
         listed: list[Model | Path] = [*workspace.models, *workspace.unusable]
-        self._refresh()
-        if chosen := listed[index] if index < len(listed) else self._ask_for_file():
+        self._refresh()  # back to the current model, in case this one fails
+        chosen = listed[index] if index < len(listed) else self._ask_for_file()
+        if chosen:
             try:
                 workspace.choose_model(load_model(chosen))
             except (CmdnetError, OSError) as error:
@@ -78,30 +85,35 @@ class ModelPicker(Choice):
 
     def _ask_for_file(self) -> str:
         folder = str(Project(self._workspace.project).models)
-        kinds = f"Models (*{SUFFIX});;All files (*)"
-        return str(QFileDialog.getOpenFileName(self, "Model", folder, kinds)[0])
+        filters = f"Models (*{SUFFIX});;All files (*)"
+        return str(QFileDialog.getOpenFileName(self, "Model", folder, filters)[0])
 
 
 class LabelsPicker(Choice):
-    """Follows the selection in the layer list. Once its panel is closed, it offers nothing."""
+    """The choice of a Labels layer, which follows the selection in the layer list.
+
+    Once its panel is closed, it lists nothing.
+    """
 
     layer_changed = Signal()
     refreshed = Signal()
-    """`layer`, `offered` or the plane on show may have changed."""
+    """`layer`, `offered` or the displayed plane may have changed."""
 
     def __init__(self, panel: Panel, sessions: Sessions) -> None:
         super().__init__()
         self.setPlaceholderText("No Labels layer")
         self.layer: Labels | None = None
         self.offered: list[Labels] = []
-        self._panel, self._sessions, self._workspace = panel, sessions, sessions.workspace
+        self._panel = panel
+        self._sessions = sessions
+        self._workspace = sessions.workspace
         self._timer = single_shot(self, self.refresh)
-        layers, dims = self._workspace.viewer.layers, self._workspace.viewer.dims
+        viewer = self._workspace.viewer
         for event in (
-            layers.events.inserted,
-            layers.events.removed,
-            layers.selection.events.active,
-            dims.events.point,
+            viewer.layers.events.inserted,
+            viewer.layers.events.removed,
+            viewer.layers.selection.events.active,
+            viewer.dims.events.point,
             self._workspace.outputs_changed,
         ):
             event.connect(self.refresh_soon)
@@ -110,18 +122,18 @@ class LabelsPicker(Choice):
         self.refresh_soon()
 
     def refresh_soon(self, *_: object) -> None:
+        """Refresh in the next turn of the event loop, once for any number of calls."""
         if self._panel.is_docked:  # a closed panel may outlive the window
             self._timer.start(0)
 
     def refresh(self) -> None:
+        """List the Labels layers, and choose the one that the selection points to."""
         self._timer.stop()
         layers = self._workspace.viewer.layers
-        offered = self.offered = [
-            layer
-            for layer in (layers if self._panel.is_docked else ())
-            if isinstance(layer, Labels) and layer.metadata.get(OUTPUT, LABELS) == LABELS
-        ]
-        earlier, layer = self.layer, self._wanted()
+        offered = [one for one in layers if _is_pickable(one)] if self._panel.is_docked else []
+        self.offered = offered
+        earlier = self.layer
+        layer = self._layer_for_selection()
         self.layer = layer
         self.offer([one.name for one in offered], offered.index(layer) if layer else -1)
         for one in offered:
@@ -130,17 +142,18 @@ class LabelsPicker(Choice):
             self.layer_changed.emit()
         self.refreshed.emit()
 
-    def _wanted(self) -> Labels | None:
+    def _layer_for_selection(self) -> Labels | None:
         """Return the selected labels, else those of the selected image, else the last ones."""
         workspace = self._workspace
         selected = workspace.viewer.layers.selection.active
         session = self._sessions.find(selected)
-        if (labels := session.layer if session else selected) in self.offered:
+        labels = session.layer if session else selected
+        if labels in self.offered:
             return labels
         candidates = [one for one in (self.layer, *reversed(self.offered)) if one in self.offered]
         if any(selected is image.layer for image in workspace.inputs) and is_opaque(selected):
             candidates = [one for one in candidates if self._may_belong_to(one, selected)]
-        return next(iter(candidates), None)
+        return candidates[0] if candidates else None
 
     def _may_belong_to(self, labels: Labels, image_layer: Layer) -> bool:
         frame = plane_on_show(self._workspace, labels)
@@ -148,31 +161,45 @@ class LabelsPicker(Choice):
         return image is None or image_layer in image.layers
 
     def _docked_changed(self, is_docked: bool) -> None:
-        self.refresh_soon() if is_docked else self.refresh()
+        if is_docked:
+            self.refresh_soon()
+        else:
+            self.refresh()
 
     def _picked(self, index: int) -> None:
         self._workspace.viewer.layers.selection.active = self.offered[index]
 
 
+def _is_pickable(layer: Layer) -> bool:
+    """Return whether these are the user's labels or a result's, and not, say, a preview."""
+    return isinstance(layer, Labels) and layer.metadata.get(OUTPUT, LABELS) == LABELS
+
+
 class DevicePicker(Choice):
+    """The choice of the device that runs a model."""
+
     def __init__(self) -> None:
         self._devices = ["auto", "cpu"]
-        self._asked = False
-        super().__init__(*map(_name, self._devices))
+        self._has_searched = False
+        super().__init__(*map(_device_title, self._devices))
 
     @property
     def device(self) -> str:
+        """The chosen device: "auto", or torch's name for it."""
         return self._devices[self.currentIndex()]
 
-    def showEvent(self, event: Any) -> None:
+    def showEvent(self, event: QShowEvent | None) -> None:
+        """Look for GPUs when first shown and no earlier, because that imports torch."""
         super().showEvent(event)
-        if not self._asked:
-            self._asked = True
+        if not self._has_searched:
+            self._has_searched = True
             Task(self, _find_devices, self._found, lambda error: None)
 
     def _found(self, devices: list[str]) -> None:
-        current, self._devices = self.device, ["auto", *devices]
-        self.offer([_name(device) for device in self._devices], self._devices.index(current))
+        current = self.device
+        self._devices = ["auto", *devices]
+        titles = [_device_title(device) for device in self._devices]
+        self.offer(titles, self._devices.index(current))
 
 
 def _find_devices(task: Task) -> list[str]:
@@ -181,5 +208,5 @@ def _find_devices(task: Task) -> list[str]:
     return available_devices()
 
 
-def _name(device: str) -> str:
-    return _NAMES.get(device, f"GPU ({device})")
+def _device_title(device: str) -> str:
+    return _DEVICE_TITLES.get(device, f"GPU ({device})")

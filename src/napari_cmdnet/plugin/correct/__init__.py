@@ -1,1 +1,1 @@
-"""The Correct widget, and the link between Labels layers and their saved corrections."""
+"""The Correct widget."""

@@ -2,47 +2,165 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from napari.layers import Labels
+from napari.utils.events import Event
 from numpy.typing import NDArray
 
 from napari_cmdnet.core.errors import InputError, PixelSizeNeeded
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.inference.job import Job, Settings
+from napari_cmdnet.inference.job import Job, Polygon, Settings
 from napari_cmdnet.plugin.correct.tool_buttons import APPROVE, SEGMENT_AGAIN, SPLIT, Tool
-from napari_cmdnet.plugin.model.opening import adopt_later
+from napari_cmdnet.plugin.model.opening import adopt_in_background
 from napari_cmdnet.plugin.model.session import Session
+from napari_cmdnet.plugin.napari_compat import MouseEvent
 from napari_cmdnet.plugin.qt.job_bar import JobBar
 from napari_cmdnet.plugin.qt.tasks import Task
+from napari_cmdnet.project.predictions import Prediction
 
 if TYPE_CHECKING:
     from napari_cmdnet.editing.corrections import Corrections
 
-
+WorldStroke = list[tuple[float, ...]]
+"""The points of a drag in the viewer's world. A click has one."""
 Stroke = NDArray[np.float64]
+"""The same points as rows and columns of the labels, of shape (n, 2)."""
 
 _CLICK_PIXELS = 4
+"""A pointer that moves no further on screen makes a click."""
 
 
-class Gestures:
-    def __init__(self, bar: JobBar, say: Callable[[str], object]) -> None:
-        self._bar, self._say = bar, say
+class StrokeInput:
+    """The mouse and key bindings of the layers that are being corrected.
+
+    While a tool is active, a drag is a stroke, and holding Space pans as usual.
+
+    Args:
+        keys: The action for each key, bound with or without a tool.
+        on_draw: Gets the stroke so far, whenever the pointer moves.
+        on_stroke: Gets the whole stroke, when the button is released.
+        on_drop: Called when the user presses Escape or picks one of napari's own tools.
+    """
+
+    def __init__(
+        self,
+        keys: dict[str, Callable[[], object]],
+        on_draw: Callable[[WorldStroke], object],
+        on_stroke: Callable[[WorldStroke], object],
+        on_drop: Callable[[], object],
+    ) -> None:
+        self._keys = keys
+        self._on_draw = on_draw
+        self._on_stroke = on_stroke
+        self._on_drop = on_drop
+        self._layers: list[Labels] = []
+        self._is_active = False
+        self._is_panning = False
+
+    def attach(self, layers: list[Labels]) -> None:
+        """Move the bindings to these layers, and take them off the earlier ones."""
+        if layers == self._layers:
+            return
+        was_active = self._is_active
+        self.set_active(False)
+        for layer in self._layers:
+            layer.mouse_drag_callbacks.remove(self._drag)
+            layer.events.mode.disconnect(self._mode_changed)
+            for key in self._keys:
+                layer.bind_key(key, None, overwrite=True)
+        self._layers = layers
+        for layer in layers:
+            layer.mouse_drag_callbacks.append(self._drag)
+            layer.events.mode.connect(self._mode_changed)
+            for key, action in self._keys.items():
+                layer.bind_key(key, _key_callback(action), overwrite=True)
+        self.set_active(was_active)
+
+    def set_active(self, is_active: bool) -> None:
+        """Take the mouse for a tool, or give it back to napari."""
+        if is_active == self._is_active:
+            return
+        self._is_active = is_active
+        keys = {"Space": self._pan, "Escape": _key_callback(self._on_drop)}
+        for layer in self._layers:
+            if is_active:
+                layer.mode = "pan_zoom"
+            for key, action in keys.items():
+                layer.bind_key(key, action if is_active else None, overwrite=True)
+        self._update_pointer()
+
+    def _update_pointer(self) -> None:
+        is_drawing = self._is_active and not self._is_panning
+        for layer in self._layers:
+            if layer.mode == "pan_zoom":
+                layer.mouse_pan = not is_drawing
+                layer.cursor = "cross" if is_drawing else "standard"
+
+    def _pan(self, layer: Labels) -> Iterator[None]:
+        self._is_panning = True
+        self._update_pointer()
+        yield  # until the key is released
+        self._is_panning = False
+        self._update_pointer()
+
+    def _mode_changed(self, event: Event) -> None:
+        if self._is_active and event.mode != "pan_zoom":
+            self._on_drop()
+
+    def _drag(self, layer: Labels, event: MouseEvent) -> Iterator[None]:
+        if not self._is_active or self._is_panning or event.button != 1:
+            return
+        start = np.array(event.pos)
+        points = [event.position]
+        has_moved = False
+        yield
+        while True:
+            points.append(event.position)
+            has_moved |= np.hypot(*(event.pos - start)) > _CLICK_PIXELS
+            if event.type != "mouse_move":
+                break
+            if has_moved and self._is_active:
+                self._on_draw(points)
+            yield
+        if self._is_active:
+            self._on_stroke(points if has_moved else points[:1])
+
+
+def _key_callback(action: Callable[[], object]) -> Callable[[Labels], None]:
+    def pressed(layer: Labels) -> None:
+        action()
+
+    return pressed
+
+
+class ToolRunner:
+    """The part that turns a tool and a stroke into an edit of the corrections.
+
+    Args:
+        bar: Runs the model for the tool that segments a region again.
+        show_hint: Tells the user what to do next.
+    """
+
+    def __init__(self, bar: JobBar, show_hint: Callable[[str], object]) -> None:
+        self._bar = bar
+        self._show_hint = show_hint
         self.first_click: Stroke | None = None
-        """Of a split by two clicks."""
+        """The first of the two clicks of a split, while it waits for the second."""
 
-    def perform(self, session: Session, tool: Tool, stroke: Stroke) -> None:
-        """`stroke` is in label pixels."""
-        session.do(lambda corrections: self._perform(session, corrections, tool, stroke))
+    def apply(self, session: Session, tool: Tool, stroke: Stroke) -> None:
+        """Make the edit. If the stroke changes nothing, the session's `refused` says why."""
+        session.do(lambda corrections: self._edit(session, corrections, tool, stroke))
 
-    def _perform(
+    def _edit(
         self, session: Session, corrections: "Corrections", tool: Tool, stroke: Stroke
     ) -> None:
         from napari_cmdnet.editing import approving, regions, tools
         from napari_cmdnet.editing.change import NothingChanged
 
-        first, self.first_click = self.first_click, None
+        first_click = self.first_click
+        self.first_click = None
         is_click = len(stroke) == 1
         if tool is APPROVE and is_click:
             approving.toggle_at(corrections, stroke[0])
@@ -54,42 +172,48 @@ class Gestures:
                 self._segment_again(session, region)
             else:
                 corrections.approve_region(region)
-        elif tool is SPLIT and is_click and first is None:
+        elif tool is SPLIT and is_click and first_click is None:
             row, column = np.rint(stroke[0]).astype(int).tolist()
             if not corrections.overlay.read(Box(row, column, row + 1, column + 1)).any():
                 raise NothingChanged(tool.hint)
             self.first_click = stroke
-            self._say("Now click in the other part.")
-        elif tool is SPLIT and is_click and first is not None:
-            clicks = np.concatenate((first, stroke))
+            self._show_hint("Now click in the other part.")
+        elif tool is SPLIT and is_click and first_click is not None:
+            clicks = np.concatenate((first_click, stroke))
             corrections.apply(tools.split_between(corrections.scene(), clicks), tool.name)
         else:
-            corrections.apply(getattr(tools, tool.function)(corrections.scene(), stroke), tool.name)
+            function = getattr(tools, tool.function)
+            corrections.apply(function(corrections.scene(), stroke), tool.name)
 
-    def _segment_again(self, session: Session, region: Stroke) -> None:
+    def _segment_again(self, session: Session, region: Polygon) -> None:
         corrections = session.corrections
         if self._bar.is_busy:
             raise InputError("Wait for the job that is running, or cancel it.")
-        job, is_slide, folder = _job(session, region), corrections.is_slide, corrections.folder
+        job = _region_job(session, region)
+        folder = corrections.folder if corrections.is_slide else None
 
-        def work(task: Task) -> Any:
+        def work(task: Task) -> Prediction:
             from napari_cmdnet.editing.merge_prediction import prediction_of_region
 
-            return prediction_of_region(job, folder if is_slide else None, task.monitor)
+            return prediction_of_region(job, folder, task.monitor)
 
-        def done(prediction: Any) -> None:
+        def done(prediction: Prediction) -> None:
             if corrections.read_only:  # their layer was removed meanwhile
                 return
             session.collect()
-            adopt_later(self._bar, corrections, prediction, lambda: None, session.refused.emit)
+            adopt_in_background(
+                self._bar, corrections, prediction, done=lambda: None, failed=session.refused.emit
+            )
 
         self._bar.start(f"Segmenting the region with {job.model.card.name}…", work, done)
 
 
-def _job(session: Session, region: Stroke) -> Job:
-    """With the current model and, if that made these labels, with the same thresholds."""
-    corrections, model = session.corrections, session.workspace.model
-    source, provenance = corrections.source, corrections.provenance
+def _region_job(session: Session, region: Polygon) -> Job:
+    """Return a job for the current model, with the labels' own thresholds if it made them."""
+    corrections = session.corrections
+    model = session.workspace.model
+    source = corrections.source
+    provenance = corrections.provenance
     if source is None:
         raise InputError("Open the image that these labels belong to, and select them again.")
     if provenance and provenance.objects != model.card.objects:
@@ -99,97 +223,12 @@ def _job(session: Session, region: Stroke) -> Job:
         )
     if source.pixel_size != corrections.subject.pixel_size:  # it was entered since
         source = replace(source, pixel_size=corrections.subject.pixel_size)
-    is_same = provenance is not None and provenance.model_sha256 == model.sha256
-    labelling = provenance.labelling if provenance and is_same else model.card.labelling
+    if provenance and provenance.model_sha256 == model.sha256:
+        labelling = provenance.labelling
+    else:
+        labelling = model.card.labelling
     settings = session.output.job.settings if session.output else Settings()
     try:
-        return Job(source, model, labelling, settings, (region,))
+        return Job(source, model, labelling, settings, regions=(region,))
     except PixelSizeNeeded:
         raise InputError("The model needs the image's pixel size. Enter it in Segment.") from None
-
-
-class Hand:
-    """While it holds a tool, a drag is a stroke. Space lets go of it for panning."""
-
-    def __init__(
-        self,
-        keys: dict[str, Callable[[], object]],
-        drawing: Callable[[list[Any]], object],
-        drawn: Callable[[list[Any]], object],
-        dropped: Callable[[], object],
-    ) -> None:
-        """Strokes are lists of world points; a click has one."""
-        self._keys, self._drawing, self._drawn, self._dropped = keys, drawing, drawn, dropped
-        self._layers: list[Labels] = []
-        self._is_holding = self._is_panning = False
-
-    def attach(self, layers: list[Labels]) -> None:
-        if layers == self._layers:
-            return
-        is_holding = self._is_holding
-        self.hold(False)
-        for layer in self._layers:
-            layer.mouse_drag_callbacks.remove(self._drag)
-            layer.events.mode.disconnect(self._mode_changed)
-            for key in self._keys:
-                layer.bind_key(key, None, overwrite=True)
-        self._layers = layers
-        for layer in layers:
-            layer.mouse_drag_callbacks.append(self._drag)
-            layer.events.mode.connect(self._mode_changed)
-            for key, action in self._keys.items():
-                layer.bind_key(key, _on_key(action), overwrite=True)
-        self.hold(is_holding)
-
-    def hold(self, is_holding: bool) -> None:
-        if is_holding == self._is_holding:
-            return
-        self._is_holding = is_holding
-        keys = {"Space": self._pan, "Escape": _on_key(self._dropped)}
-        for layer in self._layers:
-            if is_holding:
-                layer.mode = "pan_zoom"
-            for key, action in keys.items():
-                layer.bind_key(key, action if is_holding else None, overwrite=True)
-        self._show_grip()
-
-    def _show_grip(self) -> None:
-        is_drawing = self._is_holding and not self._is_panning
-        for layer in self._layers:
-            if layer.mode == "pan_zoom":
-                layer.mouse_pan = not is_drawing
-                layer.cursor = "cross" if is_drawing else "standard"
-
-    def _pan(self, layer: Labels) -> Iterator[None]:
-        self._is_panning = True
-        self._show_grip()
-        yield
-        self._is_panning = False
-        self._show_grip()
-
-    def _mode_changed(self, event: Any) -> None:
-        if self._is_holding and event.mode != "pan_zoom":
-            self._dropped()
-
-    def _drag(self, layer: Labels, event: Any) -> Iterator[None]:
-        if not self._is_holding or self._is_panning or event.button != 1:
-            return
-        start, points, has_moved = np.array(event.pos), [event.position], False
-        yield
-        while True:
-            points.append(event.position)
-            has_moved |= np.hypot(*(event.pos - start)) > _CLICK_PIXELS
-            if event.type != "mouse_move":
-                break
-            if has_moved and self._is_holding:
-                self._drawing(points)
-            yield
-        if self._is_holding:
-            self._drawn(points if has_moved else points[:1])
-
-
-def _on_key(action: Callable[[], object]) -> Callable[[Labels], None]:
-    def pressed(layer: Labels) -> None:
-        action()
-
-    return pressed

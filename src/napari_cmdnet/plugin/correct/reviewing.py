@@ -1,25 +1,28 @@
-"""Walk through the review queue."""
+"""Walk through the review queue, the likeliest mistakes first."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from qtpy.QtCore import Signal
-from qtpy.QtWidgets import QVBoxLayout, QWidget
+from qtpy.QtWidgets import QWidget
 
 from napari_cmdnet.plugin.correct.tool_buttons import APPROVE_KEY, BACK_KEY, NEXT_KEY
 from napari_cmdnet.plugin.model.session import Session
 from napari_cmdnet.plugin.model.transform import bring_into_view
-from napari_cmdnet.plugin.qt.controls import Text, button, row, single_shot
+from napari_cmdnet.plugin.qt.controls import Text, button, row, single_shot, vbox
 from napari_cmdnet.plugin.qt.job_bar import JobBar
 from napari_cmdnet.plugin.qt.tasks import Task
 
 if TYPE_CHECKING:
     from napari_cmdnet.editing.change import Change
+    from napari_cmdnet.editing.history import Changed
     from napari_cmdnet.editing.review import Doubt, ReviewQueue
 
 _RESCORE_MS = 300
 
 
-class Review(QWidget):
+class ReviewControls(QWidget):
+    """Back, Next and Approve for one session's review queue, which the first Next builds."""
+
     moved = Signal(object)
     """The box under review, or None."""
 
@@ -32,24 +35,25 @@ class Review(QWidget):
             self.approve,
             "Approve it as it is now, and go to the next",
         )
-        self.note, self.bar = Text(), JobBar()
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.addLayout(row(self.back_button, self.next_button, self.approve_button))
-        layout.addWidget(self.note)
-        layout.addWidget(self.bar)
+        self.note = Text()
+        self.bar = JobBar()
+        buttons = row(self.back_button, self.next_button, self.approve_button)
+        vbox(buttons, self.note, self.bar, parent=self)
         self._timer = single_shot(self, self._rescore)
         self.follow(None)
 
     def follow(self, session: Session | None) -> None:
+        """Start afresh on another session, or on none."""
         self._session = session
         self._queue: ReviewQueue | None = None
         self._changes: list[Change] = []
+        """The edits that the queue has not been rescored for."""
         self._seen: list[Doubt] = []
         self.bar.cancel()
-        self._go(None, "")
+        self._go_to(None)
 
-    def notice(self, changed: Any) -> None:
+    def note_edit(self, changed: "Changed") -> None:
+        """Rescore the queue soon where an edit fell, or start afresh if everything changed."""
         if changed.everything:
             self.follow(self._session)
         elif self._queue is not None or self.bar.is_busy:
@@ -57,39 +61,48 @@ class Review(QWidget):
             self._timer.start(_RESCORE_MS)
 
     def next(self) -> None:
+        """Go to the likeliest mistake that is neither seen nor settled."""
         from napari_cmdnet.editing.approving import is_settled
 
-        if (session := self._session) is None:
+        session = self._session
+        if session is None:
             return
         session.collect()
         if self._queue is None:
-            self._build(session)
+            self._build_queue(session)
             return
         self._rescore()
-        state, seen = session.corrections, {doubt.key for doubt in self._seen}
-        if doubt := self._queue.first(lambda d: d.key in seen or is_settled(state, d)):
-            self._seen.append(doubt)
-            self._go(doubt)
-        else:
-            skipped = any(d.key in seen and not is_settled(state, d) for d in self._queue)
-            again = " Next returns to those that you skipped." * skipped
-            self._seen.clear()
-            self._go(None, f"You have seen them all.{again}")
+        state = session.corrections
+        seen = {item.key for item in self._seen}
+        following = self._queue.first(lambda item: item.key in seen or is_settled(state, item))
+        if following:
+            self._seen.append(following)
+            self._go_to(following)
+            return
+        message = "You have seen them all."
+        if any(item.key in seen and not is_settled(state, item) for item in self._queue):
+            message += " Next returns to those that you skipped."
+        self._seen.clear()
+        self._go_to(None, message)
 
     def back(self) -> None:
+        """Return to the item before the current one."""
         if len(self._seen) > 1:
             self._seen.pop()
-            self._go(self._seen[-1])
+            self._go_to(self._seen[-1])
 
     def approve(self) -> None:
+        """Approve the current item as it is now, and go to the next."""
         from napari_cmdnet.editing.approving import approve_doubt
 
-        session, doubt = self._session, self.current
-        if session and doubt and session.do(lambda corrections: approve_doubt(corrections, doubt)):
+        session = self._session
+        item = self.current
+        if session and item and session.do(lambda corrections: approve_doubt(corrections, item)):
             self.next()
 
-    def _build(self, session: Session) -> None:
-        scene, changes = session.corrections.snapshot().scene(), self._changes
+    def _build_queue(self, session: Session) -> None:
+        scene = session.corrections.snapshot().scene()
+        changes = self._changes
 
         def work(task: Task) -> "ReviewQueue":
             from napari_cmdnet.editing.review import ReviewQueue
@@ -97,7 +110,7 @@ class Review(QWidget):
             return ReviewQueue.of(scene, task.monitor)
 
         def done(queue: "ReviewQueue") -> None:
-            if self._changes is changes:
+            if self._changes is changes:  # else `follow` has started afresh meanwhile
                 self._queue = queue
                 self.next()
 
@@ -109,14 +122,15 @@ class Review(QWidget):
             while self._changes:  # one by one: they may lie far apart
                 self._queue.rescore(scene, self._changes.pop())
 
-    def _go(self, doubt: "Doubt | None", text: str = "") -> None:
-        self.current = doubt
-        if doubt and self._session and self._queue is not None:
-            bring_into_view(self._session.workspace.viewer, self._session.frame, doubt.box)
-            reason = doubt.reason if doubt.label else f"something here {doubt.reason}"
-            text = f"{len(self._seen):,} of {len(self._queue):,}: {reason}"
-        self.note.say(text)
+    def _go_to(self, item: "Doubt | None", message: str = "") -> None:
+        """Bring an item into view and describe it, or show `message` for None."""
+        self.current = item
+        if item and self._session and self._queue is not None:
+            bring_into_view(self._session.workspace.viewer, self._session.frame, item.box)
+            reason = item.reason if item.label else f"something here {item.reason}"
+            message = f"{len(self._seen):,} of {len(self._queue):,}: {reason}"
+        self.note.say(message)
         self.back_button.setEnabled(len(self._seen) > 1)
         self.next_button.setEnabled(self._session is not None)
-        self.approve_button.setEnabled(doubt is not None)
-        self.moved.emit(doubt.box if doubt else None)
+        self.approve_button.setEnabled(item is not None)
+        self.moved.emit(item.box if item else None)

@@ -13,14 +13,17 @@ _NO_TOOL = "Pick a tool, or use napari's brush."
 
 
 class Tool(NamedTuple):
+    """A correction tool: its title, its shortcut key and a hint on how to use it."""
+
     name: str
     key: str
     hint: str
     function: str = ""
-    """Its name in `editing.tools`."""
+    """The name of its function in `editing.tools`. Empty if it takes a region."""
 
     @property
     def takes_a_region(self) -> bool:
+        """Whether a drag marks a region, and not a stroke on objects."""
         return not self.function
 
 
@@ -35,10 +38,14 @@ SEGMENT_AGAIN = Tool("Re-segment", "T", "Drag over a region. What you checked st
 APPROVE = Tool("Approve", "W", "Click a gland, or drag over a region that is all right.")
 TOOLS = (SPLIT, MERGE, DELETE, ADD, RESHAPE, FILL_HOLES, SMOOTH, SEGMENT_AGAIN, APPROVE)
 
-NEXT_KEY, BACK_KEY, APPROVE_KEY = "N", "Shift+N", "Y"
+NEXT_KEY = "N"
+BACK_KEY = "Shift+N"
+APPROVE_KEY = "Y"
 
 
 class Toolbox(QWidget):
+    """A button for each tool, of which at most one is down, and that tool's hint."""
+
     picked = Signal(object)
     """The Tool, or None."""
 
@@ -63,6 +70,7 @@ class Toolbox(QWidget):
         layout.addWidget(self.hint, layout.rowCount(), 0, 1, _COLUMNS)
 
     def pick(self, tool: Tool | None) -> None:
+        """Make a tool the active one, or put it down with None."""
         self.tool = tool
         for own, control in self.buttons.items():
             control.setChecked(own is tool)

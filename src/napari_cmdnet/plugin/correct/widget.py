@@ -1,26 +1,30 @@
-"""Pick a tool, make one gesture, and it is saved."""
+"""The Correct widget: pick a tool, make one gesture, and it is saved."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from napari.components import ViewerModel
 from napari.layers import Labels, Layer
+from numpy.typing import NDArray
 from qtpy.QtWidgets import QCheckBox, QPushButton
 
 from napari_cmdnet.core.errors import StorageError
+from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.plugin.common.canvas_overlay import Marks
 from napari_cmdnet.plugin.common.pickers import LabelsPicker
 from napari_cmdnet.plugin.correct import tool_buttons
-from napari_cmdnet.plugin.correct.mouse_input import Gestures, Hand
-from napari_cmdnet.plugin.correct.reviewing import Review
-from napari_cmdnet.plugin.correct.saving_controls import ProjectFold, Prompt
+from napari_cmdnet.plugin.correct.mouse_input import Stroke, StrokeInput, ToolRunner, WorldStroke
+from napari_cmdnet.plugin.correct.reviewing import ReviewControls
+from napari_cmdnet.plugin.correct.saving_controls import NextStepPrompt, ProjectFold
 from napari_cmdnet.plugin.correct.tool_buttons import TOOLS, Tool, Toolbox
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
+from napari_cmdnet.plugin.model.opening import OnOpen
 from napari_cmdnet.plugin.model.origins import image_over
 from napari_cmdnet.plugin.model.result_layers import RATE
-from napari_cmdnet.plugin.model.session import Session
+from napari_cmdnet.plugin.model.session import Edit, Session
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.controls import Fold, Text, button, form, row, single_shot
@@ -28,23 +32,33 @@ from napari_cmdnet.plugin.qt.job_bar import JobBar
 from napari_cmdnet.plugin.qt.panel import Panel
 from napari_cmdnet.plugin.qt.tasks import Task, describe
 
+if TYPE_CHECKING:
+    from napari_cmdnet.editing.history import Changed
+
 _REPORT_MS = 150
 
 
 class CorrectWidget(Panel):
-    def __init__(self, napari_viewer: Any) -> None:
+    """The dock widget that corrects, reviews and approves the objects of a Labels layer."""
+
+    def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__()
         self.workspace = Workspace.of(napari_viewer)
         self.sessions = Sessions.of(self.workspace)
         self.session: Session | None = None
+        """The session of the chosen layer's displayed plane, once that is open."""
         self.picker = LabelsPicker(self, self.sessions)
-        self.bar, self.review = JobBar(), Review()
-        self.prompt, self.project = Prompt(self.sessions, self.bar), ProjectFold(self.sessions)
+        self.bar = JobBar()
+        self.review = ReviewControls()
+        self.prompt = NextStepPrompt(self.sessions, self.bar)
+        self.project = ProjectFold(self.sessions)
         self.toolbox = Toolbox()
-        self.message, self.tally, self.saving = Text(), Text(), Text()
+        self.message = Text()
+        self.tally = Text()
+        self.saving = Text()
         self.unreadable = Text()
-        self.undo_button = button("Undo", partial(self._edit, lambda c: c.undo()))
-        self.redo_button = button("Redo", partial(self._edit, lambda c: c.redo()))
+        self.undo_button = button("Undo", partial(self._edit, lambda state: state.undo()))
+        self.redo_button = button("Redo", partial(self._edit, lambda state: state.redo()))
         self.whole_button: QPushButton = button(
             "", self.approve_whole, "Everything here is right, background too"
         )
@@ -52,18 +66,39 @@ class CorrectWidget(Panel):
         self.show_approvals.setToolTip("Green: approved. Blue: corrected. Fine-tuning learns both.")
         self.show_approvals.setChecked(True)
         self.marks = Marks(self.workspace.viewer)
-        self._gestures = Gestures(self.bar, self.message.say)
-        self._hand = Hand(
-            self._keys(), self._drawing, self._drawn, partial(self.toolbox.pick, None)
+        self._tool_runner = ToolRunner(self.bar, self.message.say)
+        self._stroke_input = StrokeInput(
+            self._key_actions(),
+            on_draw=self._preview_stroke,
+            on_stroke=self._apply_stroke,
+            on_drop=partial(self.toolbox.pick, None),
         )
         self._is_warm = False
-        self._reporter = single_shot(self, self._show_state)
+        self._state_timer = single_shot(self, self._show_state)
         self._lay_out()
         self._connect()
 
     @property
     def layer(self) -> Labels | None:
+        """The chosen Labels layer."""
         return self.picker.layer
+
+    def approve_whole(self) -> None:
+        """Approve the whole image or, on a slide, all that is in view."""
+
+        def approve(session: Session) -> None:
+            from napari_cmdnet.editing.approving import approve_box
+
+            corrections = session.corrections
+            view = session.frame.view_box(self.workspace.viewer)
+            image = self.sessions.image_of(session)
+            if not view.area:
+                self.message.say(f"{session.layer.name} is out of view, so nothing was approved.")
+            elif not self._refuse_if_hidden(image.layer if image else session.front, session):
+                box = view if corrections.is_slide else corrections.overlay.box
+                session.do(partial(approve_box, box=box))
+
+        self._when_open(approve)
 
     def _lay_out(self) -> None:
         top = form()
@@ -78,7 +113,7 @@ class CorrectWidget(Panel):
         for section in (review, self.message, self.bar, self.saving, self.unreadable, self.project):
             self.column.addWidget(section)
 
-    def _keys(self) -> dict[str, Callable[[], object]]:
+    def _key_actions(self) -> dict[str, Callable[[], object]]:
         return {
             **{tool.key: partial(self.toolbox.pick, tool) for tool in TOOLS},
             tool_buttons.NEXT_KEY: partial(self._when_open, lambda session: self.review.next()),
@@ -90,31 +125,123 @@ class CorrectWidget(Panel):
         sessions = self.sessions
         self.picker.refreshed.connect(self._refresh)
         self.picker.layer_changed.connect(self._forget_messages)
-        for signal in (sessions.listed, sessions.offers.changed, self.workspace.inputs_changed):
+        for signal in (sessions.listed, sessions.saved.changed, self.workspace.inputs_changed):
             signal.connect(self.picker.refresh_soon)
-        sessions.changed.connect(self._changed)
+        sessions.changed.connect(self._session_changed)
         sessions.refused.connect(self._layer_refused)
         sessions.saving_changed.connect(self._show_state_soon)
         self.toolbox.picked.connect(self._tool_picked)
-        self.on_show_changed.connect(self._on_show_changed)
+        self.on_show_changed.connect(self._tab_changed)
         self.review.moved.connect(self._review_moved)
         self.show_approvals.toggled.connect(self._approvals_toggled)
         self.destroyed.connect(self.marks.deleteLater)
 
-    def approve_whole(self) -> None:
-        """The image or, on a slide, what is in view."""
+    # Following the chosen layer
 
-        def approve(session: Session) -> None:
-            from napari_cmdnet.editing.approving import approve_box
+    def _refresh(self) -> None:
+        """Follow the chosen layer's session, and start opening one if there is none."""
+        layer = self.layer
+        self._follow(self.sessions.find(layer))
+        if self.session:
+            self._stroke_input.attach(self.session.layers)
+        elif layer:
+            self._stroke_input.attach([layer])
+            if planes.plane_on_show(self.workspace, layer) not in self.sessions.obstacles:
+                self.sessions.open(layer, adopt=False)
+        else:
+            self._stroke_input.attach([])
+        self.prompt.refresh(layer)
+        self.toolbox.setEnabled(layer is not None)
+        self._show_history()
+        self._show_state()
 
-            state, view = session.corrections, session.frame.view_box(self.workspace.viewer)
-            image = self.sessions.image_of(session)
-            if not view.area:
-                self.message.say(f"{session.layer.name} is out of view, so nothing was approved.")
-            elif not self._refuse_if_hidden(image.layer if image else session.front, session):
-                session.do(partial(approve_box, box=view if state.is_slide else state.overlay.box))
+    def _follow(self, session: Session | None) -> None:
+        if session is self.session:
+            return
+        earlier = self.session
+        self.session = session
+        if earlier:
+            self.sessions.close_window(earlier)
+        if session:
+            session.open_window()
+            session.layers_changed.connect(self.picker.refresh_soon)
+            if not self._is_warm:
+                self._is_warm = True
+                Task(self, _warm_up, lambda result: None, self._show_refusal)
+        self._tool_runner.first_click = None
+        self.message.say("")
+        self.marks.follow(session)
+        self.review.follow(session)
 
-        self._when_open(approve)
+    def _when_open(self, then: OnOpen) -> None:
+        """Call `then` with the chosen layer's session, at once or when it has been opened."""
+
+        def follow_first(session: Session) -> None:
+            if session is not self.session:
+                self.picker.refresh()
+            then(session)
+
+        if self.layer is not None:
+            self.sessions.open(self.layer, follow_first)
+
+    def _edit(self, edit: Edit) -> None:
+        self._when_open(lambda session: session.do(edit))
+
+    # Tools and strokes
+
+    def _tool_picked(self, tool: Tool | None) -> None:
+        self._tool_runner.first_click = None
+        self._show_stroke([])
+        self.message.say("")
+        self._stroke_input.set_active(tool is not None)
+        if tool:
+            self.come_forward()
+            self._select_labels()
+
+    def _tab_changed(self, is_in_front: bool) -> None:
+        """Drop the tool behind another tab, or a click meant for that widget would edit."""
+        if not is_in_front and self.toolbox.tool:
+            self.toolbox.pick(None)
+        item = self.review.current if is_in_front else None
+        self.marks.under_review = item.box if item else None
+        self.marks.update()
+
+    def _select_labels(self) -> None:
+        """Show and select the labels: napari sends the mouse and keys to the selected layer."""
+        for other in self.workspace.viewer.layers:  # a rate field would hide the tissue
+            if other.metadata.get(OUTPUT) == RATE and other.visible:
+                other.visible = False
+        layer = self.session.front if self.session else self.layer
+        if layer:
+            if not layer.visible:
+                layer.visible = True
+            self.workspace.viewer.layers.selection.active = layer
+
+    def _preview_stroke(self, points: WorldStroke) -> None:
+        from napari_cmdnet.editing.regions import region_of
+
+        tool = self.toolbox.tool
+        if not (self.session and tool):
+            return
+        stroke = self._to_label_pixels(self.session, points)
+        if tool.takes_a_region:
+            corners = region_of(stroke)
+            self._show_stroke([*corners, corners[0]])
+        else:
+            self._show_stroke(list(stroke))
+
+    def _apply_stroke(self, points: WorldStroke) -> None:
+        tool = self.toolbox.tool  # now: the user may pick another while the layer opens
+
+        def apply(session: Session) -> None:
+            if not planes.is_facing(self.workspace.viewer, session.frame):
+                self.message.say("Turn the view back to the plane of the image to correct it.")
+            elif tool and not self._refuse_if_hidden(session.front, session):
+                self._tool_runner.apply(session, tool, self._to_label_pixels(session, points))
+            click = self._tool_runner.first_click
+            self._show_stroke([] if click is None else list(click))
+
+        self._when_open(apply)
 
     def _refuse_if_hidden(self, layer: Layer, session: Session) -> bool:
         """Say so, and return True, if the user sees another image in place of this layer."""
@@ -127,107 +254,21 @@ class CorrectWidget(Panel):
         )
         return True
 
-    def _refresh(self) -> None:
-        layer = self.layer
-        self._follow(self.sessions.find(layer))
-        self._hand.attach(self.session.layers if self.session else [layer] if layer else [])
-        if layer and not self.session:
-            frame = planes.plane_on_show(self.workspace, layer)
-            if frame not in self.sessions.obstacles:
-                self.sessions.open(layer, adopt=False)
-        self.prompt.refresh(layer)
-        self.toolbox.setEnabled(layer is not None)
-        self._show_history()
-        self._show_state()
-
-    def _follow(self, session: Session | None) -> None:
-        if session is self.session:
-            return
-        earlier, self.session = self.session, session
-        if earlier:
-            self.sessions.close_window(earlier)
-        if session:
-            session.open_window()
-            session.layers_changed.connect(self.picker.refresh_soon)
-            if not self._is_warm:
-                self._is_warm = True
-                Task(self, _warm_up, lambda result: None, self._refused)
-        self._gestures.first_click = None
-        self.message.say("")
-        self.marks.follow(session)
-        self.review.follow(session)
-
-    def _tool_picked(self, tool: Tool | None) -> None:
-        self._gestures.first_click = None
-        self._show_stroke([])
-        self.message.say("")
-        self._hand.hold(tool is not None)
-        if tool:
-            self.come_forward()
-            self._select_labels()
-
-    def _on_show_changed(self, is_on_show: bool) -> None:
-        """Or a click that is meant for another widget would edit."""
-        if not is_on_show and self.toolbox.tool:
-            self.toolbox.pick(None)
-        doubt = self.review.current if is_on_show else None
-        self.marks.under_review = doubt.box if doubt else None
-        self.marks.update()
-
-    def _select_labels(self) -> None:
-        """napari sends the mouse and the keys to the selected layer."""
-        for other in self.workspace.viewer.layers:  # a rate field would hide the tissue
-            if other.metadata.get(OUTPUT) == RATE and other.visible:
-                other.visible = False
-        if layer := self.session.front if self.session else self.layer:
-            if not layer.visible:
-                layer.visible = True
-            self.workspace.viewer.layers.selection.active = layer
-
-    def _when_open(self, then: Callable[[Session], object]) -> None:
-        def follow_first(session: Session) -> None:
-            if session is not self.session:
-                self.picker.refresh()
-            then(session)
-
-        if self.layer is not None:
-            self.sessions.open(self.layer, follow_first)
-
-    def _edit(self, edit: Callable[[Any], object]) -> None:
-        self._when_open(lambda session: session.do(edit))
-
-    def _drawing(self, points: list[Any]) -> None:
-        from napari_cmdnet.editing.regions import region_of
-
-        if self.session and (tool := self.toolbox.tool):
-            stroke = self._in_labels(self.session, points)
-            corners = region_of(stroke) if tool.takes_a_region else None
-            self._show_stroke([*stroke] if corners is None else [*corners, corners[0]])
-
-    def _drawn(self, points: list[Any]) -> None:
-        def perform(session: Session) -> None:
-            if not planes.is_facing(self.workspace.viewer, session.frame):
-                self.message.say("Turn the view back to the plane of the image to correct it.")
-            elif tool and not self._refuse_if_hidden(session.front, session):
-                self._gestures.perform(session, tool, self._in_labels(session, points))
-            click = self._gestures.first_click
-            self._show_stroke([] if click is None else [*click])
-
-        tool = self.toolbox.tool
-        self._when_open(perform)
-
-    def _in_labels(self, session: Session, points: list[Any]) -> Any:
-        """The map is affine, so a few points fix it for a stroke of any length."""
+    def _to_label_pixels(self, session: Session, points: WorldStroke) -> Stroke:
         world = np.array(points, float)
-        basis = world[0] + np.eye(world.shape[1] + 1, world.shape[1], -1)
+        ndim = world.shape[1]
+        # The map is affine, so the first point and a step along each axis fix it for all points.
+        basis = world[0] + np.eye(ndim + 1, ndim, k=-1)
         mapped = session.frame.to_image(self.workspace.viewer, basis)
         return mapped[0] + (world - world[0]) @ (mapped[1:] - mapped[0])
 
-    def _show_stroke(self, points: list[Any]) -> None:
+    # What the widget and the canvas show
+
+    def _show_stroke(self, points: list[NDArray[np.float64]]) -> None:
         self.marks.stroke = points
         self.marks.update()
 
-    def _review_moved(self, box: Any) -> None:
+    def _review_moved(self, box: Box | None) -> None:
         self.marks.under_review = box
         self.marks.update()
         if box:
@@ -238,12 +279,12 @@ class CorrectWidget(Panel):
         self.marks.shows_approvals = is_shown
         self.marks.update()
 
-    def _changed(self, session: Session, changed: Any) -> None:
+    def _session_changed(self, session: Session, changed: "Changed") -> None:
         if session is self.session:
             if self.message.text():
                 self.message.say("")
             self.marks.forget(changed)
-            self.review.notice(changed)
+            self.review.note_edit(changed)
             self._show_history()
 
     def _forget_messages(self) -> None:
@@ -251,28 +292,28 @@ class CorrectWidget(Panel):
         self.bar.forget()
 
     def _layer_refused(self, layer: Layer, error: Exception) -> None:
-        """An image's layer stands for corrections that could not be restored."""
+        """Show a refusal of our layer, or of an image whose corrections could not be restored."""
         if layer is self.layer or not isinstance(layer, Labels):
-            self._refused(error)
+            self._show_refusal(error)
 
-    def _refused(self, error: Exception) -> None:
-        self.message.say(describe(error), isinstance(error, StorageError))
+    def _show_refusal(self, error: Exception) -> None:
+        self.message.say(describe(error), is_error=isinstance(error, StorageError))
 
     def _show_state_soon(self) -> None:
-        """Not before the edit is drawn, and without a flicker of "Saving…"."""
-        self._reporter.start(0 if self.sessions.save_error else _REPORT_MS)
+        """Show the state after a pause, so that the edit is drawn first and nothing flickers."""
+        self._state_timer.start(0 if self.sessions.save_error else _REPORT_MS)
 
     def _show_history(self) -> None:
         state = self.session.corrections if self.session else None
-        names = (state.undo_name, state.redo_name) if state else (None, None)
-        keys = "Ctrl+Z", "Ctrl+Shift+Z"
-        for control, name, key in zip(
-            (self.undo_button, self.redo_button), names, keys, strict=True
+        for control, name, key in (
+            (self.undo_button, state.undo_name if state else None, "Ctrl+Z"),
+            (self.redo_button, state.redo_name if state else None, "Ctrl+Shift+Z"),
         ):
             control.setEnabled(name is not None)
             control.setToolTip(f"{name} ({key})" if name else "")
 
     def _show_state(self) -> None:
+        """Show how much has been checked, and whether it is saved."""
         state = self.session.corrections if self.session else None
         part = "all in view" if state and state.is_slide else "the whole image"
         self.whole_button.setText(f"Approve {part}")
@@ -291,6 +332,7 @@ class CorrectWidget(Panel):
 
 
 def _warm_up(task: Task) -> None:
+    """Import the tools and load their kernels, so that the first stroke is as fast as the rest."""
     from napari_cmdnet.editing import approving, tools  # noqa: F401
 
     tools.warm_up()

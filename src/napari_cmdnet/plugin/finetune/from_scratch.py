@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from qtpy.QtWidgets import QCheckBox
 
 from napari_cmdnet.core.errors import CmdnetError, ModelError
-from napari_cmdnet.plugin.finetune.options import Options
+from napari_cmdnet.plugin.finetune.options import TrainingOptions
 from napari_cmdnet.plugin.finetune.training_bar import TrainingBar
-from napari_cmdnet.plugin.finetune.training_data import Material
+from napari_cmdnet.plugin.finetune.training_data import TrainingDataList
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.controls import Choice, Fold, Number, Text, button, main_button
 from napari_cmdnet.project.folder import Project
@@ -18,20 +18,27 @@ from napari_cmdnet.training.recipes import NETWORKS, has_backbone, preset
 if TYPE_CHECKING:
     from napari_cmdnet.training.train import Trained
 
-_USUAL_MINUTES = 30
+_DEFAULT_MINUTES = 30
 
 
 class FromScratch(Fold):
-    def __init__(self, workspace: Workspace, material: Material, options: Options) -> None:
+    """The section that trains a new model, in place of fine-tuning the current one."""
+
+    def __init__(
+        self, workspace: Workspace, data: TrainingDataList, options: TrainingOptions
+    ) -> None:
         super().__init__("Start from scratch")
-        self._workspace, self._material, self._options = workspace, material, options
+        self._workspace = workspace
+        self._data = data
+        self._options = options
         self.trained: Trained | None = None
         self.network = Choice(*NETWORKS)
         self.imagenet = QCheckBox("Begin with ImageNet features")
         self.imagenet.setChecked(True)
         self.imagenet.setToolTip("Downloads up to 180 MB from the Hugging Face hub, once")
-        self.minutes, self.seed = Number(1, MAX_SECONDS // 60, suffix=" min"), Number(0, 999_999)
-        self.minutes.setValue(_USUAL_MINUTES)
+        self.minutes = Number(1, MAX_SECONDS // 60, suffix=" min")
+        self.minutes.setValue(_DEFAULT_MINUTES)
+        self.seed = Number(0, 999_999)
         self.seed.setToolTip("For the first weights and the choice of crops")
         self.training = TrainingBar(main_button("Train a new model", self.train), options)
         self.training.bar.cancel_button.setText("Pause")
@@ -48,39 +55,45 @@ class FromScratch(Fold):
         self._enable()
 
     def train(self) -> None:
-        options, workspace = self._options, self._workspace
+        """Start training the chosen network on what is ticked, or say why it cannot start."""
+        options = self._options
+        workspace = self._workspace
         try:
-            load = self._material.loader()
+            load = self._data.loader()
             recipe = preset(
                 NETWORKS[self.network.currentText()],
-                options.objects or workspace.model.card.objects,
-                60 * self.minutes.value(),
-                int(self.seed.value()),
-                self.imagenet.isChecked(),
+                objects=options.objects or workspace.model.card.objects,
+                seconds=60 * self.minutes.value(),
+                seed=int(self.seed.value()),
+                from_imagenet=self.imagenet.isChecked(),
             )
         except CmdnetError as error:
             self.training.bar.message.say(str(error), is_error=True)
             return
-        project, pixel_size = workspace.project, options.pixel_size
-        hold_out, device = options.hold_out.isChecked(), options.device.device
+        project = workspace.project
+        pixel_size = options.pixel_size
+        hold_out = options.hold_out.isChecked()
+        device = options.device.device
 
-        def work(monitor: TrainingMonitor, tell: Callable[[str], None]) -> "Trained":
+        def work(monitor: TrainingMonitor, log: Callable[[str], None]) -> "Trained":
             from napari_cmdnet.training.datasets import Reading
             from napari_cmdnet.training.train import train_into
 
-            items, folder = load(Reading(pixel_size)), Project.at(project).models
-            return train_into(folder, items, recipe, hold_out, device, monitor, tell)
+            items = load(Reading(pixel_size))
+            folder = Project.at(project).models
+            return train_into(folder, items, recipe, hold_out, device, monitor, log)
 
         self.training.start(work, self._finished, self._failed)
 
     def use(self) -> None:
+        """Make the newly trained model the current one."""
         if self.trained:
             self._workspace.choose_model(self.trained.model)
             self.training.bar.message.say(f"{self.trained.model.card.name} is selected.")
 
     def _finished(self, trained: "Trained") -> None:
         self.trained = trained
-        self._workspace.look_for_models()
+        self._workspace.refresh_models()
         self.training.bar.message.say(f"Saved as {trained.model.card.name}.")
         self._enable()
 

@@ -1,4 +1,4 @@
-"""The settings that few users need."""
+"""The training settings that few users need."""
 
 from qtpy.QtWidgets import QCheckBox, QLineEdit
 
@@ -6,7 +6,9 @@ from napari_cmdnet.plugin.common.pickers import DevicePicker
 from napari_cmdnet.plugin.qt.controls import Fold, Microns, Text
 
 
-class Options(Fold):
+class TrainingOptions(Fold):
+    """The section of settings that fine-tuning, training from scratch and Where next share."""
+
     def __init__(self) -> None:
         super().__init__("Options")
         self.device = DevicePicker()
@@ -28,13 +30,17 @@ class Options(Fold):
 
     @property
     def objects(self) -> str | None:
+        """The name of the kind of object to learn, or None for the model's own."""
         return self.name_of_objects.text().strip() or None
 
     @property
     def pixel_size(self) -> float | None:
+        """The pixel size in µm that the user entered, if any."""
         return self.microns.pixel_size
 
     def ask_for_pixel_size(self, message: Text) -> None:
-        message.say("An image does not state its pixel size. Enter it under Options.", True)
+        """Ask in `message` for a pixel size, and put the cursor into its box."""
+        text = "An image does not state its pixel size. Enter it under Options."
+        message.say(text, is_error=True)
         self.heading.setChecked(True)
         self.microns.setFocus()

@@ -1,29 +1,37 @@
 """Start and stop training of either kind, and draw its loss and score as it goes."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar, Protocol, TypeVar
 
 from qtpy.QtCore import QPointF, QRectF, Qt
-from qtpy.QtGui import QColor, QPainter, QPen, QPolygonF
-from qtpy.QtWidgets import QPushButton, QVBoxLayout, QWidget
+from qtpy.QtGui import QColor, QPainter, QPaintEvent, QPen, QPolygonF
+from qtpy.QtWidgets import QPushButton, QWidget
 
 from napari_cmdnet.core.errors import PixelSizeNeeded, StorageError
-from napari_cmdnet.plugin.finetune.options import Options
+from napari_cmdnet.plugin.finetune.options import TrainingOptions
 from napari_cmdnet.plugin.model.workspace import OTHER_PROJECT
-from napari_cmdnet.plugin.qt.controls import Text, button
+from napari_cmdnet.plugin.qt.controls import Text, button, vbox
 from napari_cmdnet.plugin.qt.job_bar import JobBar
 from napari_cmdnet.plugin.qt.tasks import Task
 from napari_cmdnet.training.progress import Progress, TrainingMonitor
 
-_ON_DARK, _ON_LIGHT = ("#e8963f", "#3dbfad"), ("#a14f00", "#116e62")
+# The colours of the loss and of the score, for each theme.
+_ON_DARK = ("#e8963f", "#3dbfad")
+_ON_LIGHT = ("#a14f00", "#116e62")
 _SMOOTHING = 0.25
-_MOST_POINTS = 600
+_MAX_POINTS = 600
 
-Work = Callable[[TrainingMonitor, Callable[[str], None]], Any]
-"""For a background thread. It may tell the user its stage through the second argument."""
+
+class _Outcome(Protocol):
+    def summary(self) -> str: ...
+
+
+OutcomeT = TypeVar("OutcomeT", bound=_Outcome)
 
 
 class Curves(QWidget):
+    """A plot of the training loss and the held-out score against the share of training done."""
+
     def __init__(self) -> None:
         super().__init__()
         self.losses: list[tuple[float, float]] = []
@@ -36,22 +44,27 @@ class Curves(QWidget):
         self.hide()
 
     def clear(self) -> None:
-        self.losses, self.scores = [], []
+        """Empty and hide the plot."""
+        self.losses = []
+        self.scores = []
         self.hide()
 
     def add(self, progress: Progress) -> None:
-        if (loss := progress.loss) is not None:
+        """Plot a report's score, and its loss as a moving average."""
+        loss = progress.loss
+        if loss is not None:
             last = self.losses[-1][1] if self.losses else loss
-            share = max(_SMOOTHING, 1 / (len(self.losses) + 1))
-            self.losses.append((progress.done, last + share * (loss - last)))
-            if len(self.losses) > 2 and progress.done - self.losses[-3][0] < 1 / _MOST_POINTS:
-                del self.losses[-2]
+            weight = max(_SMOOTHING, 1 / (len(self.losses) + 1))
+            self.losses.append((progress.done, last + weight * (loss - last)))
+            if len(self.losses) > 2 and progress.done - self.losses[-3][0] < 1 / _MAX_POINTS:
+                del self.losses[-2]  # too close to its neighbours to be seen
         if progress.score is not None:
             self.scores.append((progress.done, progress.score))
         self.show()
         self.update()
 
-    def paintEvent(self, event: Any) -> None:
+    def paintEvent(self, event: QPaintEvent | None) -> None:
+        """Draw both curves, each on its own scale, under their latest values."""
         painter = QPainter(self)
         painter.setRenderHint(QPainter.RenderHint.Antialiasing)
         is_dark = self.palette().windowText().color().lightness() > 127
@@ -65,25 +78,27 @@ class Curves(QWidget):
             painter.setPen(loss_colour)
             painter.drawText(heading, Qt.AlignmentFlag.AlignLeft, f"Loss {self.losses[-1][1]:.2f}")
             top = max(loss for _, loss in self.losses)
-            _draw(painter, plot, self.losses, (0, max(top, 1e-3)), loss_colour)
+            _draw_curve(painter, plot, self.losses, (0, max(top, 1e-3)), loss_colour)
         if scores := [score for _, score in self.scores]:
             painter.setPen(score_colour)
             text = f"Held out {scores[0]:.3f} → {scores[-1]:.3f}"
             painter.drawText(heading, Qt.AlignmentFlag.AlignRight, text)
-            points = _draw(painter, plot, self.scores, (min(*scores, 0.98) - 0.02, 1), score_colour)
+            bottom = min(*scores, 0.98) - 0.02
+            points = _draw_curve(painter, plot, self.scores, (bottom, 1), score_colour)
             painter.setBrush(score_colour)
             for point in points:
                 painter.drawEllipse(point, 1.5, 1.5)
         painter.end()
 
 
-def _draw(
+def _draw_curve(
     painter: QPainter,
     plot: QRectF,
     values: list[tuple[float, float]],
     limits: tuple[float, float],
     colour: QColor,
 ) -> list[QPointF]:
+    """Draw (share done, value) pairs so that `limits` span the plot, and return their points."""
     low, high = limits
     points = [
         QPointF(
@@ -98,44 +113,55 @@ def _draw(
 
 
 class TrainingBar(QWidget):
-    _latest: ClassVar[Task | None] = None
-    """Of all windows. Training has a set time, so two at once would each learn half as much."""
+    """The buttons, progress, curves and verdict of one training run."""
 
-    def __init__(self, start_button: QPushButton, options: Options) -> None:
+    _latest: ClassVar[Task | None] = None
+    """The latest run in any window. Time is fixed, so two at once would each learn half as much."""
+
+    def __init__(self, start_button: QPushButton, options: TrainingOptions) -> None:
         super().__init__()
         self._options = options
         self._monitor: TrainingMonitor | None = None
         self.start_button = start_button
         self.stop_button = button("Stop and keep the best", self.stop)
-        self.bar, self.curves, self.verdict = JobBar(), Curves(), Text()
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        for widget in (start_button, self.stop_button, self.bar, self.curves, self.verdict):
-            layout.addWidget(widget)
+        self.bar = JobBar()
+        self.curves = Curves()
+        self.verdict = Text()
+        vbox(start_button, self.stop_button, self.bar, self.curves, self.verdict, parent=self)
         self._enable()
 
     @property
     def is_training(self) -> bool:
+        """Whether this bar's run is in progress."""
         return self._monitor is not None
 
     def start(
         self,
-        work: Work,
-        done: Callable[[Any], object],
+        work: Callable[[TrainingMonitor, Callable[[str], None]], OutcomeT],
+        done: Callable[[OutcomeT], object],
         failed: Callable[[Exception], object] = lambda error: None,
     ) -> None:
-        """What `work` returns has a `summary`, which is shown."""
-        if TrainingBar._latest in Task.running:
-            self.bar.message.say("Another model is being trained. Wait for it, or stop it.", True)
-            return
-        monitor = self._monitor = TrainingMonitor()
+        """Start training in the background, unless some other model is being trained.
 
-        def run(task: Task) -> Any:
-            monitor.progress, monitor.cancel = task.monitor.progress, task.monitor.cancel
-            monitor.report = lambda progress: task.post(self._advanced, progress)
+        Args:
+            work: Called on a worker with a monitor, and a function that shows the user its stage.
+            done: Called with what `work` returned, once the summary of that is shown.
+            failed: Called with what `work` raised, once that is shown.
+        """
+        if TrainingBar._latest in Task.running:
+            message = "Another model is being trained. Wait for it, or stop it."
+            self.bar.message.say(message, is_error=True)
+            return
+        monitor = TrainingMonitor()
+        self._monitor = monitor
+
+        def run(task: Task) -> OutcomeT:
+            monitor.progress = task.monitor.progress
+            monitor.cancel = task.monitor.cancel
+            monitor.report = lambda progress: task.post(self._show_progress, progress)
             return work(monitor, lambda news: task.post(self.bar.message.say, news))
 
-        def succeed(outcome: Any) -> None:
+        def succeed(outcome: OutcomeT) -> None:
             self._end()
             self.verdict.say(outcome.summary())
             done(outcome)
@@ -156,12 +182,13 @@ class TrainingBar(QWidget):
         self._enable()
 
     def stop(self) -> None:
+        """End training early, and keep the best model so far."""
         if self._monitor:
             self._monitor.stop.set()
             self.bar.message.say("Scoring and saving…")
             self._enable()
 
-    def _advanced(self, progress: Progress) -> None:
+    def _show_progress(self, progress: Progress) -> None:
         self.curves.add(progress)
         if self._monitor and not self._monitor.stop.is_set():
             self.bar.message.say("Learning…" if progress.done < 1 else "Scoring and saving…")
@@ -175,6 +202,5 @@ class TrainingBar(QWidget):
         monitor = self._monitor
         self.start_button.setVisible(monitor is None)
         self.stop_button.setVisible(monitor is not None)
-        self.stop_button.setEnabled(
-            bool(monitor and not monitor.stop.is_set() and self.curves.losses)
-        )
+        can_stop = monitor is not None and not monitor.stop.is_set()
+        self.stop_button.setEnabled(can_stop and bool(self.curves.losses))

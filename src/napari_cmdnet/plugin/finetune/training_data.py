@@ -4,45 +4,42 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from napari.layers import Labels
+from napari.layers import Labels, Layer
+from napari.utils.events import Event
 from qtpy.QtCore import Qt
-from qtpy.QtWidgets import (
-    QFileDialog,
-    QListWidget,
-    QListWidgetItem,
-    QMenu,
-    QPushButton,
-    QVBoxLayout,
-    QWidget,
-)
+from qtpy.QtGui import QShowEvent
+from qtpy.QtWidgets import QFileDialog, QListWidget, QListWidgetItem, QMenu, QPushButton, QWidget
 
+from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import CmdnetError, InputError
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.core.text import counted
 from napari_cmdnet.plugin.model.image_layers import OUTPUT, Input
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.workspace import Workspace
-from napari_cmdnet.plugin.qt.controls import Text, listen, row, single_shot
+from napari_cmdnet.plugin.qt.controls import Text, listen, row, single_shot, vbox
 from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 if TYPE_CHECKING:
+    from napari_cmdnet.editing.approved import ApprovedRegion
     from napari_cmdnet.training.datasets import Item, Reading
 
-
-_MOST_ROWS = 5
-
 Loader = Callable[["Reading"], "list[Item]"]
-"""For a background thread."""
+"""A function that reads training items. It may run on a worker."""
 
-SOME, ALL = "Only some objects are outlined", "Every object is outlined"
+SOME = "Only some objects are outlined"
+ALL = "Every object is outlined"
 _SETTLE_MS = 600
-_MOST_NOTES = 3
+_MAX_ROWS = 5
+_MAX_NOTES = 3
 
 
 class ShortList(QListWidget):
+    """A list that is as tall as its rows, up to a few, and hidden while it is empty."""
+
     def __init__(self) -> None:
         super().__init__()
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
@@ -51,7 +48,7 @@ class ShortList(QListWidget):
         self.hide()
 
     def set_rows(self, titles: list[str]) -> None:
-        """It is as tall as its rows, up to a few, and stays scrolled where it was."""
+        """Replace the rows' text in place, so that the list stays scrolled where it was."""
         while self.count() > len(titles):
             self.takeItem(self.count() - 1)
         for index, title in enumerate(titles):
@@ -61,194 +58,137 @@ class ShortList(QListWidget):
                 self.addItem(title)
         self.setVisible(self.count() > 0)
         if self.count():
-            rows = min(self.count(), _MOST_ROWS + 0.5)
+            rows = min(self.count(), _MAX_ROWS + 0.5)  # half a row shows that there are more
             self.setFixedHeight(int(rows * self.sizeHintForRow(0)) + 2 * self.frameWidth() + 4)
 
 
 @dataclass(frozen=True)
-class Entry:
+class _Entry:
+    """One row of the list: an approved region, a layer or a folder."""
+
     id: str
     title: str
     snapshot: Callable[[], Loader] | None = None
-    """Called on the window's thread. None for an approved region: the project has it."""
-    layers: tuple[Any, ...] = ()
+    """Takes what is needed from the layers, on the window's thread. None for an approved region."""
+    layers: tuple[Layer, ...] = ()
+    """The entry goes when one of these is removed."""
     left_out: tuple[str, ...] = ()
-    """Sentences on what a folder holds but cannot be learned from."""
+    """Sentences on what a folder holds that cannot be learned from."""
 
 
-def layer_entry(layer: Labels, chosen: Input, index: tuple[int, ...], is_partial: bool) -> Entry:
-    def snapshot() -> Loader:
-        labels, name = _plane_of(layer, chosen, index), chosen.name
-        labels = labels.copy() if isinstance(labels, np.ndarray) else labels
-        source = chosen.image().plane(index)
+class TrainingDataList(QWidget):
+    """The annotations that training will use, each with a check box.
 
-        def load(reading: "Reading") -> "list[Item]":
-            from napari_cmdnet.training.datasets import array_item
+    The project's approved regions are listed by themselves. The user adds layers and folders.
+    """
 
-            size = source.pixel_size or reading.pixel_size
-            own = replace(reading, partial=is_partial, pixel_size=size)
-            return [array_item(source, labels, reading=own, name=name)]
-
-        return load
-
-    _plane_of(layer, chosen, index)  # a layer that does not fit is refused now
-    title = f"{layer.name} on {chosen.name}: {_extent(is_partial)}"
-    return Entry(f"{layer.unique_id}{index}", title, snapshot, (layer, *chosen.layers))
-
-
-def folder_entry(folder: Path, is_partial: bool) -> Entry:
-    """For a background thread."""
-    from napari_cmdnet.training.datasets import Reading, items_of
-    from napari_cmdnet.training.fine_tune import unpaired_files
-
-    def load(reading: Reading) -> "list[Item]":
-        return items_of(folder, replace(reading, partial=is_partial))
-
-    images = counted(len({item.image for item in load(Reading())}), "images")
-    title = f"{folder.name}: {images}, {_extent(is_partial)}"
-    return Entry(str(folder), title, lambda: load, left_out=tuple(unpaired_files(folder)))
-
-
-def approved_items(project: Path, kind: str, reading: "Reading") -> "list[Item]":
-    """For a background thread."""
-    from napari_cmdnet.editing.approved import approved_regions
-    from napari_cmdnet.training.datasets import of_kind, region_item
-
-    return of_kind([region_item(r, reading) for r in approved_regions(project)], kind)[0]
-
-
-def approved_entries(project: Path, kind: str, monitor: Monitor) -> tuple[list[Entry], list[str]]:
-    """And sentences on what cannot be learned from. For a background thread."""
-    from napari_cmdnet.editing.approved import approved_regions
-    from napari_cmdnet.training.datasets import Reading, of_kind, region_item
-
-    left_out: list[str] = []
-    regions = {region.id: region for region in approved_regions(project, left_out=left_out.append)}
-    entries = []
-    for item in of_kind([region_item(r, Reading()) for r in regions.values()], kind)[0]:
-        monitor.check()
-        region = regions.pop(item.id)
-        step, (y, x) = region.state.grid.step, region.cell.centre
-        is_whole = region.cell.shape == region.state.grid.shape
-        place = "" if is_whole else f" near x {x * step[1]:.0f}, y {y * step[0]:.0f}"
-        what = f"{count} outlined" if (count := region.count) else "background"
-        entries.append(Entry(item.id, f"{item.name}{place}: {what}"))
-    return sorted(entries, key=lambda entry: entry.title), left_out
-
-
-def _extent(is_partial: bool) -> str:
-    return "outlined objects only" if is_partial else "background too"
-
-
-def _plane_of(layer: Labels, chosen: Input, index: tuple[int, ...]) -> Any:
-    labels, image = layer.data[0] if layer.multiscale else layer.data, chosen.image()
-    if index and tuple(labels.shape) == (*image.stack_shape, *image.shape):
-        return labels[index]
-    if tuple(labels.shape) != image.shape:
-        raise InputError(
-            f"{layer.name} has shape {tuple(labels.shape)}, but {chosen.name} has {image.shape}. "
-            "Choose the image that the labels belong to."
-        )
-    return labels
-
-
-class Material(QWidget):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
-        self._workspace, self._sessions = workspace, Sessions.of(workspace)
-        self._approved: list[Entry] = []
+        self._workspace = workspace
+        self._sessions = Sessions.of(workspace)
+        self._approved: list[_Entry] = []
         self._left_out: list[str] = []
-        self._added: list[Entry] = []
-        self._dropped: set[str] = set()
+        self._added: list[_Entry] = []
+        self._unticked: set[str] = set()
         self._listing: Task | None = None
         self.objects: str | None = None
         """What the user says is outlined, if not what the model finds."""
-        self.list, self.note = ShortList(), Text()
+        self.list = ShortList()
         self.list.setToolTip("Untick what should not be learned from")
+        self.note = Text()
         self.add_button = QPushButton("Add")
         self.add_button.setToolTip("Also learn from a Labels layer or a folder of labelled images")
         self.menu = QMenu(self.add_button)
         self.add_button.setMenu(self.menu)
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
         heading = row(Text("Learns from"), self.add_button)
         heading.setStretch(0, 1)
-        layout.addLayout(heading)
-        layout.addWidget(self.list)
-        layout.addWidget(self.note)
+        vbox(heading, self.list, self.note, parent=self)
         self._timer = single_shot(self, self.refresh)
         self._is_stale = True
         self.menu.aboutToShow.connect(self._fill_menu)
         self.list.itemChanged.connect(self._ticked)
         for signal in (self._sessions.changed, workspace.project_changed, workspace.model_changed):
-            signal.connect(self.outdate)
+            signal.connect(self.invalidate)
         listen(self._layer_removed, workspace.viewer.layers.events.removed)
 
     def loader(self) -> Loader:
-        """What is ticked, as it is now, even if the list has yet to show the latest approvals."""
+        """Return a loader of all that is ticked, with approvals that are not listed yet too."""
         for session in self._sessions.all:
             session.collect()
-        dropped, project, kind = self._dropped.copy(), self._workspace.project, self._kind()
-        loaders = [e.snapshot() for e in self._added if e.snapshot and e.id not in dropped]
+        unticked = self._unticked.copy()
+        project = self._workspace.project
+        kind = self._object_kind()
+        ticked = [entry for entry in self._added if entry.id not in unticked]
+        loaders = [entry.snapshot() for entry in ticked if entry.snapshot]
 
         def load(reading: "Reading") -> "list[Item]":
-            approved = approved_items(project, kind, reading)
+            approved = _approved_items(project, kind, reading)
             added = [item for loader in loaders for item in loader(reading)]
-            return [item for item in approved if item.id not in dropped] + added
+            return [item for item in approved if item.id not in unticked] + added
 
         return load
 
     def add_layer(self, layer: Labels, is_partial: bool) -> None:
+        """List a layer as labels of the current image's displayed plane.
+
+        With `is_partial`, only its objects are learned, and not its background.
+        """
         chosen = self._workspace.input
         try:
             if chosen is None:
                 raise InputError("Open the image that these labels belong to first.")
             index = chosen.frame(self._workspace.viewer).index or ()
-            self._add(layer_entry(layer, chosen, index, is_partial))
+            self._add(_layer_entry(layer, chosen, index, is_partial))
         except CmdnetError as error:
-            self._failed(error)
+            self._show_error(error)
 
     def add_folder(self, folder: Path, is_partial: bool) -> None:
-        Task(self, lambda task: folder_entry(folder, is_partial), self._add, self._failed)
+        """List a folder of labelled images, once it has been looked through in the background."""
+        Task(self, lambda task: _folder_entry(folder, is_partial), self._add, self._show_error)
 
-    def outdate(self, *_: object) -> None:
+    def invalidate(self, *_: object) -> None:
+        """Have the approved regions listed anew: soon, or when the list is next shown."""
         self._is_stale = True
         if self.isVisible():
             self._timer.start(_SETTLE_MS)
 
     def refresh(self) -> None:
-        def done(found: tuple[list[Entry], list[str]]) -> None:
-            self._listing, (self._approved, self._left_out) = None, found
+        """List the project's approved regions anew, in the background."""
+
+        def done(found: tuple[list[_Entry], list[str]]) -> None:
+            self._listing = None
+            self._approved, self._left_out = found
             self._show()
 
         def failed(error: Exception) -> None:
             self._listing = None
-            self._failed(error)
+            self._show_error(error)
 
         if self._listing:
             self._timer.start(_SETTLE_MS)
         else:
-            find = partial(approved_entries, self._workspace.project, self._kind())
+            find = partial(_approved_entries, self._workspace.project, self._object_kind())
             self._is_stale = False
             self._listing = Task(self, lambda task: find(task.monitor), done, failed)
 
-    def showEvent(self, event: Any) -> None:
+    def showEvent(self, event: QShowEvent | None) -> None:
+        """Catch up on what changed while the list was hidden."""
         super().showEvent(event)
         if self._is_stale:
             self._timer.start(0)
 
-    def _kind(self) -> str:
+    def _object_kind(self) -> str:
         return self.objects or self._workspace.model.card.objects
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: _Entry) -> None:
         self._added = [other for other in self._added if other.id != entry.id] + [entry]
-        self._dropped.discard(entry.id)
+        self._unticked.discard(entry.id)
         self._show()
 
-    def _failed(self, error: Exception) -> None:
+    def _show_error(self, error: Exception) -> None:
         self.note.say(describe(error), is_error=True)
 
-    def _layer_removed(self, event: Any) -> None:
+    def _layer_removed(self, event: Event) -> None:
         if any(event.value in entry.layers for entry in self._added):
             self._added = [entry for entry in self._added if event.value not in entry.layers]
             self._show()
@@ -261,22 +201,22 @@ class Material(QWidget):
             line = self.list.item(index)
             assert line is not None
             line.setData(Qt.ItemDataRole.UserRole, entry.id)
-            is_dropped = entry.id in self._dropped
-            line.setCheckState(Qt.CheckState.Unchecked if is_dropped else Qt.CheckState.Checked)
+            is_ticked = entry.id not in self._unticked
+            line.setCheckState(Qt.CheckState.Checked if is_ticked else Qt.CheckState.Unchecked)
         self.list.blockSignals(False)
         hint = "Nothing yet. What you correct or approve in the Correct widget appears here."
         left_out = [line for entry in self._added for line in entry.left_out] + self._left_out
         if left_out:
-            self.note.say("\n".join(left_out[:_MOST_NOTES]), is_error=True)
+            self.note.say("\n".join(left_out[:_MAX_NOTES]), is_error=True)
         else:
             self.note.say("" if listed else hint)
 
     def _ticked(self, line: QListWidgetItem) -> None:
-        key = line.data(Qt.ItemDataRole.UserRole)
+        entry_id = line.data(Qt.ItemDataRole.UserRole)
         if line.checkState() == Qt.CheckState.Checked:
-            self._dropped.discard(key)
+            self._unticked.discard(entry_id)
         else:
-            self._dropped.add(key)
+            self._unticked.add(entry_id)
 
     def _fill_menu(self) -> None:
         self.menu.clear()
@@ -286,10 +226,105 @@ class Material(QWidget):
             if isinstance(layer, Labels) and OUTPUT not in layer.metadata
         ]
         for title, add in [*choices, ("Folder of labelled images", self._ask_for_folder)]:
-            self.menu.addMenu(menu := QMenu(title, self.menu))
+            menu = QMenu(title, self.menu)
+            self.menu.addMenu(menu)
             menu.addAction(SOME, lambda add=add: add(True))
             menu.addAction(ALL, lambda add=add: add(False))
 
     def _ask_for_folder(self, is_partial: bool) -> None:
         if folder := QFileDialog.getExistingDirectory(self, "Labelled images, or another project"):
             self.add_folder(Path(folder), is_partial)
+
+
+def _layer_entry(layer: Labels, chosen: Input, index: tuple[int, ...], is_partial: bool) -> _Entry:
+    def snapshot() -> Loader:
+        labels = _labels_on(layer, chosen, index)
+        if isinstance(labels, np.ndarray):
+            labels = labels.copy()
+        name = chosen.name
+        source = chosen.image().plane(index)
+
+        def load(reading: "Reading") -> "list[Item]":
+            from napari_cmdnet.training.datasets import array_item
+
+            size = source.pixel_size or reading.pixel_size
+            own = replace(reading, partial=is_partial, pixel_size=size)
+            return [array_item(source, labels, reading=own, name=name)]
+
+        return load
+
+    _labels_on(layer, chosen, index)  # a layer that does not fit is refused now
+    return _Entry(
+        id=f"{layer.unique_id}{index}",
+        title=f"{layer.name} on {chosen.name}: {_describe_extent(is_partial)}",
+        snapshot=snapshot,
+        layers=(layer, *chosen.layers),
+    )
+
+
+def _labels_on(layer: Labels, chosen: Input, index: tuple[int, ...]) -> Sliceable:
+    """Return the layer's labels for one plane of an image, or raise if their shapes differ."""
+    labels = layer.data[0] if layer.multiscale else layer.data
+    image = chosen.image()
+    if index and tuple(labels.shape) == (*image.stack_shape, *image.shape):
+        return labels[index]
+    if tuple(labels.shape) != image.shape:
+        raise InputError(
+            f"{layer.name} has shape {tuple(labels.shape)}, but {chosen.name} has {image.shape}. "
+            "Choose the image that the labels belong to."
+        )
+    return labels
+
+
+def _folder_entry(folder: Path, is_partial: bool) -> _Entry:
+    """Look through a folder, and return its row. For a worker."""
+    from napari_cmdnet.training.datasets import Reading, items_of
+    from napari_cmdnet.training.fine_tune import unpaired_files
+
+    def load(reading: Reading) -> "list[Item]":
+        return items_of(folder, replace(reading, partial=is_partial))
+
+    images = {item.image for item in load(Reading())}
+    return _Entry(
+        id=str(folder),
+        title=f"{folder.name}: {counted(len(images), 'images')}, {_describe_extent(is_partial)}",
+        snapshot=lambda: load,
+        left_out=tuple(unpaired_files(folder)),
+    )
+
+
+def _describe_extent(is_partial: bool) -> str:
+    return "outlined objects only" if is_partial else "background too"
+
+
+def _approved_items(project: Path, kind: str, reading: "Reading") -> "list[Item]":
+    """Return the project's approved regions of one kind of object. For a worker."""
+    from napari_cmdnet.editing.approved import approved_regions
+    from napari_cmdnet.training.datasets import of_kind, region_item
+
+    items = [region_item(region, reading) for region in approved_regions(project)]
+    return of_kind(items, kind)[0]
+
+
+def _approved_entries(project: Path, kind: str, monitor: Monitor) -> tuple[list[_Entry], list[str]]:
+    """Return a row for each approved region, and sentences on what is left out. For a worker."""
+    from napari_cmdnet.editing.approved import approved_regions
+    from napari_cmdnet.training.datasets import Reading, of_kind, region_item
+
+    left_out: list[str] = []
+    regions = {region.id: region for region in approved_regions(project, left_out=left_out.append)}
+    entries = []
+    for item in of_kind([region_item(one, Reading()) for one in regions.values()], kind)[0]:
+        monitor.check()
+        entries.append(_Entry(item.id, _region_title(item.name, regions.pop(item.id))))
+    return sorted(entries, key=lambda entry: entry.title), left_out
+
+
+def _region_title(image_name: str, region: "ApprovedRegion") -> str:
+    grid = region.state.grid
+    count = region.count
+    content = f"{count} outlined" if count else "background"
+    if region.cell.shape == grid.shape:
+        return f"{image_name}: {content}"
+    y, x = region.cell.centre
+    return f"{image_name} near x {x * grid.step[1]:.0f}, y {y * grid.step[0]:.0f}: {content}"

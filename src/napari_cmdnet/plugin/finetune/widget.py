@@ -1,8 +1,9 @@
-"""Teach the model what was corrected, see whether that helped, and use it or go back."""
+"""The Fine-tune widget: teach the model what was corrected, then use the result or go back."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
+from napari.components import ViewerModel
 from qtpy.QtWidgets import QWidget
 
 from napari_cmdnet.core.errors import Cancelled, CmdnetError, PixelSizeNeeded
@@ -11,9 +12,9 @@ from napari_cmdnet.inference.job import Job, Settings
 from napari_cmdnet.models.model import Model
 from napari_cmdnet.plugin.common.pickers import ImagePicker, ModelPicker
 from napari_cmdnet.plugin.finetune.from_scratch import FromScratch
-from napari_cmdnet.plugin.finetune.options import Options
+from napari_cmdnet.plugin.finetune.options import TrainingOptions
 from napari_cmdnet.plugin.finetune.training_bar import TrainingBar
-from napari_cmdnet.plugin.finetune.training_data import Material
+from napari_cmdnet.plugin.finetune.training_data import TrainingDataList
 from napari_cmdnet.plugin.finetune.where_next import WhereNext
 from napari_cmdnet.plugin.model.outputs import Output
 from napari_cmdnet.plugin.model.regions import NamedRegions
@@ -26,20 +27,26 @@ from napari_cmdnet.project.folder import Project
 from napari_cmdnet.training.progress import DEFAULT_SECONDS, MAX_SECONDS, TrainingMonitor
 
 if TYPE_CHECKING:
+    from napari_cmdnet.training.datasets import Item
     from napari_cmdnet.training.outcome import Tuned
 
 
 class FineTuneWidget(Panel):
-    def __init__(self, napari_viewer: Any) -> None:
+    """The dock widget that trains models on the user's annotations."""
+
+    def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__()
-        workspace = self.workspace = Workspace.of(napari_viewer)
+        workspace = Workspace.of(napari_viewer)
+        self.workspace = workspace
         self.tuned: Tuned | None = None
-        self.image, self.model = ImagePicker(workspace), ModelPicker(workspace)
-        self.material = Material(workspace)
+        """The outcome of the latest fine-tuning."""
+        self.image = ImagePicker(workspace)
+        self.model = ModelPicker(workspace)
+        self.material = TrainingDataList(workspace)
         self.seconds = Number(1, MAX_SECONDS, step=15, suffix=" s")
         self.seconds.setValue(DEFAULT_SECONDS)
         self.seconds.setToolTip("The whole wait. A new kind of object needs about 180 s.")
-        self.options = Options()
+        self.options = TrainingOptions()
         self.training = TrainingBar(main_button("Fine-tune", self.fine_tune), self.options)
         self.bar = self.training.bar
         self.runner = Runner(workspace, self.bar)
@@ -47,8 +54,8 @@ class FineTuneWidget(Panel):
             "Apply", self.apply, "Segment again with the new model, and keep all that you approved"
         )
         self.back_button = button("Go back", self.go_back, "Return to the model that it came from")
-        self._choices = QWidget()
-        row(self.apply_button, self.back_button, parent=self._choices)
+        self._apply_row = QWidget()
+        row(self.apply_button, self.back_button, parent=self._apply_row)
         self.where_next = WhereNext(workspace, self.options)
         self.from_scratch = FromScratch(workspace, self.material, self.options)
         self._lay_out()
@@ -68,13 +75,14 @@ class FineTuneWidget(Panel):
         choices.addRow("Time", self.seconds)
         self.column.addLayout(choices)
         self.column.addWidget(self.training)
-        self.column.addWidget(self._choices)
+        self.column.addWidget(self._apply_row)
         self.column.addSpacing(8)
         self.column.addWidget(self.where_next)
         self.column.addWidget(self.from_scratch)
         self.column.addWidget(self.options)
 
     def fine_tune(self) -> None:
+        """Start fine-tuning the current model on what is ticked, or say why it cannot start."""
         if not self.runner.is_idle:
             return
         try:
@@ -82,39 +90,51 @@ class FineTuneWidget(Panel):
         except CmdnetError as error:
             self._refuse(str(error))
             return
-        options, parent, project = self.options, self.workspace.model, self.workspace.project
-        pixel_size = options.pixel_size
-        wishes: dict[str, Any] = {
-            "seconds": self.seconds.value(),
-            "device": options.device.device,
-            "objects": options.objects,
-            "hold_out": options.hold_out.isChecked(),
-        }
+        # The worker must not touch the controls, so they are read now.
+        parent = self.workspace.model
+        project = self.workspace.project
+        seconds = self.seconds.value()
+        pixel_size = self.options.pixel_size
+        device = self.options.device.device
+        objects = self.options.objects
+        hold_out = self.options.hold_out.isChecked()
 
-        def work(monitor: TrainingMonitor, tell: Callable[[str], None]) -> "Tuned":
+        def work(monitor: TrainingMonitor, log: Callable[[str], None]) -> "Tuned":
             from napari_cmdnet.training.datasets import Reading
             from napari_cmdnet.training.fine_tune import fine_tune
 
-            def data() -> Any:  # lazily, so that reading the project counts towards the time
+            def data() -> "Iterator[Item]":
+                """Read lazily, so that reading the project counts towards the time."""
                 yield from load(Reading(pixel_size))
 
             folder = Project.at(project).models
             with writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-            return fine_tune(data(), parent, folder, monitor=monitor, **wishes)
+            return fine_tune(
+                data(),
+                parent,
+                folder,
+                seconds=seconds,
+                device=device,
+                objects=objects,
+                hold_out=hold_out,
+                monitor=monitor,
+            )
 
         self.training.start(work, self._finished, self._failed)
 
     def apply(self) -> None:
+        """Make the fine-tuned model the current one, and segment the current image with it."""
         if self.tuned:
             self.workspace.choose_model(self.tuned.model)
             self._segment_with(self.tuned.model)
 
     def go_back(self) -> None:
-        """An image that the new model was applied to is segmented with the old one again."""
+        """Return to the parent model, and segment again with it if the new one was applied."""
         if tuned := self.tuned:
             self.workspace.choose_model(tuned.parent)
-            if (output := self._latest_output()) and output.job.model == tuned.model:
+            output = self._latest_output()
+            if output and output.job.model == tuned.model:
                 self._segment_with(tuned.parent)
             else:
                 self.bar.message.say(f"{tuned.parent.card.name} is selected again.")
@@ -124,10 +144,12 @@ class FineTuneWidget(Panel):
         return own[-1] if own else None
 
     def _segment_with(self, model: Model) -> None:
-        """Over the same area as last time, so that a slide is not suddenly done whole."""
-        if (chosen := self.workspace.input) is None:
+        """Segment the same area as last time, so that a slide is not suddenly done whole."""
+        chosen = self.workspace.input
+        if chosen is None:
             return
-        earlier, frame = self._latest_output(), chosen.frame(self.workspace.viewer)
+        earlier = self._latest_output()
+        frame = chosen.frame(self.workspace.viewer)
         settings = earlier.job.settings if earlier else Settings(device=self.options.device.device)
         regions = earlier.job.regions if earlier else None
         try:
@@ -142,20 +164,22 @@ class FineTuneWidget(Panel):
             self.runner.segment(chosen, frame, job)
 
     def _keep_approved(self, output: Output) -> None:
+        """Open new labels at once, which merges the image's corrections into them."""
         sessions = Sessions.of(self.workspace)
-        if output.labels and sessions.offers.has_corrections(output.job.source):
+        if output.labels and sessions.saved.has_corrections(output.job.source):
             sessions.open(output.labels)
             name = output.job.model.card.name
             self.bar.message.say(f"Segmented with {name}. What you approved is kept.")
 
     def _finished(self, tuned: "Tuned") -> None:
         self.tuned = tuned
-        name, workspace = tuned.model.card.name, self.workspace
+        name = tuned.model.card.name
+        workspace = self.workspace
         if tuned.is_better:
             workspace.choose_model(tuned.model)
             self.bar.message.say(f"Saved as {name} and selected.")
         else:
-            workspace.look_for_models()
+            workspace.refresh_models()
             self.bar.message.say(
                 f"Saved as {name}, but {workspace.model.card.name} stays selected, since the new "
                 "model was not shown to be better."
@@ -168,25 +192,28 @@ class FineTuneWidget(Panel):
         self._enable()
 
     def _docked_changed(self, is_docked: bool) -> None:
-        """Training could be neither watched nor stopped any more, so it ends with what it has."""
+        """End training with what it has when the dock is closed, since no one could stop it."""
         if not is_docked:
             self.where_next.bar.cancel()
             self.from_scratch.training.bar.cancel()  # which leaves a checkpoint
-            self.training.stop() if self.training.stop_button.isEnabled() else self.bar.cancel()
+            if self.training.stop_button.isEnabled():
+                self.training.stop()
+            else:
+                self.bar.cancel()
 
     def _refuse(self, message: str) -> None:
         self.bar.message.say(message, is_error=True)
 
     def _objects_named(self) -> None:
         self.material.objects = self.options.objects
-        self.material.outdate()
+        self.material.invalidate()
 
     def _enable(self) -> None:
-        is_idle, tuned = self.runner.is_idle, self.tuned
+        is_idle = self.runner.is_idle
+        tuned = self.tuned
         self.training.start_button.setEnabled(is_idle)
-        self._choices.setVisible(tuned is not None and not self.training.is_training)
+        self._apply_row.setVisible(tuned is not None and not self.training.is_training)
         self.apply_button.setText("Apply anyway" if tuned and not tuned.is_better else "Apply")
         self.apply_button.setEnabled(is_idle and self.workspace.input is not None)
-        self.back_button.setEnabled(
-            is_idle and bool(tuned and self.workspace.model != tuned.parent)
-        )
+        has_left_parent = tuned is not None and self.workspace.model != tuned.parent
+        self.back_button.setEnabled(is_idle and has_left_parent)

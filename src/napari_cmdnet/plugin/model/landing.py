@@ -12,7 +12,7 @@ from napari.layers import Labels, Layer
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.core.geometry import Shape
 from napari_cmdnet.images.pixel_size import PixelSize
-from napari_cmdnet.plugin.model.image_layers import RECORDED_PIXEL_SIZE, Input, inputs_of
+from napari_cmdnet.plugin.model.image_layers import RECORDED_PIXEL_SIZE, Input, list_inputs
 from napari_cmdnet.plugin.model.overlying import keep_on
 
 MADE_FOR = "cmdnet_made_for"
@@ -20,7 +20,7 @@ MADE_FOR = "cmdnet_made_for"
 
 
 class MadeFor(NamedTuple):
-    """What a file records of its image."""
+    """What a file of labels records of its image."""
 
     shape: Shape
     pixel_size: PixelSize | None
@@ -29,16 +29,17 @@ class MadeFor(NamedTuple):
     """Image pixels per pixel of the layer."""
 
 
-def land_waiting(viewer: ViewerModel, inputs: list[Input]) -> bool:
-    """Place each layer whose image is among `inputs`, best first.
+def place_waiting_layers(viewer: ViewerModel, inputs: list[Input]) -> bool:
+    """Place each waiting layer whose image is among `inputs`, which are in order of preference.
 
     Returns:
         Whether that gave an image its pixel size.
     """
     is_calibrated = False
-    for layer in [layer for layer in viewer.layers if MADE_FOR in layer.metadata]:
+    waiting = [layer for layer in viewer.layers if MADE_FOR in layer.metadata]
+    for layer in waiting:
         made_for = layer.metadata[MADE_FOR]
-        if image := _image_for(viewer, layer, inputs):
+        if image := _find_image(viewer, layer, inputs):
             del layer.metadata[MADE_FOR]
             frame = image.frame(viewer, all_planes=layer.ndim > 2)
             frame.place(layer, made_for.step)
@@ -50,42 +51,49 @@ def land_waiting(viewer: ViewerModel, inputs: list[Input]) -> bool:
 
 def place_before_adding(viewer: ViewerModel, layer: Layer) -> None:
     """Give a waiting layer its image's place and units, or napari would warn that they differ."""
-    if MADE_FOR in layer.metadata and (image := _image_for(viewer, layer, inputs_of(viewer))):
+    if MADE_FOR not in layer.metadata:
+        return
+    if image := _find_image(viewer, layer, list_inputs(viewer)):
         frame = image.frame(viewer, all_planes=layer.ndim > 2)
         frame.place(layer, layer.metadata[MADE_FOR].step)
 
 
 def fits(viewer: ViewerModel, image: Input, shape: Shape, ndim: int) -> bool:
-    """Whether a layer of `ndim` dimensions, made for an image of this shape, can lie on `image`."""
-    sides = image.layer.level_shapes[0]
-    has_shape = tuple(sides[image.axes.index(axis)] for axis in "YX") == tuple(shape)
+    """Return whether a layer of `ndim` dimensions, made for this shape, can lie on `image`."""
     frame = image.frame(viewer, all_planes=ndim > 2)
-    return has_shape and len(frame.transform()["scale"]) == ndim
-
-
-def _image_for(viewer: ViewerModel, layer: Layer, inputs: list[Input]) -> Input | None:
-    made_for = layer.metadata[MADE_FOR]
-    fitting = [image for image in inputs if fits(viewer, image, made_for.shape, layer.ndim)]
-    if len(set(fitting)) > 1:  # only then, because it reads their pixels
-        fitting.sort(key=lambda image: not _may_be(image, made_for))
-    return fitting[0] if fitting else None
+    return image.plane_shape == tuple(shape) and len(frame.transform()["scale"]) == ndim
 
 
 def lend_pixel_size(image: Input, made_for: MadeFor) -> bool:
-    """Give an image that has no pixel size the one at which it was segmented, if it was."""
-    if not made_for.pixel_size or image.pixel_size()[0] or not _may_be(image, made_for):
+    """Give an image that has no pixel size the one at which it was segmented.
+
+    Returns:
+        Whether the image was given a size.
+    """
+    if not made_for.pixel_size or image.pixel_size()[0] or not _may_be_source(image, made_for):
         return False
     image.layer.metadata[RECORDED_PIXEL_SIZE] = made_for.pixel_size
     return True
 
 
-def _may_be(image: Input, made_for: MadeFor) -> bool:
-    """Another image of the same shape may have been taken at another magnification."""
+def _find_image(viewer: ViewerModel, layer: Layer, inputs: list[Input]) -> Input | None:
+    made_for = layer.metadata[MADE_FOR]
+    fitting = [image for image in inputs if fits(viewer, image, made_for.shape, layer.ndim)]
+    if len(set(fitting)) > 1:  # only then, because it reads their pixels
+        fitting.sort(key=lambda image: not _may_be_source(image, made_for))
+    return fitting[0] if fitting else None
+
+
+def _may_be_source(image: Input, made_for: MadeFor) -> bool:
+    """Return whether the image has the recorded identity, or none is recorded.
+
+    The shape is not enough: another image of that shape may have another magnification.
+    """
     if made_for.identity is None:
         return True
     try:
         pixels = image.image()
-        planes = (plane.identity for plane in pixels.planes())
-        return made_for.identity in planes or made_for.identity == pixels.identity
+        identities = (plane.identity for plane in pixels.planes())
+        return made_for.identity in identities or made_for.identity == pixels.identity
     except CmdnetError:  # such as an image of five channels, of which one was segmented
         return False

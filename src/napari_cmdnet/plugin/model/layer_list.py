@@ -9,6 +9,7 @@ from napari_cmdnet.plugin.model.result_layers import LayerData, dress
 
 
 def add_layers(viewer: ViewerModel, layers: list[LayerData]) -> None:
+    """Add the layers that a reader described, each placed on its image and styled."""
     for description in layers:
         layer = Layer.create(*description)
         place_before_adding(viewer, layer)
@@ -17,6 +18,6 @@ def add_layers(viewer: ViewerModel, layers: list[LayerData]) -> None:
 
 
 def set_visible(layer: Layer, is_visible: bool) -> None:
-    """napari goes through a layer's pixels again even if nothing changes."""
+    """Show or hide a layer, unless it is so already: napari would reread its pixels anyway."""
     if layer.visible != is_visible:
         layer.visible = is_visible

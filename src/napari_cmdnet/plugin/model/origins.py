@@ -1,4 +1,4 @@
-"""What a Labels layer was made from, and which image lies under it."""
+"""Find which image lies under a Labels layer, and what the layer was made from."""
 
 from collections.abc import Callable
 from itertools import product
@@ -35,18 +35,17 @@ def image_under(workspace: Workspace, frame: Frame, session: Session | None) -> 
     if output := workspace.output_of(frame.layer):
         return output.input
     shape = session.corrections.subject.shape if session else planes.shape_of(frame)
-    fitting = [
-        entry
-        for entry in filter(None, (workspace.input, *workspace.inputs))
-        if tuple(entry.layer.level_shapes[0][[entry.axes.index(a) for a in "YX"]]) == shape
-    ]
-    source = session.corrections.source if session else None
-    if source is None:  # a result that is open beside some other image of its size is not on it
-        return None if session and session.corrections.provenance else next(iter(fitting), None)
-    return next((entry for entry in fitting if _shows(entry, source)), None)
+    current_first = filter(None, (workspace.input, *workspace.inputs))
+    fitting = [entry for entry in current_first if entry.plane_shape == shape]
+    if session and (source := session.corrections.source) is not None:
+        return next((entry for entry in fitting if _shows(entry, source)), None)
+    if session and session.corrections.provenance:
+        return None  # a result that is open beside some other image of its size is not on it
+    return fitting[0] if fitting else None
 
 
 def _shows(entry: Input, source: ImageSource) -> bool:
+    """Return whether an open image may hold the very array that `source` reads."""
     try:
         return len(entry.layers) > 1 or entry.image().levels[0] is source.levels[0].array
     except InputError:  # a layer that no model could read
@@ -54,7 +53,7 @@ def _shows(entry: Input, source: ImageSource) -> bool:
 
 
 def is_opaque(layer: Layer) -> bool:
-    """Whether a layer hides what is below it. The channels of one picture do not."""
+    """Return whether a layer hides what is below it. The channels of one picture do not."""
     return bool(layer.visible and layer.opacity == 1 and layer.blending not in _SEE_THROUGH)
 
 
@@ -63,49 +62,62 @@ def image_over(workspace: Workspace, layer: Layer, frame: Frame) -> Input | None
     viewer = workspace.viewer
     if viewer.canvas.grid.enabled or viewer.dims.ndisplay != 2:
         return None
-    view, height = frame.view_box(viewer), viewer.layers.index(layer)
+    view = frame.view_box(viewer)
+    height = viewer.layers.index(layer)
     for other in reversed(workspace.inputs):
         if layer in other.layers or not is_opaque(other.layer):
             continue
         is_in_front = viewer.layers.index(other.layer) > height or not layer.visible
-        if is_in_front and (_box_of(viewer, other, frame) & view).area:
+        if is_in_front and (_footprint(viewer, other, frame) & view).area:
             return other
     return None
 
 
-def _box_of(viewer: ViewerModel, image: Input, frame: Frame) -> Box:
+def _footprint(viewer: ViewerModel, image: Input, frame: Frame) -> Box:
     """Return the pixels of `frame` over which an image lies."""
     own = image.frame(viewer)
-    edges = [(-0.5, side - 0.5) for side in planes.shape_of(own)]
+    edges = [(-0.5, side - 0.5) for side in image.plane_shape]
     corners = np.array([own.to_world(viewer, (row, column)) for row, column in product(*edges)])
     in_frame = np.rint(frame.to_image(viewer, corners) + 0.5).astype(int)
     return Box(*in_frame.min(0).tolist(), *in_frame.max(0).tolist())
 
 
 class NotInMemory(InputError):
-    """Labels from elsewhere that are lazy or multiscale."""
+    """Labels from elsewhere cannot be corrected, because they are lazy or multiscale."""
 
 
 class Origin(NamedTuple):
+    """The labels that corrections start from, with their image and its file if those are known."""
+
     prediction: Prediction
     source: ImageSource | None
     path: Path | None
 
 
+class _Candidate(NamedTuple):
+    """A plane of an open image that some labels may belong to."""
+
+    source: ImageSource
+    path: Path | None
+
+
 def origin_reader(workspace: Workspace, frame: Frame) -> Callable[[], Origin]:
-    """Takes what it needs from the layers now, and returns the slow part, for a worker."""
+    """Return a function that reads the origin of a plane of labels.
+
+    All that is needed from the layers is taken now, so the function may run on a worker.
+    """
     layer = frame.layer
     if output := workspace.output_of(layer):
-        return _of_output(output, frame)
-    if path := layer.metadata.get(RESULT_PATH):
-        return _of_result(Path(path), _images_under(workspace, frame))
+        return _output_reader(output, frame)
+    if result_path := layer.metadata.get(RESULT_PATH):
+        return _saved_result_reader(Path(result_path), _candidate_images(workspace, frame))
     if not planes.is_in_memory(layer):
         raise NotInMemory(f"{layer.name} is not held in memory, so it cannot be changed in place.")
-    labels, name = layer.data[planes.key_of(frame)].copy(), str(layer.name)
-    source, path = next(
-        (found for found in _images_under(workspace, frame) if found[0].shape == labels.shape),
-        (None, None),
-    )
+    labels = layer.data[planes.key_of(frame)].copy()
+    name = str(layer.name)
+    candidates = _candidate_images(workspace, frame)
+    fitting = (one for one in candidates if one.source.shape == labels.shape)
+    source, path = next(fitting, (None, None))
 
     def read() -> Origin:
         from napari_cmdnet.editing.painting import storable
@@ -115,58 +127,67 @@ def origin_reader(workspace: Workspace, frame: Frame) -> Callable[[], Origin]:
     return read
 
 
-def _of_output(output: Output, frame: Frame) -> Callable[[], Origin]:
-    result, path, source = output.result, output.input.path, output.job.source
+def _output_reader(output: Output, frame: Frame) -> Callable[[], Origin]:
+    result = output.result
+    path = output.input.path
+    source = output.job.source
     if result is None:
         raise InputError("This segmentation is unfinished. Let it finish, then correct it.")
     if isinstance(result, StackSegmentation):
-        sides = frame.layer.level_shapes[0][[a == "Z" for a in frame.axes]]
-        plane = result.planes[int(np.ravel_multi_index(frame.index or (), sides))]
+        stack_shape = frame.layer.level_shapes[0][[letter == "Z" for letter in frame.axes]]
+        plane = result.planes[int(np.ravel_multi_index(frame.index or (), stack_shape))]
         assert plane.job is not None
         source = plane.job.source
         labels = result.labels[source.index]
-    elif isinstance(arrays := result.arrays, ZarrResult):
-        return lambda: Origin(Prediction.of_slide(arrays), source, path)
     else:
-        plane, labels = result, result.labels
-    return lambda: Origin(
-        Prediction.of_labels(labels, plane.provenance, plane.arrays), source, path
-    )
+        arrays = result.arrays
+        if isinstance(arrays, ZarrResult):
+            return lambda: Origin(Prediction.of_slide(arrays), source, path)
+        plane = result
+        labels = result.labels
 
-
-def _of_result(path: Path, images: list[tuple[ImageSource, Path | None]]) -> Callable[[], Origin]:
     def read() -> Origin:
-        arrays = open_result(path).arrays
-        assert isinstance(arrays, ZarrResult)
-        wanted = arrays.provenance
-        own = (
-            (source, file)
-            for source, file in images
-            if source.shape == wanted.image_shape and source.identity == wanted.image_identity
-        )
-        return Origin(Prediction.of_slide(arrays), *next(own, (None, None)))
+        return Origin(Prediction.of_labels(labels, plane.provenance, plane.arrays), source, path)
 
     return read
 
 
-def _images_under(workspace: Workspace, frame: Frame) -> list[tuple[ImageSource, Path | None]]:
-    """The likeliest first: those that the labels cover, on show, and nearest below them."""
+def _saved_result_reader(result_path: Path, candidates: list[_Candidate]) -> Callable[[], Origin]:
+    def read() -> Origin:
+        arrays = open_result(result_path).arrays
+        assert isinstance(arrays, ZarrResult)
+        prediction = Prediction.of_slide(arrays)
+        wanted = arrays.provenance
+        for source, path in candidates:
+            if source.shape == wanted.image_shape and source.identity == wanted.image_identity:
+                return Origin(prediction, source, path)
+        return Origin(prediction, source=None, path=None)
+
+    return read
+
+
+def _candidate_images(workspace: Workspace, frame: Frame) -> list[_Candidate]:
+    """List a plane of each open image, the likeliest first.
+
+    The likeliest are those that the labels cover, that are visible, and that are nearest below
+    them in the layer list.
+    """
     viewer = workspace.viewer
     height = viewer.layers.index(frame.layer)
+    stack_shape = tuple(frame.layer.level_shapes[0].tolist()[:-2])
 
     def distance(entry: Input) -> tuple[int, ...]:
         place = viewer.layers.index(entry.layer)
-        is_aside, is_hidden = not covers(frame.layer, entry), not entry.layer.visible
+        is_aside = not covers(frame.layer, entry)
+        is_hidden = not entry.layer.visible
         return is_aside, is_hidden, -len(entry.layers), place > height, abs(place - height)
 
-    found = []
+    candidates = []
     for entry in sorted(workspace.inputs, key=distance):
         try:
-            image, index = entry.image(), entry.frame(viewer).index or ()
-            sides = frame.layer.level_shapes[0].tolist()
-            if tuple(sides[:-2]) == image.stack_shape:
-                index = frame.index or ()
-            found.append((image.plane(index), entry.path))
+            image = entry.image()
+            index = frame.index if image.stack_shape == stack_shape else entry.frame(viewer).index
+            candidates.append(_Candidate(image.plane(index or ()), entry.path))
         except InputError:  # an image that no model could read either
             continue
-    return found
+    return candidates

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from napari.components import ViewerModel
 from napari.layers import Layer
 
+from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
 from napari_cmdnet.plugin.model.image_layers import OUTPUT, Input
@@ -22,6 +22,8 @@ _UNFINISHED = " (unfinished)"
 
 @dataclass(eq=False)
 class Output:
+    """The layers that show one segmentation: its labels, rate field and probability maps."""
+
     input: Input
     frame: Frame
     job: Job
@@ -30,34 +32,37 @@ class Output:
     layers: dict[str, Layer] = field(default_factory=dict)
     """By role: `LABELS`, `RATE`, `OBJECT` and `CONTOUR` of `result_layers`."""
     tag: str = ""
-    """Ends its layers' names, to tell them from another model's."""
+    """The suffix of its layers' names, which tells them from another model's."""
     edited: bool = False
     """Once true, no run changes the labels layer. Set it before changing that layer in any way."""
     task: Task | None = None
-    """The latest that filled it."""
+    """The latest task that filled it."""
     _steps: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """By role: image pixels per pixel of the layer."""
     _checksum: int | None = None
-    _showing: bool = False
+    _is_writing: bool = False
 
     def __post_init__(self) -> None:
         for name in TRANSFORM_EVENTS:
-            getattr(self.frame.layer.events, name).connect(self._follow)
+            getattr(self.frame.layer.events, name).connect(self._follow_image)
 
     @property
     def labels(self) -> Layer | None:
+        """The Labels layer, unless it was removed or has not been added yet."""
         return self.layers.get(LABELS)
 
     @property
     def is_being_made(self) -> bool:
+        """Whether a run is working on it."""
         return self.task in Task.running
 
     @property
     def fits(self) -> bool:
-        """False once the image's layer has been given data of other dimensions."""
+        """Whether the image's layer still has the number of dimensions that it had."""
         return len(self.frame.axes) == self.frame.layer.ndim
 
     def is_repeated_by(self, chosen: Input, frame: Frame, job: Job) -> bool:
-        """Whether a run is this one again, perhaps with other settings."""
+        """Return whether a run is this one again, perhaps with other settings."""
         same_scope = (self.job.regions is None) == (job.regions is None)
         return (self.input, self.frame, self.job.model) == (chosen, frame, job.model) and same_scope
 
@@ -67,22 +72,24 @@ class Output:
             self.edited = True
 
     def showing(self, viewer: ViewerModel, role: str, content: Content) -> Iterator[None]:
-        """Fill the layer of this role, or add it. It yields where the window may take a breath."""
+        """Fill the layer of this role, or add it. Yield wherever the window may handle events."""
         levels = [self.frame.shaped(level) for level in content.levels]
-        data = levels if len(levels) > 1 else levels[0]
-        layer, self._steps[role] = self.layers.get(role), content.step
-        if layer and layer.multiscale != (len(levels) > 1):
+        is_multiscale = len(levels) > 1
+        data = levels if is_multiscale else levels[0]
+        self._steps[role] = content.step
+        layer = self.layers.get(role)
+        if layer and layer.multiscale != is_multiscale:
             del self.layers[role]
             viewer.layers.remove(layer)
             layer = None
         if layer is None:
-            yield from self._adding(viewer, role, content, data)
+            yield from self._add_in_steps(viewer, role, content, data)
             return
-        self._showing = True
+        self._is_writing = True
         try:
             layer.data = data
         finally:
-            self._showing = False
+            self._is_writing = False
         self.frame.place(layer, content.step)
         if "contrast_limits" in content.style:
             layer.contrast_limits = content.style["contrast_limits"]
@@ -90,23 +97,36 @@ class Output:
             self._note_labels(layer, content)
         yield
 
-    def _adding(
-        self, viewer: ViewerModel, role: str, content: Content, data: Any
+    def successor(self) -> "Output":
+        """Return an output for the next run, which takes the maps. The edited labels stay here."""
+        maps = {role: self.layers.pop(role) for role in list(self.layers) if role != LABELS}
+        return replace(self, layers=maps, edited=False, _steps=dict(self._steps), _checksum=None)
+
+    def forget(self, layer: Layer) -> None:
+        """Let go of a layer that was removed from the viewer."""
+        self.layers = {role: own for role, own in self.layers.items() if own is not layer}
+
+    def _add_in_steps(
+        self, viewer: ViewerModel, role: str, content: Content, data: Sliceable | list[Sliceable]
     ) -> Iterator[None]:
-        arguments = {**content.style, **self.frame.transform(content.step)}
-        arguments["name"] = f"{content.style['name']} · {self.input.layer.name}{self.tag}"
-        # Hidden, napari does not go through its pixels: its controls come first.
-        is_visible, arguments["visible"] = arguments.get("visible", True), False
+        arguments = {
+            **content.style,
+            **self.frame.transform(content.step),
+            "name": f"{content.style['name']} · {self.input.layer.name}{self.tag}",
+            # napari does not read a hidden layer's pixels, so its controls can be built first.
+            "visible": False,
+        }
+        is_visible = content.style.get("visible", True)
         layer = Layer.create(data, arguments, content.kind)
         if role == LABELS:
             dress(layer, role)
             self._note_labels(layer, content)
-            layer.events.paint.connect(self._touched)
-            layer.events.data.connect(self._touched)
+            layer.events.paint.connect(self._labels_changed)
+            layer.events.data.connect(self._labels_changed)
             yield
         self.layers[role] = layer
-        insert_unselected(viewer.layers, self._place_for(viewer, role), layer)
-        self.frame.place(layer, content.step)  # the image may have moved in that breath
+        insert_unselected(viewer.layers, self._insertion_index(viewer, role), layer)
+        self.frame.place(layer, content.step)  # the image may have moved since the last step
         yield
         if role == RATE:
             dress(layer, role)
@@ -118,28 +138,27 @@ class Output:
             yield
 
     def _note_labels(self, layer: Layer, content: Content) -> None:
+        """Bring the labels layer's name, metadata and checksum in line with its new content."""
         self._checksum = content.checksum
         layer.metadata[OBJECTS] = self.job.model.card.objects
         layer.editable = content.checksum is not None
-        layer.name = layer.name.replace(_UNFINISHED, "") + _UNFINISHED * (self.result is None)
+        name = layer.name.replace(_UNFINISHED, "")
+        layer.name = name + _UNFINISHED if self.result is None else name
 
-    def _place_for(self, viewer: ViewerModel, role: str) -> int:
-        """Labels go on top, and maps under all outlines of the image, also of earlier runs."""
-        roles = [layer.metadata.get(OUTPUT) for layer in viewer.layers]
-        first = len(roles) if role == LABELS else viewer.layers.index(self.input.layer)
-        return [*roles, LABELS].index(LABELS, first)
+    def _insertion_index(self, viewer: ViewerModel, role: str) -> int:
+        """Return the top for labels, and for a map the place under all labels above its image."""
+        layers = viewer.layers
+        if role != LABELS:
+            for index in range(layers.index(self.input.layer), len(layers)):
+                if layers[index].metadata.get(OUTPUT) == LABELS:
+                    return index
+        return len(layers)
 
-    def successor(self) -> "Output":
-        """Takes over the maps, and leaves the edited labels here."""
-        maps = {role: self.layers.pop(role) for role in list(self.layers) if role != LABELS}
-        return replace(self, layers=maps, edited=False, _steps=dict(self._steps), _checksum=None)
+    def _labels_changed(self) -> None:
+        if not self._is_writing:
+            self.edited = True
 
-    def forget(self, layer: Layer) -> None:
-        self.layers = {role: own for role, own in self.layers.items() if own is not layer}
-
-    def _touched(self) -> None:
-        self.edited |= not self._showing
-
-    def _follow(self) -> None:
-        for role, layer in self.layers.items() if self.fits else ():
-            self.frame.place(layer, self._steps[role])
+    def _follow_image(self) -> None:
+        if self.fits:
+            for role, layer in self.layers.items():
+                self.frame.place(layer, self._steps[role])

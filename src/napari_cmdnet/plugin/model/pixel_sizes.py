@@ -24,13 +24,15 @@ class _Size(NamedTuple):
     is_entered: bool
 
     @classmethod
-    def of(cls, chosen: Input) -> "_Size":
+    def from_input(cls, chosen: Input) -> "_Size":
         return cls(chosen.pixel_size()[0], bool(chosen.layer.metadata.get(GIVEN_PIXEL_SIZE)))
 
 
 class PixelSizeKeeper(QObject):
+    """The link between the pixel sizes of the open images and those saved in the project."""
+
     changed = Signal(object)
-    """The `Input` whose pixel size is now another."""
+    """The pixel size of this open image changed."""
     _failed = Signal(object)
 
     def __init__(self, workspace: Workspace) -> None:
@@ -38,10 +40,11 @@ class PixelSizeKeeper(QObject):
         self._workspace = workspace
         self._sizes: dict[Input, _Size] = {}
         self._saved_in: dict[Input, Path] = {}
+        """The project that has each image's current size."""
         self._saver = Saver(lambda: None)
         self._failed.connect(self._show_failure)
-        workspace.inputs_changed.connect(self._look)
-        self._look()
+        workspace.inputs_changed.connect(self._refresh)
+        self._refresh()
 
     def keep_with_corrections(self, chosen: Input) -> None:
         """Save a size that was entered before this project had anything of the image."""
@@ -49,14 +52,14 @@ class PixelSizeKeeper(QObject):
         if size and size.is_entered and self._saved_in.get(chosen) != self._workspace.project:
             self._save(chosen, size)
 
-    def _look(self) -> None:
+    def _refresh(self) -> None:
         earlier = self._sizes
-        self._sizes = {chosen: _Size.of(chosen) for chosen in self._workspace.inputs}
+        self._sizes = {chosen: _Size.from_input(chosen) for chosen in self._workspace.inputs}
         for gone in earlier.keys() - self._sizes.keys():
             self._saved_in.pop(gone, None)
         for chosen, size in self._sizes.items():
             if chosen not in earlier:
-                self._find(chosen)
+                self._load_entered_size(chosen)
             elif size != earlier[chosen] and (size.is_entered or earlier[chosen].microns):
                 # A size that merely became known, from a file, must not replace an entered one.
                 self._saved_in.pop(chosen, None)
@@ -65,12 +68,13 @@ class PixelSizeKeeper(QObject):
                 self.changed.emit(chosen)
 
     def _save(self, chosen: Input, size: _Size) -> None:
-        if image := _image_of(chosen):
-            self._saved_in[chosen] = project = self._workspace.project
+        if image := _try_image(chosen):
+            project = self._workspace.project
+            self._saved_in[chosen] = project
             self._saver.add(partial(self._write, Project(project), image, size))
 
     def _write(self, project: Project, image: Image, size: _Size) -> None:
-        """Runs on the saver's thread. A failure is told once, since entering it again is quick."""
+        """Save a size, on the saver's thread. A failure is not retried: re-entering it is quick."""
         entered = size.microns if size.is_entered else None
         try:
             entered_sizes.keep_entered_size(project, image.identity, entered)
@@ -80,11 +84,13 @@ class PixelSizeKeeper(QObject):
             with suppress(RuntimeError):  # the window has closed
                 self._failed.emit(StorageError(f"The pixel size is not saved. {error}"))
 
-    def _find(self, chosen: Input) -> None:
+    def _load_entered_size(self, chosen: Input) -> None:
+        """Look in the background for a size that was entered for this image before."""
         project = Project(self._workspace.project)
         if self._sizes[chosen].is_entered or not (project.path / entered_sizes.FOLDER).is_dir():
             return
-        if (image := _image_of(chosen)) is None:
+        image = _try_image(chosen)
+        if image is None:
             return
 
         def work(task: Task) -> PixelSize | None:
@@ -97,7 +103,7 @@ class PixelSizeKeeper(QObject):
         def done(entered: PixelSize | None) -> None:
             if entered and chosen in self._sizes and not self._sizes[chosen].is_entered:
                 chosen.layer.metadata[GIVEN_PIXEL_SIZE] = entered
-                self._sizes[chosen] = _Size.of(chosen)
+                self._sizes[chosen] = _Size.from_input(chosen)
                 self._saved_in[chosen] = project.path
                 self.changed.emit(chosen)
                 self._workspace.inputs_changed.emit()
@@ -108,7 +114,7 @@ class PixelSizeKeeper(QObject):
         show_error(describe(error))
 
 
-def _image_of(chosen: Input) -> Image | None:
+def _try_image(chosen: Input) -> Image | None:
     """Return None for a layer that cannot be segmented, and so has nothing in the project."""
     try:
         return chosen.image()

@@ -1,18 +1,18 @@
-"""One plane of a Labels layer, kept equal to its corrections in both directions."""
+"""Keep one plane of a Labels layer equal to its corrections, in both directions."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-from napari.layers import Labels
+from napari.layers import Labels, Layer
 from qtpy.QtCore import QObject, Signal
 
-from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.arrays import Computed, Sliceable
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.plugin.model import planes
-from napari_cmdnet.plugin.model.layer_sync import Mirror
-from napari_cmdnet.plugin.model.slide_edit_layer import Window
+from napari_cmdnet.plugin.model.layer_sync import LayerSync
+from napari_cmdnet.plugin.model.slide_edit_layer import SlideEditLayer
 from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.napari_compat import read_again
@@ -22,38 +22,50 @@ if TYPE_CHECKING:
     from napari_cmdnet.editing.corrections import Corrections
     from napari_cmdnet.editing.history import Changed
 
+Edit = Callable[["Corrections"], object]
 Refuse = Callable[[Exception], object]
 
 
 class Session(QObject):
+    """One plane of a Labels layer that is being corrected.
+
+    Paint on the layer goes into `corrections`, and every change of those is shown in the layer.
+    A slide's layer cannot be painted on, so `window` stands in for it when the user zooms in.
+    """
+
     changed = Signal(object)
     """A `Changed`, once the layer shows it."""
     refused = Signal(object)
     """The exception that says why an edit was not made."""
     layers_changed = Signal()
+    """The editing window was opened or closed."""
 
     def __init__(self, workspace: Workspace, frame: Frame, corrections: "Corrections") -> None:
         super().__init__()
-        self.workspace, self.frame, self.corrections = workspace, frame, corrections
+        self.workspace = workspace
+        self.frame = frame
+        self.corrections = corrections
         self.layer: Labels = frame.layer
         self.output = workspace.output_of(self.layer)
         self._result = self.output.result if self.output else None
-        self.window: Window | None = None
-        self._mirror: Mirror | None = None
+        self.window: SlideEditLayer | None = None
+        self._sync: LayerSync | None = None
+        """None for a slide."""
         if planes.is_in_memory(self.layer):
-            self._mirror = Mirror(frame, corrections, Box.of(planes.shape_of(frame)), self._painted)
+            whole = Box.of(planes.shape_of(frame))
+            self._sync = LayerSync(frame, corrections, whole, self._apply_paint)
         corrections.changed.connect(self._show)
-        if corrections.entries or not self._mirror:
+        if corrections.entries or not self._sync:
             self._show_everything()
 
     @property
     def layers(self) -> list[Labels]:
-        """The layer and, on a slide, the editing window."""
-        return [self.layer, *([self.window.layer] if self.window else [])]
+        """The layer and, on a slide, that of the editing window."""
+        return [self.layer, self.window.layer] if self.window else [self.layer]
 
     @property
     def front(self) -> Labels:
-        """The one of them that the user now sees."""
+        """The one of `layers` that the user now sees."""
         return self.window.layer if self.window and self.window.is_active else self.layer
 
     @property
@@ -61,28 +73,38 @@ class Session(QObject):
         """Whether the layer now holds something else, such as a later run."""
         if self.output and self.output.result is not self._result:
             return True
-        return self._mirror is not None and not self._mirror.fits
+        return self._sync is not None and not self._sync.fits
 
-    def do(self, edit: "Callable[[Corrections], object]", refuse: Refuse | None = None) -> bool:
-        """Make an edit, after any paint that is still to be noticed. False if it was refused.
+    def do(self, edit: Edit, refuse: Refuse | None = None) -> bool:
+        """Make an edit, after any paint that is still pending.
 
-        The reason goes to `refuse` if that is given, and else to the signal `refused`.
+        Args:
+            edit: Changes the corrections, or raises `CmdnetError`.
+            refuse: Gets that error. Without it, the signal `refused` does.
+
+        Returns:
+            Whether the edit was made.
         """
         self.collect()
         return self._try(edit, refuse)
 
     def collect(self, everywhere: bool = False) -> None:
-        if (mirror := self._paintable) and not self.is_outdated:
-            mirror.collect(everywhere)
+        """Record pending paint. With `everywhere`, compare the whole layer to find it."""
+        sync = self._paintable
+        if sync and not self.is_outdated:
+            sync.collect(everywhere)
 
     def open_window(self) -> None:
-        if not (self._mirror or self.window):
-            self.window = Window(self.workspace.viewer, self.frame, self.corrections, self._painted)
+        """Add the editing window, if this is a slide and has none yet."""
+        if not (self._sync or self.window):
+            viewer = self.workspace.viewer
+            self.window = SlideEditLayer(viewer, self.frame, self.corrections, self._apply_paint)
             self.layers_changed.emit()
 
     def close_window(self) -> Labels | None:
-        """Returns its layer, which the caller removes."""
-        if (window := self.window) is None:
+        """Close the editing window, if there is one, and return its layer to be removed."""
+        window = self.window
+        if window is None:
             return None
         window.close()
         self.window = None
@@ -90,39 +112,43 @@ class Session(QObject):
         return window.layer
 
     def close(self) -> None:
-        """Stop following. The corrections stay open."""
+        """Record pending paint and stop following. The corrections stay open."""
         self.collect()
         self.corrections.changed.disconnect(self._show)
-        if self._mirror:
-            self._mirror.close()
+        if self._sync:
+            self._sync.close()
 
     @property
-    def _paintable(self) -> Mirror | None:
-        return self.window.mirror if self.window else self._mirror
+    def _paintable(self) -> LayerSync | None:
+        return self.window.sync if self.window else self._sync
 
-    def _try(self, edit: "Callable[[Corrections], object]", refuse: Refuse | None = None) -> bool:
+    def _try(self, edit: Edit, refuse: Refuse | None = None) -> bool:
         try:
             edit(self.corrections)
         except (CmdnetError, MemoryError) as error:
-            (refuse or self.refused.emit)(error)
+            report = refuse or self.refused.emit
+            report(error)
             return False
         return True
 
-    def _painted(self, change: "Change") -> None:
+    def _apply_paint(self, change: "Change") -> None:
         from napari_cmdnet.editing.painting import in_window
 
-        mirror = self._paintable
-        if mirror is None or self.is_outdated:
+        sync = self._paintable
+        if sync is None or self.is_outdated:
             return
-        layer, box = mirror.layer, change.box
+        layer = sync.layer
+        painted_box = change.box
+        is_fill = layer.mode == "fill"
         if self.window:
             is_brush = layer.selected_label == change.after[0]
-            change = in_window(self.corrections, change, mirror.box, layer.mode == "fill")
+            change = in_window(self.corrections, change, sync.box, is_fill)
             if is_brush:
                 layer.selected_label = int(change.after[0])
-        name = "Fill" if layer.mode == "fill" else "Paint" if change.after.any() else "Erase"
+        brush_name = "Paint" if change.after.any() else "Erase"
+        name = "Fill" if is_fill else brush_name
         if not self._try(lambda corrections: corrections.apply(change, name)):
-            mirror.show(box)  # paint that cannot be saved must not look as if it were
+            sync.show(painted_box)  # paint that cannot be saved must not look as if it were
 
     def _show(self, changed: "Changed") -> None:
         if self.output:
@@ -130,40 +156,67 @@ class Session(QObject):
         if changed.everything:
             self._show_everything()
         elif changed.changes:
-            if mirror := self._paintable:
-                mirror.show(changed.box, self._is_on_show())
-            if not self._mirror:
+            if sync := self._paintable:
+                sync.show(changed.box, self._is_displayed())
+            if not self._sync:
                 read_again(self.layer)
         self.changed.emit(changed)
 
-    def _is_on_show(self) -> bool:
+    def _is_displayed(self) -> bool:
         dims = self.workspace.viewer.dims
         return dims.ndisplay == 2 and planes.plane_on_show(self.workspace, self.layer) == self.frame
 
     def _show_everything(self) -> None:
-        state, layer = self.corrections, self.layer
-        is_edited = bool(state.entries) or bool(self.output and self.output.edited)
-        step = np.divide(planes.shape_of(self.frame), state.grid.shape)
-        if self._mirror and self._mirror.box == state.overlay.box:
-            self._mirror.show(state.overlay.box, self._is_on_show())
-        elif self._mirror:
-            self._mirror.move(state.overlay.box)
+        """Fill the layer anew from the corrections, whose grid may have changed."""
+        corrections = self.corrections
+        whole = corrections.overlay.box
+        # Noted first, because writing to the layer marks its output as edited.
+        is_edited = bool(corrections.entries) or bool(self.output and self.output.edited)
+        step = np.divide(planes.shape_of(self.frame), corrections.grid.shape)
+        if self._sync and self._sync.box == whole:
+            self._sync.show(whole, self._is_displayed())
+        elif self._sync:
+            self._sync.move(whole)
         else:
-            levels = [self.frame.shaped(level) for level in shown_levels(state)]
-            layer.data = levels if layer.multiscale else levels[0]
-            layer.editable = False
+            levels = [self.frame.shaped(level) for level in display_levels(corrections)]
+            self.layer.data = levels if self.layer.multiscale else levels[0]
+            self.layer.editable = False
         if (step != 1).any():
-            self.frame.place(layer, (step[0], step[1]))
+            self.frame.place(self.layer, (step[0], step[1]))
         if self.window:
             self.window.reload()
         if self.output:
             self.output.edited = is_edited
 
 
-def shown_levels(corrections: "Corrections") -> list:
-    """At least two, as a multiscale layer needs."""
+class SessionRegistry(Protocol):
+    """What opening and restoring corrections need of a viewer's `Sessions`."""
+
+    workspace: Workspace
+    all: list[Session]
+
+    def bind(self, frame: Frame, corrections: "Corrections") -> Session:
+        """Start a session in which a plane shows these corrections."""
+
+    def retire(self, corrections: "Corrections") -> None:
+        """Close corrections that no layer shows, as soon as they are saved."""
+
+    def defer_during_drag(self, function: Callable[[], object]) -> bool:
+        """If the mouse button is down, call `function` on its release and return True."""
+
+    def end_opening(self, frame: Frame, obstacle: Exception | None = None) -> None:
+        """Note that a plane is no longer being opened and, if that failed, why."""
+
+    def report_refusal(self, layer: Layer, error: Exception) -> None:
+        """Tell the widgets why a layer could not be edited or opened."""
+
+
+def display_levels(corrections: "Corrections") -> list[Sliceable]:
+    """Return the corrected labels as at least two levels, which a multiscale layer needs."""
     first, *others = corrections.labels
+    if others:
+        return [first, *others]
     halved = Computed(
         first.box.coarser(2).shape, np.uint32, lambda box: first.read(box.finer(2))[1::2, 1::2]
     )
-    return [first, *others] if others else [first, halved]
+    return [first, halved]

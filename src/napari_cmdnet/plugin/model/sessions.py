@@ -1,4 +1,4 @@
-"""Which Labels layers of a viewer are being corrected. Every widget goes through this.
+"""Track which Labels layers of a viewer are being corrected. Every widget goes through this.
 
     sessions = Sessions.of(viewer)
     sessions.find(layer)              # its Session or None; `.corrections` is the core object
@@ -13,34 +13,41 @@ older layer goes, and one undo brings it all back.
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from napari.components import ViewerModel
 from napari.layers import Labels, Layer
+from napari.utils.events import Event
 from qtpy.QtCore import QObject, Qt, Signal
 
 from napari_cmdnet.core.errors import StorageError
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT, Input
-from napari_cmdnet.plugin.model.opening import Opening
+from napari_cmdnet.plugin.model.opening import OnOpen, Opening
 from napari_cmdnet.plugin.model.origins import image_under
 from napari_cmdnet.plugin.model.pixel_sizes import PixelSizeKeeper
-from napari_cmdnet.plugin.model.saved_corrections import Offers
-from napari_cmdnet.plugin.model.session import Session
+from napari_cmdnet.plugin.model.saved_corrections import SavedCorrectionsFinder
+from napari_cmdnet.plugin.model.session import Edit, Session
 from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.unsaved import UnsavedWarning
 from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.napari_compat import MouseEvent, override_history, restore_history
 from napari_cmdnet.plugin.qt.panel import show_error, show_info
 from napari_cmdnet.plugin.qt.tasks import describe
 from napari_cmdnet.project.autosave import wait_for_saves
 
 if TYPE_CHECKING:
     from napari_cmdnet.editing.corrections import Corrections
+    from napari_cmdnet.editing.history import Changed
 
-Then = Callable[[Session], object]
+_PAINTING_MODES = ("paint", "erase", "fill", "polygon")
 
 
 class Sessions(QObject):
-    """Once it exists, paint on any Segment output is saved, with or without the Correct widget."""
+    """All the correction sessions of one viewer.
+
+    Once it exists, paint on any Segment output is saved, with or without the Correct widget.
+    """
 
     listed = Signal()
     """A session began or ended, or `obstacles` changed."""
@@ -49,10 +56,13 @@ class Sessions(QObject):
     refused = Signal(object, object)
     """A layer, and the exception that kept it from being edited or opened."""
     saving_changed = Signal()
+    """`is_saved` or `save_error` may have changed."""
     _soon = Signal(object)
+    """Calls a function in a later turn of the event loop, from any thread."""
 
     @classmethod
-    def of(cls, viewer: Any) -> "Sessions":
+    def of(cls, viewer: ViewerModel | Workspace) -> "Sessions":
+        """Return the one instance of a viewer or its workspace, which is made on first use."""
         workspace = viewer if isinstance(viewer, Workspace) else Workspace.of(viewer)
         return workspace.findChild(cls) or cls(workspace)
 
@@ -63,57 +73,67 @@ class Sessions(QObject):
         self.obstacles: dict[Frame, Exception] = {}
         """Why a plane that was asked for has no session."""
         self.openings: dict[Frame, Opening] = {}
-        self.after_drag: list[Callable[[], object]] | None = None
-        """What waits for the mouse button to be released, while it is down."""
+        """The planes whose session is being prepared in the background."""
+        self._after_drag: list[Callable[[], object]] | None = None
+        """What waits for the mouse button to be released. None while that is up."""
         self._closing: list[Corrections] = []
         self._watched: dict[Layer, object] = {}
+        """The result that each output's labels layer held when it was last looked at."""
         self._warning = UnsavedWarning(workspace, "corrections", self._save_now)
         self._sizes = PixelSizeKeeper(workspace)
         self._sizes.changed.connect(self._pixel_size_changed)
-        self.offers = Offers(self)
+        self.saved = SavedCorrectionsFinder(self, parent=self)
         self._soon.connect(self._call, Qt.ConnectionType.QueuedConnection)
         workspace.outputs_changed.connect(self._outputs_changed)
         workspace.project_changed.connect(self._project_changed)
-        workspace.viewer.mouse_drag_callbacks.append(self._dragged)
+        workspace.viewer.mouse_drag_callbacks.append(self._on_drag)
         workspace.viewer.layers.events.removed.connect(self._layer_removed)
         self._outputs_changed()
 
+    @property
+    def save_error(self) -> str | None:
+        """Why some corrections cannot be saved, or None."""
+        errors = (corrections.save_error for corrections in self._open_corrections())
+        return next(filter(None, errors), None)
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether every edit is on disk."""
+        return all(corrections.is_saved for corrections in self._open_corrections())
+
     def find(self, layer: Layer | None) -> Session | None:
-        """Of the plane that is on show. A slide's editing window counts as its layer."""
-        own = [s for s in self.all if layer in s.layers and not s.is_outdated]
+        """Return the session of a layer's displayed plane, or that of an editing window."""
+        own = [one for one in self.all if layer in one.layers and not one.is_outdated]
         frame = planes.plane_on_show(self.workspace, own[0].layer) if own else None
         return next((session for session in own if session.frame == frame), None)
 
-    def open(self, layer: Labels, then: Then | None = None, adopt: bool = True) -> None:
-        """`then` is called once it is open; if it cannot be, `refused` is emitted.
+    def open(self, layer: Labels, then: OnOpen | None = None, adopt: bool = True) -> None:
+        """Start a session for a layer's displayed plane, in the background, unless it has one.
 
-        Without `adopt`, a layer that would first have to take on saved corrections stays closed.
+        Args:
+            layer: The labels to correct.
+            then: Called with the session once it is open. If it cannot be, `refused` is emitted.
+            adopt: If False, a layer that would first have to take on saved corrections stays
+                closed.
         """
-        if session := self.find(layer):
-            if then:
-                then(session)
-        else:
+        session = self.find(layer)
+        if session is None:
             self._open(planes.plane_on_show(self.workspace, layer), then, adopt)
+        elif then:
+            then(session)
 
     def image_of(self, session: Session) -> Input | None:
         """Return the open image that a session's labels belong to."""
         return image_under(self.workspace, session.frame, session)
 
-    @property
-    def save_error(self) -> str | None:
-        return next(filter(None, (c.save_error for c in self._corrections())), None)
-
-    @property
-    def is_saved(self) -> bool:
-        return all(corrections.is_saved for corrections in self._corrections())
-
     def bind(self, frame: Frame, corrections: "Corrections") -> Session:
-        """Make a plane show these corrections, in place of any that did."""
-        for other in [s for s in self.all if s.corrections.folder == corrections.folder]:
+        """Start a session in which a plane shows these corrections, in place of any that did."""
+        replaced = [other for other in self.all if other.corrections.folder == corrections.folder]
+        for other in replaced:
             is_ours = other.output is not None or OUTPUT in other.layer.metadata
             self.end(other, keep_open=other.corrections is corrections)
             if is_ours and other.corrections.entries and other.layer.ndim == 2:
-                self._remove(other.layer)
+                self._remove_layer(other.layer)
         session = Session(self.workspace, frame, corrections)
         self.all.append(session)
         self.obstacles.pop(frame, None)
@@ -123,21 +143,21 @@ class Sessions(QObject):
         corrections.saving_changed.connect(self._report_saving, unique=True)
         frame.layer.events.data.connect(self._data_replaced)
         self._take_over_undo()
-        self._take_pixel_size(session)  # it may have changed since the labels were made
+        self._update_pixel_size(session)  # it may have changed since the labels were made
         if frame.layer.ndim > 2 and planes.is_in_memory(frame.layer):
-            self._share_labels(session, int(frame.layer.data.max()) + 1)
+            self._share_next_label(session, at_least=int(frame.layer.data.max()) + 1)
         if damage := corrections.damage:
             show_error(damage)
         self.listed.emit()
         return session
 
     def end(self, session: Session, keep_open: bool = False) -> None:
+        """End a session and, unless `keep_open`, close its corrections once they are saved."""
         self.close_window(session)
         session.close()
         self.all.remove(session)
         if not any(other.layer is session.layer for other in self.all):
-            for name in ("undo", "redo"):
-                vars(session.layer).pop(name, None)
+            restore_history(session.layer)
         if not keep_open:
             self.retire(session.corrections)
         self.listed.emit()
@@ -149,55 +169,88 @@ class Sessions(QObject):
         self._check_saving()
 
     def close_window(self, session: Session) -> None:
-        if (window := session.close_window()) is not None:
+        """Close a slide's editing window, and remove its layer."""
+        layer = session.close_window()
+        if layer is not None:
             # Not now: napari may be in the middle of removing layers.
-            self._soon.emit(lambda: self._remove(window))
+            self._soon.emit(lambda: self._remove_layer(layer))
 
-    def _open(self, frame: Frame, then: Then | None, adopt: bool) -> None:
+    def defer_during_drag(self, function: Callable[[], object]) -> bool:
+        """If the mouse button is down, call `function` on its release and return True."""
+        if self._after_drag is None:
+            return False
+        self._after_drag.append(function)
+        return True
+
+    def end_opening(self, frame: Frame, obstacle: Exception | None = None) -> None:
+        """Note that a plane is no longer being opened and, if that failed, why."""
+        del self.openings[frame]
+        if obstacle is not None:
+            self.obstacles[frame] = obstacle
+            self.listed.emit()
+
+    def report_refusal(self, layer: Layer, error: Exception) -> None:
+        """Tell the widgets why a layer could not be edited or opened."""
+        self.refused.emit(layer, error)
+
+    def _open(self, frame: Frame, then: OnOpen | None, adopt: bool) -> None:
         self._end_outdated()
         self.obstacles.pop(frame, None)
         if frame not in self.openings:
-            self.openings[frame] = Opening(self, frame)
-        self.openings[frame].ask(then, adopt)
+            self.openings[frame] = Opening(self, frame, owner=self)
+        self.openings[frame].request(then, adopt)
+
+    def _end_outdated(self) -> None:
+        for session in [session for session in self.all if session.is_outdated]:
+            self.end(session)
 
     def _call(self, function: Callable[[], object]) -> None:
         function()
 
-    def _remove(self, layer: Layer) -> None:
+    def _remove_layer(self, layer: Layer) -> None:
         if layer in self.workspace.viewer.layers:
             self.workspace.viewer.layers.remove(layer)
 
-    def _corrections(self) -> "list[Corrections]":
-        return [*(session.corrections for session in self.all), *self._closing]
+    def _forget_obstacles(self, layer: Layer) -> None:
+        self.obstacles = {
+            frame: error for frame, error in self.obstacles.items() if frame.layer is not layer
+        }
+
+    # Keeping the sessions in step
 
     def _take_over_undo(self) -> None:
-        """napari's Ctrl+Z calls `layer.undo`, so replacing that gives one history for all edits."""
-        for layer in (layer for session in self.all for layer in session.layers):
-            layer.undo, layer.redo = (_History(self, layer, step) for step in ("undo", "redo"))
+        """Send napari's Undo and Redo to the corrections, so that all edits have one history."""
+        for session in self.all:
+            for layer in session.layers:
+                undo = _HistoryStep(self, layer, lambda corrections: corrections.undo())
+                redo = _HistoryStep(self, layer, lambda corrections: corrections.redo())
+                override_history(layer, undo, redo)
 
-    def _share_labels(self, session: Session, least: int = 0) -> None:
-        """The planes of a stack do not use each other's labels."""
+    def _share_next_label(self, session: Session, at_least: int = 0) -> None:
+        """Give all planes of a stack the same next label, so that none uses another's labels."""
         siblings = [other.corrections for other in self.all if other.layer is session.layer]
-        unused = max(least, *(corrections.next_label for corrections in siblings))
+        unused = max(at_least, *(corrections.next_label for corrections in siblings))
         for corrections in siblings:
             corrections.next_label = unused
 
     def _pixel_size_changed(self, image: Input) -> None:
         for session in self.all:
             if self.image_of(session) == image:
-                self._take_pixel_size(session)
+                self._update_pixel_size(session)
 
-    def _take_pixel_size(self, session: Session) -> None:
-        if (image := self.image_of(session)) and (size := image.pixel_size()[0]):
+    def _update_pixel_size(self, session: Session) -> None:
+        image = self.image_of(session)
+        size = image.pixel_size()[0] if image else None
+        if size:
             try:
                 session.corrections.set_pixel_size(size)
             except StorageError as error:
                 show_error(f"The pixel size is not saved. {error}")
 
-    def _session_changed(self, changed: Any) -> None:
+    def _session_changed(self, changed: "Changed") -> None:
         session = self.sender()
         assert isinstance(session, Session)
-        self._share_labels(session)
+        self._share_next_label(session)
         if image := self.image_of(session):
             self._sizes.keep_with_corrections(image)
         self.changed.emit(session, changed)
@@ -208,7 +261,12 @@ class Sessions(QObject):
             show_error(describe(error))
         session = self.sender()
         assert isinstance(session, Session)
-        self.refused.emit(session.layer, error)
+        self.report_refusal(session.layer, error)
+
+    # Saving
+
+    def _open_corrections(self) -> "list[Corrections]":
+        return [*(session.corrections for session in self.all), *self._closing]
 
     def _save_now(self) -> str | None:
         for session in self.all:
@@ -217,63 +275,69 @@ class Sessions(QObject):
         return self.save_error
 
     def _report_saving(self) -> None:
+        """Pass news from the saver's thread on to the window's."""
         with suppress(RuntimeError):  # the window has closed, and the saver goes on without it
             self._soon.emit(self._check_saving)
 
     def _check_saving(self) -> None:
-        for corrections in [c for c in self._closing if c.is_saved]:
+        """Close the retired corrections that are saved by now, and show the state of saving."""
+        for corrections in [one for one in self._closing if one.is_saved]:
             self._closing.remove(corrections)
             corrections.close()
             if corrections.entries:
-                self._soon.emit(self.offers.search_again)
+                self._soon.emit(self.saved.search_again)
         self._warning.show(self.save_error)
         self.saving_changed.emit()
 
-    def _outputs_changed(self) -> None:
-        for output in self.workspace.outputs:
-            layer, result = output.labels, output.result
-            if layer is not None and result is not None and self._watched.get(layer) is not result:
-                self._watched[layer] = result
-                layer.events.paint.connect(self._output_painted)
-                layer.events.mode.connect(self._brush_taken)
-                self.obstacles = {f: e for f, e in self.obstacles.items() if f.layer is not layer}
-                if self.offers.has_corrections(output.job.source):
-                    self.open(layer, adopt=False)
-                self.listed.emit()
+    # Events of the viewer and the workspace
 
-    def _dragged(self, viewer: Any, event: Any) -> Iterator[None]:
-        waiting = self.after_drag = self.after_drag or []
+    def _outputs_changed(self) -> None:
+        """Watch each newly finished output for paint, and open it if its image has corrections."""
+        for output in self.workspace.outputs:
+            layer = output.labels
+            if layer is None or output.result is None or self._watched.get(layer) is output.result:
+                continue
+            self._watched[layer] = output.result
+            layer.events.paint.connect(self._output_painted)
+            layer.events.mode.connect(self._mode_changed)
+            self._forget_obstacles(layer)
+            if self.saved.has_corrections(output.job.source):
+                self.open(layer, adopt=False)
+            self.listed.emit()
+
+    def _on_drag(self, viewer: ViewerModel, event: MouseEvent) -> Iterator[None]:
+        waiting = self._after_drag or []
+        self._after_drag = waiting
         yield
         while event.type == "mouse_move":
             yield
-        self.after_drag = None
+        self._after_drag = None
         for function in waiting:
             self._soon.emit(function)
 
-    def _brush_taken(self, event: Any) -> None:
-        """Get ready now, so that the first stroke is saved as quickly as the rest."""
+    def _mode_changed(self, event: Event) -> None:
+        """Open a layer when the brush is picked, so that the first stroke is saved promptly."""
         frame = planes.plane_on_show(self.workspace, event.source)
-        if event.mode in ("paint", "erase", "fill", "polygon") and frame not in self.obstacles:
+        if event.mode in _PAINTING_MODES and frame not in self.obstacles:
             self.open(event.source, adopt=False)
 
-    def _output_painted(self, event: Any) -> None:
+    def _output_painted(self, event: Event) -> None:
+        """Open each painted plane that has no session yet."""
         layer = event.source
-        frames = planes.painted_parts(layer, planes.axes_of(self.workspace, layer), event.value)
-        for frame in frames.keys() - {s.frame for s in self.all if not s.is_outdated}:
-            if not (frame in self.openings and self.openings[frame].is_binding):
-                self._open(frame, None, adopt=True)
+        painted = planes.painted_boxes(layer, planes.axes_of(self.workspace, layer), event)
+        already_open = {session.frame for session in self.all if not session.is_outdated}
+        for frame in painted.keys() - already_open:
+            is_own_write = frame in self.openings and self.openings[frame].is_binding
+            if not is_own_write:
+                self._open(frame, then=None, adopt=True)
 
-    def _data_replaced(self, event: Any) -> None:
+    def _data_replaced(self, event: Event) -> None:
         self._soon.emit(self._end_outdated)
 
-    def _end_outdated(self) -> None:
-        for session in [session for session in self.all if session.is_outdated]:
-            self.end(session)
-
-    def _layer_removed(self, event: Any) -> None:
+    def _layer_removed(self, event: Event) -> None:
         layer = event.value
         self._watched.pop(layer, None)
-        self.obstacles = {f: e for f, e in self.obstacles.items() if f.layer is not layer}
+        self._forget_obstacles(layer)
         for session in self.all.copy():
             if session.layer is layer:
                 self.end(session)
@@ -281,10 +345,10 @@ class Sessions(QObject):
                 session.close_window()
 
     def _project_changed(self) -> None:
-        """What is being corrected goes along, unless the other project has its own version."""
+        """Move the open corrections to the new project, unless that has its own version."""
         self.obstacles.clear()
-        for corrections in self._corrections():
-            session = next((s for s in self.all if s.corrections is corrections), None)
+        for corrections in self._open_corrections():
+            session = next((one for one in self.all if one.corrections is corrections), None)
             if session and not corrections.entries:
                 self.end(session)
                 continue
@@ -296,12 +360,12 @@ class Sessions(QObject):
 
 
 @dataclass
-class _History:
+class _HistoryStep:
+    """Undo or redo in the corrections of whichever plane of a layer is displayed."""
+
     sessions: Sessions = field(repr=False)
     layer: Labels = field(repr=False)
-    step: str
+    step: Edit
 
     def __call__(self) -> None:
-        self.sessions.open(
-            self.layer, lambda session: session.do(lambda c: getattr(c, self.step)())
-        )
+        self.sessions.open(self.layer, lambda session: session.do(self.step))

@@ -1,16 +1,17 @@
 """The part of a slide's labels that is in view, as a layer that napari's brush can paint on."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Labels
+from napari.utils.events import Event, EventEmitter
 from qtpy.QtCore import QObject
 
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
-from napari_cmdnet.plugin.model.layer_sync import Mirror
+from napari_cmdnet.plugin.model.layer_sync import LayerSync
 from napari_cmdnet.plugin.model.transform import TRANSFORM_EVENTS, Frame
 from napari_cmdnet.plugin.napari_compat import insert_unselected
 from napari_cmdnet.plugin.qt.controls import single_shot
@@ -23,18 +24,29 @@ WINDOW = "editing window"
 MAX_VIEW_PIXELS = 2048 * 2048
 _MARGIN = 256
 _FOLLOW_MS = 30
-_LOOKS = ("opacity", "contour", "colormap", "blending")
+_STYLE = ("opacity", "contour", "colormap", "blending")
 
 
-class Window(QObject):
-    """Zoomed in, it stands in for the pyramid layer; zoomed out, the pyramid is back."""
+class SlideEditLayer(QObject):
+    """The editing window: a small layer in memory that follows the view over a slide's labels.
+
+    napari cannot edit a multiscale layer. So this one stands in for the pyramid while the user is
+    zoomed in, and the pyramid is back when they zoom out.
+    """
 
     def __init__(
-        self, viewer: ViewerModel, frame: Frame, state: "State", painted: Callable[["Change"], None]
+        self,
+        viewer: ViewerModel,
+        frame: Frame,
+        state: "State",
+        on_paint: Callable[["Change"], None],
     ) -> None:
         super().__init__()
-        self._viewer, self._frame, self._state = viewer, frame, state
+        self._viewer = viewer
+        self._frame = frame
+        self._state = state
         self.is_active = False
+        """Whether it now stands in for the pyramid."""
         self._is_stale = True
         pyramid = frame.layer
         self.layer = Labels(
@@ -44,83 +56,95 @@ class Window(QObject):
             metadata={OUTPUT: WINDOW},
             **frame.transform(),
         )
-        self._copy_looks(pyramid, self.layer)
+        _copy_style(pyramid, self.layer)
         insert_unselected(viewer.layers, viewer.layers.index(pyramid) + 1, self.layer)
-        own = Frame(self.layer, frame.axes[-self.layer.ndim :], (0,) * (self.layer.ndim - 2))
-        self.mirror = Mirror(own, state, Box(0, 0, 0, 0), painted)
+        ndim = self.layer.ndim
+        own_frame = Frame(self.layer, axes=frame.axes[-ndim:], index=(0,) * (ndim - 2))
+        self.sync = LayerSync(own_frame, state, Box(0, 0, 0, 0), on_paint)
         self._timer = single_shot(self, self.follow)
-        for emitter, callback in self._links():
+        for emitter, callback in self._connections():
             emitter.connect(callback)
         self.follow()
 
     def follow(self) -> None:
-        if self.mirror.is_in_stroke:
-            self._moved()
+        """Move to cover the view, and show whichever of the two layers suits the zoom."""
+        if self.sync.is_in_stroke:
+            self._follow_soon()
             return
         view = self._frame.view_box(self._viewer)
         is_active = 0 < view.area <= MAX_VIEW_PIXELS and self._viewer.dims.ndisplay == 2
-        if is_active and (self._is_stale or (view & self.mirror.box) != view):
-            self.mirror.collect()
-            box, self._is_stale = view.grown(_MARGIN) & self._state.overlay.box, False
-            with self.mirror.writing():
+        if is_active and (self._is_stale or (view & self.sync.box) != view):
+            self.sync.collect()
+            box = view.grown(_MARGIN) & self._state.overlay.box
+            self._is_stale = False
+            with self.sync.writing():
                 self._frame.place(self.layer, corner=(box.top, box.left))
-                self.mirror.move(box)
+                self.sync.move(box)
         if is_active != self.is_active:
-            self._swap(is_active)
+            self._set_active(is_active)
 
     def reload(self) -> None:
-        """After a new run, whose grid may be another."""
+        """Read the labels again after a new run, whose grid may be another."""
         self._is_stale = True
-        if self.mirror.box.area:
-            self.mirror.move(self.mirror.box)
+        if self.sync.box.area:
+            self.sync.move(self.sync.box)
         self.follow()
 
     def close(self) -> None:
+        """Record pending paint, stop following the view, and show the pyramid again."""
         self._timer.stop()
-        self.mirror.collect()
-        self.mirror.close()
-        for emitter, callback in self._links():
+        self.sync.collect()
+        self.sync.close()
+        for emitter, callback in self._connections():
             emitter.disconnect(callback)
         if self.is_active:
-            self._swap(False)
+            self._set_active(False)
 
-    def _swap(self, is_active: bool) -> None:
-        self.is_active, layers = is_active, self._viewer.layers
-        old, new = (self._frame.layer, self.layer)[:: 1 if is_active else -1]
-        with self.mirror.writing():
-            new.visible, old.visible = old.visible, False
+    def _set_active(self, is_active: bool) -> None:
+        """Hand the visibility and the selection from one layer to the other."""
+        self.is_active = is_active
+        pyramid = self._frame.layer
+        old, new = (pyramid, self.layer) if is_active else (self.layer, pyramid)
+        with self.sync.writing():
+            new.visible = old.visible
+            old.visible = False
+        layers = self._viewer.layers
         if layers.selection.active is old and new in layers:
             layers.selection.active = new
 
-    def _links(self) -> list[tuple[Any, Callable[[Any], None]]]:
-        viewer, pyramid = self._viewer, self._frame.layer
+    def _connections(self) -> list[tuple[EventEmitter, Callable[[Event], None]]]:
+        viewer = self._viewer
+        pyramid = self._frame.layer
         camera = viewer.scene.camera.events
         moves = (camera.center, camera.zoom, viewer.canvas.events.size, viewer.dims.events.ndisplay)
+        transforms = [getattr(pyramid.events, name) for name in TRANSFORM_EVENTS]
+        styles = [getattr(layer.events, name) for name in _STYLE for layer in (pyramid, self.layer)]
         return [
-            *((emitter, self._moved) for emitter in moves),
-            *((getattr(pyramid.events, name), self._displaced) for name in TRANSFORM_EVENTS),
-            *(
-                (getattr(one.events, n), self._restyled)
-                for n in _LOOKS
-                for one in (pyramid, self.layer)
-            ),
+            *((emitter, self._follow_soon) for emitter in moves),
+            *((emitter, self._pyramid_moved) for emitter in transforms),
+            *((emitter, self._style_changed) for emitter in styles),
         ]
 
-    def _moved(self, event: Any = None) -> None:
+    def _follow_soon(self, event: Event | None = None) -> None:
         if not self._timer.isActive():
             self._timer.start(_FOLLOW_MS)
 
-    def _displaced(self, event: Any) -> None:
+    def _pyramid_moved(self, event: Event) -> None:
         self._is_stale = True
-        self._moved()
+        self._follow_soon()
 
-    def _restyled(self, event: Any) -> None:
-        pair = self._frame.layer, self.layer
-        self._copy_looks(*pair[:: 1 if event.source is pair[0] else -1])
+    def _style_changed(self, event: Event) -> None:
+        pyramid = self._frame.layer
+        if event.source is pyramid:
+            _copy_style(pyramid, self.layer)
+        else:
+            _copy_style(self.layer, pyramid)
 
-    @staticmethod
-    def _copy_looks(source: Labels, target: Labels) -> None:
-        for name in _LOOKS:
-            theirs, own = getattr(source, name), getattr(target, name)
-            if theirs is not own and (name == "colormap" or theirs != own):
-                setattr(target, name, theirs)
+
+def _copy_style(source: Labels, target: Labels) -> None:
+    """Set only what differs, since each change is copied back in turn."""
+    for name in _STYLE:
+        wanted = getattr(source, name)
+        current = getattr(target, name)
+        if wanted is not current and (name == "colormap" or wanted != current):
+            setattr(target, name, wanted)

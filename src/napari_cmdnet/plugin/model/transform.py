@@ -1,26 +1,35 @@
-"""Where a plane of an image layer lies, so that other layers and the view can be put on it."""
+"""Convert between a layer's pixels and the viewer's world, to place other layers and the view."""
 
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Layer
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from napari_cmdnet.core.arrays import LazyArray
+from napari_cmdnet.core.arrays import LazyArray, Pixels, Sliceable
 from napari_cmdnet.core.geometry import Box
 
 TRANSFORM_EVENTS = ("scale", "translate", "rotate", "shear", "affine", "units")
+"""The attributes that place a layer in the world. Each has an event of the same name."""
 
-# The share of the canvas that a gland under review may take before the view zooms.
-_SMALLEST, _LARGEST = 0.08, 0.85
-_ENLARGED_TO, _SHRUNK_TO = 0.3, 0.75
+Placement = dict[str, NDArray[np.float64] | tuple[object, ...]]
+"""Values for those attributes, by name. They also serve as arguments for a new layer."""
+
+# The view zooms if a gland under review takes less or more of the canvas than this,
+_MIN_SHARE = 0.08
+_MAX_SHARE = 0.85
+# and it then takes this much.
+_ENLARGED_SHARE = 0.3
+_SHRUNK_SHARE = 0.75
+_MIN_VIEW_PIXELS = 200
 
 
 @dataclass(frozen=True)
 class Frame:
+    """One plane of a layer, or all its planes, as a coordinate frame of rows and columns."""
+
     layer: Layer
     axes: str
     """A letter for each of the layer's dimensions, as in `Image.axes`."""
@@ -28,147 +37,173 @@ class Frame:
     """The plane, along the dimensions that are not Y, X or colour; None for all planes."""
 
     @property
-    def _kept(self) -> list[int]:
+    def _output_dims(self) -> list[int]:
         """The dimensions that an output has: all but leading ones of colour or of length one."""
         shape = self.layer.level_shapes[0]
         first = next(
-            i for i, a in enumerate(self.axes) if a in "YX" or (a not in "SC" and shape[i] > 1)
+            dim
+            for dim, letter in enumerate(self.axes)
+            if letter in "YX" or (letter not in "SC" and shape[dim] > 1)
         )
         return list(range(first, len(self.axes)))
 
     @property
-    def _plane(self) -> list[int]:
+    def _plane_dims(self) -> list[int]:
         return [self.axes.index("Y"), self.axes.index("X")]
 
-    def shaped(self, array: Any) -> Any:
-        """A plane, or the stack of all planes, with the dimensions that an output layer has."""
+    def shaped(self, array: Sliceable) -> Sliceable:
+        """Give a plane, or the stack of all planes, the dimensions that an output layer has.
+
+        It only adds dimensions of length one, and a lazy array stays lazy.
+        """
+        first = self._output_dims[0]
         sides = iter(array.shape)
-        shape = [
-            next(sides) if letter in "YX" or (self.index is None and letter not in "SC") else 1
-            for letter in self.axes
-        ][self._kept[0] :]
+        shape = []
+        for letter in self.axes:
+            is_in_array = letter in "YX" or (self.index is None and letter not in "SC")
+            shape.append(next(sides) if is_in_array else 1)
+        shape = shape[first:]
         if isinstance(array, np.ndarray):
             return array.reshape(shape)
-        plane = [axis - self._kept[0] for axis in self._plane]
-        return array if len(shape) == 2 else _Padded(array, tuple(shape), plane)
+        if len(shape) == 2:
+            return array
+        return _ExpandedPlane(array, tuple(shape), [dim - first for dim in self._plane_dims])
 
     def transform(
         self, step: tuple[float, float] = (1, 1), corner: tuple[float, float] = (0, 0)
-    ) -> dict[str, Any]:
-        """Layer arguments for pixels of `step` image pixels, `corner` of them from the origin."""
-        layer, kept = self.layer, self._kept
-        steps, first = np.ones(layer.ndim), self._data_point((0, 0))
-        steps[self._plane] = step
-        first[self._plane] = (np.add(corner, 0.5)) * step - 0.5  # coordinates are pixel centres
-        placed = {"scale": (layer.scale * steps)[kept], "units": layer.units[kept[0] :]}
-        if len(kept) == layer.ndim:
-            translate = layer.affine.inverse(np.array(layer.data_to_world(first)))
-            linear = {"rotate": layer.rotate, "shear": layer.shear}
+    ) -> Placement:
+        """Return the arguments that lay a new layer on this frame.
+
+        Args:
+            step: The height and width of the new layer's pixels, in this frame's pixels.
+            corner: The row and column at which the new layer starts, in its own pixels.
+        """
+        layer = self.layer
+        dims = self._output_dims
+        steps = np.ones(layer.ndim)
+        steps[self._plane_dims] = step
+        first_pixel = self._data_point((0, 0))
+        first_pixel[self._plane_dims] = np.add(corner, 0.5) * step - 0.5  # at its centre
+        size = {"scale": (layer.scale * steps)[dims], "units": layer.units[dims[0] :]}
+        if len(dims) == layer.ndim:
             return {
-                **placed,
-                **linear,
-                "translate": translate,
+                **size,
+                "rotate": layer.rotate,
+                "shear": layer.shear,
+                "translate": layer.affine.inverse(np.array(layer.data_to_world(first_pixel))),
                 "affine": layer.affine.affine_matrix,
             }
-        matrix = _matrix(layer)
-        linear_part = (matrix[:-1, :-1] / layer.scale)[np.ix_(kept, kept)]
-        affine = np.eye(len(kept) + 1)
-        affine[:-1, :-1] = linear_part
-        world = (matrix @ [*first, 1])[kept]
-        return {**placed, "translate": np.linalg.solve(linear_part, world), "affine": affine}
+        # With fewer dimensions than the image, rotation and shear go into the affine matrix.
+        matrix = _data_to_world_matrix(layer)
+        linear = (matrix[:-1, :-1] / layer.scale)[np.ix_(dims, dims)]
+        affine = np.eye(len(dims) + 1)
+        affine[:-1, :-1] = linear
+        world = (matrix @ [*first_pixel, 1])[dims]
+        return {**size, "translate": np.linalg.solve(linear, world), "affine": affine}
 
     def place(
         self, layer: Layer, step: tuple[float, float] = (1, 1), corner: tuple[float, float] = (0, 0)
     ) -> None:
+        """Move an existing layer onto this frame. `step` and `corner` are as in `transform`."""
         for name, value in self.transform(step, corner).items():
-            if not np.array_equal(getattr(layer, name), value):
+            if not np.array_equal(getattr(layer, name), np.asarray(value)):
                 setattr(layer, name, value)
 
-    def to_image(self, viewer: ViewerModel, points: NDArray[Any]) -> NDArray[np.float64]:
-        """Rows and columns of the image at points of the viewer's world."""
-        in_data = [data_at(viewer, self.layer, point) for point in points]
-        return np.array(in_data)[:, self._plane]
+    def to_image(self, viewer: ViewerModel, points: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Convert world points of shape (n, ndim) to rows and columns of shape (n, 2)."""
+        in_data = [world_to_data(viewer, self.layer, point) for point in points]
+        return np.array(in_data)[:, self._plane_dims]
 
     def to_world(self, viewer: ViewerModel, pixel: tuple[float, float]) -> NDArray[np.float64]:
-        return world_at(viewer, self.layer, self._data_point(pixel))
+        """Convert a row and column to a point of the viewer's world."""
+        return data_to_world(viewer, self.layer, self._data_point(pixel))
 
     def view(self, viewer: ViewerModel) -> NDArray[np.float64]:
-        """The corners of the canvas in image pixels. `corner_pixels` is stale and padded."""
-        camera, shown = viewer.scene.camera, list(viewer.dims.displayed[-2:])
-        half = np.array(viewer.canvas.viewbox_size(viewer.layers)) / camera.zoom / 2
+        """Return the four corners of the canvas as rows and columns of this frame.
+
+        napari's `corner_pixels` would not do: it is stale until the next draw, and padded.
+        """
+        camera = viewer.scene.camera
+        displayed = list(viewer.dims.displayed[-2:])
+        half_size = np.array(viewer.canvas.viewbox_size(viewer.layers)) / camera.zoom / 2
         corners = np.tile(np.array(viewer.dims.point, float), (4, 1))
         signs = np.array([(-1, -1), (-1, 1), (1, 1), (1, -1)])
-        corners[:, shown] = camera.center[-2:] + signs * half
+        corners[:, displayed] = camera.center[-2:] + signs * half_size
         return self.to_image(viewer, corners)
 
     def view_box(self, viewer: ViewerModel) -> Box:
-        """The image pixels that are in view."""
+        """Return the bounding box of the pixels that are in view."""
         corners = self.view(viewer) + 0.5
         edges = (*np.floor(corners.min(0)), *np.ceil(corners.max(0)))
-        return Box(*map(int, edges)) & Box.of(
-            tuple(self.layer.level_shapes[0][self._plane].tolist())
-        )
+        shape = tuple(self.layer.level_shapes[0][self._plane_dims].tolist())
+        return Box(*map(int, edges)) & Box.of(shape)
 
     def centre_on(self, viewer: ViewerModel, pixel: tuple[float, float]) -> None:
-        viewer.scene.camera.center = tuple(
-            self.to_world(viewer, pixel)[list(viewer.dims.displayed)]
-        )
+        """Pan the view so that this row and column are at its centre."""
+        world = self.to_world(viewer, pixel)
+        viewer.scene.camera.center = tuple(world[list(viewer.dims.displayed)])
 
     def _data_point(self, pixel: tuple[float, float]) -> NDArray[np.float64]:
+        """Complete a row and column to a point with all the layer's dimensions."""
         index = iter(self.index or ())
         point = np.array([0 if letter in "YXSC" else next(index, 0) for letter in self.axes], float)
-        point[self._plane] = pixel
+        point[self._plane_dims] = pixel
         return point
 
 
-def data_at(viewer: ViewerModel, layer: Layer, point: Any) -> NDArray[np.float64]:
-    """A point of the viewer's world in a layer's pixels, also if their units differ."""
-    in_layer = np.array(point, float)[-layer.ndim :] / _world_per_unit(viewer, layer)
-    return np.array(layer.world_to_data(in_layer))
+def bring_into_view(viewer: ViewerModel, frame: Frame, box: Box) -> None:
+    """Centre the view on a box, and zoom only if its content would be hard to judge."""
+    view_shape = np.ptp(frame.view(viewer), axis=0)
+    share = float(np.max(np.divide(box.shape, view_shape)))
+    if not _MIN_SHARE <= share <= _MAX_SHARE:
+        wanted_share = _ENLARGED_SHARE if share < _MIN_SHARE else _SHRUNK_SHARE
+        # A speck needs its surroundings more than it needs to be large.
+        max_factor = float(view_shape.min()) / _MIN_VIEW_PIXELS
+        viewer.scene.camera.zoom *= min(wanted_share / share, max_factor)
+    row, column = box.centre
+    frame.centre_on(viewer, (row - 0.5, column - 0.5))
 
 
-def world_at(viewer: ViewerModel, layer: Layer, point: Any) -> NDArray[np.float64]:
+def world_to_data(viewer: ViewerModel, layer: Layer, point: ArrayLike) -> NDArray[np.float64]:
+    """Convert a point of the viewer's world to a layer's pixels, also if their units differ."""
+    in_layer_units = np.array(point, float)[-layer.ndim :] / _world_per_unit(viewer, layer)
+    return np.array(layer.world_to_data(in_layer_units))
+
+
+def data_to_world(viewer: ViewerModel, layer: Layer, point: ArrayLike) -> NDArray[np.float64]:
+    """Convert a point in a layer's pixels to the viewer's world, also if their units differ."""
     world = np.array(viewer.dims.point, float)
     world[-layer.ndim :] = np.multiply(layer.data_to_world(point), _world_per_unit(viewer, layer))
     return world
 
 
 def _world_per_unit(viewer: ViewerModel, layer: Layer) -> NDArray[np.float64]:
-    world = (viewer.layers.units or layer.units)[-layer.ndim :]
-    pairs = zip(layer.units, world, strict=True)
+    """Return, for each of the layer's dimensions, the length of its unit in the world's unit."""
+    world_units = (viewer.layers.units or layer.units)[-layer.ndim :]
+    pairs = zip(layer.units, world_units, strict=True)
     return np.array([1.0 if own == unit else (1 * own).m_as(unit) for own, unit in pairs])
 
 
-def _matrix(layer: Layer) -> NDArray[np.float64]:
+def _data_to_world_matrix(layer: Layer) -> NDArray[np.float64]:
     origin = np.array(layer.data_to_world(np.zeros(layer.ndim)))
+    columns = [layer.data_to_world(unit_vector) - origin for unit_vector in np.eye(layer.ndim)]
     matrix = np.eye(layer.ndim + 1)
-    matrix[:-1, :-1] = np.transpose([layer.data_to_world(u) - origin for u in np.eye(layer.ndim)])
+    matrix[:-1, :-1] = np.transpose(columns)
     matrix[:-1, -1] = origin
     return matrix
 
 
-class _Padded(LazyArray):
+class _ExpandedPlane(LazyArray):
     """A lazy plane among dimensions of length one."""
 
-    def __init__(self, plane: Any, shape: tuple[int, ...], axes: list[int]) -> None:
+    def __init__(self, plane: Sliceable, shape: tuple[int, ...], plane_dims: list[int]) -> None:
         super().__init__(shape, plane.dtype)
-        self._array, self._axes = plane, axes
+        self._plane = plane
+        self._plane_dims = plane_dims
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Padded":
-        return _Padded(deepcopy(self._array, memo), self.shape, self._axes)
+    def __deepcopy__(self, memo: dict[int, object]) -> "_ExpandedPlane":
+        return _ExpandedPlane(deepcopy(self._plane, memo), self.shape, self._plane_dims)
 
-    def _read(self, slices: tuple[slice, ...]) -> NDArray[Any]:
-        block = self._array[tuple(slices[axis] for axis in self._axes)]
+    def _read(self, slices: tuple[slice, ...]) -> Pixels:
+        block = self._plane[tuple(slices[dim] for dim in self._plane_dims)]
         return np.reshape(block, [part.stop - part.start for part in slices])
-
-
-def bring_into_view(viewer: ViewerModel, frame: Frame, box: Box) -> None:
-    """The zoom changes only if what is in the box would be hard to judge."""
-    seen = np.ptp(frame.view(viewer), axis=0)
-    share = float(np.max(np.divide(box.shape, seen)))
-    if not _SMALLEST <= share <= _LARGEST:
-        fitted = _ENLARGED_TO if share < _SMALLEST else _SHRUNK_TO
-        # A speck needs its surroundings more than it needs to be large.
-        viewer.scene.camera.zoom *= min(fitted / share, float(seen.min()) / 200)
-    row, column = box.centre
-    frame.centre_on(viewer, (row - 0.5, column - 0.5))

@@ -11,32 +11,44 @@ from napari_cmdnet.plugin.qt.panel import show_error
 
 
 class UnsavedWarning(QObject):
-    """napari's own question can be turned off, and leaves out its tasks on Ctrl+Q and Ctrl+W."""
+    """A notification when saving fails, and a question before the window closes on unsaved work.
+
+    napari's own question can be turned off, and leaves out its tasks on Ctrl+Q and Ctrl+W.
+
+    Args:
+        workspace: The workspace whose window is watched.
+        what: What is saved, as a plural noun for the messages.
+        save_now: Waits until all is saved and returns None, or returns why it cannot be.
+    """
 
     def __init__(self, workspace: Workspace, what: str, save_now: Callable[[], str | None]) -> None:
-        """`save_now` waits until all is saved, or returns why it cannot be."""
         super().__init__(workspace)
-        self._what, self._save_now = what, save_now
+        self._what = what
+        self._save_now = save_now
         self._is_failing = False
         if window := main_window(workspace.viewer):
             window.installEventFilter(self)
 
     def show(self, error: str | None) -> None:
+        """Take the current save error, or None, and notify the user if saving has just failed."""
         if error and not self._is_failing:
             show_error(f"Your {self._what} are not saved. {error}")
         self._is_failing = bool(error)
 
     def eventFilter(self, watched: QObject | None, event: QEvent | None) -> bool:
+        """Keep the window open if work cannot be saved, unless the user chooses to lose it."""
         if not (event and event.type() == QEvent.Type.Close and isinstance(watched, QMainWindow)):
             return False
         # A program that calls `viewer.close()` has shut the canvas already, and cannot be stopped.
-        is_asking = canvas_of(watched).isVisibleTo(watched)
-        if is_asking and (error := self._save_now()) and not self._may_lose(watched, error):
+        if not canvas_of(watched).isVisibleTo(watched):
+            return False
+        error = self._save_now()
+        if error and not self._confirm_loss(watched, error):
             event.ignore()
             return True
         return False
 
-    def _may_lose(self, window: QMainWindow, error: str) -> bool:
+    def _confirm_loss(self, window: QMainWindow, error: str) -> bool:
         box = QMessageBox(window)
         box.setIcon(QMessageBox.Icon.Warning)
         box.setWindowTitle(f"Unsaved {self._what}")

@@ -1,11 +1,13 @@
-"""Controls that the widgets share."""
+"""Controls, layouts and timers that the widgets share."""
 
 import re
 from collections.abc import Callable
-from typing import Any
+from types import MethodType
 from weakref import WeakMethod
 
+from napari.utils.events import EventEmitter
 from qtpy.QtCore import QObject, Qt, QTimer
+from qtpy.QtGui import QFocusEvent, QValidator, QWheelEvent
 from qtpy.QtWidgets import (
     QComboBox,
     QDoubleSpinBox,
@@ -21,7 +23,7 @@ from qtpy.QtWidgets import (
 
 from napari_cmdnet.images.pixel_size import LARGEST, SMALLEST
 
-# No red ink is legible in both the dark and the light theme.
+# A tinted background, because no red text is legible in both the dark and the light theme.
 _ERROR_STYLE = "background: rgba(229, 83, 75, 50); border-left: 3px solid #e5534b; padding: 3px;"
 
 
@@ -39,6 +41,7 @@ class Text(QLabel):
             self.hide()
 
     def say(self, text: str, is_error: bool = False) -> None:
+        """Show a message, in red if it is an error. An empty one hides the label."""
         self.setStyleSheet(_ERROR_STYLE if is_error else "")
         self.setText(text)
         self.setVisible(bool(text))
@@ -55,11 +58,13 @@ class Choice(QComboBox):
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
         self.addItems(entries)
 
-    def wheelEvent(self, event: Any) -> None:
-        event.ignore()  # scrolling the dock must not change what passes under the pointer
+    def wheelEvent(self, event: QWheelEvent | None) -> None:
+        """Ignore the wheel, so that scrolling the dock does not change the choice."""
+        if event is not None:
+            event.ignore()
 
     def offer(self, entries: list[str], current: int) -> None:
-        """Replace the entries without a signal."""
+        """Replace the entries and select the one at index `current`, without a signal."""
         self.blockSignals(True)
         self.clear()
         self.addItems(entries)
@@ -68,7 +73,7 @@ class Choice(QComboBox):
 
 
 class Number(QDoubleSpinBox):
-    """A number whose decimals follow a point or a comma. Qt would read 0,5 as 5."""
+    """A spin box whose decimals may follow a point or a comma. Qt would read 0,5 as 5."""
 
     def __init__(
         self, low: float, high: float, step: float = 1, decimals: int = 0, suffix: str = ""
@@ -81,37 +86,42 @@ class Number(QDoubleSpinBox):
         self.setKeyboardTracking(False)
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
 
-    def validate(self, text: str | None, position: int) -> Any:
+    def validate(self, text: str | None, position: int) -> tuple[QValidator.State, str, int]:
+        """Turn a point or a comma into the locale's decimal separator before Qt checks it."""
         if text and self.decimals() and text != self.specialValueText():
             text = re.sub("[.,]", self.locale().decimalPoint(), text)
         return super().validate(text, position)
 
-    def wheelEvent(self, event: Any) -> None:
-        event.ignore()  # as in Choice
+    def wheelEvent(self, event: QWheelEvent | None) -> None:
+        """Ignore the wheel, so that scrolling the dock does not change the number."""
+        if event is not None:
+            event.ignore()
 
 
 class Microns(Number):
-    """A pixel size, or words that say what holds without one."""
+    """A spin box for a pixel size, which shows `placeholder` while none is entered."""
 
-    def __init__(self, without: str) -> None:
-        super().__init__(0, LARGEST, 0.01, 4, " µm")
-        self.setSpecialValueText(without)
+    def __init__(self, placeholder: str) -> None:
+        super().__init__(0, LARGEST, step=0.01, decimals=4, suffix=" µm")
+        self.setSpecialValueText(placeholder)
 
     @property
     def pixel_size(self) -> float | None:
+        """The size in µm, or None if none is entered."""
         return max(self.value(), SMALLEST) if self.value() else None
 
     def textFromValue(self, value: float) -> str:
+        """Write the size without trailing zeros."""
         return f"{value:g}".replace(".", self.locale().decimalPoint())
 
-    def focusInEvent(self, event: Any) -> None:
-        """Typing replaces what is there, words included."""
+    def focusInEvent(self, event: QFocusEvent | None) -> None:
+        """Select all the text, so that typing replaces the placeholder too."""
         super().focusInEvent(event)
         QTimer.singleShot(0, self.selectAll)
 
 
 class Fold(QWidget):
-    """A heading that unfolds a form."""
+    """A collapsible section: a heading that shows or hides `form`."""
 
     def __init__(self, title: str, is_open: bool = False) -> None:
         super().__init__()
@@ -121,21 +131,19 @@ class Fold(QWidget):
         self.heading.setStyleSheet("background: transparent; border: none; font-weight: bold;")
         self._body = QWidget()
         self.form = form(self._body)
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.setSpacing(2)
-        layout.addWidget(self.heading)
-        layout.addWidget(self._body)
+        vbox(self.heading, self._body, parent=self).setSpacing(2)
         self.heading.toggled.connect(self._show)
         self.heading.setChecked(is_open)
         self._show(is_open)
 
     def _show(self, is_open: bool) -> None:
-        self.heading.setText(f"{'▾' if is_open else '▸'} {self._title}")
+        arrow = "▾" if is_open else "▸"
+        self.heading.setText(f"{arrow} {self._title}")
         self._body.setVisible(is_open)
 
 
 def form(parent: QWidget | None = None) -> QFormLayout:
+    """Return an empty form without margins, whose fields take the full width."""
     layout = QFormLayout(parent)
     layout.setContentsMargins(0, 0, 0, 0)
     layout.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
@@ -143,11 +151,24 @@ def form(parent: QWidget | None = None) -> QFormLayout:
 
 
 def row(*widgets: QWidget, parent: QWidget | None = None) -> QHBoxLayout:
+    """Lay widgets out side by side, without margins."""
     layout = QHBoxLayout(parent)
     layout.setContentsMargins(0, 0, 0, 0)
     layout.setSpacing(4)
     for widget in widgets:
         layout.addWidget(widget)
+    return layout
+
+
+def vbox(*parts: QWidget | QHBoxLayout, parent: QWidget) -> QVBoxLayout:
+    """Lay widgets and rows out from top to bottom in `parent`, without margins."""
+    layout = QVBoxLayout(parent)
+    layout.setContentsMargins(0, 0, 0, 0)
+    for part in parts:
+        if isinstance(part, QWidget):
+            layout.addWidget(part)
+        else:
+            layout.addLayout(part)
     return layout
 
 
@@ -162,34 +183,41 @@ class _Button(QPushButton):
 
 
 def button(text: str, action: Callable[[], object], tip: str = "") -> QPushButton:
+    """Return a button that calls `action` without arguments, and has `tip` as its tooltip."""
     result = _Button(text, action)
     result.setToolTip(tip)
     return result
 
 
 def main_button(text: str, action: Callable[[], object]) -> QPushButton:
-    """It takes the focus, even on macOS, so that a number that is being typed counts."""
+    """Return the large button that starts a widget's main job.
+
+    It takes the focus, even on macOS, so that a number that is being typed counts.
+    """
     result = button(text, action)
     result.setStyleSheet("font-weight: bold; padding: 7px;")
     result.pressed.connect(result.setFocus)
     return result
 
 
-def listen(method: Any, *events: Any) -> None:
-    """Have napari's events call a method of a QObject, for as long as that exists."""
+def listen(method: Callable[..., object], *events: EventEmitter) -> None:
+    """Connect napari's events to a method of a QObject, until that object is destroyed."""
+    assert isinstance(method, MethodType)
+    assert isinstance(method.__self__, QObject)
     reference = WeakMethod(method)
 
-    def stop(*_: object) -> None:
-        for event in events if (alive := reference()) else ():
-            event.disconnect(alive)
+    def disconnect(*_: object) -> None:
+        if alive := reference():
+            for event in events:
+                event.disconnect(alive)
 
-    method.__self__.destroyed.connect(stop)
+    method.__self__.destroyed.connect(disconnect)
     for event in events:
         event.connect(method)
 
 
 def single_shot(owner: QObject, action: Callable[[], object]) -> QTimer:
-    """Starting it again puts the action off."""
+    """Return a stopped timer that calls `action` once. Starting it again postpones the call."""
     timer = QTimer(owner)
     timer.setSingleShot(True)
     timer.timeout.connect(action)

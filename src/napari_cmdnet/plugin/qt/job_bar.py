@@ -4,22 +4,24 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 from qtpy.QtCore import QTimer, Signal
-from qtpy.QtWidgets import QProgressBar, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QProgressBar, QWidget
 
 from napari_cmdnet.core.errors import Cancelled
-from napari_cmdnet.plugin.qt.controls import Text, button, row
+from napari_cmdnet.plugin.qt.controls import Text, button, row, vbox
 from napari_cmdnet.plugin.qt.panel import show_error
 from napari_cmdnet.plugin.qt.tasks import Task, describe
+
+T = TypeVar("T")
 
 _REFRESH_MS = 300
 """Each repaint composes the whole window anew, which without a GPU takes time from the job."""
 
 
 class JobBar(QWidget):
-    """Runs one job at a time, with progress, time left, Cancel, and the outcome in words."""
+    """A bar that runs one job at a time, with progress, time left, Cancel, and the outcome."""
 
     busy_changed = Signal(bool)
 
@@ -32,45 +34,53 @@ class JobBar(QWidget):
         self._controls = QWidget()
         row(self.progress, self.cancel_button, parent=self._controls)
         self._controls.hide()
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.addWidget(self._controls)
-        layout.addWidget(self.message)
+        vbox(self._controls, self.message, parent=self)
         self._timer = QTimer(self)
         self._timer.timeout.connect(self._show_progress)
-        self._began = 0.0
+        self._start_time = 0.0
         self._queue: deque[Callable[[], None]] = deque()
         self._first_progress: tuple[float, float] | None = None
+        """The time and the share done when progress was first seen, to estimate the speed."""
 
     @property
     def is_busy(self) -> bool:
+        """Whether a job is running."""
         return self.task is not None
 
     def start(
         self,
         title: str,
-        work: Callable[[Task], Any],
-        done: Callable[[Any], object],
+        work: Callable[[Task], T],
+        done: Callable[[T], object],
         failed: Callable[[Exception], object] = lambda error: None,
     ) -> None:
-        """Does nothing while another job runs. A failure is shown before `failed` is called."""
+        """Run a job in the background. Do nothing if another is running.
+
+        Args:
+            title: The message to show while it runs.
+            work: Called on a new thread.
+            done: Called on the window's thread with what `work` returned.
+            failed: Called on the window's thread with what `work` raised, once that is shown.
+        """
         if self.is_busy:
             return
 
-        def succeed(result: Any) -> None:
+        def succeed(result: T) -> None:
             self._end("")
             done(result)
             self._start_next()
 
         def fail(error: Exception) -> None:
-            self._end(describe(error), not isinstance(error, Cancelled))
+            is_error = not isinstance(error, Cancelled)
+            self._end(describe(error), is_error)
             failed(error)
-            if self._queue and not isinstance(error, Cancelled):
-                show_error(describe(error))  # the next job's title takes its place
+            if self._queue and is_error:
+                show_error(describe(error))  # the next job's title takes its place in the bar
             self._start_next()
 
         self.message.say(title)
-        self._began, self._first_progress = time.monotonic(), None
+        self._start_time = time.monotonic()
+        self._first_progress = None
         self.progress.setValue(0)
         self.progress.setFormat("")
         self._controls.show()
@@ -78,29 +88,29 @@ class JobBar(QWidget):
         self.task = Task(self, work, succeed, fail)
         self.busy_changed.emit(True)
 
-    def enqueue(
-        self, title: str, work: Callable[[Task], Any], done: Callable[[Any], object]
-    ) -> None:
+    def enqueue(self, title: str, work: Callable[[Task], T], done: Callable[[T], object]) -> None:
         """Start a job now or after the others. A file that was asked for must not be dropped."""
         self._queue.append(partial(self.start, title, work, done))
         self._start_next()
 
     def forget(self) -> None:
-        """Clear the last job's message, when what it was about is no longer on show."""
+        """Clear the last job's message, when what it was about is no longer displayed."""
         if not self.is_busy:
             self.message.say("")
 
     def advise(self, advice: str) -> None:
-        """After a failure: what to do about it in the window."""
+        """Add to an error message what the user can do about it in the window."""
         self.message.say(f"{self.message.text()} {advice}", is_error=True)
 
     def cancel(self) -> None:
+        """Ask the running job, if there is one, to stop."""
         if self.task:
             self.task.cancel()
 
     def _start_next(self) -> None:
         if self._queue and not self.is_busy:
-            self._queue.popleft()()
+            start = self._queue.popleft()
+            start()
 
     def _end(self, message: str, is_error: bool = False) -> None:
         self.task = None
@@ -110,15 +120,21 @@ class JobBar(QWidget):
         self.busy_changed.emit(False)
 
     def _show_progress(self) -> None:
-        now, share = time.monotonic(), self.task.share if self.task else 0
-        if not share:  # the time that has passed, as a sign of life
-            self.progress.setFormat(_in_words(now - self._began) * (now >= self._began + 1))
+        now = time.monotonic()
+        share = self.task.share if self.task else 0
+        if not share:  # show the time that has passed, as a sign of life
+            elapsed = now - self._start_time
+            self.progress.setFormat(_format_duration(elapsed) if elapsed >= 1 else "")
             return
-        self._first_progress = began, first = self._first_progress or (now, share)
-        left = (now - began) * (1 - share) / (share - first) if share > first else 0
-        self.progress.setFormat(f"%p%, {_in_words(left)} left" if left >= 1 else "%p%")
+        if self._first_progress is None:
+            self._first_progress = now, share
+        first_time, first_share = self._first_progress
+        left = 0.0
+        if share > first_share:
+            left = (now - first_time) * (1 - share) / (share - first_share)
+        self.progress.setFormat(f"%p%, {_format_duration(left)} left" if left >= 1 else "%p%")
         self.progress.setValue(int(100 * share))  # last, because it repaints at once
 
 
-def _in_words(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds > 90 else f"{seconds:.0f} s"

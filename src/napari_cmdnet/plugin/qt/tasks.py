@@ -9,21 +9,26 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import ClassVar, TypeVar
 
 from qtpy.QtCore import QCoreApplication, QObject, Qt, QTimer, Signal
 
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.core.progress import Monitor
 
-_BREATH_MS = 1
+T = TypeVar("T")
+
+_PAUSE_MS = 1
 
 
 class Task(QObject):
-    """Calls `work(task)` on a new thread, then `done(result)` or `failed(error)` on the window's.
+    """A job on a thread of its own, which starts at once.
 
-    A cancelled task fails with `Cancelled`. Once `owner` is destroyed, the task is cancelled and
-    nothing more is called.
+    Args:
+        owner: Once it is destroyed, the task is cancelled and nothing more is called.
+        work: Called on the new thread with the task, whose `monitor` it should report to.
+        done: Called on the window's thread with what `work` returned.
+        failed: Called on the window's thread with what `work` raised: `Cancelled` if it was.
     """
 
     running: ClassVar[set["Task"]] = set()
@@ -32,13 +37,13 @@ class Task(QObject):
     def __init__(
         self,
         owner: QObject,
-        work: Callable[["Task"], Any],
-        done: Callable[[Any], object],
+        work: Callable[["Task"], T],
+        done: Callable[[T], object],
         failed: Callable[[Exception], object],
     ) -> None:
         super().__init__()
         self.share = 0.0
-        """How much of the work is done."""
+        """How much of the work is done, from 0 to 1."""
         self.monitor = Monitor(lambda share: setattr(self, "share", share))
         self._orphaned = False
         self._posted.connect(self._call, Qt.ConnectionType.QueuedConnection)
@@ -49,28 +54,31 @@ class Task(QObject):
         threading.Thread(target=self._run, args=(work, done, failed), name="cmdnet").start()
 
     def cancel(self) -> None:
+        """Ask the work to stop when it next checks its monitor."""
         self.monitor.cancel.set()
 
-    def post(self, function: Callable[..., object], *arguments: Any) -> None:
-        """From the work's thread: have the window's thread call `function`."""
+    def post(self, function: Callable[..., object], *arguments: object) -> None:
+        """Have the window's thread call `function`. For use on the work's thread."""
         self._posted.emit(lambda: self._orphaned or function(*arguments))
 
     def _run(
         self,
-        work: Callable[["Task"], Any],
-        done: Callable[[Any], object],
+        work: Callable[["Task"], T],
+        done: Callable[[T], object],
         failed: Callable[[Exception], object],
     ) -> None:
         try:
-            callback, outcome = done, work(self)
+            result = work(self)
         except Exception as error:
             if not (isinstance(error, CmdnetError) or _is_out_of_memory(error)):
                 logging.getLogger(__name__).exception("A background job failed")
-            # Its traceback would keep the job's arrays alive.
-            callback, outcome = failed, error.with_traceback(None)
-        self._posted.emit(lambda: self._finish(callback, outcome))
+            failure = error.with_traceback(None)  # which would keep the job's arrays alive
+        else:
+            self._posted.emit(lambda: self._finish(done, result))
+            return
+        self._posted.emit(lambda: self._finish(failed, failure))
 
-    def _finish(self, callback: Callable[[Any], object], outcome: Any) -> None:
+    def _finish(self, callback: Callable[[T], object], outcome: T) -> None:
         Task.running.discard(self)
         self.deleteLater()
         if not self._orphaned:
@@ -85,7 +93,7 @@ class Task(QObject):
 
 
 def describe(error: Exception) -> str:
-    """A sentence for the user."""
+    """Return a sentence that tells the user what went wrong."""
     if isinstance(error, CmdnetError):
         return str(error)
     if isinstance(error, OSError) and error.filename:
@@ -103,7 +111,13 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError)
 
 
-class Steps(QObject):
+class StepQueue(QObject):
+    """A queue of generators that advance one step for each turn of the event loop.
+
+    It keeps the window responsive during slow work that must run on the window's thread, such as
+    adding layers.
+    """
+
     idle_changed = Signal()
 
     def __init__(self, parent: QObject) -> None:
@@ -114,23 +128,29 @@ class Steps(QObject):
 
     @property
     def is_idle(self) -> bool:
+        """Whether every generator has run to its end."""
         return not self._queue
 
     def add(self, steps: Iterator[object]) -> None:
-        """It is advanced once for each turn, after all that was added before."""
+        """Queue a generator, to start when all earlier ones have ended."""
         self._queue.append(steps)
         if not self.timer.isActive():
-            self.timer.start(_BREATH_MS)
+            self.timer.start(_PAUSE_MS)
             self.idle_changed.emit()
 
     def call(self, function: Callable[[], object]) -> None:
-        self.add(each() for each in [function])
+        """Queue a function as a single step."""
+
+        def step() -> Iterator[object]:
+            yield function()
+
+        self.add(step())
 
     def _step(self) -> None:
         try:
             next(self._queue[0])
-            self.timer.start(_BREATH_MS)  # from now, so that what is overdue goes first
-        except StopIteration:  # also in the turn after one has raised
+            self.timer.start(_PAUSE_MS)  # from now, so that events that are overdue go first
+        except StopIteration:  # also in the turn after a generator has raised
             self._queue.popleft()
             if not self._queue:
                 self.timer.stop()

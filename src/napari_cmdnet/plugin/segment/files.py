@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from qtpy.QtWidgets import QAction, QCheckBox, QFileDialog, QMenu, QPlainTextEdit, QPushButton
 
@@ -21,18 +20,25 @@ from napari_cmdnet.plugin.qt.tasks import Task
 
 
 class OpenButton(QPushButton):
+    """A button whose menu opens files or a folder with this plugin's reader."""
+
     def __init__(self, workspace: Workspace, bar: JobBar) -> None:
         super().__init__("Open")
-        self._workspace, self._bar = workspace, bar
+        self._workspace = workspace
+        self._bar = bar
         menu = QMenu(self)
-        menu.addAction(action := QAction("Slide or image…", menu))
-        action.triggered.connect(self._ask_for_files)
-        menu.addAction(action := QAction("OME-Zarr image, DICOM folder or result…", menu))
-        action.triggered.connect(self._ask_for_folder)
+        for title, ask in (
+            ("Slide or image…", self._ask_for_files),
+            ("OME-Zarr image, DICOM folder or result…", self._ask_for_folder),
+        ):
+            action = QAction(title, menu)
+            menu.addAction(action)
+            action.triggered.connect(ask)
         self.setMenu(menu)
         bar.busy_changed.connect(self.setDisabled)
 
     def open(self, paths: list[Path]) -> None:
+        """Read images and results in the background, and add their layers."""
         self._bar.start(
             "Opening…",
             lambda task: [layer for path in _each_slide_once(paths) for layer in read_layers(path)],
@@ -40,21 +46,25 @@ class OpenButton(QPushButton):
         )
 
     def _add_opened(self, layers: list[LayerData]) -> None:
-        workspace, known = self._workspace, self._workspace.inputs
+        workspace = self._workspace
+        known = workspace.inputs
         add_layers(workspace.viewer, layers)
         # Of the last slide, start with the first scene and the first channel, which is often DAPI.
-        if (last := workspace.input) and last not in known and len(last.layers) == 1:
-            new = (entry for entry in workspace.inputs if entry not in known)
-            workspace.choose_input(
-                next(e for e in new if e.path == last.path and len(e.layers) == 1)
+        last = workspace.input
+        if last and last not in known and len(last.layers) == 1:
+            new = [entry for entry in workspace.inputs if entry not in known]
+            first = next(
+                entry for entry in new if entry.path == last.path and len(entry.layers) == 1
             )
-        if (chosen := workspace.input) and any(layer[2] != "labels" for layer in layers[-1:]):
-            workspace.viewer.fit_to_view(layers=[chosen.layer])
+            workspace.choose_input(first)
+        kinds = [kind for _, _, kind in layers]
+        if workspace.input and kinds and kinds[-1] != "labels":
+            workspace.viewer.fit_to_view(layers=[workspace.input.layer])
 
     def _ask_for_files(self) -> None:
         patterns = " ".join(f"*{suffix} *{suffix.upper()}" for suffix in SUFFIXES)
-        kinds = f"Images ({patterns});;All files (*)"
-        if paths := QFileDialog.getOpenFileNames(self, "Open", "", kinds)[0]:
+        filters = f"Images ({patterns});;All files (*)"
+        if paths := QFileDialog.getOpenFileNames(self, "Open", "", filters)[0]:
             self.open([Path(path) for path in paths])
 
     def _ask_for_folder(self) -> None:
@@ -63,20 +73,23 @@ class OpenButton(QPushButton):
 
 
 def _each_slide_once(paths: list[Path]) -> list[Path]:
-    """Users select all the files of a DICOM slide, of which each would open the whole slide."""
+    """Keep one path for each DICOM slide. Users select all its files, and each opens it whole."""
     slides = dicom_slides(paths)
     return list(dict.fromkeys(slides.get(path, path) for path in paths))
 
 
 class FolderPanel(Fold):
+    """The section that segments every image of a folder into files, without opening them."""
+
     def __init__(
-        self, workspace: Workspace, settings: Callable[[], tuple[Labelling, Settings]]
+        self, workspace: Workspace, get_settings: Callable[[], tuple[Labelling, Settings]]
     ) -> None:
         super().__init__("Whole folder")
-        self._workspace, self._settings = workspace, settings
+        self._workspace = workspace
+        self._get_settings = get_settings
         self.same_pixel_size = QCheckBox("All have the pixel size above")
         self.same_pixel_size.setToolTip("Otherwise each file must state its own")
-        self.start_button = button("Choose folders and start…", self._choose)
+        self.start_button = button("Choose folders and start…", self._ask_for_folders)
         self.bar = JobBar()
         self.bar.busy_changed.connect(self.start_button.setDisabled)
         self.log = QPlainTextEdit()
@@ -86,25 +99,24 @@ class FolderPanel(Fold):
         for widget in (self.same_pixel_size, self.start_button, self.bar, self.log):
             self.form.addRow(widget)
 
-    def _choose(self) -> None:
-        if (images := QFileDialog.getExistingDirectory(self, "Folder of images or slides")) and (
-            out := QFileDialog.getExistingDirectory(self, "Folder for the results", images)
-        ):
-            self.start(Path(images), Path(out))
-
     def start(self, images: Path, out: Path) -> None:
-        chosen, model = self._workspace.input, self._workspace.model
-        size = chosen.pixel_size()[0] if chosen and self.same_pixel_size.isChecked() else None
-        if self.same_pixel_size.isChecked() and size is None:
-            self.bar.message.say("Open one of the images and enter its pixel size first.", True)
-            return
-        labelling, settings = self._settings()
+        """Segment the folder `images` into `out`, with the current model and settings."""
+        model = self._workspace.model
+        pixel_size = None
+        if self.same_pixel_size.isChecked():
+            chosen = self._workspace.input
+            pixel_size = chosen.pixel_size()[0] if chosen else None
+            if pixel_size is None:
+                message = "Open one of the images and enter its pixel size first."
+                self.bar.message.say(message, is_error=True)
+                return
+        labelling, settings = self._get_settings()
 
-        def work(task: Task) -> Any:
+        def work(task: Task) -> tuple[str, bool]:
             from napari_cmdnet import batch
             from napari_cmdnet.formats.datasets import list_images
 
-            request = batch.Request(out, model.reference, labelling, settings, size)
+            request = batch.Request(out, model.reference, labelling, settings, pixel_size)
             statuses: Counter[str] = Counter()
             listing = list_images([images])
             for left_out in listing.left_out:
@@ -115,6 +127,17 @@ class FolderPanel(Fold):
                 task.post(self.log.appendPlainText, str(outcome))
             return batch.summary(statuses, len(listing.left_out)), statuses["failed"] > 0
 
+        def done(outcome: tuple[str, bool]) -> None:
+            summary, has_failures = outcome
+            self.bar.message.say(summary, is_error=has_failures)
+
         self.log.clear()
         self.log.show()
-        self.bar.start(f"Segmenting {images.name}…", work, lambda end: self.bar.message.say(*end))
+        self.bar.start(f"Segmenting {images.name}…", work, done)
+
+    def _ask_for_folders(self) -> None:
+        images = QFileDialog.getExistingDirectory(self, "Folder of images or slides")
+        if not images:
+            return
+        if out := QFileDialog.getExistingDirectory(self, "Folder for the results", images):
+            self.start(Path(images), Path(out))

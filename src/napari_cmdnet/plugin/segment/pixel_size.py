@@ -2,21 +2,24 @@
 
 import math
 from functools import partial
-from typing import Any
 
 from qtpy.QtCore import Qt
-from qtpy.QtGui import QPainter
-from qtpy.QtWidgets import QVBoxLayout, QWidget
+from qtpy.QtGui import QPainter, QPaintEvent
+from qtpy.QtWidgets import QWidget
 
 from napari_cmdnet.plugin.model.image_layers import FROM_FILE, FROM_LABELS, GIVEN_PIXEL_SIZE
 from napari_cmdnet.plugin.model.workspace import Workspace
-from napari_cmdnet.plugin.qt.controls import Microns, Text, button, listen, row
+from napari_cmdnet.plugin.qt.controls import Microns, Text, button, listen, row, vbox
 
 PRESETS = {"10×": 1.0, "20×": 0.5, "40×": 0.25}
+"""Typical pixel sizes in µm, by the scanner's magnification."""
 
 
 class PixelSizeControl(QWidget):
-    """What the user enters is kept with the layer. Its scale stays, so nothing on it moves."""
+    """The current image's pixel size, with its source, presets and a scale bar.
+
+    What the user enters is kept in the layer's metadata. Its scale stays, so nothing on it moves.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
@@ -31,10 +34,7 @@ class PixelSizeControl(QWidget):
         row(*self.presets.values(), parent=self._presets)
         self.note = Text()
         self.ruler = Ruler(workspace)
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        for widget in (self.value, self._presets, self.note, self.ruler):
-            layout.addWidget(widget)
+        vbox(self.value, self._presets, self.note, self.ruler, parent=self)
         workspace.inputs_changed.connect(self._refresh)
         workspace.model_changed.connect(self._refresh)
         self._refresh()
@@ -46,22 +46,25 @@ class PixelSizeControl(QWidget):
 
     def _refresh(self) -> None:
         workspace = self._workspace
-        size, origin = workspace.input.pixel_size() if workspace.input else (None, "")
-        is_needed = workspace.input is not None and workspace.model.card.pixel_size is not None
+        chosen = workspace.input
+        size, origin = chosen.pixel_size() if chosen else (None, "")
+        is_needed = chosen is not None and workspace.model.card.pixel_size is not None
         self.value.blockSignals(True)
         self.value.setValue(size[1] if size else 0)
         self.value.blockSignals(False)
-        self.setEnabled(workspace.input is not None)
-        if size:
-            height = f"{size[0]:.4g} µm high, " if abs(size[0] / size[1] - 1) > 0.005 else ""
-            self.note.say(height + origin if height else origin.capitalize())
+        self.setEnabled(chosen is not None)
+        if not size:
+            request = "Enter it, or choose the magnification." if is_needed else ""
+            self.note.say(request, is_error=True)
+        elif abs(size[0] / size[1] - 1) > 0.005:  # not square, and the box shows only the width
+            self.note.say(f"{size[0]:.4g} µm high, {origin}")
         else:
-            self.note.say("Enter it, or choose the magnification." if is_needed else "", True)
-        given = workspace.input and workspace.input.layer.metadata.get(GIVEN_PIXEL_SIZE)
-        self._presets.setVisible(bool(given) or (is_needed and not size))
+            self.note.say(origin.capitalize())
+        is_entered = bool(chosen and chosen.layer.metadata.get(GIVEN_PIXEL_SIZE))
+        self._presets.setVisible(is_entered or (is_needed and not size))
         # napari's own bar is right only if the size is the layer's and all layers have units.
-        on_canvas = bool(size and not given and origin not in (FROM_FILE, FROM_LABELS))
-        if on_canvas or given:
+        on_canvas = bool(size and not is_entered and origin not in (FROM_FILE, FROM_LABELS))
+        if on_canvas or is_entered:
             workspace.viewer.canvas.overlays.scale_bar.visible = on_canvas
         self.ruler.setVisible(bool(size) and not on_canvas)
         self.ruler.update()
@@ -81,22 +84,27 @@ class Ruler(QWidget):
         self.update()
 
     def bar(self) -> tuple[float, float] | None:
-        """Its length in micrometres and on screen."""
-        chosen, viewer = self._workspace.input, self._workspace.viewer
-        if not chosen or not (size := chosen.pixel_size()[0]):
+        """Return the longest round length that fits, in µm and in screen pixels."""
+        viewer = self._workspace.viewer
+        chosen = self._workspace.input
+        size = chosen.pixel_size()[0] if chosen else None
+        if not (chosen and size):
             return None
         frame = chosen.frame(viewer)
-        world = math.dist(frame.to_world(viewer, (0, 0)), frame.to_world(viewer, (0, 1)))
-        per_micron = world * viewer.scene.camera.zoom / size[1]
+        pixel_width = math.dist(frame.to_world(viewer, (0, 0)), frame.to_world(viewer, (0, 1)))
+        per_micron = pixel_width * viewer.scene.camera.zoom / size[1]
         longest = max(self.width() - 70, 10) / per_micron
         decade = 10 ** math.floor(math.log10(longest))
         microns = max(step * decade for step in (1, 2, 5) if step * decade <= longest)
         return microns, microns * per_micron
 
-    def paintEvent(self, event: Any) -> None:
+    def paintEvent(self, event: QPaintEvent | None) -> None:
+        """Draw the bar, with its length beside it."""
         if bar := self.bar():
-            painter, length = QPainter(self), round(bar[1])
+            microns, pixels = bar
+            length = round(pixels)
+            painter = QPainter(self)
             painter.fillRect(0, self.height() // 2 - 1, length, 3, self.palette().windowText())
             label = self.rect().adjusted(length + 6, 0, 0, 0)
-            painter.drawText(label, Qt.AlignmentFlag.AlignVCenter, f"{bar[0]:g} µm")
+            painter.drawText(label, Qt.AlignmentFlag.AlignVCenter, f"{microns:g} µm")
             painter.end()

@@ -9,12 +9,17 @@ from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.controls import Choice
 
-WHOLE, VIEW, REGIONS = "Whole image", "Current view", "Drawn regions"
-THIS_PLANE, ALL_PLANES, COLOURS = "This plane", "All planes", "They are red, green, blue"
+WHOLE = "Whole image"
+VIEW = "Current view"
+REGIONS = "Drawn regions"
+
+THIS_PLANE = "This plane"
+ALL_PLANES = "All planes"
+COLOURS = "They are red, green, blue"
 
 
 class ScenePicker(Choice):
-    """The open scenes of the current image's slide. Empty if that has only one."""
+    """The choice among the open scenes of the current slide. Empty if that has only one."""
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
@@ -25,6 +30,7 @@ class ScenePicker(Choice):
         workspace.input_changed.connect(self._bring_into_view)
 
     def refresh(self) -> None:
+        """List the scenes of the current image's slide."""
         chosen = self._workspace.input
         own = chosen.layer.metadata.get(SCENE) if chosen else None
         by_number: dict[int, Input] = {}
@@ -42,26 +48,36 @@ class ScenePicker(Choice):
         self._workspace.choose_input(self._scenes[index])
 
     def _bring_into_view(self) -> None:
-        """Scenes lie side by side, so the one that is chosen may be out of sight."""
-        if (chosen := self._workspace.input) and chosen.layer.metadata.get(SCENE):
+        """Fit the view to the chosen scene. Scenes lie side by side, so it may be out of sight."""
+        chosen = self._workspace.input
+        if chosen and chosen.layer.metadata.get(SCENE):
             self._workspace.viewer.fit_to_view(layers=[chosen.layer])
 
 
 class AreaPicker(Choice):
+    """The choice between the whole image, the current view and drawn regions."""
+
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(WHOLE, VIEW, REGIONS)
         self._workspace = workspace
         self.currentTextChanged.connect(self._chosen)
 
     def polygons(self, chosen: Input, frame: Frame) -> tuple[Polygon, ...] | None:
-        """None for the whole image."""
+        """Return the outlines of the chosen area in image pixels, or None for the whole image.
+
+        The user's Shapes layers go before the image's named regions. If there is neither, this
+        selects the rectangle tool and raises `InputError`.
+        """
         viewer = self._workspace.viewer
         if self.currentText() == WHOLE:
             return None
         if self.currentText() == VIEW:
             return (frame.view(viewer),)
-        layers = regions.region_layers(viewer)
-        drawn = tuple(p for s in layers for p in regions.polygons_of(viewer, s, frame).values())
+        drawn = tuple(
+            polygon
+            for layer in regions.region_layers(viewer)
+            for polygon in regions.polygons_of(viewer, layer, frame).values()
+        )
         drawn = drawn or NamedRegions.of(self._workspace).polygons(chosen, ignore=False)
         if not drawn:
             regions.start_drawing(viewer, frame)
@@ -69,12 +85,13 @@ class AreaPicker(Choice):
         return drawn
 
     def _chosen(self, area: str) -> None:
-        if area == REGIONS and (chosen := self._workspace.input):
+        chosen = self._workspace.input
+        if area == REGIONS and chosen:
             regions.start_drawing(self._workspace.viewer, chosen.frame(self._workspace.viewer))
 
 
 class PlanesPicker(Choice):
-    """Empty for an image with one plane."""
+    """The choice between the displayed plane and all planes. Empty for an image with one."""
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
@@ -82,10 +99,13 @@ class PlanesPicker(Choice):
         self.currentTextChanged.connect(self._chosen)
 
     def frame(self, chosen: Input) -> Frame:
+        """Return the frame of the planes that are to be segmented."""
         return chosen.frame(self._workspace.viewer, all_planes=self.currentText() == ALL_PLANES)
 
     def refresh(self) -> None:
-        chosen, wanted = self._workspace.input, self.currentText()
+        """List the choices for the current image, and keep the present one if it applies."""
+        chosen = self._workspace.input
+        wanted = self.currentText()
         entries = _plane_choices(chosen) if chosen else []
         if chosen and "S" in chosen.axes and COLOURS in entries:
             wanted = COLOURS
@@ -94,16 +114,18 @@ class PlanesPicker(Choice):
         self.offer(entries, entries.index(wanted) if wanted in entries else 0)
 
     def _chosen(self, planes: str) -> None:
-        if (chosen := self._workspace.input) and self.findText(COLOURS) >= 0:
+        chosen = self._workspace.input
+        if chosen and self.findText(COLOURS) >= 0:
             chosen.layer.metadata[IS_STACK] = planes != COLOURS
             self._workspace.inputs_changed.emit()
 
 
 def _plane_choices(chosen: Input) -> list[str]:
-    """Three grey planes may be a stack or the channels of one picture; only the user knows."""
+    """List the choices. Only the user knows if three grey planes are a stack or one picture."""
     layer = chosen.layer
     shape = tuple(layer.level_shapes[0])
     if len(shape) == 3 and shape[0] == 3 and not layer.rgb and len(chosen.layers) == 1:
         return [THIS_PLANE, ALL_PLANES, COLOURS]
     sides = zip(shape, chosen.axes, strict=True)
-    return [THIS_PLANE, ALL_PLANES] * any(n > 1 and axis not in "YXSC" for n, axis in sides)
+    is_stack = any(side > 1 and letter not in "YXSC" for side, letter in sides)
+    return [THIS_PLANE, ALL_PLANES] if is_stack else []

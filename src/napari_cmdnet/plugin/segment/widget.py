@@ -1,9 +1,10 @@
-"""Choose an image, a model and an area, and press Segment."""
+"""The Segment widget: choose an image, a model and an area, and press Segment."""
 
 import sys
 from pathlib import Path
-from typing import Any
 
+from napari.components import ViewerModel
+from qtpy.QtGui import QEnterEvent
 from qtpy.QtWidgets import QCheckBox
 
 from napari_cmdnet.core.errors import CmdnetError, InputError, PixelSizeNeeded
@@ -32,16 +33,20 @@ _LEGEND = "The shading is the rate field: how far apart the network samples the 
 
 
 class SegmentWidget(Panel):
-    def __init__(self, napari_viewer: Any) -> None:
+    """The dock widget that opens images and runs a model on them."""
+
+    def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__()
-        workspace = self.workspace = Workspace.of(napari_viewer)
+        workspace = Workspace.of(napari_viewer)
+        self.workspace = workspace
         Sessions.of(workspace)  # from now on, paint on an output is saved
-        self._named = NamedRegions.of(workspace)
+        self._named_regions = NamedRegions.of(workspace)
         self.image = ImagePicker(workspace)
         self.bar = JobBar()
         self.open_button = OpenButton(workspace, self.bar)
         self.model = ModelPicker(workspace)
-        self.summary, self.card = Text(), Text()
+        self.summary = Text()
+        self.card = Text()
         self.pixel_size = PixelSizeControl(workspace)
         self.scene = ScenePicker(workspace)
         self.area = AreaPicker(workspace)
@@ -72,8 +77,9 @@ class SegmentWidget(Panel):
         self._form.addRow("Area", self.area)
         self._form.addRow("Planes", self.planes)
         self.column.addLayout(self._form)
-        about, options = Fold("About this model"), Fold("Options")
+        about = Fold("About this model")
         about.form.addRow(self.card)
+        options = Fold("Options")
         options.form.addRow("Device", self.device)
         options.form.addRow(self.tta)
         for widget in (self.segment_button, self.bar, self.legend, self.preview, self.preview_note):
@@ -86,22 +92,24 @@ class SegmentWidget(Panel):
         self.workspace.inputs_changed.connect(self._show_input)
         self.model.refused.connect(self._refuse)
         self.runner.idle_changed.connect(self._enable)
-        self.workspace.outputs_changed.connect(self._explain)
+        self.workspace.outputs_changed.connect(self._show_legend)
         self.docked_changed.connect(self._docked_changed)
         self.thresholds.changed.connect(self._thresholds_changed)
         self.tta.toggled.connect(self.preview.refresh)
 
-    def enterEvent(self, event: Any) -> None:
-        """Torch takes a second to load, and the hand as long to reach the button."""
+    def enterEvent(self, event: QEnterEvent | None) -> None:
+        """Start loading torch, which takes as long as the pointer takes to reach the button."""
         super().enterEvent(event)
         if self.workspace.input and "torch" not in sys.modules:
             Task(self, _load_engine, lambda _: None, lambda error: None)
 
     def segment(self) -> None:
+        """Segment the current image with the settings shown, or say what is missing."""
         try:
-            chosen = self._input()
+            chosen = self._require_input()
             frame = self.planes.frame(chosen)
-            job = self._named.applied(self._job(frame, self.area.polygons(chosen, frame)), chosen)
+            job = self._job(frame, self.area.polygons(chosen, frame))
+            job = self._named_regions.applied(job, chosen)
         except CmdnetError as error:
             self._refuse(str(error))
         else:
@@ -109,37 +117,41 @@ class SegmentWidget(Panel):
             self.runner.segment(chosen, frame, job)
 
     def open(self, paths: list[Path]) -> None:
+        """Open images or results in the background."""
         self.open_button.open(paths)
 
-    def _input(self) -> Input:
+    def _require_input(self) -> Input:
         if self.workspace.input is None:
             raise InputError("Open an image first.")
         return self.workspace.input
 
     def _settings(self) -> tuple[Labelling, Settings]:
-        return self.thresholds.labelling, Settings(
-            device=self.device.device, tta=self.tta.isChecked()
-        )
+        settings = Settings(device=self.device.device, tta=self.tta.isChecked())
+        return self.thresholds.labelling, settings
 
     def _job(self, frame: Frame, polygons: tuple[Polygon, ...] | None) -> Job:
-        image = self._input().image()
+        image = self._require_input().image()
         source = next(image.planes()) if frame.index is None else image.plane(frame.index)
+        labelling, settings = self._settings()
         try:
-            return Job(source, self.workspace.model, *self._settings(), polygons)
+            return Job(source, self.workspace.model, labelling, settings, regions=polygons)
         except PixelSizeNeeded:
             self.pixel_size.value.setFocus()
             raise InputError("This model needs the image's pixel size. Enter it above.") from None
 
     def _plane_job(self) -> tuple[Frame, Job]:
-        frame = self._input().frame(self.workspace.viewer)
-        return frame, self._job(frame, None)
+        """Return the displayed plane, and the job that would segment all of it."""
+        frame = self._require_input().frame(self.workspace.viewer)
+        return frame, self._job(frame, polygons=None)
 
     def _thresholds_changed(self) -> None:
         self.preview.refresh()
         self._relabel_timer.start(_SETTLE_MS)
 
     def _relabel(self) -> None:
-        output, labelling = self.workspace.output, self.thresholds.labelling
+        """Apply the thresholds to the current output, as soon as nothing else runs."""
+        output = self.workspace.output
+        labelling = self.thresholds.labelling
         if not self.runner.is_idle or (output and output.is_being_made):
             self._relabel_timer.start(_SETTLE_MS)
         elif (
@@ -149,16 +161,17 @@ class SegmentWidget(Panel):
         ):
             self.runner.relabel(output, labelling)
 
-    def _explain(self) -> None:
-        """napari's colour bar has no title."""
+    def _show_legend(self) -> None:
+        """Say what the rate field is while one is visible: napari's colour bar has no title."""
         rates = (output.layers.get(RATE) for output in self.workspace.outputs)
-        self.legend.say(_LEGEND * any(layer and layer.visible for layer in rates))
+        is_shown = any(layer and layer.visible for layer in rates)
+        self.legend.say(_LEGEND if is_shown else "")
 
     def _refuse(self, message: str) -> None:
         self.bar.message.say(message, is_error=True)
 
     def _docked_changed(self, is_docked: bool) -> None:
-        """What goes on behind a closed dock could be neither watched nor stopped."""
+        """Cancel all work when the dock is closed, since it could not be watched or stopped."""
         if not is_docked:
             self._relabel_timer.stop()
             self.preview.setChecked(False)
@@ -179,11 +192,12 @@ class SegmentWidget(Panel):
         self._enable()
 
     def _enable(self) -> None:
-        """A run is not over until its layers are on show."""
+        """Enable Segment if there is an image, and the last run has shown all its layers."""
         self.segment_button.setEnabled(self.workspace.input is not None and self.runner.is_idle)
 
 
 def _load_engine(task: Task) -> None:
+    """Do the slow imports that a first run would wait for."""
     from napari_cmdnet.inference import segment as segmenting  # noqa: F401
 
     warm_up()
