@@ -135,7 +135,9 @@ def test_measuring_only_what_an_edit_touched_gives_the_same():
     region = NamedRegion(name="a", vertices=[(0, 0), (150, 20), (40, 180)])
 
     def specimen():
-        return Specimen(**{**vars(Specimen.of_state(corrections.snapshot())), "regions": (region,)})
+        return Specimen(
+            **{**vars(Specimen.from_state(corrections.snapshot())), "regions": (region,)}
+        )
 
     measured, changes = Measurement.of(specimen()), []
     corrections.changed.connect(lambda changed: changes.append(changed))
@@ -144,7 +146,7 @@ def test_measuring_only_what_an_edit_touched_gives_the_same():
         measured = measured.updated(specimen(), changes[-1].labels, changes[-1].box)
         for live, afresh in zip(
             *(
-                vars(Tables.of([PlaneRows.of(m)])).values()
+                vars(Tables.from_planes([PlaneRows.from_measurement(m)])).values()
                 for m in (measured, Measurement.of(specimen()))
             ),
             strict=True,

@@ -1,1 +1,12 @@
-"""From labels, corrections and regions to the tables of a cohort."""
+"""From labels, corrections and regions to the tables of a cohort.
+
+The data takes these steps, each of which has its own module:
+
+1. A `Member` is one stored set of labels, and a `Cohort` lists and opens them.
+2. A `Specimen` is one plane of labels with its pixel size, regions and corrections.
+3. A `Measurement` holds the sums over a specimen's pixels.
+4. `ObjectRows` and `PlaneRows` turn those sums into the columns of one plane.
+5. `Tables` joins the planes.
+
+`Pipeline` runs the steps, both for `measure` in Python and for `write_report`.
+"""

@@ -15,68 +15,83 @@ from napari_cmdnet.measurement.measurement import Measurement
 from napari_cmdnet.measurement.region_stats import tally
 from napari_cmdnet.measurement.specimen import Specimen
 
-_RECORD = "cmdnet_record"
-_MOST_NOTED = 100_000
+_RECORD_COLUMN = "cmdnet_record"
+_MAX_NOTED_OBJECTS = 100_000
 
 
 def write_tiff(name: str, path: Path, result: Result, provenance: Provenance) -> None:
-    """A TIFF has no room for the maps, so it notes what they say of each object."""
-    values = np.full((result.count if result.count <= _MOST_NOTED else 0, 2), np.nan)
-    for specimen in Specimen.of_result(result) if len(values) else ():
-        found = tally(specimen.labels, specimen.maps)
-        values[found.labels - 1] = np.column_stack((found.confidence, found.mean_rate))
-    noted = np.where(np.isnan(values), None, values.round(6)).tolist()  # type: ignore[call-overload]
+    """Write labels in the TIFF format called `name`, with each object's confidence and mean rate.
+
+    A TIFF has no room for the maps, so its record notes what they say of each object.
+    """
+    notes = provenance.notes.changed(values=_values_to_note(result))
     write = FORMATS[name].write
     assert write is not None
-    write(path, result, provenance.changed(notes=provenance.notes.changed(values=noted)))
+    write(path, result, provenance.changed(notes=notes))
 
 
 def write_geojson(path: Path, result: Result, provenance: Provenance) -> None:
-    from napari_cmdnet.measurement.object_rows import ObjectRows, by_label_of_planes
+    """Write the outlines, each with its measurements."""
+    from napari_cmdnet.measurement.object_rows import ObjectRows, merge_values_by_label
 
-    values = by_label_of_planes([ObjectRows(m).by_label() for m in _measured(result, provenance)])
+    planes = _measure_planes(result, provenance)
+    values = merge_values_by_label([ObjectRows(plane).values_by_label() for plane in planes])
     export_labels(replace(label_set(result), provenance=provenance, measurements=values), path)
 
 
 def write_csv(path: Path, result: Result, provenance: Provenance) -> None:
-    """The last column has the run's record in its first row or, with no rows, in its heading."""
+    """Write the table of objects, with the run's record in its last column.
+
+    The record is in the first row or, if there are no rows, in the heading.
+    """
     from napari_cmdnet.measurement.plane_rows import PlaneRows
     from napari_cmdnet.measurement.tables import objects_table
 
-    table = objects_table([PlaneRows.of(measured) for measured in _measured(result, provenance)])
+    planes = _measure_planes(result, provenance)
+    table = objects_table([PlaneRows.from_measurement(plane) for plane in planes])
     stored = provenance.seen_from(None)  # a table is for sharing, so it names no folder
     record = stored.model_dump_json(exclude={"notes": {"regions", "tissue", "values"}})
-    cells = [record, *[""] * len(table)][: len(table)]
-    write_table(path, table.assign(**{_RECORD + ("" if cells else record): cells}))
+    if len(table):
+        column = {_RECORD_COLUMN: [record] + [""] * (len(table) - 1)}
+    else:
+        column = {_RECORD_COLUMN + record: []}
+    write_table(path, table.assign(**column))
 
 
 def csv_provenance(path: Path) -> Provenance | None:
+    """Read the record that `write_csv` left in a table. Return None for any other file."""
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 28))  # regions may have many vertices
     try:
         with path.open(encoding=ENCODING, newline="") as file:
             lines = csv.reader(file)
             heading = next(lines)[-1]
-            if not heading.startswith(_RECORD):
+            if not heading.startswith(_RECORD_COLUMN):
                 return None
-            record = json.loads(heading.removeprefix(_RECORD) or next(lines)[-1])
+            record = json.loads(heading.removeprefix(_RECORD_COLUMN) or next(lines)[-1])
     except (OSError, ValueError, IndexError, StopIteration, csv.Error):
         return None
     return parse_provenance(record, path)
 
 
-def _measured(result: Result, provenance: Provenance) -> list[Measurement]:
-    """A result on disk may have the notes of an earlier run, so they are taken from this one."""
-    notes = provenance.notes
-    return [
-        Measurement.of(
-            Specimen.of_run(
-                provenance,
-                own.levels,
-                plane=own.plane,
-                maps=own.maps,
-                source=own.source,
-                columns=notes.columns,
-            )
+def _values_to_note(result: Result) -> list[list[float | None]]:
+    """Return the confidence and mean rate of label 1, 2 and so on, unless there are too many."""
+    if not 0 < result.count <= _MAX_NOTED_OBJECTS:
+        return []
+    values = np.full((result.count, 2), np.nan)
+    for specimen in Specimen.of_result(result):
+        stats = tally(specimen.labels, specimen.maps)
+        values[stats.labels - 1] = np.column_stack((stats.confidence, stats.mean_rate))
+    noted = values.round(6).astype(object)
+    noted[np.isnan(values)] = None  # JSON has no NaN
+    return noted.tolist()
+
+
+def _measure_planes(result: Result, provenance: Provenance) -> list[Measurement]:
+    """Measure each plane with this run's notes: a result on disk may have an earlier run's."""
+    measurements = []
+    for stored in Specimen.of_result(result):
+        specimen = Specimen.from_run(
+            provenance, stored.levels, plane=stored.plane, maps=stored.maps, source=stored.source
         )
-        for own in Specimen.of_result(result)
-    ]
+        measurements.append(Measurement.of(replace(specimen, columns=provenance.notes.columns)))
+    return measurements

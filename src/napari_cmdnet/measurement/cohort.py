@@ -1,38 +1,32 @@
-"""Open what there is to measure in a project or a folder of results, a few images at a time."""
+"""List what there is to measure in a project or a folder of results, and open it."""
 
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeVar
 
 import numpy as np
 
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.core.progress import Monitor, progress_of
-from napari_cmdnet.core.tiles import over_tiles
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.formats import region_files
 from napari_cmdnet.formats.datasets import results_in
 from napari_cmdnet.formats.imports import import_labels
 from napari_cmdnet.formats.masks import read_values
 from napari_cmdnet.inference.segmentation import open_result
-from napari_cmdnet.measurement import image_search, selection
-from napari_cmdnet.measurement.image_search import Found, Lost
-from napari_cmdnet.measurement.members import Inventory, Member
-from napari_cmdnet.measurement.specimen import Specimen, with_corrections
+from napari_cmdnet.measurement import selection
+from napari_cmdnet.measurement.image_search import FoundImage, LostImage, find_image
+from napari_cmdnet.measurement.members import Failure, Inventory, Member
+from napari_cmdnet.measurement.specimen import Specimen, apply_saved_corrections
 from napari_cmdnet.project.autosave import wait_for_saves
 from napari_cmdnet.project.entered_sizes import entered_pixel_size
 from napari_cmdnet.project.folder import Project, is_project
 
-_MOST_AT_ONCE = 32
-
-T = TypeVar("T")
-
 
 @dataclass
 class Cohort:
+    """The stored labels of a study, one set for each image and kind of object."""
+
     path: Path
+    """The project, the folder of results or the one result."""
     project: Project
     """Where corrections and drawn regions are looked for."""
     images: Path | None = None
@@ -43,8 +37,8 @@ class Cohort:
     """A sentence for each result that is not measured. Opening members may add to it."""
     warnings: list[str] = field(default_factory=list)
     """Doubts about those that are measured. Opening members may add to it."""
-    failures: list[tuple[str, str]] = field(default_factory=list)
-    """The name of each file that cannot be read, and the reason."""
+    failures: list[Failure] = field(default_factory=list)
+    """The files that cannot be read. Measuring members may add to it."""
 
     @classmethod
     def at(
@@ -57,7 +51,12 @@ class Cohort:
     ) -> "Cohort":
         """List a project, a folder of results, or one result.
 
-        `model` keeps to the results of one model, by its name or the start of its SHA-256.
+        Args:
+            path: What to list.
+            project: Where a folder of results has its corrections. By default, the user's project.
+            images: The folder that has the images now, if they have moved.
+            read_regions: Give each image its own regions. If False, it has none.
+            model: Keep to the results of one model, by its name or the start of its SHA-256.
         """
         path = path.expanduser().absolute()
         for folder in (path, project, images):
@@ -65,17 +64,26 @@ class Cohort:
                 raise InputError(f"There is no folder or result {folder}.")
         wait_for_saves()
         in_project = is_project(path) or (not results_in(path) and (path / "results").is_dir())
-        chosen = Project.at(path if in_project else project)
-        cohort = cls(path, chosen, images and images.expanduser(), read_regions)
-        stored = Inventory()
+        cohort = cls(
+            path=path,
+            project=Project.at(path if in_project else project),
+            images=images.expanduser() if images else None,
+            read_regions=read_regions,
+        )
+
+        inventory = Inventory()
         if in_project:
-            stored.add_corrections(chosen)
-        stored.add_results(path / "results" if in_project else path, in_project)
-        members = stored.members if model is None else _by_model(stored.members, model)
-        members, left_out = selection.once_each(members, cohort._search)
-        cohort.members = sorted(members, key=_order)
-        cohort.left_out, cohort.failures = stored.left_out + left_out, stored.failures
-        cohort.warnings = selection.several_label_sets(cohort.members)
+            inventory.add_corrections(cohort.project)
+        inventory.add_results(path / "results" if in_project else path, in_project)
+        members = inventory.members
+        if model is not None:
+            members = _filter_by_model(members, model)
+        members, duplicates = selection.deduplicate(members, cohort._find_image)
+
+        cohort.members = sorted(members, key=_sort_key)
+        cohort.left_out = inventory.left_out + duplicates
+        cohort.failures = inventory.failures
+        cohort.warnings = selection.warn_of_several_label_sets(cohort.members)
         if not cohort.members and not cohort.failures:
             raise InputError(
                 f"There is nothing to measure in {path}. Give a project with corrections, or a "
@@ -84,41 +92,57 @@ class Cohort:
             )
         return cohort
 
+    @property
+    def image_paths(self) -> list[Path]:
+        """Where each member's image was, or only its name."""
+        return [member.image for member in self.members]
+
+    def sorted_warnings(self) -> list[str]:
+        """Return `left_out` and then `warnings`, each sorted, since threads add to them."""
+        return sorted(self.left_out) + sorted(self.warnings)
+
     def open(self, member: Member) -> list[Specimen]:
-        """Its planes with their image, regions and corrections; none if the image has changed."""
-        found = self._search(member)
-        if found is Lost.CHANGED and member.place != self.path:
-            self.left_out.append(selection.has_changed(member))
+        """Open a member's planes with their image, regions and corrections.
+
+        A member whose image has changed has none, unless the user named that very result.
+        """
+        found = self._find_image(member)
+        if found is LostImage.CHANGED and member.path != self.path:
+            self.left_out.append(selection.changed_image_message(member))
             return []
-        self.warnings += _doubts(member, found)
+        self.warnings += _warn_of_outdated_labels(member, found)
         if member.is_corrections:
-            specimens = [Specimen.of_state(Corrections.open(member.place, read_only=True))]
-        elif member.place.is_dir():
-            specimens = Specimen.of_result(open_result(member.place))
+            state = Corrections.open(member.path, read_only=True)
+            return [self._attach_image(Specimen.from_state(state), member, found)]
+        if member.path.is_dir():
+            specimens = Specimen.of_result(open_result(member.path))
         else:
-            specimens = _of_tiff(member)
-        specimens = [self._placed(specimen, member, found) for specimen in specimens]
-        if member.is_corrections:
-            return specimens
-        return [with_corrections(specimen, self.project) for specimen in specimens]
+            specimens = _read_tiff_planes(member)
+        specimens = [self._attach_image(specimen, member, found) for specimen in specimens]
+        return [apply_saved_corrections(specimen, self.project) for specimen in specimens]
 
-    def _search(self, member: Member) -> Found | Lost:
+    def _find_image(self, member: Member) -> FoundImage | LostImage:
         folders = [folder for folder in (self.images, self.path, self.path.parent) if folder]
-        return image_search.search(member, folders)
+        return find_image(member, folders)
 
-    def _placed(self, specimen: Specimen, member: Member, found: Found | Lost) -> Specimen:
-        """With the image, if it was found, and with its regions as they are now."""
+    def _attach_image(
+        self, specimen: Specimen, member: Member, found: FoundImage | LostImage
+    ) -> Specimen:
+        """Add the image, if it was found, and its pixel size and regions as they are now."""
         specimen = replace(specimen, name=member.file_name, label_set=member.label_set)
-        path, identity = None, member.identity
-        if isinstance(found, Found):
-            path, image, plane = found.path, found.image, found.plane or specimen.plane
-            source = image.plane(plane or (0,) * len(image.stack_shape))
+        path = None
+        identity = member.identity
+        if isinstance(found, FoundImage):
+            path = found.path
+            plane = found.plane or specimen.plane
+            source = found.image.plane(plane or (0,) * len(found.image.stack_shape))
             specimen = replace(specimen, plane=plane, source=source, path=path)
             if not member.has_path and path.is_file():
                 specimen = replace(specimen, name=path.name)
-            identity = image.identity if plane else identity
+            if plane:  # regions and pixel sizes are stored for the whole stack
+                identity = found.image.identity
         if self.project.path == self.path and not member.is_corrections:
-            specimen = specimen.sized(entered_pixel_size(self.project, identity), "given")
+            specimen = specimen.with_pixel_size(entered_pixel_size(self.project, identity), "given")
         if not self.read_regions:
             return replace(specimen, regions=())
         drawn = region_files.path_in_project(self.project.path, identity)
@@ -128,77 +152,60 @@ class Cohort:
         return replace(specimen, regions=regions) if file else specimen
 
 
-def _by_model(members: list[Member], model: str) -> list[Member]:
-    chosen = [
+def _filter_by_model(members: list[Member], model: str) -> list[Member]:
+    matching = [
         member
         for member in members
         if any(model == run.model or run.model_sha256.startswith(model) for run in member.runs)
     ]
-    if members and not chosen:
+    if members and not matching:
         models = sorted({run.model_in_words for member in members for run in member.runs})
         raise InputError(
             f"No result is by the model '{model}'. They are by: {', '.join(models) or 'no model'}."
         )
-    return chosen
+    return matching
 
 
-def _doubts(member: Member, found: Found | Lost) -> list[str]:
-    """What the image, as it is now, says against labels that are measured all the same."""
-    if found is Lost.CHANGED:
+def _warn_of_outdated_labels(member: Member, found: FoundImage | LostImage) -> list[str]:
+    """Return what the image, as it is now, says against labels that are measured all the same."""
+    if found is LostImage.CHANGED:
         return [f"{member.name} has changed since {member} was made. This measures what it was."]
-    if not isinstance(found, Found) or not member.runs:
+    if not isinstance(found, FoundImage) or not member.runs:
         return []
-    doubts = []
+    warnings = []
     if found.image.earlier and all(run.reading == 1 for run in member.runs):
-        doubts.append(
+        warnings.append(
             f"{member.name} was segmented by an earlier release, which read this kind of file "
             "wrongly. Segment it again."
         )
     if found.image.scene and not member.notes.scene:
-        doubts.append(
+        warnings.append(
             f"{member.name} has several scenes, and an earlier release segmented only scene "
             f"{found.image.scene}. Segment it again."
         )
-    return doubts
+    return warnings
 
 
-def _order(member: Member) -> tuple[Any, ...]:
-    """By name; the shorter name of a result first, so that plane 2 comes before plane 10."""
-    name, place = member.image.name.casefold(), member.place.name
-    return name, member.image, member.notes.scene or 0, len(place), place
+def _sort_key(member: Member) -> tuple[str, Path, int, int, str]:
+    """Order by image, then with the shorter name of a result first: plane 2 before plane 10."""
+    image_name = member.image.name.casefold()
+    result_name = member.path.name
+    return image_name, member.image, member.notes.scene or 0, len(result_name), result_name
 
 
-def _of_tiff(member: Member) -> list[Specimen]:
+def _read_tiff_planes(member: Member) -> list[Specimen]:
     import tifffile
 
-    path, provenance, is_edited = member.place, member.runs[0], member.is_edited
-    with tifffile.TiffFile(path) as tiff:
+    provenance = member.runs[0]
+    with tifffile.TiffFile(member.path) as tiff:
         stack_shape = tuple(tiff.series[0].shape[:-2]) if tiff.series else ()
-    if is_edited:
+    if member.is_edited:  # what the model noted of each object no longer holds
         provenance = provenance.changed(notes=provenance.notes.changed(values=()))
-    planes = read_values(path) if stack_shape else import_labels(path).labels
-    planes = planes.reshape(*stack_shape, *provenance.image_shape) if stack_shape else planes
+    if not stack_shape:
+        labels = import_labels(member.path).labels
+        return [Specimen.from_run(provenance, [labels], is_edited=member.is_edited)]
+    stack = read_values(member.path).reshape(*stack_shape, *provenance.image_shape)
     return [
-        Specimen.of_run(provenance, [planes[i] if i else planes], plane=i, is_edited=is_edited)
-        for i in np.ndindex(stack_shape)
+        Specimen.from_run(provenance, [stack[index]], plane=index, is_edited=member.is_edited)
+        for index in np.ndindex(stack_shape)
     ]
-
-
-def in_groups(
-    members: Sequence[Member], work: Callable[[Member, Monitor], T], monitor: Monitor
-) -> Iterator[list[tuple[Member, T]]]:
-    """Each member with its outcome, in their order, and no more at once than fits in memory."""
-    done = 0
-    for is_small, alike in groupby(members, lambda member: member.is_small):
-        waiting, size = list(alike), _MOST_AT_ONCE if is_small else 1
-        for start in range(0, len(waiting), size):
-            group = waiting[start : start + size]
-            yield _worked(group, work, monitor.part(done / len(members), len(group) / len(members)))
-            done += len(group)
-
-
-def _worked(
-    group: list[Member], work: Callable[[Member, Monitor], T], monitor: Monitor
-) -> list[tuple[Member, T]]:
-    own = monitor if len(group) == 1 else Monitor(cancel=monitor.cancel)
-    return over_tiles(lambda member: (member, work(member, own)), group, progress_of(monitor))

@@ -1,11 +1,11 @@
 """Score measured labels against a reference of the same image."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from napari_cmdnet.core import rle
+from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.tiles import read_labels
@@ -15,40 +15,52 @@ from napari_cmdnet.evaluation.scores import Scores, scores_of
 from napari_cmdnet.measurement.measurement import Measurement
 
 MAX_PIXELS = 1 << 25
-"""Of labels that are compared at once."""
+"""The most pixels of labels that are compared at once."""
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
+    """The scores and mistakes of measured labels against a reference."""
+
     scores: Scores
     hausdorff: float
-    """In image pixels."""
+    """The object Hausdorff distance in image pixels. That of `scores` is in measured pixels."""
     mistakes: Mistakes
     box: Box
     """What was compared, in the measured pixels."""
     is_partial: bool
+    """Whether only the part in view was compared."""
 
 
-def compare(measured: Measurement, reference: Any, view: Box) -> Comparison:
-    """Over the analysed area or, if that is too large, the part of it in `view` of the image."""
-    specimen, analysed = measured.specimen, measured.zones.analysed
-    grid, shape = specimen.grid, tuple(reference.shape)
-    own = (grid.image_shape, *(tuple(level.shape) for level in specimen.levels[:2]))
-    if shape not in own:
+def compare_with_reference(measured: Measurement, reference: Sliceable, view: Box) -> Comparison:
+    """Score the analysed area or, if that is too large, the part of it that is in view.
+
+    Args:
+        measured: The labels to score.
+        reference: The true labels, of the image's shape or of that of the measured labels.
+        view: What the user sees, in image pixels.
+    """
+    specimen = measured.specimen
+    grid = specimen.grid
+    analysed = measured.zones.analysed
+    accepted_shapes = [grid.image_shape, *(tuple(level.shape) for level in specimen.levels[:2])]
+    if tuple(reference.shape) not in accepted_shapes:
         raise InputError(
-            f"The reference is {shape[-1]} × {shape[-2]} pixels, but the image is "
-            f"{grid.image_shape[1]} × {grid.image_shape[0]}."
+            f"The reference is {reference.shape[-1]} × {reference.shape[-2]} pixels, but the image "
+            f"is {grid.image_shape[1]} × {grid.image_shape[0]}."
         )
     if not len(analysed):
         raise InputError("The regions leave nothing to compare.")
     box = rle.bounds(analysed)
-    if is_partial := box.area > MAX_PIXELS:
+    is_partial = box.area > MAX_PIXELS
+    if is_partial:
         box &= grid.covering(view)
     if not 0 < box.area <= MAX_PIXELS:
         raise InputError("That is too much to compare at once. Zoom in on the part to compare.")
-    inside = rle.mask_of(analysed, box)
+
+    shape = Box.of(reference.shape).shape
     truth = regions.resampled(lambda part: read_labels(reference, part), shape, grid.shape, box)
-    matching = Matching(read_labels(specimen.labels, box), truth, inside)
+    matching = Matching(read_labels(specimen.labels, box), truth, rle.mask_of(analysed, box))
     scores = scores_of(matching)
     hausdorff = scores.hausdorff * float(np.mean(grid.step))
     return Comparison(scores, hausdorff, mistakes(matching), box, is_partial)

@@ -1,15 +1,15 @@
-"""`measure`, for Python."""
+"""The public `measure` function, which returns tables in memory."""
 
 import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.editing.state import State
@@ -19,25 +19,26 @@ from napari_cmdnet.images.pixel_size import given
 from napari_cmdnet.inference.regions import checked_polygon
 from napari_cmdnet.inference.segmentation import Result, SceneSegmentations
 from napari_cmdnet.labels.provenance import NamedRegion
-from napari_cmdnet.measurement.cohort import Cohort, in_groups
-from napari_cmdnet.measurement.description import Description
-from napari_cmdnet.measurement.measurement import Measurement
-from napari_cmdnet.measurement.members import Member
-from napari_cmdnet.measurement.plane_rows import PlaneRows
+from napari_cmdnet.measurement.cohort import Cohort
+from napari_cmdnet.measurement.pipeline import Overrides, Pipeline
 from napari_cmdnet.measurement.specimen import Specimen
 from napari_cmdnet.measurement.tables import Tables
-from napari_cmdnet.measurement.zones import regions_in
 
 MAX_PLANES = 100_000
+
 PathLike = str | os.PathLike[str]
+Polygons = Mapping[str, ArrayLike] | Iterable[ArrayLike]
+"""Polygons of (row, column) vertices, by name or in a list."""
+InMemory = Result | SceneSegmentations | State | Sliceable
+"""What can be measured without a path."""
 
 
 def measure(
-    source: Any,
+    source: InMemory | PathLike,
     pixel_size: float | Sequence[float] | None = None,
     *,
-    regions: PathLike | Mapping[str, Any] | Iterable[Any] | None = None,
-    ignore: Iterable[Any] | None = None,
+    regions: PathLike | Polygons | None = None,
+    ignore: Iterable[ArrayLike] | None = None,
     manifest: PathLike | None = None,
     project: PathLike | None = None,
     images: PathLike | None = None,
@@ -62,55 +63,43 @@ def measure(
         paths: Put each image's whole path into `image_path`, and not only its name.
         monitor: For progress and cancelling.
     """
-    monitor, size = monitor or Monitor(), None if pixel_size is None else given(pixel_size)
+    monitor = monitor or Monitor()
+    size = None if pixel_size is None else given(pixel_size)
     sheet = None if manifest is None else read_manifest(Path(manifest))
-    own_regions = regions is None and ignore is None
-    polygons = () if isinstance(regions, str | os.PathLike) else _named(regions, "Region")
-    polygons += _named(ignore, "Ignore", ignore=True)
-
-    def rows_of(
-        specimens: list[Specimen], image: Path, description: Description, part: Monitor
-    ) -> list[PlaneRows]:
-        rows = []
-        for specimen in specimens:
-            if isinstance(regions, str | os.PathLike):
-                in_file = regions_in(Path(regions), specimen.image_shape, specimen.bounds)
-                specimen = replace(specimen, regions=in_file + polygons)
-            elif not own_regions:
-                specimen = replace(specimen, regions=polygons)
-            specimen = description.applied(specimen, image)
-            rows.append(PlaneRows.of(Measurement.of(specimen, part), paths=paths))
-        return rows
+    region_file, polygons = _parse_regions(regions, ignore)
+    overrides = Overrides(size, sheet, polygons, region_file)
 
     if isinstance(source, str | os.PathLike):
-        saved, moved = (None if folder is None else Path(folder) for folder in (project, images))
-        cohort = Cohort.at(Path(source), saved, moved, own_regions, model)
+        cohort = Cohort.at(
+            Path(source),
+            project=None if project is None else Path(project),
+            images=None if images is None else Path(images),
+            read_regions=polygons is None,
+            model=model,
+        )
         if cohort.failures:
-            raise InputError(cohort.failures[0][1])
-        description = Description([member.image for member in cohort.members], size, sheet)
-
-        def measured(member: Member, part: Monitor) -> list[PlaneRows]:
-            return rows_of(cohort.open(member), member.image, description, part)
-
-        groups = in_groups(cohort.members, measured, monitor)
-        planes = [rows for group in groups for _, own in group for rows in own]
-        doubts = sorted(cohort.left_out) + sorted(cohort.warnings)
-        if not planes:
-            raise InputError(f"Nothing could be measured. {doubts[0]}")
+            raise InputError(cohort.failures[0].reason)
+        pipeline = Pipeline(cohort.image_paths, overrides, paths=paths)
+        groups = pipeline.measure_cohort(cohort, monitor)
+        planes = [plane for group in groups for outcome in group for plane in outcome.planes]
+        messages = cohort.sorted_warnings()
     else:
-        specimens = _specimens(source)
+        specimens = _to_specimens(source)
         image = specimens[0].path or Path(specimens[0].name)
-        description = Description([image], size, sheet, is_whole_cohort=False)
-        planes, doubts = rows_of(specimens, image, description, monitor), []
-    tables = Tables.of(planes)
-    for doubt in doubts + description.doubts(tables.images):
-        warnings.warn(doubt, stacklevel=2)
+        pipeline = Pipeline([image], overrides, paths=paths, is_whole_cohort=False)
+        planes, _ = pipeline.measure_image(specimens, image, monitor)
+        messages = []
+
+    tables = Tables.from_planes(planes)
+    for message in messages + pipeline.list_warnings(tables.images):
+        warnings.warn(message, stacklevel=2)
     return tables
 
 
-def _specimens(source: Any) -> list[Specimen]:
+def _to_specimens(source: InMemory) -> list[Specimen]:
+    """Return a specimen for each plane of corrections, a segmentation or an array."""
     if isinstance(source, State):
-        return [Specimen.of_state(source.snapshot(), getattr(source, "source", None))]
+        return [Specimen.from_state(source.snapshot(), getattr(source, "source", None))]
     if isinstance(source, SceneSegmentations):
         return [specimen for scene in source.scenes for specimen in Specimen.of_result(scene)]
     if isinstance(source, Result):
@@ -120,22 +109,37 @@ def _specimens(source: Any) -> list[Specimen]:
             f"Expected a segmentation, an array of labels or a folder, not {type(source).__name__}."
         )
     shape = tuple(source.shape)
-    if len(shape) < 2 or 0 in shape or (len(shape) > 2 and shape[-1] in (3, 4)):
+    looks_like_rgb = len(shape) > 2 and shape[-1] in (3, 4)
+    if len(shape) < 2 or 0 in shape or looks_like_rgb:
         raise InputError(
             f"An array of shape {shape} is not labels. Give one plane, or a stack of planes."
         )
-    if math.prod(shape[:-2]) > MAX_PLANES:
+    *stack_shape, height, width = shape
+    if math.prod(stack_shape) > MAX_PLANES:
         raise InputError(f"An array of shape {shape} is past the limit of {MAX_PLANES:,} planes.")
     return [
-        Specimen("labels", [source[index] if index else source], shape[-2:], plane=index)
-        for index in np.ndindex(shape[:-2])
+        Specimen("labels", [source[index] if index else source], (height, width), plane=index)
+        for index in np.ndindex(*stack_shape)
     ]
 
 
-def _named(polygons: Any, word: str, ignore: bool = False) -> Regions:
+def _parse_regions(
+    regions: PathLike | Polygons | None, ignore: Polygons | None
+) -> tuple[Path | None, Regions | None]:
+    """Return the user's file of regions and their polygons. Both are None if they gave neither."""
+    if regions is None and ignore is None:
+        return None, None
+    if isinstance(regions, str | os.PathLike):
+        return Path(regions), _name_polygons(ignore, "Ignore", ignore=True)
+    return None, _name_polygons(regions, "Region") + _name_polygons(ignore, "Ignore", ignore=True)
+
+
+def _name_polygons(polygons: Polygons | None, prefix: str, ignore: bool = False) -> Regions:
+    """Make regions of polygons. Those in a list are called "PREFIX 1", "PREFIX 2" and so on."""
+    if polygons is None:
+        return ()
     if not isinstance(polygons, Mapping):
-        listed = () if polygons is None else polygons
-        polygons = {f"{word} {number}": polygon for number, polygon in enumerate(listed, 1)}
+        polygons = {f"{prefix} {number}": polygon for number, polygon in enumerate(polygons, 1)}
     return tuple(
         NamedRegion(name=str(name), vertices=checked_polygon(polygon).tolist(), ignore=ignore)
         for name, polygon in polygons.items()

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,25 +11,34 @@ from numpy.typing import NDArray
 from napari_cmdnet.core import rle
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.progress import Monitor, progress_of
-from napari_cmdnet.core.tiles import TILE, Report, over_tiles
+from napari_cmdnet.core.tiles import TILE, over_tiles
 from napari_cmdnet.editing import regions
 from napari_cmdnet.formats.exports import SMALL_SLIDE_PIXELS
 from napari_cmdnet.images.tissue import TISSUE_VERSION, Overview
-from napari_cmdnet.measurement.region_stats import Tally, tally
+from napari_cmdnet.measurement.region_stats import RegionStats, tally
 from napari_cmdnet.measurement.specimen import Specimen
-from napari_cmdnet.measurement.zones import Cover, Zones
+from napari_cmdnet.measurement.zones import TileCoverage, Zones, boxes_overlapping
 
-DETECTED, ASSUMED, UNKNOWN = "detected", "whole area", "unknown"
+# The values of the column tissue_source.
+DETECTED = "detected"
+ASSUMED = "whole area"
+UNKNOWN = "unknown"
 
 
 class Tissue(NamedTuple):
+    """Where an image has tissue, and how that is known."""
+
     mask: NDArray[np.bool_] | None
-    """None if all counts as tissue."""
+    """A coarse mask that covers the image; None if all counts as tissue."""
     source: str
+    """`DETECTED`, `ASSUMED` or `UNKNOWN`."""
 
     @classmethod
-    def of(cls, specimen: Specimen) -> "Tissue":
-        """As the result noted it, unless the image is at hand and the method has since changed."""
+    def from_specimen(cls, specimen: Specimen) -> "Tissue":
+        """Take the tissue that the result noted, or else detect it.
+
+        It is also detected anew if the image is at hand and the method has since changed.
+        """
         notes = specimen.notes
         if notes.tissue and (notes.tissue_version == TISSUE_VERSION or not specimen.source):
             mask = notes.tissue.unpacked()
@@ -42,18 +52,27 @@ class Tissue(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
+    """The sums over one specimen's pixels, from which all of its rows follow."""
+
     specimen: Specimen
-    tally: Tally
+    stats: RegionStats
     tissue: Tissue
     zones: Zones
-    covers: dict[Box, Cover]
+    coverage: dict[Box, TileCoverage]
+    """By tile. It is empty where the whole image is tissue and is analysed."""
 
     @classmethod
     def of(cls, specimen: Specimen, monitor: Monitor | None = None) -> "Measurement":
+        """Read all of a specimen's pixels, a tile at a time."""
         monitor = monitor or Monitor()
-        found = tally(specimen.labels, specimen.maps, report=progress_of(monitor.part(0, 0.7)))
-        measured = cls(specimen, found, Tissue.of(specimen), Zones(specimen), {})
-        return measured._covered(Box.of(specimen.grid.shape), progress_of(monitor.part(0.7, 0.3)))
+        measured = cls(
+            specimen=specimen,
+            stats=tally(specimen.labels, specimen.maps, report=progress_of(monitor.part(0, 0.7))),
+            tissue=Tissue.from_specimen(specimen),
+            zones=Zones(specimen),
+            coverage={},
+        )
+        return measured._count_coverage(Box.of(specimen.grid.shape), monitor.part(0.7, 0.3))
 
     def updated(
         self,
@@ -62,53 +81,55 @@ class Measurement:
         box: Box | None = None,
         monitor: Monitor | None = None,
     ) -> "Measurement":
-        """The same run, with other regions, states or pixel size, or edited inside `box`.
+        """Return the measurement of the same run after a change, reading only what it touched.
 
-        `box` is in the pixels of the corrections, and `changed` has the labels that were touched.
+        Args:
+            specimen: As it is now, perhaps with other regions, states or pixel size.
+            changed: The labels whose pixels were edited.
+            box: Holds those edits, in the pixels of the corrections.
+            monitor: For progress and cancelling.
         """
-        new, stale = replace(self, specimen=specimen), Box(0, 0, 0, 0)
+        new = replace(self, specimen=specimen)
+        stale = Box(0, 0, 0, 0)
         if box and box.area and specimen.state:
             stale = regions.rescaled(box.grown(2), specimen.state.grid.shape, specimen.grid.shape)
             if specimen.state.grid != specimen.grid:  # neighbours vote on enlarged outlines
-                boxes = self.tally.boxes
-                is_near = ((boxes[:, :2] < stale[2:]) & (boxes[:, 2:] > stale[:2])).all(1)
-                changed = {*changed, *self.tally.labels[is_near].tolist()}
-            found = self.tally.updated(specimen.labels, specimen.maps, changed, stale)
-            new = replace(new, tally=found)
-        if (specimen.regions, specimen.pixel_size) != (
-            self.specimen.regions,
-            self.specimen.pixel_size,
-        ):
-            is_resized = specimen.pixel_size != self.specimen.pixel_size
-            tissue = Tissue.of(specimen) if is_resized else self.tissue
-            new = replace(new, tissue=tissue, zones=Zones(specimen), covers={})
+                is_near = boxes_overlapping(self.stats.boxes, stale)
+                changed = {*changed, *self.stats.labels[is_near].tolist()}
+            stats = self.stats.updated(specimen.labels, specimen.maps, changed, stale)
+            new = replace(new, stats=stats)
+        is_resized = specimen.pixel_size != self.specimen.pixel_size
+        if is_resized or specimen.regions != self.specimen.regions:
+            tissue = Tissue.from_specimen(specimen) if is_resized else self.tissue
+            new = replace(new, tissue=tissue, zones=Zones(specimen), coverage={})
             stale = Box.of(specimen.grid.shape)
-        return new._covered(stale, progress_of(monitor or Monitor()))
+        return new._count_coverage(stale, monitor or Monitor())
 
     @property
-    def covered(self) -> NDArray[np.int64]:
-        """Pixels of tissue and of objects, for each of `zones.all`."""
-        if self._is_plain:
-            return np.array([[rle.area(self.zones.analysed), self.tally.pixels.sum()]])
-        return np.sum([cover.counts for cover in self.covers.values()], 0)
+    def pixel_counts(self) -> NDArray[np.int64]:
+        """The pixels of tissue and of objects: a row of these two for each of `zones.all`."""
+        if self._is_all_tissue_and_analysed:
+            return np.array([[rle.area(self.zones.analysed), self.stats.pixels.sum()]])
+        return np.sum([tile.counts for tile in self.coverage.values()], 0)
 
     @property
     def is_listed(self) -> NDArray[np.bool_]:
-        """Which objects of the tally reach into what the named regions leave."""
-        if self.zones.wanted is None:
-            return np.ones(len(self.tally), bool)
-        return np.isin(
-            self.tally.labels, np.concatenate([c.reaching for c in self.covers.values()])
-        )
+        """Which objects of `stats` get a row, because they reach into the requested pixels."""
+        if self.zones.requested is None:
+            return np.ones(len(self.stats), bool)
+        listed = np.concatenate([tile.labels for tile in self.coverage.values()])
+        return np.isin(self.stats.labels, listed)
 
     @property
-    def _is_plain(self) -> bool:
-        return self.zones.is_whole and self.zones.wanted is None and self.tissue.mask is None
+    def _is_all_tissue_and_analysed(self) -> bool:
+        return self.zones.is_whole and self.zones.requested is None and self.tissue.mask is None
 
-    def _covered(self, stale: Box, report: Report) -> "Measurement":
-        if self._is_plain:
+    def _count_coverage(self, stale: Box, monitor: Monitor) -> "Measurement":
+        """Return a copy in which the tiles that `stale` touches are counted again."""
+        if self._is_all_tissue_and_analysed:
             return self
-        labels, whole = self.specimen.labels, Box.of(self.specimen.grid.shape)
+        whole = Box.of(self.specimen.grid.shape)
         tiles = [tile & whole for tile in (stale & whole).tiles(TILE, TILE)]
-        covers = over_tiles(lambda t: self.zones.cover(labels, self.tissue.mask, t), tiles, report)
-        return replace(self, covers=self.covers | dict(zip(tiles, covers, strict=True)))
+        count = partial(self.zones.count_coverage, self.specimen.labels, self.tissue.mask)
+        counts = over_tiles(count, tiles, progress_of(monitor))
+        return replace(self, coverage=self.coverage | dict(zip(tiles, counts, strict=True)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,112 +10,121 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.measurement import shapes
 from napari_cmdnet.measurement.measurement import Measurement
+from napari_cmdnet.measurement.region_stats import RegionStats
+from napari_cmdnet.measurement.shapes import Values
 from napari_cmdnet.measurement.specimen import Specimen
 
-LENGTHS = ("perimeter", "major_axis", "minor_axis", "nearest_neighbour", "mean_rate")
-IN_MICRONS = ("area_um2", *(f"{name}_um" for name in LENGTHS))
-IN_PIXELS = ("area_px", *(f"{name}_px" for name in LENGTHS))
-RATIOS = ("circularity", "solidity", "confidence")
+_LENGTHS = ("perimeter", "major_axis", "minor_axis", "nearest_neighbour", "mean_rate")
+_MICRON_COLUMNS = ("area_um2", *(f"{name}_um" for name in _LENGTHS))
+_PIXEL_COLUMNS = ("area_px", *(f"{name}_px" for name in _LENGTHS))
 
 Columns = dict[str, NDArray[Any]]
-ByLabel = Mapping[int, Mapping[str, float]]
-
-
-def as_table(columns: Columns) -> pd.DataFrame:
-    text = {name: pd.Series(columns[name], dtype=str) for name in ("class", "region")}
-    return pd.DataFrame(columns | text, copy=False)
-
-
-class _Geometry:
-    """What follows from the pixels and the regions alone."""
-
-    def __init__(self, measured: Measurement) -> None:
-        self.tally, self.zones = measured.tally, measured.zones
-        found = self.listed = measured.tally.chosen(measured.is_listed)
-        grid, size = measured.specimen.grid, measured.specimen.pixel_size
-        points, is_own = shapes.counting_points(found, grid.shape)
-        self.counted = [inside[is_own[inside]] for inside in self.zones.members(points)]
-        self.regions = _region_names(list(self.zones.named), self.counted[1:], len(found))
-        self.cut_by_edge = shapes.cut_by_edge(found, grid.shape)
-        self.centres = (found.centres + 0.5) * grid.step - 0.5
-        plain, gaps = shapes.shapes(found, grid.step), shapes.nearest_neighbour(self.centres)
-        if size and size[0] != size[1]:
-            scaled = shapes.shapes(found, (size[0] * grid.step[0], size[1] * grid.step[1]))
-            apart = shapes.nearest_neighbour(self.centres * size)
-        else:
-            microns = size[0] if size else np.nan
-            scaled, apart = plain.times(microns), gaps * microns
-        self.in_pixels, self.in_microns = (*plain[:4], gaps), (*scaled[:4], apart)
-        self.ratios = scaled.circularity, scaled.solidity
+"""Arrays of numbers, flags or text by their heading, each with a value for each object."""
+ValuesByLabel = Mapping[int, Mapping[str, float]]
+"""Each object's numbers by their heading, for a format that keeps them with its outline."""
 
 
 class ObjectRows:
+    """The columns of one plane's objects, as arrays in the order of their labels."""
+
     def __init__(self, measured: Measurement, earlier: "ObjectRows | None" = None) -> None:
-        """`earlier` saves the work if only classes or approvals have changed since."""
-        specimen, kept = measured.specimen, earlier._geometry if earlier else None
-        is_same = kept and kept.tally is measured.tally and kept.zones is measured.zones
-        geometry: _Geometry = kept if kept and is_same else _Geometry(measured)
+        """Work out the columns. `earlier` saves most of that if no pixel or region has changed."""
+        specimen = measured.specimen
         self.specimen = specimen
+        if earlier and earlier._geometry.is_valid_for(measured):
+            geometry = earlier._geometry
+        else:
+            geometry = _Geometry(measured)
         self._geometry: _Geometry = geometry
-        self.counted = geometry.counted
+        self.counted_rows = geometry.counted_rows
         """The rows that count in the analysed area, and then in each region."""
-        found, centres = geometry.listed, geometry.centres
-        labels = found.labels.copy()
-        confidence, rate = _model_values(specimen, labels, found.confidence, found.mean_rate)
-        in_microns = (*geometry.in_microns, rate * np.mean(specimen.pixel_size or np.nan))
-        self.classes, self.class_numbers, approved, corrected = _said(specimen, labels, centres)
+
+        labels = geometry.listed.labels.copy()
+        confidence, rate = _confidence_and_rate(specimen, geometry.listed)
+        rate_in_microns = rate * np.mean(specimen.pixel_size or np.nan)
+        review = _read_review(specimen, labels, geometry.centres)
+        self.classes = review.classes
+        """The names of the classes that any object has, sorted."""
+        self.class_numbers = review.class_numbers
+        """Each object's place in `classes`, from 1; 0 if it has no class."""
         self.columns: Columns = {
             "label": labels,
             "class": np.array(["", *self.classes], object)[self.class_numbers],
-            "region": geometry.regions,
-            "counted": np.bincount(self.counted[0], minlength=len(labels)) > 0,
-            "cut_by_edge": geometry.cut_by_edge,
-            "approved": approved,
-            "corrected": corrected,
-            "x_px": centres[:, 1],
-            "y_px": centres[:, 0],
-            **dict(zip(IN_MICRONS, in_microns, strict=True)),
-            **dict(zip(RATIOS, (*geometry.ratios, confidence), strict=True)),
-            **dict(zip(IN_PIXELS, (*geometry.in_pixels, rate), strict=True)),
+            "region": geometry.region_names,
+            "counted": np.bincount(self.counted_rows[0], minlength=len(labels)) > 0,
+            "cut_by_edge": geometry.is_cut_by_edge,
+            "approved": review.is_approved,
+            "corrected": review.is_corrected,
+            "x_px": geometry.centres[:, 1],
+            "y_px": geometry.centres[:, 0],
+            **dict(zip(_MICRON_COLUMNS, (*geometry.sizes_um, rate_in_microns), strict=True)),
+            "circularity": geometry.circularity,
+            "solidity": geometry.solidity,
+            "confidence": confidence,
+            **dict(zip(_PIXEL_COLUMNS, (*geometry.sizes_px, rate), strict=True)),
         }
 
     @property
     def table(self) -> pd.DataFrame:
-        return as_table(self.columns)
+        """The columns as a pandas table."""
+        return to_dataframe(self.columns)
 
     @cached_property
-    def measures(self) -> list[str]:
-        """The columns of sizes and shapes that have values, in µm if they can be."""
-        sizes = IN_MICRONS if self.specimen.pixel_size else IN_PIXELS
-        lacking = {name for name in (sizes[-1], "confidence") if np.isnan(self.columns[name]).all()}
-        return [name for name in (*sizes[:-1], *RATIOS, sizes[-1]) if name not in lacking]
+    def measure_names(self) -> list[str]:
+        """The columns of sizes and shapes that have values, in µm if they can be. Area is first."""
+        *sizes, rate = _MICRON_COLUMNS if self.specimen.pixel_size else _PIXEL_COLUMNS
+        of_model = [name for name in ("confidence", rate) if not np.isnan(self.columns[name]).all()]
+        return [*sizes, "circularity", "solidity", *of_model]
 
     @property
     def review(self) -> str:
-        state, approved = self.specimen.state, self.columns["approved"]
+        """The plane's state of review: "approved", "partly reviewed" or "unreviewed"."""
+        state = self.specimen.state
+        approved = self.columns["approved"]
+        # A plane without objects is approved only if the user has approved a region of it.
         if approved.all() and (len(approved) or (state and state.regions)):
             return "approved"
         return "partly reviewed" if self.specimen.is_edited else "unreviewed"
 
     @cached_property
     def confidence(self) -> float:
-        """The mean over the pixels of all objects that have one."""
-        values, areas = self.columns["confidence"], self.columns["area_px"]
-        known = ~np.isnan(values)
-        return float(np.average(values[known], weights=areas[known])) if known.any() else np.nan
+        """The mean confidence over the pixels of all objects that have one."""
+        values = self.columns["confidence"]
+        is_known = ~np.isnan(values)
+        if not is_known.any():
+            return np.nan
+        return float(np.average(values[is_known], weights=self.columns["area_px"][is_known]))
 
-    def by_label(self) -> ByLabel:
-        """For a format that keeps numbers with each outline."""
-        names = [*self.measures, "counted", "cut_by_edge", "approved"]
+    def values_by_label(self) -> ValuesByLabel:
+        """Return each object's measures and flags, for a format that keeps them with outlines."""
+        names = [*self.measure_names, "counted", "cut_by_edge", "approved"]
         values = np.column_stack([self.columns[name] for name in names]).round(4)
-        return _Lookup(self.columns["label"], names, values)
+        return _LazyValues(self.columns["label"], names, values)
 
 
-class _Lookup(ByLabel):
-    """A million dictionaries would take a gigabyte, so each is made when it is asked for."""
+def to_dataframe(columns: Columns) -> pd.DataFrame:
+    """Make a table of the columns without copying them. Text stays text when there are no rows."""
+    text = {name: pd.Series(columns[name], dtype=str) for name in ("class", "region")}
+    return pd.DataFrame(columns | text, copy=False)
 
-    def __init__(self, labels: NDArray[np.int64], names: list[str], values: NDArray[Any]) -> None:
-        self._labels, self._names, self._values = labels, names, values
+
+def merge_values_by_label(planes: list[ValuesByLabel]) -> ValuesByLabel:
+    """Join the values of a stack's planes. A label that several planes share gets none."""
+    if len(planes) == 1:
+        return planes[0]
+    values: dict[int, Mapping[str, float]] = {}
+    for plane in planes:
+        values |= {label: {} if label in values else row for label, row in plane.items()}
+    return values
+
+
+class _LazyValues(ValuesByLabel):
+    """Values by label, each made on demand: a million dictionaries would take a gigabyte."""
+
+    def __init__(self, labels: NDArray[np.int64], names: list[str], values: Values) -> None:
+        self._labels = labels
+        self._names = names
+        self._values = values
 
     def __getitem__(self, label: int) -> dict[str, float]:
         row = self._labels.searchsorted(label)
@@ -130,55 +139,98 @@ class _Lookup(ByLabel):
         return len(self._labels)
 
 
-def by_label_of_planes(planes: list[ByLabel]) -> ByLabel:
-    """A label that several planes share has no one set of values."""
-    if len(planes) == 1:
-        return planes[0]
-    values: dict[int, Mapping[str, float]] = {}
-    for plane in planes:
-        values |= {label: {} if label in values else row for label, row in plane.items()}
-    return values
+class _Geometry:
+    """The columns that follow from the pixels and the regions alone."""
+
+    def __init__(self, measured: Measurement) -> None:
+        self._stats = measured.stats
+        self._zones = measured.zones
+        grid = measured.specimen.grid
+        pixel_size = measured.specimen.pixel_size
+        listed = measured.stats.select(measured.is_listed)
+        self.listed = listed
+
+        points, is_real_top = shapes.counting_points(listed, grid.shape)
+        self.counted_rows = [rows[is_real_top[rows]] for rows in self._zones.locate_points(points)]
+        self.region_names = _join_region_names(
+            list(self._zones.named), self.counted_rows[1:], len(listed)
+        )
+        self.is_cut_by_edge = shapes.cut_by_edge(listed, grid.shape)
+        self.centres = (listed.centres + 0.5) * grid.step - 0.5
+
+        in_pixels = shapes.measure_shapes(listed, grid.step)
+        distance_px = shapes.nearest_neighbour(self.centres)
+        if pixel_size and pixel_size[0] != pixel_size[1]:
+            spacing = (pixel_size[0] * grid.step[0], pixel_size[1] * grid.step[1])
+            in_microns = shapes.measure_shapes(listed, spacing)
+            distance_um = shapes.nearest_neighbour(self.centres * pixel_size)
+        else:
+            microns = pixel_size[0] if pixel_size else np.nan
+            in_microns = in_pixels.rescale(microns)
+            distance_um = distance_px * microns
+        self.sizes_px = (*in_pixels.sizes, distance_px)
+        self.sizes_um = (*in_microns.sizes, distance_um)
+        self.circularity = in_microns.circularity
+        self.solidity = in_microns.solidity
+
+    def is_valid_for(self, measured: Measurement) -> bool:
+        """Return whether a later measurement has the very same sums and zones."""
+        return self._stats is measured.stats and self._zones is measured.zones
 
 
-def _model_values(
-    specimen: Specimen, labels: NDArray[np.int64], confidence: shapes.Values, rate: shapes.Values
-) -> tuple[shapes.Values, shapes.Values]:
-    """Without maps, what was noted of each object holds for as long as its outline is the same."""
+def _confidence_and_rate(specimen: Specimen, stats: RegionStats) -> tuple[Values, Values]:
+    """Return each object's confidence and mean rate, from the maps or else from the notes.
+
+    What was noted of an object holds for as long as its outline is the same.
+    """
     if specimen.maps or not specimen.notes.values:
-        return confidence, rate
-    noted = np.array([(None, None), *specimen.notes.values], float)
-    places = labels - specimen.label_offset
+        return stats.confidence, stats.mean_rate
+    noted = np.array([(None, None), *specimen.notes.values], float)  # row 0 is NaN
+    rows = stats.labels - specimen.label_offset
     glands = specimen.state.glands if specimen.state else {}
-    is_changed = np.isin(labels, [label for label, gland in glands.items() if gland.corrected])
-    values = noted[np.where((places > 0) & (places < len(noted)) & ~is_changed, places, 0)]
+    is_edited = np.isin(stats.labels, [label for label, gland in glands.items() if gland.corrected])
+    is_noted = (rows > 0) & (rows < len(noted)) & ~is_edited
+    values = noted[np.where(is_noted, rows, 0)]
     return values[:, 0], values[:, 1]
 
 
-def _said(
-    specimen: Specimen, labels: NDArray[np.int64], centres: shapes.Values
-) -> tuple[list[str], NDArray[np.intp], NDArray[np.bool_], NDArray[np.bool_]]:
-    """The classes, each object's among them from 1, and whether it is approved and corrected."""
-    numbers, classes = np.zeros(len(labels), np.intp), []
-    approved, corrected = np.zeros((2, len(labels)), bool)
+class _Review(NamedTuple):
+    """What the user has said of each object."""
+
+    classes: list[str]
+    class_numbers: NDArray[np.intp]
+    is_approved: NDArray[np.bool_]
+    is_corrected: NDArray[np.bool_]
+
+
+def _read_review(specimen: Specimen, labels: NDArray[np.int64], centres: Values) -> _Review:
+    """Look up the objects in the corrections. `centres` are in image pixels."""
+    classes: list[str] = []
+    class_numbers = np.zeros(len(labels), np.intp)
+    is_approved = np.zeros(len(labels), bool)
+    is_corrected = np.zeros(len(labels), bool)
     if state := specimen.state:
-        known = np.fromiter(state.glands, np.int64)
-        _, rows, listed = np.intersect1d(labels, known, assume_unique=True, return_indices=True)
-        glands = [state.glands[label] for label in known[listed].tolist()]
+        reviewed = np.fromiter(state.glands, np.int64)
+        shared, rows, _ = np.intersect1d(labels, reviewed, assume_unique=True, return_indices=True)
+        glands = [state.glands[label] for label in shared.tolist()]
         classes = sorted({gland.category for gland in glands} - {""})
-        number_of = {name: number for number, name in enumerate(["", *classes])}
-        numbers[rows] = [number_of[gland.category] for gland in glands]
-        approved[rows] = [gland.approved for gland in glands]
-        corrected[rows] = [gland.corrected for gland in glands]
+        numbers = {name: number for number, name in enumerate(["", *classes])}
+        class_numbers[rows] = [numbers[gland.category] for gland in glands]
+        is_approved[rows] = [gland.approved for gland in glands]
+        is_corrected[rows] = [gland.corrected for gland in glands]
         if state.regions:
-            approved |= state.in_approved_region((centres + 0.5) / state.grid.step - 0.5)
-    return classes, numbers, approved, corrected
+            is_approved |= state.in_approved_region((centres + 0.5) / state.grid.step - 0.5)
+    return _Review(classes, class_numbers, is_approved, is_corrected)
 
 
-def _region_names(names: list[str], members: list[NDArray[np.intp]], count: int) -> NDArray[Any]:
-    """Each combination of regions is put into words once."""
-    texts, numbers = [""], np.zeros(count, np.intp)
-    for name, inside in zip(names, members, strict=True):
-        earlier, places = np.unique(numbers[inside], return_inverse=True)
-        numbers[inside] = len(texts) + places
+def _join_region_names(
+    names: list[str], rows_by_region: list[NDArray[np.intp]], count: int
+) -> NDArray[np.object_]:
+    """Return each object's regions as "A; B". Each combination is put into words only once."""
+    texts = [""]
+    numbers = np.zeros(count, np.intp)  # each object's place in `texts`
+    for name, rows in zip(names, rows_by_region, strict=True):
+        earlier, inverse = np.unique(numbers[rows], return_inverse=True)
+        numbers[rows] = len(texts) + inverse
         texts += [f"{texts[number]}; {name}" if number else name for number in earlier]
     return np.array(texts, object)[numbers]

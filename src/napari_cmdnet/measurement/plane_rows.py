@@ -12,137 +12,172 @@ from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.measurement.measurement import UNKNOWN, Measurement
 from napari_cmdnet.measurement.object_rows import Columns, ObjectRows
 
-QUANTILES = {"p10": 0.1, "q1": 0.25, "median": 0.5, "q3": 0.75, "p90": 0.9}
-CLASS_COUNT = "count_"
-
+CLASS_COUNT_PREFIX = "count_"
 FORMAT_VERSION = 1
 VERSION_COLUMN = "cmdnet_table_version"
+
+_AREA_QUANTILES = {"p10": 0.1, "q1": 0.25, "median": 0.5, "q3": 0.75, "p90": 0.9}
 _SOFTWARE = f"napari-cmdnet {version('napari-cmdnet')}"
 
 Row = dict[str, Any]
-
-
-def summaries(measured: Measurement, rows: ObjectRows) -> list[dict[str, Any]]:
-    """The image's first."""
-    specimen, columns = measured.specimen, rows.columns
-    per_pixel = float(np.prod(specimen.grid.step))
-    in_mm2 = float(np.prod(specimen.pixel_size or np.nan)) / 1e6
-    found = []
-    for zone, counted, (tissue, objects) in zip(
-        measured.zones.all, rows.counted, measured.covered.tolist(), strict=True
-    ):
-        count = len(counted)
-        by_class = np.bincount(rows.class_numbers[counted], minlength=len(rows.classes) + 1)[1:]
-        if measured.tissue.source == UNKNOWN:
-            tissue = np.nan
-        found.append(
-            {
-                "count": count,
-                "density_per_mm2": count / (tissue * per_pixel * in_mm2 or np.nan),
-                "area_share": objects / (tissue or np.nan),
-                "tissue_area_mm2": tissue * per_pixel * in_mm2,
-                "analysed_area_mm2": rle.area(zone) * per_pixel * in_mm2,
-                "tissue_area_px": tissue * per_pixel,
-                "tissue_source": measured.tissue.source,
-                "approved_count": int(columns["approved"][counted].sum()),
-                **_shapes(columns, counted[~columns["cut_by_edge"][counted]]),
-                **{CLASS_COUNT + name: int(by_class[at]) for at, name in enumerate(rows.classes)},
-            }
-        )
-    seen = {
-        "visible_count": len(columns["label"]),
-        "cut_by_edge_count": int(columns["cut_by_edge"].sum()),
-    }
-    found[0]["confidence"] = rows.confidence
-    found[0]["segmented_share"] = measured.zones.segmented_share
-    named = zip(measured.zones.named, found[1:], strict=True)
-    return [{"count": 0, **seen, **found[0]}, *({"region": name, **row} for name, row in named)]
-
-
-def _shapes(columns: Columns, uncut: NDArray[np.intp]) -> dict[str, float]:
-    def quantiles(column: str, shares: dict[str, float]) -> dict[str, float]:
-        values = columns[column][uncut] if len(uncut) else np.array([np.nan])
-        return dict(zip(shares, np.quantile(values, list(shares.values())).tolist(), strict=True))
-
-    def areas(unit: str) -> dict[str, float]:
-        found = quantiles(f"area_{unit}", QUANTILES)
-        return {f"uncut_area_{name}_{unit}": value for name, value in found.items()}
-
-    return {
-        "uncut_count": len(uncut),
-        **areas("um2"),
-        **quantiles("circularity", {"uncut_circularity_median": 0.5}),
-        **quantiles("solidity", {"uncut_solidity_median": 0.5}),
-        **areas("px"),
-    }
+"""Numbers and text by their heading, in the order of the columns."""
 
 
 class PlaneRows(NamedTuple):
-    first: Row
-    """The columns that begin each of its rows."""
+    """One plane's part of each of the three tables."""
+
+    leading: Row
+    """The columns that begin each of its rows: the image's name and the manifest's columns."""
     objects: Columns
     image: Row
     regions: list[Row]
-    last: Row
-    """The columns that end each of its rows."""
+    trailing: Row
+    """The columns that end each of its rows, which say where the labels came from."""
 
     @classmethod
-    def of(
+    def from_measurement(
         cls,
         measured: Measurement,
         rows: ObjectRows | None = None,
-        checks: Mapping[str, Any] | None = None,
+        quality_columns: Mapping[str, str | float] | None = None,
         paths: bool = False,
     ) -> "PlaneRows":
-        """`checks` are more columns for the image. `paths` tells in which folder the image is."""
-        specimen, rows = measured.specimen, rows or ObjectRows(measured)
-        image, *regions = summaries(measured, rows)
-        image |= checks or {}
-        origin = _origin(rows, paths)
-        first = {
+        """Make the rows of a measured plane.
+
+        Args:
+            measured: The plane.
+            rows: Its objects, if they have been worked out already.
+            quality_columns: More columns for the image's row.
+            paths: Give the image's whole path, and not only its name.
+        """
+        specimen = measured.specimen
+        rows = rows or ObjectRows(measured)
+        image, *regions = summarise_zones(measured, rows)
+        image |= quality_columns or {}
+        trailing = _provenance_columns(rows, paths)
+        leading = {
             "image": specimen.name,
             "plane": " ".join(map(str, specimen.plane)),
             "scene": str(specimen.scene or ""),
         }
-        taken = {*origin, *image, *rows.columns}
+        taken = {*trailing, *image, *rows.columns}
         for name, value in specimen.columns.items():
-            while name in taken or name in first or name.startswith(CLASS_COUNT):
+            while name in taken or name in leading or name.startswith(CLASS_COUNT_PREFIX):
                 name = f"manifest_{name}"
-            first[name] = value
-        return cls(first, rows.columns, image, regions, origin)
+            leading[name] = value
+        return cls(leading, rows.columns, image, regions, trailing)
 
     def without_objects(self) -> "PlaneRows":
-        return self._replace(objects={name: v[:0].copy() for name, v in self.objects.items()})
+        """Return a copy with no rows of objects, which frees their memory."""
+        empty = {name: values[:0].copy() for name, values in self.objects.items()}
+        return self._replace(objects=empty)
 
 
-def _origin(rows: ObjectRows, paths: bool) -> Row:
+def summarise_zones(measured: Measurement, rows: ObjectRows) -> list[Row]:
+    """Return the counts, areas and typical shapes of the image, and then of each named region."""
+    zones = measured.zones
+    image, *regions = (
+        _summarise_zone(measured, rows, counted_rows, rle.area(zone), *pixel_counts)
+        for zone, counted_rows, pixel_counts in zip(
+            zones.all, rows.counted_rows, measured.pixel_counts.tolist(), strict=True
+        )
+    )
+    image = {
+        "count": image["count"],
+        "visible_count": len(rows.columns["label"]),
+        "cut_by_edge_count": int(rows.columns["cut_by_edge"].sum()),
+        **image,
+        "confidence": rows.confidence,
+        "segmented_share": zones.segmented_share,
+    }
+    regions = [{"region": name, **row} for name, row in zip(zones.named, regions, strict=True)]
+    return [image, *regions]
+
+
+def _summarise_zone(
+    measured: Measurement,
+    rows: ObjectRows,
+    counted_rows: NDArray[np.intp],
+    zone_pixels: int,
+    tissue_pixels: float,
+    object_pixels: int,
+) -> Row:
+    """Return the columns that an image and a region share. Pixels are those of the labels."""
+    specimen = measured.specimen
+    image_pixels_each = float(np.prod(specimen.grid.step))
+    mm2_per_image_pixel = float(np.prod(specimen.pixel_size or np.nan)) / 1e6
+    if measured.tissue.source == UNKNOWN:
+        tissue_pixels = np.nan
+    tissue_mm2 = tissue_pixels * image_pixels_each * mm2_per_image_pixel
+    uncut_rows = counted_rows[~rows.columns["cut_by_edge"][counted_rows]]
+    class_counts = np.bincount(rows.class_numbers[counted_rows], minlength=len(rows.classes) + 1)
+    return {
+        "count": len(counted_rows),
+        "density_per_mm2": len(counted_rows) / (tissue_mm2 or np.nan),
+        "area_share": object_pixels / (tissue_pixels or np.nan),
+        "tissue_area_mm2": tissue_mm2,
+        "analysed_area_mm2": zone_pixels * image_pixels_each * mm2_per_image_pixel,
+        "tissue_area_px": tissue_pixels * image_pixels_each,
+        "tissue_source": measured.tissue.source,
+        "approved_count": int(rows.columns["approved"][counted_rows].sum()),
+        **_shape_quantiles(rows.columns, uncut_rows),
+        **{
+            CLASS_COUNT_PREFIX + name: int(class_counts[number])
+            for number, name in enumerate(rows.classes, 1)
+        },
+    }
+
+
+def _shape_quantiles(columns: Columns, uncut_rows: NDArray[np.intp]) -> dict[str, float]:
+    """Return the typical sizes and shapes of objects that the image's edge does not cut."""
+
+    def quantiles(column: str, shares: list[float]) -> list[float]:
+        values = columns[column][uncut_rows] if len(uncut_rows) else np.array([np.nan])
+        return np.quantile(values, shares).tolist()
+
+    def area_quantiles(unit: str) -> dict[str, float]:
+        names = [f"uncut_area_{name}_{unit}" for name in _AREA_QUANTILES]
+        areas = quantiles(f"area_{unit}", list(_AREA_QUANTILES.values()))
+        return dict(zip(names, areas, strict=True))
+
+    return {
+        "uncut_count": len(uncut_rows),
+        **area_quantiles("um2"),
+        "uncut_circularity_median": quantiles("circularity", [0.5])[0],
+        "uncut_solidity_median": quantiles("solidity", [0.5])[0],
+        **area_quantiles("px"),
+    }
+
+
+def _provenance_columns(rows: ObjectRows, paths: bool) -> Row:
     specimen = rows.specimen
     height, width = specimen.pixel_size or (np.nan, np.nan)
-
-    # Tables are shared, and folders are named after users and patients.
-    path = specimen.path and (specimen.path if paths else specimen.name)
-
-    def of_runs(values: Iterable[str]) -> str:
-        return " + ".join(dict.fromkeys(values))
-
+    image_path = ""
+    if specimen.path:
+        # Tables are shared, and folders are named after users and patients.
+        image_path = str(specimen.path) if paths else specimen.name
     return {
         "objects": specimen.objects,
         "label_set": specimen.label_set,
-        "model": of_runs(run.model for run in specimen.runs),
-        "model_sha256": of_runs(run.model_sha256 for run in specimen.runs),
-        "settings": of_runs(map(_settings, specimen.runs)),
+        "model": _join_distinct(run.model for run in specimen.runs),
+        "model_sha256": _join_distinct(run.model_sha256 for run in specimen.runs),
+        "settings": _join_distinct(_format_settings(run) for run in specimen.runs),
         "pixel_width_um": width,
         "pixel_height_um": height,
         "pixel_size_source": (specimen.pixel_size and specimen.pixel_size_source) or "unknown",
         "review": rows.review,
         "image_id": specimen.identity,
-        "image_path": str(path or ""),
+        "image_path": image_path,
         "software": _SOFTWARE,
         VERSION_COLUMN: FORMAT_VERSION,
     }
 
 
-def _settings(run: Provenance) -> str:
+def _join_distinct(values: Iterable[str]) -> str:
+    return " + ".join(dict.fromkeys(values))
+
+
+def _format_settings(run: Provenance) -> str:
     settings = {**dict(run.labelling), "tta": run.tta, "precision": run.precision}
     if run.pixel_size:
         settings["pixel_size"] = "x".join(dict.fromkeys(f"{side:g}" for side in run.pixel_size))

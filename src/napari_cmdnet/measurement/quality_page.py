@@ -9,7 +9,7 @@ from napari_cmdnet.core.errors import StorageError
 from napari_cmdnet.core.files import replacing
 from napari_cmdnet.core.text import counted
 from napari_cmdnet.measurement import quality
-from napari_cmdnet.measurement.quality import Verdict
+from napari_cmdnet.measurement.quality import QualityResult
 
 NAME = "quality.html"
 _START = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="napari-cmdnet">\n'
@@ -33,7 +33,7 @@ small { opacity: .8; }
 
 
 def is_quality_page(path: Path) -> bool:
-    """Whether this module wrote the file."""
+    """Return whether this module wrote the file."""
     try:
         with path.open(encoding="utf-8", errors="replace") as file:
             return file.read(len(_START)) == _START
@@ -42,14 +42,25 @@ def is_quality_page(path: Path) -> bool:
 
 
 def check_replaceable(path: Path) -> None:
+    """Refuse to replace any file but a quality page of ours."""
     if path.exists() and not is_quality_page(path):
         raise StorageError(f"{path} is not a page of ours, so it stays. Choose another folder.")
 
 
-def write_page(path: Path, verdicts: list[Verdict], failed: list[str], left_out: list[str]) -> None:
-    """`failed` has names and no reasons, because those name folders and the page may be shared."""
-    flagged = sum(bool(verdict.flags) for verdict in verdicts)
-    images = counted(len(verdicts), "images")
+def write_page(
+    path: Path, checks: list[QualityResult], failed: list[str], left_out: list[str]
+) -> None:
+    """Write the page, with its thumbnails inside it.
+
+    Args:
+        path: The HTML file.
+        checks: One for each plane that was measured.
+        failed: The names of the images that could not be measured. The reasons stay out, because
+            they name folders and the page may be shared.
+        left_out: A sentence for each result that was not measured.
+    """
+    flagged = sum(bool(check.flags) for check in checks)
+    images = counted(len(checks), "images")
     with (
         replacing(path) as temporary,
         temporary.open("w", encoding="utf-8", errors="replace") as file,
@@ -67,30 +78,31 @@ def write_page(path: Path, verdicts: list[Verdict], failed: list[str], left_out:
         for sentence in left_out:
             file.write(f"<p><mark>left out</mark> {escape(sentence)}</p>\n")
         file.write("<main>\n")
-        file.writelines(map(_card, sorted(verdicts, key=lambda verdict: -verdict.doubt)))
+        for check in sorted(checks, key=lambda check: -check.severity):
+            file.write(_image_card(check))
         file.write("</main>\n</html>\n")
 
 
-def _card(verdict: Verdict) -> str:
-    signs = [
-        text.format(value)
-        for text, value in (
-            ("confidence {:.2f}", verdict.confidence),
-            ("sharpness {:.2f}", verdict.sharpness),
-            ("ink {:.3f} mm²", verdict.ink or math.nan),
-        )
-        if not math.isnan(value)
-    ]
-    if not verdict.has_image:
-        signs.append("image not found, so not checked for blur and ink")
-    elif verdict.damage:
-        signs.append("image damaged, so not checked for blur and ink")
-    flags = " ".join(f"<mark>{flag}</mark>" for flag in verdict.flags)
-    picture, name = base64.b64encode(verdict.picture).decode(), escape(verdict.name)
-    counts = f"{verdict.objects}: {verdict.count:,} counted, {verdict.visible:,} visible"
+def _image_card(check: QualityResult) -> str:
+    """Return the HTML for one plane: its thumbnail, name, flags, counts and figures."""
+    details = [check.review]
+    if not math.isnan(check.confidence):
+        details.append(f"confidence {check.confidence:.2f}")
+    if not math.isnan(check.sharpness):
+        details.append(f"sharpness {check.sharpness:.2f}")
+    if check.ink > 0:
+        details.append(f"ink {check.ink:.3f} mm²")
+    if not check.has_image:
+        details.append("image not found, so not checked for blur and ink")
+    elif check.read_error:
+        details.append("image damaged, so not checked for blur and ink")
+    name = escape(check.name)
+    flags = " ".join(f"<mark>{flag}</mark>" for flag in check.flags)
+    thumbnail = base64.b64encode(check.thumbnail).decode()
+    counts = f"{check.objects}: {check.count:,} counted, {check.visible_count:,} visible"
     return (
         f'<article class="{"flagged" if flags else "clean"}">'
-        f'<img alt="{name}" loading="lazy" src="data:image/jpeg;base64,{picture}">'
+        f'<img alt="{name}" loading="lazy" src="data:image/jpeg;base64,{thumbnail}">'
         f"<h2>{name} {flags}</h2><p>{escape(counts)}</p>"
-        f"<p><small>{' · '.join([verdict.review, *signs])}</small></p></article>\n"
+        f"<p><small>{' · '.join(details)}</small></p></article>\n"
     )

@@ -1,192 +1,245 @@
 """Sums over the pixels of each object, gathered tile by tile, so that memory follows the objects.
 
-found = tally(result.arrays.labels[0], result.arrays)
-found.labels, found.pixels, found.centres, found.mean_rate
+This does for labels of any size what scikit-image's `regionprops` does for an array in memory.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet.core import rle
-from napari_cmdnet.core.arrays import ChunkedArray
+from napari_cmdnet.core.arrays import ChunkedArray, Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.label_index import label_runs
-from napari_cmdnet.core.rle import ROW, START, STOP
-from napari_cmdnet.core.tiles import TILE, Report, check_size, nearest, over_tiles, read_labels
+from napari_cmdnet.core.progress import Progress, unwatched
+from napari_cmdnet.core.rle import ROW, START, STOP, Runs
+from napari_cmdnet.core.tiles import TILE, check_size, nearest, over_tiles, read_labels
 from napari_cmdnet.labels.result import CERTAIN, ResultArrays
 from napari_cmdnet.measurement import kernels as k
 
 MAX_OBJECTS = 10_000_000
 _NO_MAPS = -1
+"""In the column of probabilities, for labels that have none."""
 
 
 @dataclass(frozen=True, eq=False)
-class Tally:
-    """A row for each object, by label. Places are in the pixels of the labels."""
+class RegionStats:
+    """A row of sums for each object, by label. Places are in the pixels of the labels."""
 
     sums: k.Sums
+    """`kernels` names the columns."""
 
     def __len__(self) -> int:
         return len(self.sums)
 
     @property
     def labels(self) -> NDArray[np.int64]:
+        """The labels, in ascending order."""
         return self.sums[:, k.LABEL]
 
     @property
     def pixels(self) -> NDArray[np.int64]:
+        """The number of pixels in each object."""
         return self.sums[:, k.AREA]
 
     @property
     def boxes(self) -> NDArray[np.int64]:
-        """Top, left, bottom and right, as in a `Box`."""
+        """The bounding boxes: top, left, bottom and right, as in a `Box`."""
         return self.sums[:, k.TOP : k.RIGHT + 1]
 
     @property
     def centres(self) -> NDArray[np.float64]:
-        """Row and column of each centroid, with pixel centres at whole numbers."""
+        """The row and column of each centroid, with pixel centres at whole numbers."""
         return self.sums[:, [k.Y, k.X]] / self.pixels[:, None]
 
     @property
     def confidence(self) -> NDArray[np.float64]:
-        """Mean object probability; NaN without maps."""
+        """The mean object probability; NaN without maps."""
         total = self.sums[:, k.PROBABILITY]
         return np.where(total == _NO_MAPS, np.nan, total / (CERTAIN * self.pixels))
 
     @property
     def mean_rate(self) -> NDArray[np.float64]:
-        """Mean tap spacing in *image* pixels; NaN without a rate field."""
+        """The mean tap spacing in *image* pixels; NaN without a rate field."""
         rated = self.sums[:, k.RATED]
         return self.sums[:, k.RATE] / np.where(rated, rated * k.RATE_UNIT, np.nan)
 
-    def chosen(self, which: NDArray[np.bool_]) -> "Tally":
-        return self if which.all() else Tally(self.sums[which])
+    def select(self, mask: NDArray[np.bool_]) -> "RegionStats":
+        """Return the rows where `mask` is true."""
+        return self if mask.all() else RegionStats(self.sums[mask])
 
     def updated(
-        self, labels: Any, maps: ResultArrays | None, changed: Iterable[int], box: Box
-    ) -> "Tally":
-        """After an edit inside `box` that touched only the `changed` labels."""
-        names = np.fromiter(changed, np.int64)
-        stale = np.isin(self.labels, names)
-        for earlier in self.boxes[stale].tolist():
+        self, labels: Sliceable, maps: ResultArrays | None, changed: Iterable[int], box: Box
+    ) -> "RegionStats":
+        """Return the sums after an edit inside `box` that touched only the `changed` labels."""
+        changed_labels = np.fromiter(changed, np.int64)
+        is_stale = np.isin(self.labels, changed_labels)
+        for earlier in self.boxes[is_stale].tolist():
             box = box | Box(*earlier) if box.area else Box(*earlier)
         fresh = tally(labels, maps, box)
-        pool = np.concatenate((self.labels, fresh.labels))
-        rows = np.flatnonzero(np.concatenate((~stale, np.isin(fresh.labels, names))))
-        rows = rows[np.argsort(pool[rows], kind="stable")]
-        return Tally(np.concatenate((self.sums, fresh.sums))[rows])
+        is_kept = np.concatenate((~is_stale, np.isin(fresh.labels, changed_labels)))
+        all_labels = np.concatenate((self.labels, fresh.labels))
+        rows = np.flatnonzero(is_kept)
+        rows = rows[np.argsort(all_labels[rows], kind="stable")]
+        return RegionStats(np.concatenate((self.sums, fresh.sums))[rows])
 
 
-class _Part(NamedTuple):
+class _Parts(NamedTuple):
+    """The parts of objects that lie in one tile, or in several tiles one after the other."""
+
     sums: k.Sums
     corners: k.Points
-    """Of the hulls, object after object."""
+    """The corners of their convex hulls, part after part."""
     corner_counts: k.Sums
 
 
 def tally(
-    labels: Any,
+    labels: Sliceable,
     maps: ResultArrays | None = None,
     box: Box | None = None,
-    report: Report = lambda share: None,
-) -> Tally:
-    """Of any plane that can be sliced, or of a `box` of it. A label may be in several pieces.
+    report: Progress = unwatched,
+) -> RegionStats:
+    """Sum over the pixels of each object. An object may be in several pieces.
 
-    `maps` cover the same image as the labels, at any resolution.
+    Args:
+        labels: One plane, of any size.
+        maps: Probabilities and rates that cover the same image, at any resolution.
+        box: Read only this part of the labels.
+        report: Is told the share of the work that is done.
     """
-    check_size(labels.shape)
-    box = Box.of(labels.shape) if box is None else box & Box.of(labels.shape)
-    tiles = [tile & box for tile in box.tiles(TILE, TILE)]
-    total, lock = 0, Lock()
+    whole = Box.of(labels.shape)
+    check_size(whole.shape)
+    box = whole if box is None else box & whole
+    total = 0
+    lock = Lock()
 
-    def count(objects: int) -> None:
+    def count_objects(count: int) -> None:
         nonlocal total
         with lock:
-            total += objects
+            total += count
         if total > MAX_OBJECTS:
             raise InputError(
                 f"There are over {MAX_OBJECTS:,} objects, which is past the limit for one image. "
                 "Is it a picture, and not labels?"
             )
 
-    parts = [p for p in over_tiles(lambda t: _part(labels, maps, t, count), tiles, report) if p]
-    if len(parts) < 2:
-        return Tally(parts[0].sums if parts else np.zeros((0, k.COLUMNS), np.int64))
-    return Tally(_merged(_Part(*map(np.concatenate, zip(*parts, strict=True)))))
+    tiles = [tile & box for tile in box.tiles(TILE, TILE)]
+    sum_tile = partial(_sum_tile, labels, maps, count_objects)
+    by_tile = [parts for parts in over_tiles(sum_tile, tiles, report) if parts]
+    if not by_tile:
+        return RegionStats(np.zeros((0, k.COLUMNS), np.int64))
+    if len(by_tile) == 1:
+        return RegionStats(by_tile[0].sums)
+    all_parts = _Parts(
+        sums=np.concatenate([parts.sums for parts in by_tile]),
+        corners=np.concatenate([parts.corners for parts in by_tile]),
+        corner_counts=np.concatenate([parts.corner_counts for parts in by_tile]),
+    )
+    return RegionStats(_merge_tiles(all_parts))
 
 
-def _part(
-    labels: Any, maps: ResultArrays | None, tile: Box, count: Callable[[int], None]
-) -> _Part | None:
+def _sum_tile(
+    labels: Sliceable, maps: ResultArrays | None, count_objects: Callable[[int], None], tile: Box
+) -> _Parts | None:
+    """Sum over the objects in one tile. `count_objects` may refuse before memory is spent."""
     extent = tile.grown(k.HALO)
     window = read_labels(labels, extent)
-    runs, names = label_runs(window, Box.of(window.shape))
-    runs[:, START:] = runs[:, START:].clip(k.HALO, window.shape[1] - k.HALO)
-    rows = runs[:, ROW]
-    own = (rows >= k.HALO) & (rows < len(window) - k.HALO) & (rle.lengths(runs) > 0)
-    if not len(names := names[own]):
+    runs, run_labels = _runs_inside_halo(window)
+    if not len(runs):
         return None
-    order = np.argsort(names, kind="stable")
-    runs, firsts = runs[own][order], _firsts(names[order])
-    count(len(firsts) - 1)
-    sums = k.sum_shapes(window, extent.top, extent.left, runs, firsts)
+    offsets = _group_offsets(run_labels)
+    count_objects(len(offsets) - 1)
+    sums = k.sum_shapes(window, extent.top, extent.left, runs, offsets)
+
+    # An object's hull is that of the first and last pixels of its runs.
     ends = rle.moved(runs, extent.top, extent.left)[:, [ROW, START, ROW, STOP]]
     ends[:, 3] -= 1
-    corners, counts, sums[:, k.HULL] = k.hulls(
-        np.ascontiguousarray(ends).reshape(-1, 2), 2 * firsts
-    )
+    points = np.ascontiguousarray(ends).reshape(-1, 2)
+    corners, corner_counts, hull_pixels = k.convex_hulls(points, 2 * offsets)
+    sums[:, k.HULL] = hull_pixels
+    if not maps:
+        sums[:, k.PROBABILITY] = _NO_MAPS
+        return _Parts(sums, corners, corner_counts)
 
-    def under(plane: ChunkedArray, stride: int, unit: int = 0) -> k.Sums:
-        assert maps is not None
-        rows, columns = nearest(extent, labels.shape, maps.shape, stride)
-        box = Box(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
-        values = (plane.read(box) * unit).astype(np.int64) if unit else plane.read(box)
-        return k.sum_values(values, rows - box.top, columns - box.left, runs, firsts)
+    def sum_map(plane: ChunkedArray, stride: int, fixed_point: int = 0) -> k.Sums:
+        rows, columns = nearest(extent, Box.of(labels.shape).shape, maps.shape, stride)
+        box = box_around(rows, columns)
+        values = plane.read(box)
+        if fixed_point:
+            values = (values * fixed_point).astype(np.int64)
+        return k.sum_values(values, rows - box.top, columns - box.left, runs, offsets)
 
-    sums[:, k.PROBABILITY] = under(maps.object[0], 1)[:, 0] if maps else _NO_MAPS
-    if maps and maps.rate and maps.rate_stride:
-        sums[:, [k.RATE, k.RATED]] = under(maps.rate[0], maps.rate_stride, k.RATE_UNIT)
-    return _Part(sums, corners, counts)
-
-
-def _firsts(names: NDArray[Any]) -> NDArray[np.int64]:
-    """Where each stretch of one name begins, and last their end."""
-    return np.concatenate(([0], np.flatnonzero(names[1:] != names[:-1]) + 1, [len(names)]))
+    sums[:, k.PROBABILITY] = sum_map(maps.object[0], 1)[:, 0]
+    if maps.rate and maps.rate_stride:
+        sums[:, [k.RATE, k.RATED]] = sum_map(maps.rate[0], maps.rate_stride, k.RATE_UNIT)
+    return _Parts(sums, corners, corner_counts)
 
 
-def _merged(parts: _Part) -> k.Sums:
-    """Most objects lie in one tile, and only need putting in order."""
+def box_around(rows: NDArray[np.int64], columns: NDArray[np.int64]) -> Box:
+    """Return the box that holds these rows and columns, both of which ascend."""
+    return Box(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
+
+
+def _runs_inside_halo(window: NDArray[np.uint32]) -> tuple[Runs, NDArray[np.integer]]:
+    """Return the runs of a window without its margin, and their labels, sorted by label."""
+    height, width = window.shape
+    runs, run_labels = label_runs(window, Box.of(window.shape))
+    runs[:, START:] = runs[:, START:].clip(k.HALO, width - k.HALO)
+    rows = runs[:, ROW]
+    is_inside = (rows >= k.HALO) & (rows < height - k.HALO) & (rle.lengths(runs) > 0)
+    run_labels = run_labels[is_inside]
+    order = np.argsort(run_labels, kind="stable")
+    return runs[is_inside][order], run_labels[order]
+
+
+def _group_offsets(labels: NDArray[np.integer]) -> NDArray[np.int64]:
+    """Return where each stretch of one label begins, and last their end."""
+    return np.concatenate(([0], np.flatnonzero(labels[1:] != labels[:-1]) + 1, [len(labels)]))
+
+
+def _merge_tiles(parts: _Parts) -> k.Sums:
+    """Return one row for each object. Most lie in one tile, and only need putting in order."""
     order = np.argsort(parts.sums[:, k.LABEL], kind="stable")
-    firsts = _firsts(parts.sums[order, k.LABEL])
-    merged, pieces = parts.sums[order[firsts[:-1]]], np.diff(firsts)
-    if (is_split := pieces > 1).any():
-        was_split = np.zeros(len(order), bool)
-        was_split[order] = np.repeat(is_split, pieces)
-        corners = parts.corners[np.repeat(was_split, parts.corner_counts)]
-        merged[is_split] = _joined(
-            _Part(parts.sums[was_split], corners, parts.corner_counts[was_split])
+    offsets = _group_offsets(parts.sums[order, k.LABEL])
+    merged = parts.sums[order[offsets[:-1]]]
+    part_counts = np.diff(offsets)
+    is_split = part_counts > 1
+    if is_split.any():
+        is_of_split = np.zeros(len(order), bool)
+        is_of_split[order] = np.repeat(is_split, part_counts)
+        split_parts = _Parts(
+            sums=parts.sums[is_of_split],
+            corners=parts.corners[np.repeat(is_of_split, parts.corner_counts)],
+            corner_counts=parts.corner_counts[is_of_split],
         )
+        merged[is_split] = _join_parts(split_parts)
     return merged
 
 
-def _joined(parts: _Part) -> k.Sums:
+def _join_parts(parts: _Parts) -> k.Sums:
+    """Add up the parts of each object that lies in several tiles."""
+    # Each object's first part then has its TOP and TOP_START.
     sums = parts.sums[np.lexsort(parts.sums[:, [k.TOP_START, k.TOP, k.LABEL]].T)]
-    firsts = _firsts(sums[:, k.LABEL])
-    begins, pieces = firsts[:-1], np.diff(firsts)
-    merged = sums[begins]
-    merged[:, k.AREA :] = np.add.reduceat(sums[:, k.AREA :], begins)
+    offsets = _group_offsets(sums[:, k.LABEL])
+    starts = offsets[:-1]
+    merged = sums[starts]
+    merged[:, k.AREA :] = np.add.reduceat(sums[:, k.AREA :], starts)
     merged[:, k.PROBABILITY] = merged[:, k.PROBABILITY].clip(_NO_MAPS)
-    merged[:, k.LEFT] = np.minimum.reduceat(sums[:, k.LEFT], begins)
-    sums[sums[:, k.TOP] != np.repeat(merged[:, k.TOP], pieces), k.TOP_STOP] = 0
-    far = [k.BOTTOM, k.RIGHT, k.TOP_STOP]
-    merged[:, far] = np.maximum.reduceat(sums[:, far], begins)
-    owners = np.repeat(parts.sums[:, k.LABEL], parts.corner_counts)
-    order = np.lexsort((parts.corners[:, 1], parts.corners[:, 0], owners))
-    merged[:, k.HULL] = k.hulls(parts.corners[order], _firsts(owners[order]))[2]
+    merged[:, k.LEFT] = np.minimum.reduceat(sums[:, k.LEFT], starts)
+
+    is_below_top = sums[:, k.TOP] != np.repeat(merged[:, k.TOP], np.diff(offsets))
+    sums[is_below_top, k.TOP_STOP] = 0
+    far_ends = [k.BOTTOM, k.RIGHT, k.TOP_STOP]
+    merged[:, far_ends] = np.maximum.reduceat(sums[:, far_ends], starts)
+
+    corner_labels = np.repeat(parts.sums[:, k.LABEL], parts.corner_counts)
+    order = np.lexsort((parts.corners[:, 1], parts.corners[:, 0], corner_labels))
+    _, _, hull_pixels = k.convex_hulls(parts.corners[order], _group_offsets(corner_labels[order]))
+    merged[:, k.HULL] = hull_pixels
     return merged

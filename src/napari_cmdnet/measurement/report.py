@@ -4,24 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from napari_cmdnet.core.errors import Cancelled, CmdnetError, InputError
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.core.text import counted
 from napari_cmdnet.formats.csv import table_writer
 from napari_cmdnet.formats.sample_sheet import Manifest
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.measurement import quality_page
-from napari_cmdnet.measurement.cohort import Cohort, in_groups
-from napari_cmdnet.measurement.description import Description
-from napari_cmdnet.measurement.measurement import Measurement
-from napari_cmdnet.measurement.members import Member
-from napari_cmdnet.measurement.object_rows import ObjectRows
+from napari_cmdnet.measurement.cohort import Cohort
+from napari_cmdnet.measurement.pipeline import MeasuredMember, Overrides, Pipeline
 from napari_cmdnet.measurement.plane_rows import PlaneRows
-from napari_cmdnet.measurement.quality import Verdict, judge
-from napari_cmdnet.measurement.specimen import Specimen
+from napari_cmdnet.measurement.quality import QualityResult
 from napari_cmdnet.measurement.tables import (
-    IMAGES,
-    REGIONS,
+    IMAGES_CSV,
+    REGIONS_CSV,
     Tables,
     check_replaceable,
     objects_path,
@@ -32,13 +27,17 @@ from napari_cmdnet.measurement.tables import (
 
 @dataclass(frozen=True)
 class Report:
+    """What `write_report` wrote, and what went wrong. `str` gives a one-line summary."""
+
     files: list[Path]
+    """The tables, then the quality page if there is one."""
     tables: Tables
     """Without the rows of objects, which are only on disk."""
     warnings: list[str]
     failures: list[str]
+    """Why each image that could not be measured failed."""
     left_out_count: int = 0
-    """Of results that are not measured. The first `warnings` name them."""
+    """How many results are not measured. The first `warnings` name them."""
 
     def __str__(self) -> str:
         images = self.tables.images
@@ -63,82 +62,79 @@ def write_report(
     tell: Callable[[str], object] = lambda line: None,
     paths: bool = False,
 ) -> Report:
-    """Measure a cohort into `out`. An image that cannot be read fails alone.
+    """Measure a cohort and write its tables. An image that cannot be read fails alone.
 
-    `tell` gets a line for each that is done. With `paths`, the tables say where each image is.
+    Args:
+        cohort: What to measure.
+        out: The folder for the files.
+        manifest: More columns and a pixel size for each image.
+        pixel_size: Micrometres per pixel (y, x), in place of what the results state.
+        quality: Check each image, and write the quality page.
+        monitor: For progress and cancelling.
+        tell: Gets a line of text for each image that is done.
+        paths: Put each image's whole path into the tables, and not only its name.
     """
-    out, monitor, members = out.expanduser(), monitor or Monitor(), cohort.members
-    path, page = objects_path(out, {member.objects for member in members}), out / quality_page.NAME
-    check_replaceable(path, out / IMAGES, out / REGIONS)
+    out = out.expanduser()
+    objects_file = objects_path(out, {member.objects for member in cohort.members})
+    page = out / quality_page.NAME
+    check_replaceable(objects_file, out / IMAGES_CSV, out / REGIONS_CSV)
     if quality:
         quality_page.check_replaceable(page)
-    description = Description([member.image for member in members], pixel_size, manifest)
-    failures = list(cohort.failures)
+
+    overrides = Overrides(pixel_size, manifest)
+    pipeline = Pipeline(cohort.image_paths, overrides, check_quality=quality, paths=paths)
     planes: list[PlaneRows] = []
-    verdicts: list[Verdict] = []
+    checks: list[QualityResult] = []
+    with table_writer(objects_file) as write_rows:
+        for group in pipeline.measure_cohort(cohort, monitor or Monitor(), keep_going=True):
+            new_planes: list[PlaneRows] = []
+            for outcome in group:
+                new_planes += outcome.planes
+                checks += outcome.checks
+                if outcome.planes:
+                    tell(_progress_line(outcome))
+            if new_planes:
+                write_rows(objects_table(new_planes))
+                planes += [plane.without_objects() for plane in new_planes]
 
-    def measured(member: Member, part: Monitor) -> list[tuple[PlaneRows, Verdict | None]] | str:
-        try:
-            specimens = [description.applied(one, member.image) for one in cohort.open(member)]
-            return [_measured(specimen, quality, paths, part) for specimen in specimens]
-        except Cancelled:
-            raise
-        except (CmdnetError, MemoryError) as error:
-            return f"{member.name}: {str(error) or 'Out of memory.'}"
-
-    with table_writer(path) as add:
-        for group in in_groups(members, measured, monitor):
-            fresh = []
-            for member, outcome in group:
-                if isinstance(outcome, str):
-                    failures.append((member.name, outcome))
-                    continue
-                fresh += (own := [rows for rows, _ in outcome])
-                verdicts += [verdict for _, verdict in outcome if verdict]
-                if own:
-                    tell(_in_words(member, own))
-            if fresh:
-                add(objects_table(fresh))
-                planes += map(PlaneRows.without_objects, fresh)
-        if not planes:
-            reason = failures[0][1] if failures else min(cohort.left_out)
-            raise InputError(f"Nothing could be measured. {reason}")
-    tables = Tables.of(planes)
-    files = [path, *tables.save_summaries(out / IMAGES, out / REGIONS)]
-    left_out = sorted(cohort.left_out)
-    doubts = [*left_out, *sorted(cohort.warnings), *description.doubts(tables.images)]
-    doubts += _unchecked(verdicts)
+    tables = Tables.from_planes(planes)
+    files = [objects_file, *tables.save_summaries(out / IMAGES_CSV, out / REGIONS_CSV)]
+    warnings = cohort.sorted_warnings()
+    warnings += pipeline.list_warnings(tables.images)
+    warnings += _warn_of_unchecked_images(checks)
     if quality:
-        quality_page.write_page(page, verdicts, [name for name, _ in failures], left_out)
+        failed = [failure.name for failure in cohort.failures]
+        quality_page.write_page(page, checks, failed, sorted(cohort.left_out))
         files.append(page)
-    doubts += remove_stale(out, files)
-    return Report(files, tables, doubts, [reason for _, reason in failures], len(left_out))
+    warnings += remove_stale(out, files)
+    return Report(
+        files=files,
+        tables=tables,
+        warnings=warnings,
+        failures=[failure.reason for failure in cohort.failures],
+        left_out_count=len(cohort.left_out),
+    )
 
 
-def _measured(
-    specimen: Specimen, quality: bool, paths: bool, monitor: Monitor
-) -> tuple[PlaneRows, Verdict | None]:
-    measured = Measurement.of(specimen, monitor)
-    rows = ObjectRows(measured)
-    verdict = judge(measured, rows, monitor) if quality else None
-    return PlaneRows.of(measured, rows, verdict.columns() if verdict else {}, paths), verdict
-
-
-def _in_words(member: Member, planes: list[PlaneRows]) -> str:
-    count, visible = (sum(rows.image[n] for rows in planes) for n in ("count", "visible_count"))
-    review = planes[0].last["review"]
+def _progress_line(outcome: MeasuredMember) -> str:
+    member = outcome.member
+    count = sum(plane.image["count"] for plane in outcome.planes)
+    visible = sum(plane.image["visible_count"] for plane in outcome.planes)
+    review = outcome.planes[0].trailing["review"]
     return f"{member.name}: {count:,} counted of {counted(visible, member.objects)}, {review}"
 
 
-def _unchecked(verdicts: list[Verdict]) -> list[str]:
-    doubts = [
-        f"{verdict.name} is not checked for blur and ink. {verdict.damage}"
-        for verdict in verdicts
-        if verdict.damage
+def _warn_of_unchecked_images(checks: list[QualityResult]) -> list[str]:
+    """Return a warning for each damaged image, and one for all that were not found."""
+    warnings = [
+        f"{check.name} is not checked for blur and ink. {check.read_error}"
+        for check in checks
+        if check.read_error
     ]
-    if lost := sum(not verdict.has_image for verdict in verdicts):
-        doubts.append(
-            f"{lost} of the images cannot be found, so they are not checked for blur and ink. "
+    missing = sum(not check.has_image for check in checks)
+    if missing:
+        warnings.append(
+            f"{missing} of the images cannot be found, so they are not checked for blur and ink. "
             "Say where they are now (--images on the command line)."
         )
-    return doubts
+    return warnings

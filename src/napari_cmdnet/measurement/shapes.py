@@ -1,4 +1,4 @@
-"""Size and shape from a tally, for pixels of any height and width."""
+"""The size and shape of objects from their sums, for pixels of any height and width."""
 
 from typing import NamedTuple
 
@@ -8,16 +8,17 @@ from numpy.typing import NDArray
 from napari_cmdnet.core.geometry import Shape
 from napari_cmdnet.core.progress import core_count
 from napari_cmdnet.measurement import kernels as k
-from napari_cmdnet.measurement.region_stats import Tally
+from napari_cmdnet.measurement.region_stats import RegionStats
 
-_FEW = 5000
+_MAX_POINTS_ON_ONE_THREAD = 5000
 
 Values = NDArray[np.floating]
 Spacing = tuple[float, float]
+"""The height and width of a pixel of the labels."""
 
 
 class Shapes(NamedTuple):
-    """In the unit of the spacing."""
+    """The size and shape of each object, in the unit of the spacing."""
 
     area: Values
     perimeter: Values
@@ -26,73 +27,93 @@ class Shapes(NamedTuple):
     circularity: Values
     solidity: Values
 
-    def times(self, factor: float) -> "Shapes":
-        return Shapes(
-            self.area * factor**2,
-            self.perimeter * factor,
-            self.major_axis * factor,
-            self.minor_axis * factor,
-            self.circularity,
-            self.solidity,
+    @property
+    def sizes(self) -> tuple[Values, Values, Values, Values]:
+        """The measures that have a unit: area, perimeter, major axis and minor axis."""
+        return self.area, self.perimeter, self.major_axis, self.minor_axis
+
+    def rescale(self, factor: float) -> "Shapes":
+        """Return the same shapes with each length multiplied by `factor`."""
+        return self._replace(
+            area=self.area * factor**2,
+            perimeter=self.perimeter * factor,
+            major_axis=self.major_axis * factor,
+            minor_axis=self.minor_axis * factor,
         )
 
 
-def shapes(found: Tally, spacing: Spacing) -> Shapes:
-    """`spacing` is the height and width of a pixel of the labels."""
-    area, perimeter = found.pixels * (spacing[0] * spacing[1]), _perimeter(found, spacing)
-    circularity = np.minimum(4 * np.pi * area / perimeter**2, 1)
-    solidity = found.pixels / found.sums[:, k.HULL]
-    return Shapes(area, perimeter, *_axes(found, spacing), circularity, solidity)
+def measure_shapes(stats: RegionStats, spacing: Spacing) -> Shapes:
+    """Work out each object's size and shape, given the height and width of a pixel."""
+    area = stats.pixels * (spacing[0] * spacing[1])
+    perimeter = _perimeter(stats, spacing)
+    major_axis, minor_axis = _ellipse_axes(stats, spacing)
+    return Shapes(
+        area=area,
+        perimeter=perimeter,
+        major_axis=major_axis,
+        minor_axis=minor_axis,
+        circularity=np.minimum(4 * np.pi * area / perimeter**2, 1),
+        solidity=stats.pixels / stats.sums[:, k.HULL],
+    )
 
 
-def _perimeter(found: Tally, spacing: Spacing) -> Values:
+def _perimeter(stats: RegionStats, spacing: Spacing) -> Values:
     """Crofton's formula: unlike a count of pixel edges, it does not lengthen a slanted outline."""
-    down, across = (np.array(k.STEPS) * spacing).T
+    down, across = (np.array(k.DIRECTIONS) * spacing).T
     angles = np.arctan2(down, across)
-    gaps = np.diff(angles, append=np.pi)
-    between_lines = spacing[0] * spacing[1] / np.hypot(down, across)
-    weights = (gaps + np.roll(gaps, 1)) / 2 * between_lines
-    perimeter: Values = (found.sums[:, k.EXITS :] * weights).sum(1)
+    angle_gaps = np.diff(angles, append=np.pi)
+    line_spacing = spacing[0] * spacing[1] / np.hypot(down, across)
+    weights = (angle_gaps + np.roll(angle_gaps, 1)) / 2 * line_spacing
+    perimeter: Values = (stats.sums[:, k.EXITS :] * weights).sum(1)
     return perimeter
 
 
-def _axes(found: Tally, spacing: Spacing) -> tuple[Values, Values]:
-    """Of the ellipse with the same second moments."""
-    n, y, x, yy, xy, xx = found.sums[:, k.AREA : k.XX + 1].T.copy()
-    top, left, bottom, right = found.boxes.T.copy()
+def _ellipse_axes(stats: RegionStats, spacing: Spacing) -> tuple[Values, Values]:
+    """Return the major and minor axis of the ellipse with the same second moments."""
+    n, y, x, yy, xy, xx = stats.sums[:, k.AREA : k.XX + 1].T.copy()
+    top, left, bottom, right = stats.boxes.T.copy()
     # Moved to the object's corner while still whole numbers, which loses no digits on a slide.
-    yy, xx = yy - top * (2 * y - n * top), xx - left * (2 * x - n * left)
+    yy = yy - top * (2 * y - n * top)
+    xx = xx - left * (2 * x - n * left)
     xy = xy - top * x - left * y + n * top * left
-    y, x = (y - n * top) / n, (x - n * left) / n
-    down = (yy / n - y * y + 1 / 12) * spacing[0] ** 2
-    across = (xx / n - x * x + 1 / 12) * spacing[1] ** 2
-    spread = np.hypot(down - across, 2 * (xy / n - x * y) * spacing[0] * spacing[1])
+    mean_y = (y - n * top) / n
+    mean_x = (x - n * left) / n
+    # A pixel is a square and not a point, which adds 1/12.
+    variance_y = (yy / n - mean_y * mean_y + 1 / 12) * spacing[0] ** 2
+    variance_x = (xx / n - mean_x * mean_x + 1 / 12) * spacing[1] ** 2
+    twice_covariance = 2 * (xy / n - mean_x * mean_y) * spacing[0] * spacing[1]
+    spread = np.hypot(variance_y - variance_x, twice_covariance)
     has_overflowed = n * np.maximum(bottom - top, right - left) ** 2.0 >= 2.0**63
     spread[has_overflowed] = np.nan
-    return np.sqrt(8 * (down + across + spread)), np.sqrt(8 * (down + across - spread))
+    variance = variance_y + variance_x
+    return np.sqrt(8 * (variance + spread)), np.sqrt(8 * (variance - spread))
 
 
 def nearest_neighbour(centres: Values) -> Values:
-    """From each point to the nearest other; NaN if there is none."""
+    """Return the distance from each point to the closest other; NaN if there is none."""
     from scipy.spatial import KDTree
 
     if len(centres) < 2:
         return np.full(len(centres), np.nan)
     tree = KDTree(centres, balanced_tree=False, compact_nodes=False)
-    workers = core_count() if len(centres) > _FEW else 1
+    workers = core_count() if len(centres) > _MAX_POINTS_ON_ONE_THREAD else 1
     distances: Values = tree.query(centres, [2], workers=workers)[0][:, 0]
     return distances
 
 
-def cut_by_edge(found: Tally, shape: Shape) -> NDArray[np.bool_]:
-    return np.asarray((found.boxes == (0, 0, *shape)).any(1))
+def cut_by_edge(stats: RegionStats, shape: Shape) -> NDArray[np.bool_]:
+    """Return which objects touch an edge of labels of this shape."""
+    return np.asarray((stats.boxes == (0, 0, *shape)).any(1))
 
 
-def counting_points(found: Tally, shape: Shape) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """Each object's top pixel, and whether that is the object's real top.
+def counting_points(
+    stats: RegionStats, shape: Shape
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Return each object's top pixel, where it is counted, and whether that is its real top.
 
     If the top row runs into the image's upper, left or right edge, the object rises further in the
     next field, and is counted there.
     """
-    top, start, stop = found.sums[:, [k.TOP, k.TOP_START, k.TOP_STOP]].T
-    return np.column_stack((top, start)), (top > 0) & (start > 0) & (stop < shape[1])
+    top, start, stop = stats.sums[:, [k.TOP, k.TOP_START, k.TOP_STOP]].T
+    is_real_top = (top > 0) & (start > 0) & (stop < shape[1])
+    return np.column_stack((top, start)), is_real_top

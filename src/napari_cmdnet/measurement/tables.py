@@ -15,44 +15,59 @@ from napari_cmdnet.core.files import writing
 from napari_cmdnet.core.text import counted
 from napari_cmdnet.formats.csv import ENCODING, write_table
 from napari_cmdnet.measurement import quality_page
-from napari_cmdnet.measurement.object_rows import as_table
-from napari_cmdnet.measurement.plane_rows import CLASS_COUNT, VERSION_COLUMN, PlaneRows, Row
+from napari_cmdnet.measurement.object_rows import to_dataframe
+from napari_cmdnet.measurement.plane_rows import CLASS_COUNT_PREFIX, VERSION_COLUMN, PlaneRows, Row
 
-GLANDS, OBJECTS, IMAGES, REGIONS = "glands.csv", "objects.csv", "images.csv", "regions.csv"
+GLANDS_CSV = "glands.csv"
+OBJECTS_CSV = "objects.csv"
+IMAGES_CSV = "images.csv"
+REGIONS_CSV = "regions.csv"
 
 
 @dataclass(frozen=True, eq=False)
 class Tables:
+    """The three pandas tables that `measure` returns. docs/measurements.md has their columns."""
+
     objects: pd.DataFrame
+    """A row for each object."""
     images: pd.DataFrame
+    """A row for each image, or for each plane of a stack."""
     regions: pd.DataFrame
     """A row for each named region of each image."""
 
     @classmethod
-    def of(cls, planes: Sequence[PlaneRows]) -> "Tables":
-        images, regions = [[plane.image] for plane in planes], [plane.regions for plane in planes]
-        return cls(objects_table(planes), _summary(planes, images), _summary(planes, regions))
+    def from_planes(cls, planes: Sequence[PlaneRows]) -> "Tables":
+        """Join the rows of one or more planes."""
+        return cls(
+            objects=objects_table(planes),
+            images=_summary_table(planes, [[plane.image] for plane in planes]),
+            regions=_summary_table(planes, [plane.regions for plane in planes]),
+        )
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """As `cmdnet measure` does. Returns the files."""
+        """Write the tables into a folder as `cmdnet measure` does, and return the files."""
         folder = Path(folder).expanduser()
         path = objects_path(folder, set(self.images["objects"]))
-        check_replaceable(path, folder / IMAGES, folder / REGIONS)
+        check_replaceable(path, folder / IMAGES_CSV, folder / REGIONS_CSV)
         write_table(path, self.objects)
-        files = [path, *self.save_summaries(folder / IMAGES, folder / REGIONS)]
+        files = [path, *self.save_summaries(folder / IMAGES_CSV, folder / REGIONS_CSV)]
         for sentence in remove_stale(folder, files):
             warnings.warn(sentence, stacklevel=2)
         return files
 
     def save_as(self, path: Path) -> list[Path]:
-        """The objects under a name that the user chose, and the summaries beside them."""
-        others = [path.with_name(f"{path.stem}_{name}") for name in (IMAGES, REGIONS)]
-        check_replaceable(*others)
+        """Write the objects to `path` and the summaries beside it, and return the files."""
+        images = path.with_name(f"{path.stem}_{IMAGES_CSV}")
+        regions = path.with_name(f"{path.stem}_{REGIONS_CSV}")
+        check_replaceable(images, regions)
         write_table(path, self.objects)
-        return [path, *self.save_summaries(*others)]
+        return [path, *self.save_summaries(images, regions)]
 
     def save_summaries(self, images: Path, regions: Path) -> list[Path]:
-        """An earlier table of regions is emptied, so that it cannot pass for this cohort's."""
+        """Write the table of images, and that of regions if there are any. Return the files.
+
+        An earlier table of regions is emptied, so that it cannot pass for this cohort's.
+        """
         tables = {images: self.images}
         if len(self.regions) or regions.exists():
             tables[regions] = self.regions
@@ -65,62 +80,73 @@ class Tables:
         return f"<Tables: {', '.join(counts)}>"
 
 
+def objects_table(planes: Sequence[PlaneRows]) -> pd.DataFrame:
+    """Join the objects of one or more planes into a table."""
+    columns = {
+        name: np.concatenate([plane.objects[name] for plane in planes])
+        for name in planes[0].objects
+    }
+    row_counts = [len(plane.objects["label"]) for plane in planes]
+    return _add_plane_columns(to_dataframe(columns), planes, row_counts)
+
+
+def _summary_table(planes: Sequence[PlaneRows], rows_by_plane: list[list[Row]]) -> pd.DataFrame:
+    """Join rows of images or regions. Each counts 0 of the classes that only others have."""
+    records = [row for rows in rows_by_plane for row in rows]
+    table = pd.DataFrame(records) if records else pd.DataFrame(columns=["region"])
+    class_columns = sorted(name for name in table if name.startswith(CLASS_COUNT_PREFIX))
+    class_counts = table[class_columns].fillna(0).astype(int)
+    table = pd.concat([table.drop(columns=class_columns), class_counts], axis=1)
+    return _add_plane_columns(table, planes, [len(rows) for rows in rows_by_plane])
+
+
+def _add_plane_columns(
+    table: pd.DataFrame, planes: Sequence[PlaneRows], row_counts: list[int]
+) -> pd.DataFrame:
+    """Put each plane's leading and trailing columns round its `row_counts` rows of the table."""
+    plane_of_row = np.repeat(np.arange(len(planes)), row_counts)
+
+    def repeat(rows: list[Row]) -> pd.DataFrame:
+        return pd.DataFrame(rows).take(plane_of_row).reset_index(drop=True)
+
+    leading = repeat([plane.leading for plane in planes])
+    trailing = repeat([plane.trailing for plane in planes])
+    return pd.concat([leading, table, trailing], axis=1)
+
+
 def objects_path(folder: Path, kinds: set[str]) -> Path:
-    return folder / (GLANDS if kinds == {"glands"} else OBJECTS)
+    """Return the path of the table of objects, which is named after glands if all are glands."""
+    return folder / (GLANDS_CSV if kinds == {"glands"} else OBJECTS_CSV)
 
 
 def check_replaceable(*paths: Path) -> None:
-    """Only a table of ours may be replaced: the user's manifest may have the same name."""
-    for path in filter(Path.exists, paths):
-        if not _is_table(path):
+    """Refuse to replace any file but a table of ours: a user's manifest may have the same name."""
+    for path in paths:
+        if path.exists() and not _is_our_table(path):
             raise StorageError(
                 f"{path} is not a table of ours, so it stays. Choose another folder."
             )
 
 
 def remove_stale(folder: Path, written: list[Path]) -> list[str]:
-    """Remove what an earlier report left that would pass for part of this one, and say so."""
-    stale = [folder / name for name in (GLANDS, OBJECTS) if _is_table(folder / name)]
+    """Remove what an earlier report left that would pass for part of this one.
+
+    Returns:
+        A sentence for each file that was removed.
+    """
+    ours = [folder / name for name in (GLANDS_CSV, OBJECTS_CSV) if _is_our_table(folder / name)]
     if quality_page.is_quality_page(folder / quality_page.NAME):
-        stale.append(folder / quality_page.NAME)
-    stale = [path for path in stale if path not in written]
+        ours.append(folder / quality_page.NAME)
+    stale = [path for path in ours if path not in written]
     for path in stale:
         with writing(path):
             path.unlink()
     return [f"{path.name} was from an earlier run, and has been removed." for path in stale]
 
 
-def _is_table(path: Path) -> bool:
-    """Whether it is one of ours."""
+def _is_our_table(path: Path) -> bool:
     try:
         with path.open(encoding=ENCODING, errors="replace", newline="") as file:
             return VERSION_COLUMN in next(csv.reader(file), ())
     except (OSError, csv.Error):
         return False
-
-
-def objects_table(planes: Sequence[PlaneRows]) -> pd.DataFrame:
-    columns = {
-        name: np.concatenate([plane.objects[name] for plane in planes])
-        for name in planes[0].objects
-    }
-    return _framed(planes, as_table(columns), [len(plane.objects["label"]) for plane in planes])
-
-
-def _summary(planes: Sequence[PlaneRows], rows: list[list[Row]]) -> pd.DataFrame:
-    """Images differ in their classes, and have none of those that they lack."""
-    records = [row for own in rows for row in own]
-    table = pd.DataFrame(records) if records else pd.DataFrame(columns=["region"])
-    classes = sorted(name for name in table if name.startswith(CLASS_COUNT))
-    counts = table[classes].fillna(0).astype(int)
-    table = pd.concat([table.drop(columns=classes), counts], axis=1)
-    return _framed(planes, table, list(map(len, rows)))
-
-
-def _framed(planes: Sequence[PlaneRows], table: pd.DataFrame, counts: list[int]) -> pd.DataFrame:
-    owners = np.repeat(np.arange(len(planes)), counts)
-    first, last = (
-        pd.DataFrame(rows).take(owners).reset_index(drop=True)
-        for rows in ([plane.first for plane in planes], [plane.last for plane in planes])
-    )
-    return pd.concat([first, table, last], axis=1)

@@ -3,12 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet.core import rle
+from napari_cmdnet.core.arrays import Pixels, Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Grid, Shape
 from napari_cmdnet.core.rle import ROW, Runs
@@ -21,128 +22,174 @@ from napari_cmdnet.measurement.specimen import Specimen
 # So that no pixel centre lies on an edge, and regions that share an edge share no pixel.
 _NUDGE = np.sqrt([7, 5]) * 1e-5
 # A region may be nudged after it was segmented. The tables give the area that was analysed.
-LEAST_SEGMENTED_SHARE = 0.99
+MIN_SEGMENTED_SHARE = 0.99
 
 
-def regions_in(path: Path, image_shape: Shape, bounds: Box | None = None) -> Regions:
-    """Of a file that the user has named, which must have some."""
-    if not (regions := read_regions(path.expanduser(), image_shape, bounds)):
-        raise InputError(f"{path} has no regions: only annotations with an area count.")
-    return regions
-
-
-class Cover(NamedTuple):
-    """Of one tile."""
+class TileCoverage(NamedTuple):
+    """How much of each zone is tissue and objects, within one tile."""
 
     counts: NDArray[np.int64]
-    """Pixels of tissue and of objects, in the analysed area and then in each region."""
-    reaching: NDArray[np.uint32]
-    """The labels that reach into the wanted pixels."""
+    """The pixels of tissue and of objects: a row of these two for each of `Zones.all`."""
+    labels: NDArray[np.uint32]
+    """The labels that reach into `Zones.requested`."""
 
 
 class Zones:
-    """What is analysed, in the pixels of the labels.
+    """The parts of a plane that get a summary: the analysed area, and each named region.
 
-    A region that was not segmented is refused, since it would pass for one without objects.
+    All are runs in the pixels of the labels. A region that was not segmented is refused, since it
+    would pass for one without objects.
     """
 
     def __init__(self, specimen: Specimen) -> None:
-        grid, regions = specimen.grid, specimen.regions
-        ignored = [region.vertices for region in regions if region.ignore]
-        pieces: dict[str, list[Vertices]] = {}
-        for region in regions:
-            if not region.ignore:
-                pieces.setdefault(region.name, []).append(region.vertices)
-        included = [piece for same_name in pieces.values() for piece in same_name]
-        self.wanted = _runs(included or None, ignored, grid) if regions else None
-        """What the named regions leave, if there are any."""
-        segmented = [_runs(run.regions, run.ignored, grid) for run in specimen.runs]
+        grid = specimen.grid
         whole = rle.of_box(Box.of(grid.shape))
+        ignored = [region.vertices for region in specimen.regions if region.ignore]
+        polygons_by_name: dict[str, list[Vertices]] = {}
+        for region in specimen.regions:
+            if not region.ignore:
+                polygons_by_name.setdefault(region.name, []).append(region.vertices)
+        included = [polygon for polygons in polygons_by_name.values() for polygon in polygons]
+
+        self.requested = _zone_runs(included or None, ignored, grid) if specimen.regions else None
+        """What the regions include and do not ignore; None if there are no regions."""
+        requested = whole if self.requested is None else self.requested
+        segmented = [_zone_runs(run.regions, run.ignored, grid) for run in specimen.runs]
         self.analysed = rle.union(*segmented) if segmented else whole
-        if self.wanted is not None:
-            self.analysed = rle.both(self.analysed, self.wanted)
+        """What was both requested and segmented."""
+        if self.requested is not None:
+            self.analysed = rle.both(self.analysed, self.requested)
         self.is_whole = rle.area(self.analysed) == rle.area(whole)
-        wanted = whole if self.wanted is None else self.wanted
-        self.segmented_share = _share(self.analysed, wanted)
-        """How much of what the regions leave, or of the whole image, was segmented."""
+        """Whether every pixel is analysed."""
+        self.segmented_share = _area_share(self.analysed, requested)
+        """How much of what is requested, or of the whole image, was segmented."""
+
         self.named: dict[str, Runs] = {}
-        for name, polygons in pieces.items():
-            runs = _runs(polygons, (), grid)
-            runs = rle.both(runs, _rows_of(wanted, _bounds(runs)))
-            self.named[name] = rle.both(runs, _rows_of(self.analysed, _bounds(runs)))
-            if (share := _share(self.named[name], runs)) < LEAST_SEGMENTED_SHARE:
+        """The analysed part of each region that is not ignored."""
+        for name, polygons in polygons_by_name.items():
+            requested_part = _restrict(_zone_runs(polygons, (), grid), requested)
+            self.named[name] = _restrict(requested_part, self.analysed)
+            share = _area_share(self.named[name], requested_part)
+            if share < MIN_SEGMENTED_SHARE:
                 raise InputError(
                     f"{1 - share:.0%} of the region '{name}' in {specimen.name} has not been "
                     f"segmented, so its {specimen.objects} cannot be counted. Segment the image "
                     "again, with its present regions or as a whole."
                 )
         self.all = [self.analysed, *self.named.values()]
-        self._boxes = np.array([_bounds(zone) for zone in self.all])
+        """The analysed area, then each named region."""
+        self._boxes = np.array([_bbox_or_empty(zone) for zone in self.all])
 
-    def members(self, points: NDArray[np.int64]) -> list[NDArray[np.intp]]:
-        """For each of `all`, which of these pixels it holds."""
-        order = np.argsort(points[:, 0]) if self.named else np.arange(0)
+    def locate_points(self, points: NDArray[np.int64]) -> list[NDArray[np.intp]]:
+        """Return for each of `all` the indices of the (row, column) points that it holds."""
+        inside = [np.flatnonzero(rle.contains(self.analysed, points.astype(float)))]
+        if not self.named:
+            return inside
+        order = np.argsort(points[:, 0])
         rows, columns = points[order].T.copy()
-        found = [np.flatnonzero(rle.contains(self.analysed, points.astype(float)))]
         for zone, (top, left, bottom, right) in zip(self.all[1:], self._boxes[1:], strict=True):
             band = slice(*np.searchsorted(rows, (top, bottom)))
-            near = order[band][(columns[band] >= left) & (columns[band] < right)]
-            found.append(np.sort(near[rle.contains(zone, points[near].astype(float))]))
-        return found
+            in_box = order[band][(columns[band] >= left) & (columns[band] < right)]
+            inside.append(np.sort(in_box[rle.contains(zone, points[in_box].astype(float))]))
+        return inside
 
-    def mask(self, shape: Shape, coarse: Shape) -> NDArray[np.bool_]:
-        """The analysed part of labels of `shape`, in a picture of the shape `coarse`."""
+    def analysed_mask(self, labels_shape: Shape, mask_shape: Shape) -> NDArray[np.bool_]:
+        """Return the analysed area as a mask of a coarser shape that covers the same image."""
         if self.is_whole:
-            return np.ones(coarse, bool)
-        rows, columns = nearest(Box.of(coarse), coarse, shape)
+            return np.ones(mask_shape, bool)
+        rows, columns = nearest(Box.of(mask_shape), mask_shape, labels_shape)
         return rle.contains(self.analysed, np.stack(np.meshgrid(rows, columns, indexing="ij"), 2))
 
-    def cover(self, labels: Any, tissue: NDArray[np.bool_] | None, tile: Box) -> Cover:
-        """Objects are tissue too, such as a lumen that looks like glass."""
+    def count_coverage(
+        self, labels: Sliceable, tissue: NDArray[np.bool_] | None, tile: Box
+    ) -> TileCoverage:
+        """Count the pixels of tissue and of objects in each zone, within one tile.
+
+        Objects are tissue too, such as a lumen that looks like glass.
+
+        Args:
+            labels: The whole plane.
+            tissue: A coarse mask of the whole plane; None if all is tissue.
+            tile: In the pixels of the labels.
+        """
         values = read_labels(labels, tile)
-        objects = covered = values > 0
+        is_object = values > 0
+        is_tissue = None
         if tissue is not None:
-            rows, columns = nearest(tile, labels.shape, tissue.shape)
-            covered = tissue[rows[0] : rows[-1] + 1, columns][rows - rows[0]] | objects
+            rows, columns = nearest(tile, Box.of(labels.shape).shape, tissue.shape)
+            is_tissue = tissue[rows[0] : rows[-1] + 1, columns][rows - rows[0]] | is_object
+
         counts = np.zeros((len(self.all), 2), np.int64)
-        is_near = ((self._boxes[:, :2] < tile[2:]) & (self._boxes[:, 2:] > tile[:2])).all(1)
-        for at in np.flatnonzero(is_near):
-            count = counts[at]
-            if len(runs := _within(self.all[at], tile)):
-                places = rle.positions(runs, tile), rle.lengths(runs)
-                count[:] = [
-                    np.count_nonzero(rle.take(m.ravel(), *places)) for m in (covered, objects)
-                ]
-                if tissue is None:
-                    count[0] = rle.area(runs)
-        reaching = np.empty(0, np.uint32)
-        if self.wanted is not None and len(runs := _within(self.wanted, tile)):
-            packed = rle.take(values.ravel(), rle.positions(runs, tile), rle.lengths(runs))
-            reaching = np.unique(packed[rle.split(runs, packed)[1]])
-        return Cover(counts, reaching)
+        for zone in np.flatnonzero(boxes_overlapping(self._boxes, tile)):
+            runs = _clip_to_tile(self.all[zone], tile)
+            if not len(runs):
+                continue
+            if is_tissue is None:
+                counts[zone, 0] = rle.area(runs)
+            else:
+                counts[zone, 0] = np.count_nonzero(_values_under(runs, is_tissue, tile))
+            counts[zone, 1] = np.count_nonzero(_values_under(runs, is_object, tile))
+
+        requested_labels = np.empty(0, np.uint32)
+        if self.requested is not None:
+            runs = _clip_to_tile(self.requested, tile)
+            if len(runs):
+                packed = _values_under(runs, values, tile)
+                _, run_starts = rle.split(runs, packed)
+                requested_labels = np.unique(packed[run_starts])
+        return TileCoverage(counts, requested_labels)
 
 
-def _share(part: Runs, whole: Runs) -> float:
+def require_regions(path: Path, image_shape: Shape, bounds: Box | None = None) -> Regions:
+    """Read a file of regions that the user has named, and refuse it if it has none."""
+    regions = read_regions(path.expanduser(), image_shape, bounds)
+    if not regions:
+        raise InputError(f"{path} has no regions: only annotations with an area count.")
+    return regions
+
+
+def boxes_overlapping(boxes: NDArray[np.int64], box: Box) -> NDArray[np.bool_]:
+    """Return which rows of top, left, bottom and right share a pixel with `box`."""
+    return np.asarray(((boxes[:, :2] < box[2:]) & (boxes[:, 2:] > box[:2])).all(1))
+
+
+def _zone_runs(
+    included: Iterable[Vertices] | None, ignored: Iterable[Vertices], grid: Grid
+) -> Runs:
+    """Rasterize the included polygons, or all for None, less the ignored ones."""
+    runs = rle.of_box(Box.of(grid.shape)) if included is None else _polygon_runs(included, grid)
+    return rle.without(runs, _polygon_runs(ignored, grid))
+
+
+def _polygon_runs(polygons: Iterable[Vertices], grid: Grid) -> Runs:
+    """Rasterize the union of polygons. A `Drawing` takes (x, y) from the corner of a pixel."""
+    rings = [[np.array(polygon)[:, ::-1] + 0.5 - _NUDGE] for polygon in polygons]
+    return rle.union(Drawing(rings).runs(grid)) if rings else rle.NONE
+
+
+def _area_share(part: Runs, whole: Runs) -> float:
     return rle.area(part) / rle.area(whole) if len(whole) else 1.0
 
 
-def _bounds(runs: Runs) -> Box:
+def _bbox_or_empty(runs: Runs) -> Box:
     return rle.bounds(runs) if len(runs) else Box(0, 0, 0, 0)
 
 
-def _rows_of(runs: Runs, box: Box) -> Runs:
+def _runs_in_rows(runs: Runs, box: Box) -> Runs:
+    """Return the runs in the rows of a box, whatever their columns."""
     rows = runs[:, ROW]  # np.searchsorted would copy this column
     return runs[bisect_left(rows, box.top) : bisect_left(rows, box.bottom)]
 
 
-def _within(runs: Runs, tile: Box) -> Runs:
-    return rle.both(_rows_of(runs, tile), rle.of_box(tile))
+def _restrict(runs: Runs, zone: Runs) -> Runs:
+    """Intersect runs with a much larger zone, of which only the rows that matter are read."""
+    return rle.both(runs, _runs_in_rows(zone, _bbox_or_empty(runs)))
 
 
-def _runs(included: Iterable[Vertices] | None, ignored: Iterable[Vertices], grid: Grid) -> Runs:
-    def united(polygons: Iterable[Vertices]) -> Runs:
-        rings = [[np.array(polygon)[:, ::-1] + 0.5 - _NUDGE] for polygon in polygons]
-        return rle.union(Drawing(rings).runs(grid)) if rings else rle.NONE
+def _clip_to_tile(runs: Runs, tile: Box) -> Runs:
+    return rle.both(_runs_in_rows(runs, tile), rle.of_box(tile))
 
-    runs = rle.of_box(Box.of(grid.shape)) if included is None else united(included)
-    return rle.without(runs, united(ignored))
+
+def _values_under(runs: Runs, values: Pixels, tile: Box) -> Pixels:
+    """Return the values of a tile that lie under the runs, one run after the other."""
+    return rle.take(values.ravel(), rle.positions(runs, tile), rle.lengths(runs))

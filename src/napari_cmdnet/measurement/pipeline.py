@@ -1,0 +1,222 @@
+"""Measure the images of a cohort, a few at a time. `measure` and `write_report` both do it here."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from napari_cmdnet.core.errors import Cancelled, CmdnetError, InputError
+from napari_cmdnet.core.progress import Monitor, progress_of
+from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.tiles import over_tiles
+from napari_cmdnet.formats.region_files import Regions
+from napari_cmdnet.formats.sample_sheet import Manifest
+from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.measurement.cohort import Cohort
+from napari_cmdnet.measurement.measurement import Measurement
+from napari_cmdnet.measurement.members import Failure, Member
+from napari_cmdnet.measurement.object_rows import ObjectRows
+from napari_cmdnet.measurement.plane_rows import PlaneRows
+from napari_cmdnet.measurement.quality import QualityResult, judge
+from napari_cmdnet.measurement.specimen import Specimen
+from napari_cmdnet.measurement.zones import MIN_SEGMENTED_SHARE, require_regions
+
+_MAX_GROUP_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What the user says of the images, in place of what their results state."""
+
+    pixel_size: PixelSize | None = None
+    manifest: Manifest | None = None
+    """More columns for each image, and pixel sizes that win over `pixel_size`."""
+    regions: Regions | None = None
+    """None keeps each image's own."""
+    region_file: Path | None = None
+    """A GeoJSON file whose regions go before `regions`. It is read for each image's size."""
+
+
+@dataclass(frozen=True)
+class MeasuredMember:
+    """The rows and the quality checks of one member of a cohort, one of each for a plane."""
+
+    member: Member
+    planes: list[PlaneRows]
+    """Empty if its image has changed, so that it is left out."""
+    checks: list[QualityResult]
+    """Empty if quality is not checked."""
+
+
+class Pipeline:
+    """The steps from specimens to rows, with the warnings that they give rise to."""
+
+    def __init__(
+        self,
+        images: Sequence[Path],
+        overrides: Overrides,
+        *,
+        check_quality: bool = False,
+        paths: bool = False,
+        is_whole_cohort: bool = True,
+    ) -> None:
+        """Match the manifest's rows to the images.
+
+        Args:
+            images: The paths, or only the names, of all images that will be measured.
+            overrides: What the user says of them.
+            check_quality: Look for blur, ink and low confidence, and make thumbnails.
+            paths: Put each image's whole path into the tables, and not only its name.
+            is_whole_cohort: False for one result in memory, where neither the manifest's other
+                rows nor a partly segmented image deserve a warning.
+        """
+        self._overrides = overrides
+        self._check_quality = check_quality
+        self._paths = paths
+        self._is_whole_cohort = is_whole_cohort
+        manifest = overrides.manifest
+        self._manifest_rows = (
+            dict(zip(images, manifest.rows_for(images), strict=True)) if manifest else {}
+        )
+        self._manifest_warnings = manifest.mismatches(images, is_whole_cohort) if manifest else []
+        self._pixel_size_warnings: set[str] = set()
+
+    def measure_cohort(
+        self, cohort: Cohort, monitor: Monitor, keep_going: bool = False
+    ) -> Iterator[list[MeasuredMember]]:
+        """Measure the members in their order, and yield them in groups that fit in memory.
+
+        Args:
+            cohort: What to measure.
+            monitor: For progress and cancelling.
+            keep_going: Add a member that cannot be read to `cohort.failures`, in place of raising.
+
+        Raises:
+            InputError: After the last group, if not one plane could be measured.
+        """
+        total = len(cohort.members)
+        done = 0
+        has_rows = False
+        for group in _split_into_groups(cohort.members):
+            group_monitor = monitor.part(done / total, len(group) / total)
+            # Members that are measured side by side report no progress of their own.
+            member_monitor = group_monitor if len(group) == 1 else Monitor(cancel=monitor.cancel)
+            work = partial(self._measure_member, cohort, member_monitor, keep_going)
+            outcomes = over_tiles(work, group, progress_of(group_monitor))
+            cohort.failures += [outcome for outcome in outcomes if isinstance(outcome, Failure)]
+            measured = [outcome for outcome in outcomes if isinstance(outcome, MeasuredMember)]
+            has_rows |= any(outcome.planes for outcome in measured)
+            done += len(group)
+            yield measured
+        if not has_rows:
+            reason = cohort.failures[0].reason if cohort.failures else min(cohort.left_out)
+            raise InputError(f"Nothing could be measured. {reason}")
+
+    def measure_image(
+        self, specimens: list[Specimen], image: Path, monitor: Monitor
+    ) -> tuple[list[PlaneRows], list[QualityResult]]:
+        """Return the rows of each plane of one image, and their quality checks if asked for."""
+        planes: list[PlaneRows] = []
+        checks: list[QualityResult] = []
+        for specimen in specimens:
+            specimen = self._apply_overrides(specimen, image)
+            self._check_pixel_size(specimen)
+            plane, check = self._measure_plane(specimen, monitor)
+            planes.append(plane)
+            if check:
+                checks.append(check)
+        return planes, checks
+
+    def list_warnings(self, images: pd.DataFrame) -> list[str]:
+        """Return the doubts about what was measured, given the finished table of images."""
+        warnings = [*self._manifest_warnings, *sorted(self._pixel_size_warnings)]
+        if self._is_whole_cohort:
+            warnings += [
+                f"Only {share:.0%} of {name} was segmented, so its figures are for that part."
+                for name, share in zip(images["image"], images["segmented_share"], strict=True)
+                if share < MIN_SEGMENTED_SHARE
+            ]
+        return warnings + _warn_of_mixed_models(images)
+
+    def _measure_member(
+        self, cohort: Cohort, monitor: Monitor, keep_going: bool, member: Member
+    ) -> MeasuredMember | Failure:
+        try:
+            planes, checks = self.measure_image(cohort.open(member), member.image, monitor)
+        except (CmdnetError, MemoryError) as error:
+            if isinstance(error, Cancelled) or not keep_going:
+                raise
+            return Failure(member.name, f"{member.name}: {str(error) or 'Out of memory.'}")
+        return MeasuredMember(member, planes, checks)
+
+    def _measure_plane(
+        self, specimen: Specimen, monitor: Monitor
+    ) -> tuple[PlaneRows, QualityResult | None]:
+        measured = Measurement.of(specimen, monitor)
+        rows = ObjectRows(measured)
+        check = judge(measured, rows, monitor) if self._check_quality else None
+        quality_columns = check.columns() if check else None
+        return PlaneRows.from_measurement(measured, rows, quality_columns, self._paths), check
+
+    def _apply_overrides(self, specimen: Specimen, image: Path) -> Specimen:
+        overrides = self._overrides
+        regions = overrides.regions
+        if overrides.region_file:
+            in_file = require_regions(overrides.region_file, specimen.image_shape, specimen.bounds)
+            regions = in_file + (regions or ())
+        if regions is not None:
+            specimen = replace(specimen, regions=regions)
+        specimen = specimen.with_pixel_size(overrides.pixel_size, "given")
+        if row := self._manifest_rows.get(image):
+            specimen = replace(specimen, columns=row.columns)
+            return specimen.with_pixel_size(row.pixel_size, "manifest")
+        if overrides.manifest:
+            return replace(specimen, columns=dict.fromkeys(overrides.manifest.columns, ""))
+        return specimen
+
+    def _check_pixel_size(self, specimen: Specimen) -> None:
+        """Note a warning if the specimen was segmented at another pixel size than it has now."""
+        segmented_at = specimen.runs[0].pixel_size if specimen.runs else None
+        measured_at = specimen.pixel_size
+        if segmented_at and measured_at and not np.allclose(segmented_at, measured_at, rtol=0.02):
+            self._pixel_size_warnings.add(
+                f"{specimen.name} is measured at {_format_pixel_size(measured_at)} µm per pixel, "
+                f"but was segmented at {_format_pixel_size(segmented_at)}. "
+                "If that was wrong, segment it again."
+            )
+
+
+def _split_into_groups(members: Sequence[Member]) -> Iterator[list[Member]]:
+    """Group neighbouring small images. Each large one is a group of its own."""
+    for is_small, neighbours in groupby(members, lambda member: member.is_small):
+        waiting = list(neighbours)
+        size = _MAX_GROUP_SIZE if is_small else 1
+        for start in range(0, len(waiting), size):
+            yield waiting[start : start + size]
+
+
+def _warn_of_mixed_models(images: pd.DataFrame) -> list[str]:
+    """Return a warning for each kind of object that more than one model has found."""
+    warnings = []
+    for objects, rows in images.groupby("objects"):
+        uses = Counter(zip(rows["model"], rows["model_sha256"], strict=True))
+        if len(uses) > 1:
+            models = (
+                f"{model or 'none'} ({digest[:8] or 'no file'}) in {counted(count, 'images')}"
+                for (model, digest), count in uses.most_common(5)
+            )
+            warnings.append(
+                f"The {objects} were found by {len(uses)} different models, so their figures "
+                f"may not compare: {', '.join(models)}. See the column model_sha256."
+            )
+    return warnings
+
+
+def _format_pixel_size(size: PixelSize) -> str:
+    """Return "width × height", or one number for square pixels."""
+    return " × ".join(dict.fromkeys(f"{side:g}" for side in size[::-1]))
