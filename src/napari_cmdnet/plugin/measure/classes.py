@@ -3,35 +3,39 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 from napari.components import ViewerModel
 from qtpy.QtWidgets import QGridLayout, QLineEdit, QPushButton, QSizePolicy, QVBoxLayout, QWidget
 
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.plugin.measure.live import Shown
+from napari_cmdnet.plugin.measure.measured_layer import MeasuredLayer
 from napari_cmdnet.plugin.model import planes
+from napari_cmdnet.plugin.napari_compat import MouseEvent
 from napari_cmdnet.plugin.qt.controls import button
 
 NO_CLASS_KEY = "0"
-KEYS = ("J", "K", "U", "Q", "8", "9")
-"""Those that neither napari's layers nor the Correct widget use."""
-_MOST_BUTTONS = 11
-
-_CLICK_PIXELS = 4
+CLASS_KEYS = ("J", "K", "U", "Q", "8", "9")
+"""The keys that neither napari's layers nor the Correct widget use."""
+_MAX_CLASSES = 11
+_BUTTONS_PER_ROW = 3
+_MAX_CLICK_DISTANCE = 4
+"""How many screen pixels the mouse may move before a click becomes a drag."""
 
 
 class ClassButtons(QWidget):
-    def __init__(self, give: Callable[[str], object]) -> None:
+    """A button for each class, and a field in which to name another."""
+
+    def __init__(self, classify: Callable[[str], object]) -> None:
+        """Make the first buttons. `classify` gets the chosen class, which is "" for none."""
         super().__init__()
-        self._give = give
+        self._classify = classify
         self.names: list[str] = []
         self.buttons: dict[str, QPushButton] = {}
         self.new_name = QLineEdit()
         self.new_name.setPlaceholderText("Another class, then Enter")
         self.new_name.setMaxLength(100)
-        self.new_name.returnPressed.connect(self._add_typed)
+        self.new_name.returnPressed.connect(self._add_typed_class)
         self._grid = QGridLayout()
         self._grid.setSpacing(4)
         layout = QVBoxLayout(self)
@@ -39,76 +43,94 @@ class ClassButtons(QWidget):
         layout.addLayout(self._grid)
         layout.addWidget(self.new_name)
         self._add_button("", "no class", NO_CLASS_KEY)
-        self.offer(["normal", "tumour"])
+        self.add_classes(["normal", "tumour"])
 
-    def class_of(self, key: str) -> str | None:
-        return "" if key == NO_CLASS_KEY else dict(zip(KEYS, self.names, strict=False)).get(key)
+    def class_for_key(self, key: str) -> str | None:
+        """Return a key's class, "" for the key that removes a class, or None for any other key."""
+        if key == NO_CLASS_KEY:
+            return ""
+        return dict(zip(CLASS_KEYS, self.names, strict=False)).get(key)
 
-    def offer(self, names: list[str]) -> None:
-        """A class keeps its key for as long as the widget is open."""
+    def add_classes(self, names: list[str]) -> None:
+        """Add a button for each new name. A class keeps its key while the widget is open."""
         for name in names:
-            if name and name not in self.names and len(self.names) < _MOST_BUTTONS:
-                self._add_button(name, name, "".join(KEYS[len(self.names) :][:1]))
+            index = len(self.names)
+            if name and name not in self.names and index < _MAX_CLASSES:
+                self._add_button(name, name, CLASS_KEYS[index] if index < len(CLASS_KEYS) else "")
                 self.names.append(name)
 
     def _add_button(self, name: str, text: str, key: str) -> None:
-        short = (text if len(text) <= 9 else f"{text[:8]}…").replace("&", "&&")
+        if len(text) > 9:
+            text = f"{text[:8]}…"
+        text = text.replace("&", "&&")  # Qt takes a single one for the mark of a shortcut
         tip = "For the selected rows. The key also acts on the object under the pointer."
-        control = button(f"{short} ({key})" if key else short, partial(self._give, name), tip)
+        control = button(f"{text} ({key})" if key else text, partial(self._classify, name), tip)
         control.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
-        self._grid.addWidget(control, *divmod(len(self.buttons), 3))
+        self._grid.addWidget(control, *divmod(len(self.buttons), _BUTTONS_PER_ROW))
         self.buttons[name] = control
 
-    def _add_typed(self) -> None:
+    def _add_typed_class(self) -> None:
         if name := self.new_name.text().strip():
             self.new_name.clear()
-            self.offer([name])
-            self._give(name)
+            self.add_classes([name])
+            self._classify(name)
 
 
-class Pointer:
+class CanvasInput:
+    """The clicks and the class keys on napari's canvas."""
+
     def __init__(
-        self, viewer: ViewerModel, clicked: Callable[[], object], pressed: Callable[[str], object]
+        self, viewer: ViewerModel, on_click: Callable[[], object], on_key: Callable[[str], object]
     ) -> None:
-        self._viewer, self._clicked, self._pressed = viewer, clicked, pressed
-        self._is_listening = False
+        self._viewer = viewer
+        self._on_click = on_click
+        self._on_key = on_key
+        self._is_enabled = False
 
-    def listen(self, is_listening: bool) -> None:
-        if is_listening == self._is_listening:
+    def set_enabled(self, is_enabled: bool) -> None:
+        """Bind the mouse and the keys, or give them back to the viewer."""
+        if is_enabled == self._is_enabled:
             return
-        viewer, self._is_listening = self._viewer, is_listening
-        if is_listening:
-            viewer.mouse_drag_callbacks.append(self._drag)
+        self._is_enabled = is_enabled
+        viewer = self._viewer
+        if is_enabled:
+            viewer.mouse_drag_callbacks.append(self._on_drag)
         else:
             with suppress(ValueError):  # a viewer that is closing has dropped it
-                viewer.mouse_drag_callbacks.remove(self._drag)
-        for key in (*KEYS, NO_CLASS_KEY):
-            viewer.bind_key(
-                key, _on_key(partial(self._pressed, key)) if is_listening else None, overwrite=True
-            )
+                viewer.mouse_drag_callbacks.remove(self._on_drag)
+        for key in (*CLASS_KEYS, NO_CLASS_KEY):
+            callback = _key_callback(partial(self._on_key, key)) if is_enabled else None
+            viewer.bind_key(key, callback, overwrite=True)
 
-    def label_in(self, shown: Shown) -> int:
-        """Under the pointer; 0 if there is none."""
+    def label_under_cursor(self, shown: MeasuredLayer) -> int:
+        """Return the measured label under the cursor, or 0 if there is none."""
         from napari_cmdnet.core.tiles import read_labels
 
+        viewer = self._viewer
         specimen = shown.measured.specimen
-        place = shown.frame.to_image(self._viewer, np.array([self._viewer.cursor.position]))[0]
-        row, column = np.floor((place + 0.5) * shown.step / specimen.grid.step).astype(int).tolist()
-        box = Box(row, column, row + 1, column + 1) & Box.of(specimen.grid.shape)
-        is_inside = box.area and planes.is_facing(self._viewer, shown.frame)
-        return int(read_labels(specimen.labels, box)[0, 0]) if is_inside else 0
+        in_layer = shown.frame.to_image(viewer, np.array([viewer.cursor.position]))[0]
+        in_labels = (in_layer + 0.5) * shown.step / specimen.grid.step
+        row, column = np.floor(in_labels).astype(int).tolist()
+        pixel = Box(row, column, row + 1, column + 1) & Box.of(specimen.grid.shape)
+        if not (pixel.area and planes.is_facing(viewer, shown.frame)):
+            return 0
+        return int(read_labels(specimen.labels, pixel)[0, 0])
 
-    def _drag(self, viewer: ViewerModel, event: Any) -> Iterator[None]:
-        start, has_moved = np.array(event.pos), False
+    def _on_drag(self, viewer: ViewerModel, event: MouseEvent) -> Iterator[None]:
+        """Follow a press of the mouse, and report a click if it never moves far."""
+        start = np.array(event.pos)
+        has_moved = False
         yield
         while event.type == "mouse_move":
-            has_moved |= np.hypot(*(event.pos - start)) > _CLICK_PIXELS
+            has_moved |= np.hypot(*(event.pos - start)) > _MAX_CLICK_DISTANCE
             yield
         if not has_moved:
-            self._clicked()
+            self._on_click()
 
 
-def _on_key(action: Callable[[], object]) -> Callable[[ViewerModel], None]:
+def _key_callback(action: Callable[[], object]) -> Callable[[ViewerModel], None]:
+    """Wrap an action as a function of the viewer, which is what `bind_key` takes."""
+
     def pressed(viewer: ViewerModel) -> None:
         action()
 

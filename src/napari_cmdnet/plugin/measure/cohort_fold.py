@@ -1,4 +1,4 @@
-"""What `cmdnet measure` does, from the window."""
+"""The section that does from the window what `cmdnet measure` does."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,18 +15,21 @@ from napari_cmdnet.plugin.qt.tasks import Task
 if TYPE_CHECKING:
     from napari_cmdnet.measurement.report import Report
 
-_MOST_LINES = 6
+_MAX_LINES = 6
 
 
 class CohortFold(Fold):
+    """The section that measures a folder of results, or the user's project, into tables."""
+
     def __init__(self, workspace: Workspace) -> None:
         super().__init__("Whole cohort")
-        self._workspace, self._page = workspace, Path()
+        self._workspace = workspace
+        self._page = Path()
         self.source = Choice("A folder of results", "All that is saved in my project")
         self.manifest = QLineEdit()
         self.manifest.setPlaceholderText("Manifest CSV (optional)")
         self.manifest.setToolTip("A column 'file', and any others: patient, group, pixel_size")
-        self.start_button = button("Choose folders and measure…", self._choose)
+        self.start_button = button("Choose folders and measure…", self._choose_folders)
         self.page_button = button("Open the quality page", self._open_page)
         self.page_button.hide()
         self.bar = JobBar()
@@ -37,7 +40,9 @@ class CohortFold(Fold):
             self.form.addRow(widget)
 
     def start(self, source: Path, out: Path) -> None:
-        project, manifest = self._workspace.project, self.manifest.text().strip()
+        """Measure a project or a folder of results in the background, into the folder `out`."""
+        project = self._workspace.project
+        manifest = self.manifest.text().strip()
 
         def work(task: Task) -> "Report":
             from napari_cmdnet.formats.sample_sheet import read_manifest
@@ -49,12 +54,13 @@ class CohortFold(Fold):
             return write_report(cohort, out, sheet, monitor=task.monitor)
 
         self.page_button.hide()
-        self.bar.start(f"Measuring {source.name}…", work, self._done)
+        self.bar.start(f"Measuring {source.name}…", work, self._show_report)
 
-    def _done(self, report: "Report") -> None:
+    def _show_report(self, report: "Report") -> None:
         lines = [str(report), *report.failures, *report.warnings]
-        more = [f"… and {len(lines) - _MOST_LINES} more."] * (len(lines) > _MOST_LINES)
-        self.bar.message.say("\n".join(lines[:_MOST_LINES] + more), bool(report.failures))
+        if len(lines) > _MAX_LINES:
+            lines = [*lines[:_MAX_LINES], f"… and {len(lines) - _MAX_LINES} more."]
+        self.bar.message.say("\n".join(lines), is_error=bool(report.failures))
         self._page = report.files[-1]
         self.page_button.show()
 
@@ -62,12 +68,14 @@ class CohortFold(Fold):
         QDesktopServices.openUrl(QUrl.fromLocalFile(str(self._page)))
 
     def _choose_manifest(self) -> None:
-        if path := QFileDialog.getOpenFileName(self, "Manifest", "", "(*.csv *.tsv *.txt)")[0]:
+        path, _ = QFileDialog.getOpenFileName(self, "Manifest", "", "(*.csv *.tsv *.txt)")
+        if path:
             self.manifest.setText(path)
 
-    def _choose(self) -> None:
-        source = str(self._workspace.project)
+    def _choose_folders(self) -> None:
         if self.source.currentIndex() == 0:
             source = QFileDialog.getExistingDirectory(self, "Folder of results")
+        else:
+            source = str(self._workspace.project)
         if source and (out := QFileDialog.getExistingDirectory(self, "Folder for the tables")):
             self.start(Path(source), Path(out))

@@ -3,34 +3,40 @@
 It is a layer of its own, because napari takes seconds to give many labels a colour each.
 """
 
-from collections.abc import Callable
 from functools import partial
 from html import escape
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from napari.layers import Image, Labels
 from napari.utils.colormaps import Colormap, ensure_colormap
+from napari.utils.events import Event
 from numpy.typing import NDArray
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QLabel, QWidget
 
-from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.arrays import Computed, Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.plugin.measure.live import LiveMeasurement, Shown
-from napari_cmdnet.plugin.measure.table import Columns, as_words, title_of
+from napari_cmdnet.plugin.measure.live import LiveMeasurement
+from napari_cmdnet.plugin.measure.measured_layer import MeasuredLayer
+from napari_cmdnet.plugin.measure.table import Columns, column_title, format_value
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
+from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.napari_compat import insert_unselected
 from napari_cmdnet.plugin.qt.controls import Choice, form
 from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 ROLE = "measurement colours"
-# A pixel holds its colour's number times _SPACING, so that rounding on the GPU cannot change it.
-_SHADES, _SPACING = 64, 4
-_NO_VALUE, _FIRST = 1, 2
-_CATEGORIES = (
+
+_COLORMAP_SIZE = 64
+# The colormap begins with a clear background and a grey for objects without a value.
+_NO_VALUE = 1
+_FIRST_COLOUR = 2
+# A pixel holds its colour's index times this, so that rounding on the GPU cannot change it.
+_INDEX_SPACING = 4
+_CATEGORY_COLOURS = (
     "#00c853",
     "#ff1744",
     "#2979ff",
@@ -40,25 +46,42 @@ _CATEGORIES = (
     "#d500f9",
     "#ffffff",
 )
-_FIXED = {"normal": 0, "tumour": 1, "yes": 0, "no": 1}
+_FIXED_COLOURS = {"normal": 0, "tumour": 1, "yes": 0, "no": 1}
+_MAX_LEGEND_ENTRIES = 20
+_MAX_PIXELS_WITHOUT_PYRAMID = 1 << 28
 
 
-class Painting(NamedTuple):
-    levels: list[Any]
-    colours: Colormap
+class _Palette(NamedTuple):
+    """The colours for one column."""
+
+    indices: NDArray[np.intp]
+    """Each object's place in the colormap."""
+    colormap: Colormap
     legend: str
     """Rich text."""
 
 
+class _Rendering(NamedTuple):
+    """The data of the layer of colours."""
+
+    levels: list[Sliceable]
+    palette: _Palette
+
+
 class Colouring(QWidget):
+    """The "Colour by" choice with its legend, and the layer that shows those colours."""
+
     def __init__(self, live: LiveMeasurement) -> None:
         super().__init__()
-        self._live, self._columns = live, Columns()
+        self._live = live
+        self._columns: Columns = {}
         self.layer: Image | None = None
         self._faded: tuple[Labels, float] | None = None
+        """The Labels layer that is made transparent meanwhile, and the opacity that it had."""
         self.task: Task | None = None
         self._is_stale = False
-        self.choice, self.legend = Choice(), QLabel()
+        self.choice = Choice()
+        self.legend = QLabel()
         self.legend.setTextFormat(Qt.TextFormat.RichText)
         self.legend.setWordWrap(True)
         self.legend.setMinimumWidth(1)
@@ -66,47 +89,60 @@ class Colouring(QWidget):
         layout = form(self)
         layout.addRow("Colour by", self.choice)
         layout.addRow(self.legend)
-        self.choice.currentIndexChanged.connect(self._paint)
-        live.moved.connect(self._follow)
-        live.workspace.viewer.layers.events.removed.connect(self._removed)
+        self.choice.currentIndexChanged.connect(self._update)
+        live.transform_changed.connect(self._follow_transform)
+        live.workspace.viewer.layers.events.removed.connect(self._on_layer_removed)
 
     @property
     def column(self) -> str | None:
-        at = self.choice.currentIndex()
-        return list(self._columns)[at] if at > 0 else None
+        """The chosen column; None while the labels have their own colours."""
+        index = self.choice.currentIndex()
+        return list(self._columns)[index] if index > 0 else None
 
     def choose(self, column: str) -> None:
+        """Colour the objects by this column."""
         self.choice.setCurrentIndex(list(self._columns).index(column))
 
     def show_columns(self, columns: Columns) -> None:
-        """The first is the label, which stands for the layer's own colours."""
-        chosen, self._columns = self.column, columns
+        """Offer these columns, and colour anew. The first, "label", means the layer's colours."""
+        previous = self.column
+        self._columns = columns
         names = list(columns)
-        self.choice.offer(list(map(title_of, names)), names.index(chosen) if chosen in names else 0)
-        self._paint()
+        index = names.index(previous) if previous in names else 0
+        self.choice.offer([column_title(name) for name in names], index)
+        self._update()
 
-    def _paint(self) -> None:
-        shown, column = self._live.shown, self.column
+    def _update(self) -> None:
+        """Start colouring or, if a task is at it already, have it start again when it ends."""
+        shown = self._live.shown
+        column = self.column
         self._is_stale = self.task is not None
         if shown is None or column is None:
             self._clear()
         elif self.task is None:
-            work = partial(_painting, shown, self._columns["label"], self._columns[column])
-            self.task = Task(self, lambda task: work(), partial(self._show, shown), self._failed)
+            work = partial(_render, shown, self._columns["label"], self._columns[column])
+            done = partial(self._on_rendered, shown.frame)
+            self.task = Task(self, lambda task: work(), done, self._on_failure)
 
-    def _failed(self, error: Exception) -> None:
+    def _on_failure(self, error: Exception) -> None:
         self.task = None
         self._clear()
         self.legend.setText(escape(describe(error)))
         self.legend.show()
 
-    def _show(self, shown: Shown, painting: Painting) -> None:
-        self.task, viewer, frame = None, self._live.workspace.viewer, shown.frame
-        if self._is_stale or frame.layer not in viewer.layers:
-            if self._is_stale:
-                self._paint()
-            return
-        levels = [frame.shaped(level) for level in painting.levels]
+    def _on_rendered(self, frame: Frame, rendering: _Rendering) -> None:
+        self.task = None
+        if self._is_stale:
+            self._update()
+        elif frame.layer in self._live.workspace.viewer.layers:
+            self._show_layer(frame, rendering)
+            self.legend.setText(rendering.palette.legend)
+            self.legend.show()
+
+    def _show_layer(self, frame: Frame, rendering: _Rendering) -> None:
+        layers = self._live.workspace.viewer.layers
+        colormap = rendering.palette.colormap
+        levels = [frame.shaped(level) for level in rendering.levels]
         data = levels if len(levels) > 1 else levels[0]
         if self._faded and self._faded[0] is not frame.layer:
             self._clear()
@@ -115,103 +151,128 @@ class Colouring(QWidget):
                 data,
                 rgb=False,
                 multiscale=len(levels) > 1,
-                colormap=painting.colours,
+                colormap=colormap,
                 contrast_limits=(0, 255),
                 opacity=0.65,
                 metadata={OUTPUT: ROLE},
                 **frame.transform(),
             )
-            insert_unselected(viewer.layers, viewer.layers.index(frame.layer), self.layer)
-            self._faded, frame.layer.opacity = (frame.layer, frame.layer.opacity), 0
+            insert_unselected(layers, layers.index(frame.layer), self.layer)
+            self._faded = frame.layer, frame.layer.opacity
+            frame.layer.opacity = 0
         else:
             self.layer.data = data
-            if self.layer.colormap.name != painting.colours.name:
-                self.layer.colormap = painting.colours
+            if self.layer.colormap.name != colormap.name:
+                self.layer.colormap = colormap
             frame.place(self.layer)
         self.layer.name = f"{self.choice.currentText()} · {frame.layer.name}"
-        self.legend.setText(painting.legend)
-        self.legend.show()
 
-    def _follow(self) -> None:
-        if self.layer is not None and (shown := self._live.shown):
-            shown.frame.place(self.layer)
+    def _follow_transform(self) -> None:
+        if self.layer is not None and self._live.shown:
+            self._live.shown.frame.place(self.layer)
 
     def _clear(self) -> None:
-        layer, self.layer, layers = self.layer, None, self._live.workspace.viewer.layers
+        """Remove the layer of colours, and make the labels visible again."""
+        layers = self._live.workspace.viewer.layers
+        layer = self.layer
+        self.layer = None  # first, so that its removal does not look like the user's
         if self._faded:
-            (labels, opacity), self._faded = self._faded, None
+            labels, opacity = self._faded
+            self._faded = None
             labels.opacity = labels.opacity or opacity
         if layer is not None and layer in layers:
             layers.remove(layer)
         self.legend.hide()
 
-    def _removed(self, event: Any) -> None:
+    def _on_layer_removed(self, event: Event) -> None:
         if event.value is self.layer:
             self.choice.setCurrentIndex(0)
 
 
-def _painting(shown: Shown, labels: NDArray[np.int64], values: NDArray[Any]) -> Painting:
-    shades, colours, legend = (_by_value if values.dtype.kind == "f" else _by_category)(values)
-    stored = np.append(shades * _SPACING + _SPACING // 2, 0).astype(np.uint8)
-    names = np.append(labels, np.iinfo(np.int64).max)
+def _render(
+    shown: MeasuredLayer, labels: NDArray[np.int64], values: NDArray[np.generic]
+) -> _Rendering:
+    """Make the pyramid of colours for objects with these values. A slide's is computed lazily."""
+    if values.dtype.kind == "f":
+        palette = _continuous_palette(np.asarray(values, np.float64))
+    else:
+        palette = _categorical_palette(values)
+    # With a last entry that no label passes, so that every search ends inside the arrays.
+    known_labels = np.append(labels, np.iinfo(np.int64).max)
+    shades = np.append(palette.indices * _INDEX_SPACING + _INDEX_SPACING // 2, 0).astype(np.uint8)
 
-    def coloured(level: Any) -> Callable[[Box], NDArray[np.uint8]]:
-        def read(box: Box) -> NDArray[np.uint8]:
-            """Each stretch of one label is looked up once."""
-            flat = np.asarray(level[box.slices]).ravel()
-            starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
-            at = np.searchsorted(names, flat[starts])
-            found = np.where(names[at] == flat[starts], stored[at], np.uint8(0))
-            return np.repeat(found, np.diff(starts, append=len(flat))).reshape(box.shape)
+    def colour_box(level: Sliceable, box: Box) -> NDArray[np.uint8]:
+        """Colour a box of labels, looking up each stretch of one label only once."""
+        flat = np.asarray(level[box.slices]).ravel()
+        starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
+        rows = np.searchsorted(known_labels, flat[starts])
+        run_shades = np.where(known_labels[rows] == flat[starts], shades[rows], np.uint8(0))
+        return np.repeat(run_shades, np.diff(starts, append=len(flat))).reshape(box.shape)
 
-        return read
+    levels: list[Sliceable] = [
+        Computed(Box.of(level.shape).shape, np.uint8, partial(colour_box, level))
+        for level in _levels_to_colour(shown)
+    ]
+    return _Rendering(levels if len(levels) > 1 else [levels[0][...]], palette)
 
-    shape, all_levels = planes.shape_of(shown.frame), shown.measured.specimen.levels
-    own = [level for level in all_levels if level.shape == shape][-1:]
-    own += [level for level in all_levels if level.shape[0] < shape[0]]
-    if len(own) == 1 and Box.of(shape).area > 1 << 28:
+
+def _levels_to_colour(shown: MeasuredLayer) -> list[Sliceable]:
+    """Return the measured labels at the layer's own size, and all coarser levels."""
+    shape = planes.shape_of(shown.frame)
+    all_levels = shown.measured.specimen.levels
+    levels = [level for level in all_levels if level.shape == shape][-1:]
+    levels += [level for level in all_levels if level.shape[0] < shape[0]]
+    if len(levels) == 1 and Box.of(shape).area > _MAX_PIXELS_WITHOUT_PYRAMID:
         raise InputError("These labels are too large to colour, because they have no pyramid.")
-    levels = [Computed(level.shape, np.uint8, coloured(level)) for level in own]
-    return Painting(levels if len(levels) > 1 else [levels[0][...]], colours, legend)
+    return levels
 
 
-def _colormap(name: str, colours: Any) -> Colormap:
-    background = [(0, 0, 0, 0), (0.6, 0.6, 0.6, 1)]
-    table = np.vstack((background, np.resize(colours, (_SHADES - _FIRST, 4))))
-    return Colormap(table, name=f"cmdnet {name}", interpolation="zero")
-
-
-def _swatch(colour: Any, text: str = "■") -> str:
-    code = bytes((np.array(colour[:3]) * 255).astype(np.uint8)).hex()
-    return f'<span style="color: #{code}">{text}</span>'
-
-
-def _by_value(values: NDArray[np.float64]) -> tuple[NDArray[np.intp], Colormap, str]:
-    """A few extreme objects do not take the colours from all the others."""
-    known, count = values[~np.isnan(values)], _SHADES - _FIRST
+def _continuous_palette(values: NDArray[np.float64]) -> _Palette:
+    """Spread viridis from the 1st to the 99th percentile, so that outliers do not take it all."""
+    count = _COLORMAP_SIZE - _FIRST_COLOUR
+    known = values[~np.isnan(values)]
     low, high = np.quantile(known, (0.01, 0.99), method="nearest") if len(known) else (0.0, 1.0)
     share = np.nan_to_num((values - low) / (high - low or 1)).clip(0, 1)
-    shades = np.where(np.isnan(values), _NO_VALUE, _FIRST + np.rint(share * (count - 1)))
+    indices = np.where(np.isnan(values), _NO_VALUE, _FIRST_COLOUR + np.rint(share * (count - 1)))
     colours = ensure_colormap("viridis").map(np.linspace(0, 1, count))
     bar = "".join(_swatch(colour, "█") for colour in colours[::4])
-    return (
-        shades.astype(np.intp),
-        _colormap("values", colours),
-        f"{as_words(low)} {bar} {as_words(high)}",
-    )
+    legend = f"{format_value(low)} {bar} {format_value(high)}"
+    return _Palette(indices.astype(np.intp), _make_colormap("values", colours), legend)
 
 
-def _by_category(values: NDArray[Any]) -> tuple[NDArray[np.intp], Colormap, str]:
+def _categorical_palette(values: NDArray[np.generic]) -> _Palette:
+    """Give each distinct value a colour. Some names always have the same one."""
     import pandas as pd
     from napari.utils.colormaps.standardize_color import transform_color
 
-    codes, found = pd.factorize(values, sort=True)
-    names, colours = list(map(as_words, found)), transform_color(list(_CATEGORIES))
-    free = [at for at in range(len(colours)) if at not in map(_FIXED.get, names)]
-    others = [name for name in names if name and name not in _FIXED]
-    places = {**_FIXED, **{name: free[at % len(free)] for at, name in enumerate(others)}}
-    shades = np.array([places[name] + _FIRST if name else _NO_VALUE for name in names], np.intp)
-    legend = [
-        f"{_swatch(colours[places[name]])}&nbsp;{escape(name)}" for name in names[:20] if name
-    ]
-    return shades[codes], _colormap("classes", colours), " ".join(legend) or "None has one yet."
+    codes, categories = pd.factorize(values, sort=True)
+    names = [format_value(category) for category in categories]
+    colours = transform_color(list(_CATEGORY_COLOURS))
+    taken = {_FIXED_COLOURS.get(name) for name in names}
+    free = [number for number in range(len(colours)) if number not in taken]
+    other_names = [name for name in names if name and name not in _FIXED_COLOURS]
+    numbers = _FIXED_COLOURS | {name: free[i % len(free)] for i, name in enumerate(other_names)}
+    indices = [numbers[name] + _FIRST_COLOUR if name else _NO_VALUE for name in names]
+    legend = " ".join(
+        f"{_swatch(colours[numbers[name]])}&nbsp;{escape(name)}"
+        for name in names[:_MAX_LEGEND_ENTRIES]
+        if name
+    )
+    return _Palette(
+        indices=np.array(indices, np.intp)[codes],
+        colormap=_make_colormap("classes", colours),
+        legend=legend or "None has one yet.",
+    )
+
+
+def _make_colormap(name: str, colours: NDArray[np.floating]) -> Colormap:
+    """Make a stepped colormap of the background, grey, and these RGBA colours over and over."""
+    clear_and_grey = [(0, 0, 0, 0), (0.6, 0.6, 0.6, 1)]
+    table = np.vstack((clear_and_grey, np.resize(colours, (_COLORMAP_SIZE - _FIRST_COLOUR, 4))))
+    return Colormap(table, name=f"cmdnet {name}", interpolation="zero")
+
+
+def _swatch(colour: NDArray[np.floating], text: str = "■") -> str:
+    """Return rich text in an RGBA colour whose channels run from 0 to 1."""
+    code = bytes((colour[:3] * 255).astype(np.uint8)).hex()
+    return f'<span style="color: #{code}">{text}</span>'

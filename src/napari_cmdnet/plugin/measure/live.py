@@ -1,16 +1,21 @@
 """Keep the measurements of one Labels layer up to date, off the window's thread."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-import numpy as np
 from napari.layers import Labels
+from napari.utils.events import Event, EventEmitter
 from qtpy.QtCore import QObject, Signal
 
 from napari_cmdnet.core.errors import Cancelled, CmdnetError
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.plugin.measure.specimens import description_of, specimen_reader
+from napari_cmdnet.plugin.measure.measured_layer import (
+    MeasuredLayer,
+    SpecimenSettings,
+    read_settings,
+    specimen_reader,
+)
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.regions import NamedRegions
 from napari_cmdnet.plugin.model.session import Session
@@ -21,190 +26,196 @@ from napari_cmdnet.plugin.qt.controls import single_shot
 from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 if TYPE_CHECKING:
-    from napari_cmdnet.measurement.measurement import Measurement
-    from napari_cmdnet.measurement.object_rows import ObjectRows
-
-
-@dataclass(frozen=True, eq=False)
-class Shown:
-    frame: Frame
-    measured: "Measurement"
-    rows: "ObjectRows"
-    summaries: list[dict[str, Any]]
-    """The image's, then each region's."""
-
-    @property
-    def step(self) -> Any:
-        """Image pixels for each of the layer's."""
-        return np.divide(self.measured.specimen.image_shape, planes.shape_of(self.frame))
-
-    def box_of(self, label: int) -> Box:
-        """In the layer's pixels."""
-        found = self.measured.tally
-        edges = found.boxes[np.searchsorted(found.labels, label)].reshape(2, 2)
-        edges = edges * self.measured.specimen.grid.step / self.step
-        return Box(
-            *np.floor(edges[0]).astype(int).tolist(), *np.ceil(edges[1]).astype(int).tolist()
-        )
+    from napari_cmdnet.editing.history import Changed
 
 
 class LiveMeasurement(QObject):
-    """Edits that come while it works are gathered, and measured together next."""
+    """The measurements of the displayed plane of one layer, which follow every edit.
+
+    One task runs at a time. Edits that come while it works are gathered, and measured together
+    next.
+    """
 
     changed = Signal()
-    """`shown` or `problem`."""
-    moved = Signal()
+    """`shown` or `problem` has changed."""
+    transform_changed = Signal()
     """The layer has another scale, shift or turn."""
 
     def __init__(self, parent: QObject, workspace: Workspace) -> None:
         super().__init__(parent)
-        self.workspace, self.sessions = workspace, Sessions.of(workspace)
+        self.workspace = workspace
+        self.sessions = Sessions.of(workspace)
         self.layer: Labels | None = None
         self.session: Session | None = None
-        self.shown: Shown | None = None
+        self.shown: MeasuredLayer | None = None
+        """The latest measurements, which may lag behind the layer."""
         self.problem = ""
+        """Why the layer cannot be measured, if it cannot."""
         self.task: Task | None = None
-        self._key: Any = None
-        self._description: Any = None
-        self._labels: set[int] = set()
-        self._box: Box | None = None
-        self._is_stale = self._must_start_over = False
-        self._waiting: list[Callable[[Shown], object]] = []
-        self._timer = single_shot(self, self._advance)
-        self.sessions.changed.connect(self._edited)
+        self._target: tuple[Frame | None, Session | None] | None = None
+        self._settings: SpecimenSettings | None = None
+        # What has happened since the last task began.
+        self._edited_labels: set[int] = set()
+        self._edited_box: Box | None = None
+        self._is_stale = False
+        self._must_start_over = False
+        self._waiting: list[Callable[[MeasuredLayer], object]] = []
+        self._timer = single_shot(self, self._update)
+        self.sessions.changed.connect(self._on_edit)
         regions = NamedRegions.of(workspace)
         for signal in (self.sessions.listed, workspace.inputs_changed, regions.changed):
-            signal.connect(self.check)
+            signal.connect(self._schedule_update)
 
     @property
     def is_current(self) -> bool:
+        """Whether `shown` is up to date, with no work running or pending."""
         is_opening = any(frame.layer is self.layer for frame in self.sessions.openings)
         return not (self.task or self._is_stale or self._timer.isActive() or is_opening)
 
     def has_new_regions(self) -> bool:
-        """Whether `shown` was measured with other regions than the image has now."""
+        """Return whether `shown` was measured with other regions than the image has now."""
         if self.shown is None:
             return False
         NamedRegions.of(self.workspace).collect()
-        present = description_of(self.workspace, self.shown.frame, self.session)
-        measured = self.shown.measured.specimen.regions
-        return bool(present.get("regions", measured) != measured)
+        settings = read_settings(self.workspace, self.shown.frame, self.session)
+        measured_with = self.shown.measured.specimen.regions
+        return settings.get("regions", measured_with) != measured_with
 
-    def follow(self, layer: Labels | None) -> None:
+    def set_layer(self, layer: Labels | None) -> None:
+        """Measure this layer from now on, or nothing for None."""
         if layer is not self.layer:
-            for emitter, callback in self._listeners():
+            for emitter, callback in self._layer_connections():
                 emitter.disconnect(callback)
             self.layer = layer
-            for emitter, callback in self._listeners():
+            for emitter, callback in self._layer_connections():
                 emitter.connect(callback)
-        self.check()
+        self._schedule_update()
 
-    def _listeners(self) -> list[tuple[Any, Callable[[Any], None]]]:
-        if self.layer is None:
-            return []
-        callbacks = dict.fromkeys(("paint", "data"), self._changed_directly)
-        callbacks |= dict.fromkeys(TRANSFORM_EVENTS, self._moved)
-        return [(getattr(self.layer.events, name), call) for name, call in callbacks.items()]
-
-    def _moved(self, event: Any) -> None:
-        self.moved.emit()
-        self.check()
-
-    def check(self, *_: object) -> None:
-        self._timer.start(0)
-
-    def when_current(self, then: Callable[[Shown], object]) -> None:
-        """Dropped if the layer goes or cannot be measured."""
+    def when_current(self, callback: Callable[[MeasuredLayer], object]) -> None:
+        """Call back once `shown` is up to date, unless the layer goes or cannot be measured."""
         if self.session:
             self.session.collect()
-        self._waiting.append(then)
-        self.check()
+        self._waiting.append(callback)
+        self._schedule_update()
 
-    def _edited(self, session: Session, changed: Any) -> None:
-        if session is self.session:
-            self._must_start_over |= changed.everything
-            if changed.changes:
-                self._labels |= changed.labels
-                self._box = (self._box or changed.box) | changed.box
-            self._is_stale = True
-            self.check()
+    def _layer_connections(self) -> list[tuple[EventEmitter, Callable[[Event], None]]]:
+        if self.layer is None:
+            return []
+        callbacks = dict.fromkeys(("paint", "data"), self._on_layer_data)
+        callbacks |= dict.fromkeys(TRANSFORM_EVENTS, self._on_transform)
+        return [(getattr(self.layer.events, name), call) for name, call in callbacks.items()]
 
-    def _changed_directly(self, event: Any) -> None:
+    def _on_transform(self, event: Event) -> None:
+        self.transform_changed.emit()
+        self._schedule_update()
+
+    def _on_edit(self, session: Session, edit: "Changed") -> None:
+        if session is not self.session:
+            return
+        self._must_start_over |= edit.everything
+        if edit.changes:
+            self._edited_labels |= edit.labels
+            self._edited_box = (self._edited_box or edit.box) | edit.box
+        self._is_stale = True
+        self._schedule_update()
+
+    def _on_layer_data(self, event: Event) -> None:
+        """Start over for a layer that has no session to say what has changed."""
         if self.session is None:
-            self._is_stale = self._must_start_over = True
-            self.check()
+            self._is_stale = True
+            self._must_start_over = True
+            self._schedule_update()
 
-    def _advance(self) -> None:
-        layer, sessions = self.layer, self.sessions
+    def _schedule_update(self, *_: object) -> None:
+        self._timer.start(0)
+
+    def _update(self) -> None:
+        """Take the next step: drop a plane that has gone, open its session, or measure it."""
+        layer = self.layer
         if layer is not None and layer not in self.workspace.viewer.layers:
             layer = None
         frame = None if layer is None else planes.plane_on_show(self.workspace, layer)
-        self.session = sessions.find(layer)
-        if (key := (frame, self.session)) != self._key:
-            self._key, self._is_stale, self._must_start_over = key, True, True
-            if self.task:
-                self.task.cancel()
-            if self.shown and self.shown.frame != frame:
-                self._waiting.clear()
-                self._show(None)
+        self.session = self.sessions.find(layer)
+        if (frame, self.session) != self._target:
+            self._change_target(frame)
         if layer is None or frame is None:
             self._is_stale = False
             self._waiting.clear()
             if self.problem:
-                self._show(None)
-            return
-        if self.session is None and frame not in sessions.obstacles:
-            sessions.open(layer, adopt=False)
+                self._publish(None)
+        elif self.session is None and frame not in self.sessions.obstacles:
+            self.sessions.open(layer, adopt=False)
         elif self.task is None:
-            self._start(frame)
+            self._measure_if_needed(frame)
 
-    def _start(self, frame: Frame) -> None:
+    def _change_target(self, frame: Frame | None) -> None:
+        """Give up the work on another plane or session."""
+        self._target = frame, self.session
+        self._is_stale = True
+        self._must_start_over = True
+        if self.task:
+            self.task.cancel()
+        if self.shown and self.shown.frame != frame:
+            self._waiting.clear()
+            self._publish(None)
+
+    def _measure_if_needed(self, frame: Frame) -> None:
+        """Start a task if anything has changed, or else call back those that wait."""
         try:
-            description = description_of(self.workspace, frame, self.session)
-            if not self._is_stale and description == self._description:
+            settings = read_settings(self.workspace, frame, self.session)
+            if not self._is_stale and settings == self._settings:
                 while self.shown and self._waiting:
                     self._waiting.pop(0)(self.shown)
                 self._waiting.clear()
                 return
             read = specimen_reader(self.workspace, frame, self.session)
         except CmdnetError as error:
-            self._failed(error)
+            self._on_failure(error)
             return
-        earlier = None if self._must_start_over or not self.shown else self.shown
-        labels, box, key = self._labels, self._box, self._key
-        self._labels, self._box, self._description = set(), None, description
-        self._is_stale = self._must_start_over = False
+        earlier = None if self._must_start_over else self.shown
+        edited_labels = self._edited_labels
+        edited_box = self._edited_box
+        target = self._target
+        self._settings = settings
+        self._edited_labels = set()
+        self._edited_box = None
+        self._is_stale = False
+        self._must_start_over = False
 
-        def work(task: Task) -> Shown:
+        def work(task: Task) -> MeasuredLayer:
             from napari_cmdnet.measurement.measurement import Measurement
             from napari_cmdnet.measurement.object_rows import ObjectRows
-            from napari_cmdnet.measurement.plane_rows import summaries
+            from napari_cmdnet.measurement.plane_rows import summarise_zones
 
-            specimen = replace(read(), **description)
+            specimen = replace(read(), **settings)
+            monitor = task.monitor
             if earlier:
-                measured = earlier.measured.updated(specimen, labels, box, task.monitor)
+                measured = earlier.measured.updated(specimen, edited_labels, edited_box, monitor)
             else:
-                measured = Measurement.of(specimen, task.monitor)
+                measured = Measurement.of(specimen, monitor)
             rows = ObjectRows(measured, earlier.rows if earlier else None)
-            return Shown(frame, measured, rows, summaries(measured, rows))
+            return MeasuredLayer(frame, measured, rows, summarise_zones(measured, rows))
 
-        def done(shown: Shown) -> None:
+        def done(shown: MeasuredLayer) -> None:
             self.task = None
-            if key == self._key:
-                self._show(shown)
-            self.check()
+            if target == self._target:
+                self._publish(shown)
+            self._schedule_update()
 
-        self.task = Task(self, work, done, self._failed)
+        self.task = Task(self, work, done, self._on_failure)
 
-    def _failed(self, error: Exception) -> None:
-        self.task, self._must_start_over = None, True
+    def _on_failure(self, error: Exception) -> None:
+        """Try again after a cancelled task. After any other error, wait for the next change."""
+        self.task = None
+        self._must_start_over = True
         self._is_stale = isinstance(error, Cancelled)
         if self._is_stale:
-            self.check()
+            self._schedule_update()
         else:
             self._waiting.clear()
-            self._show(None, describe(error))
+            self._publish(None, describe(error))
 
-    def _show(self, shown: Shown | None, problem: str = "") -> None:
-        self.shown, self.problem = shown, problem
+    def _publish(self, shown: MeasuredLayer | None, problem: str = "") -> None:
+        self.shown = shown
+        self.problem = problem
         self.changed.emit()

@@ -12,8 +12,8 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QLabel
 
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.plugin.measure.live import LiveMeasurement, Shown
-from napari_cmdnet.plugin.measure.specimens import plane_of
+from napari_cmdnet.plugin.measure.live import LiveMeasurement
+from napari_cmdnet.plugin.measure.measured_layer import MeasuredLayer, snapshot_plane
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
 from napari_cmdnet.plugin.napari_compat import insert_unselected
@@ -25,97 +25,124 @@ if TYPE_CHECKING:
     from napari_cmdnet.measurement.comparison import Comparison
 
 ROLE = "mistakes"
-_COLOURS = ("#ff9100", "#ffea00", "#2979ff", "#ff1744")
-_PLURALS = ("False merges", "False splits", "Misses", "False finds")
+# In the order of the values 1 to 4 in the picture of mistakes.
+_MISTAKE_COLOURS = ("#ff9100", "#ffea00", "#2979ff", "#ff1744")
+_MISTAKE_TITLES = ("False merges", "False splits", "Misses", "False finds")
 
 
 class ScoresFold(Fold):
+    """The section that compares the measured labels with a reference layer."""
+
     def __init__(self, live: LiveMeasurement) -> None:
         super().__init__("Compare with a reference")
         self._live = live
-        self._offered: list[Labels] = []
+        self._references: list[Labels] = []
         self.layer: Labels | None = None
-        self._place: Callable[[], None] = lambda: None
+        """The layer that marks the mistakes."""
+        self._align_layer: Callable[[], None] = lambda: None
         self.result: Comparison | None = None
-        self.reference, self.bar, self.scores = Choice(), JobBar(), QLabel()
+        self.reference = Choice()
         self.reference.setPlaceholderText("No other Labels layer")
-        self.compare_button = button("Compare", lambda: live.when_current(self._compare))
+        self.bar = JobBar()
+        self.scores = QLabel()
         self.scores.setTextFormat(Qt.TextFormat.RichText)
         self.scores.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.scores.hide()
+        self.compare_button = button("Compare", lambda: live.when_current(self._compare))
         self.form.addRow(row(self.reference, self.compare_button))
         self.form.addRow(self.bar)
         self.form.addRow(self.scores)
-        live.moved.connect(self._follow)
-        live.changed.connect(self._outdated)
+        live.transform_changed.connect(self._follow_transform)
+        live.changed.connect(self._mark_outdated)
 
-    def offer(self, layers: list[Labels]) -> None:
-        at = self.reference.currentIndex()
-        chosen, self._offered = self._offered[at] if at >= 0 else None, layers
-        at = layers.index(chosen) if chosen in layers else len(layers) - 1
-        self.reference.offer([layer.name for layer in layers], at)
+    def set_references(self, layers: list[Labels]) -> None:
+        """Offer these layers as the reference. The choice stays, or else becomes the last one."""
+        previous = self._chosen_reference()
+        self._references = layers
+        index = layers.index(previous) if previous in layers else len(layers) - 1
+        self.reference.offer([layer.name for layer in layers], index)
         self.compare_button.setEnabled(bool(layers))
 
-    def _compare(self, shown: Shown) -> None:
-        live, at = self._live, self.reference.currentIndex()
-        if at < 0:
+    def _chosen_reference(self) -> Labels | None:
+        index = self.reference.currentIndex()
+        return self._references[index] if index >= 0 else None
+
+    def _compare(self, shown: MeasuredLayer) -> None:
+        layer = self._chosen_reference()
+        if layer is None:
             return
-        layer = self._offered[at]
-        truth, name = plane_of(planes.plane_on_show(live.workspace, layer)), str(layer.name)
-        view = np.reshape(shown.frame.view_box(live.workspace.viewer), (2, 2)) * shown.step
+        workspace = self._live.workspace
+        truth = snapshot_plane(planes.plane_on_show(workspace, layer))
+        corners = np.reshape(shown.frame.view_box(workspace.viewer), (2, 2)) * shown.step
+        view = Box(*corners.astype(int).ravel().tolist())
 
         def work(task: Task) -> "Comparison":
-            from napari_cmdnet.measurement.comparison import compare
+            from napari_cmdnet.measurement.comparison import compare_with_reference
 
-            found = compare(shown.measured, truth, Box(*view.astype(int).ravel().tolist()))
+            comparison = compare_with_reference(shown.measured, truth, view)
             task.monitor.check()
-            return found
+            return comparison
 
-        self.bar.start("Comparing…", work, lambda found: self._show_scores(shown, name, found))
+        self.bar.start("Comparing…", work, partial(self._show_comparison, shown, str(layer.name)))
 
-    def _show_scores(self, shown: Shown, name: str, found: "Comparison") -> None:
-        scores, counts, self.result = found.scores, found.mistakes.counts, found
-        lines = [
-            ("Object F1", f"{scores.f1:.3f}"),
-            ("Object Dice", f"{scores.dice:.3f}"),
-            ("Object Hausdorff", f"{found.hausdorff:.1f} px"),
-            ("Pixel Dice", f"{scores.pixel_dice:.3f}"),
-            ("Pixel precision", f"{scores.pixel_precision:.3f}"),
-            ("Pixel recall", f"{scores.pixel_recall:.3f}"),
-            *(
-                (f'<span style="color: {colour}">■</span> {title}', f"{count:,}")
-                for colour, title, count in zip(_COLOURS, _PLURALS, counts.values(), strict=True)
-            ),
-        ]
-        cells = "".join(f'<tr><td width="150">{a}</td><td>{escape(b)}</td></tr>' for a, b in lines)
-        self.scores.setText(f"<table>{cells}</table>")
+    def _show_comparison(
+        self, shown: MeasuredLayer, reference_name: str, comparison: "Comparison"
+    ) -> None:
+        self.result = comparison
+        self.scores.setText(_scores_html(comparison))
         self.scores.show()
-        viewer, frame = self._live.workspace.viewer, shown.frame
-        scope = ", in the current view only" * found.is_partial
-        self.bar.message.say(f"{frame.layer.name}, with {name} as the truth{scope}")
-        if self.layer in viewer.layers:
-            viewer.layers.remove(self.layer)
-        if frame.layer not in viewer.layers:
-            return
-        step = np.divide(shown.measured.specimen.grid.step, shown.step)
-        colours = dict(zip((None, 1, 2, 3, 4), ("transparent", *_COLOURS), strict=True))
+        scope = ", in the current view only" if comparison.is_partial else ""
+        self.bar.message.say(f"{shown.frame.layer.name}, with {reference_name} as the truth{scope}")
+        layers = self._live.workspace.viewer.layers
+        if self.layer in layers:
+            layers.remove(self.layer)
+        if shown.frame.layer in layers:
+            self._add_mistakes_layer(shown, comparison)
+
+    def _add_mistakes_layer(self, shown: MeasuredLayer, comparison: "Comparison") -> None:
+        frame = shown.frame
+        height, width = np.divide(shown.measured.specimen.grid.step, shown.step)
+        step = height, width
+        corner = comparison.box.top, comparison.box.left
+        colours = dict(zip((None, 1, 2, 3, 4), ("transparent", *_MISTAKE_COLOURS), strict=True))
         self.layer = Labels(
-            frame.shaped(found.mistakes.picture),
+            frame.shaped(comparison.mistakes.picture),
             name=f"{ROLE} · {frame.layer.name}",
             colormap=DirectLabelColormap(color_dict=colours),
-            features={"index": [1, 2, 3, 4], "mistake": list(counts)},
+            features={"index": [1, 2, 3, 4], "mistake": list(comparison.mistakes.counts)},
             opacity=0.85,
             metadata={OUTPUT: ROLE},
-            **frame.transform((step[0], step[1]), found.box[:2]),
+            **frame.transform(step, corner),
         )
         self.layer.editable = False
-        insert_unselected(viewer.layers, len(viewer.layers), self.layer)
-        self._place = partial(frame.place, self.layer, (step[0], step[1]), found.box[:2])
+        layers = self._live.workspace.viewer.layers
+        insert_unselected(layers, len(layers), self.layer)
+        self._align_layer = partial(frame.place, self.layer, step, corner)
 
-    def _follow(self) -> None:
+    def _follow_transform(self) -> None:
         if self.layer in self._live.workspace.viewer.layers:
-            self._place()
+            self._align_layer()
 
-    def _outdated(self) -> None:
+    def _mark_outdated(self) -> None:
         if self.result:
             self.bar.message.say("These scores are from before the latest change. Compare again.")
+
+
+def _scores_html(comparison: "Comparison") -> str:
+    """Return a table of the scores and of the mistakes, which is also their legend."""
+    scores = comparison.scores
+    lines = [
+        ("Object F1", f"{scores.f1:.3f}"),
+        ("Object Dice", f"{scores.dice:.3f}"),
+        ("Object Hausdorff", f"{comparison.hausdorff:.1f} px"),
+        ("Pixel Dice", f"{scores.pixel_dice:.3f}"),
+        ("Pixel precision", f"{scores.pixel_precision:.3f}"),
+        ("Pixel recall", f"{scores.pixel_recall:.3f}"),
+    ]
+    counts = comparison.mistakes.counts.values()
+    for colour, title, count in zip(_MISTAKE_COLOURS, _MISTAKE_TITLES, counts, strict=True):
+        lines.append((f'<span style="color: {colour}">■</span> {title}', f"{count:,}"))
+    rows = (
+        f'<tr><td width="150">{title}</td><td>{escape(value)}</td></tr>' for title, value in lines
+    )
+    return f"<table>{''.join(rows)}</table>"

@@ -5,13 +5,22 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from qtpy.QtCore import QAbstractTableModel, QItemSelection, QItemSelectionModel, Qt, Signal
-from qtpy.QtGui import QKeyEvent
+from qtpy.QtCore import (
+    QAbstractTableModel,
+    QItemSelection,
+    QItemSelectionModel,
+    QModelIndex,
+    Qt,
+    Signal,
+)
+from qtpy.QtGui import QFocusEvent, QKeyEvent, QResizeEvent
 from qtpy.QtWidgets import QAbstractItemView, QHeaderView, QTableView
 
 Columns = dict[str, NDArray[Any]]
+"""As `ObjectRows` has them. Importing that would load pandas when the widget opens."""
+
 _UNITS = {"um2": "µm²", "um": "µm", "px": "px"}
-_MEANINGS = {
+_TOOLTIPS = {
     "label": "The object's number in the layer",
     "class": "What you have called it",
     "region": "The named regions in which it is counted",
@@ -29,106 +38,43 @@ _MEANINGS = {
     "approved": "You have approved it, or a region round it",
     "corrected": "You have changed its outline",
 }
-_MOST_STRETCHES = 500
-
-
-def _parts(column: str) -> tuple[str, str]:
-    stem, _, unit = column.rpartition("_")
-    return (
-        (stem, "px²" if column == "area_px" else _UNITS[unit]) if unit in _UNITS else (column, "")
-    )
-
-
-def title_of(column: str) -> str:
-    stem, unit = _parts(column)
-    return f"{stem.replace('_', ' ').capitalize()} {unit}".strip()
-
-
-def as_words(value: Any) -> str:
-    if isinstance(value, bool | np.bool_):
-        return "yes" if value else "no"
-    if isinstance(value, float):
-        digits = 0 if abs(value) >= 100 else 1 if abs(value) > 1 else 2
-        return "" if np.isnan(value) else f"{value:,.{digits}f}"
-    return str(value)
-
-
-def _order(values: NDArray[Any], is_descending: bool) -> NDArray[np.intp]:
-    """Ties keep their order. Two quick sorts take a fraction of the time of a stable one."""
-    if values.dtype == object:
-        import pandas as pd
-
-        values = pd.factorize(values, sort=True)[0]
-    keys = np.nan_to_num(values * (-1.0 if is_descending else 1.0), nan=1e300)
-    order = np.argsort(keys)
-    ranks = np.cumsum(np.diff(keys[order], prepend=-np.inf) > 0)
-    return np.sort(ranks << 32 | order) & 0xFFFFFFFF
-
-
-class _Model(QAbstractTableModel):
-    def __init__(self, parent: QTableView) -> None:
-        super().__init__(parent)
-        self.columns: Columns = {}
-        self.names: list[str] = []
-        self.order = np.empty(0, np.intp)
-
-    def fill(self, columns: Columns, by: str, is_descending: bool) -> None:
-        self.beginResetModel()
-        self.columns, self.names = columns, list(columns)
-        self.order = _order(columns.get(by, columns.get("label", np.empty(0))), is_descending)
-        self.endResetModel()
-
-    def rowCount(self, parent: Any = None) -> int:
-        return 0 if parent is not None and parent.isValid() else len(self.order)
-
-    def columnCount(self, parent: Any = None) -> int:
-        return 0 if parent is not None and parent.isValid() else len(self.names)
-
-    def data(self, index: Any, role: int = Qt.ItemDataRole.DisplayRole) -> Any:
-        if role == Qt.ItemDataRole.DisplayRole:
-            return as_words(self.columns[self.names[index.column()]][self.order[index.row()]])
-        if role == Qt.ItemDataRole.TextAlignmentRole:
-            is_number = self.columns[self.names[index.column()]].dtype.kind in "if"
-            side = Qt.AlignmentFlag.AlignRight if is_number else Qt.AlignmentFlag.AlignLeft
-            return side | Qt.AlignmentFlag.AlignVCenter
-        return None
-
-    def headerData(
-        self, section: int, orientation: Any, role: int = Qt.ItemDataRole.DisplayRole
-    ) -> Any:
-        if orientation == Qt.Orientation.Horizontal and section < len(self.names):
-            if role == Qt.ItemDataRole.DisplayRole:
-                return title_of(self.names[section])
-            if role == Qt.ItemDataRole.ToolTipRole:
-                return _MEANINGS.get(_parts(self.names[section])[0])
-        return None
+_MAX_SELECTED_RANGES = 500
 
 
 class ObjectTable(QTableView):
-    """The order and the selection belong to columns and labels, so they outlast an edit."""
+    """A row for each object, which can be sorted and selected.
+
+    The order and the selection belong to columns and labels, so they outlast an edit.
+    """
 
     picked = Signal(int)
     """The label whose row the user has moved to."""
 
     def __init__(self, on_key: Callable[[str], bool]) -> None:
-        """`on_key` says whether it has used a key."""
+        """Make an empty table. `on_key` gets each key first, and returns whether it has used it."""
         super().__init__()
-        self._on_key, self._rows = on_key, _Model(self)
-        self._sorting = "label", False
+        self._on_key = on_key
+        self._model = _ArrayModel(self)
+        self._sort_column = "label"
+        self._is_descending = False
         self._is_quiet = False
-        self.setModel(self._rows)
+        """While true, a change of the current row is not the user's, and `picked` is not sent."""
+        self.setModel(self._model)
         self.setSelectionBehavior(QAbstractItemView.SelectionBehavior.SelectRows)
         self.setHorizontalScrollMode(QAbstractItemView.ScrollMode.ScrollPerPixel)
         self.setWordWrap(False)
         self.setFixedHeight(230)
-        rows, header = self.verticalHeader(), self.horizontalHeader()
-        assert rows is not None
+
+        row_header = self.verticalHeader()
+        assert row_header is not None
+        row_header.hide()
+        row_header.setSectionResizeMode(QHeaderView.ResizeMode.Fixed)
+        row_header.setDefaultSectionSize(self.fontMetrics().height() + 6)
+
+        header = self.horizontalHeader()
         assert header is not None
-        rows.hide()
-        rows.setSectionResizeMode(QHeaderView.ResizeMode.Fixed)
-        rows.setDefaultSectionSize(self.fontMetrics().height() + 6)
         # With the table's own, it would ask every row whether it is selected, at each repaint.
-        header.setSelectionModel(QItemSelectionModel(self._rows, header))
+        header.setSelectionModel(QItemSelectionModel(self._model, header))
         header.setSortIndicatorShown(True)
         header.setSortIndicator(0, Qt.SortOrder.AscendingOrder)
         header.sortIndicatorChanged.connect(self._sort)
@@ -136,92 +82,202 @@ class ObjectTable(QTableView):
 
     @property
     def labels(self) -> NDArray[np.int64]:
-        """In the order of the rows."""
-        return self._rows.columns.get("label", np.empty(0, np.int64))[self._rows.order]
+        """All labels, in the order of the rows."""
+        return self._model.columns.get("label", np.empty(0, np.int64))[self._model.order]
 
     @property
     def selected(self) -> list[int]:
-        labels, ranges = self.labels, self._selection.selection()
-        spans = [(ranges[at].top(), ranges[at].bottom() + 1) for at in range(ranges.count())]
+        """The labels of the selected rows."""
+        labels = self.labels
+        ranges = self._selection.selection()
+        spans = [(ranges[i].top(), ranges[i].bottom() + 1) for i in range(ranges.count())]
         return [label for start, stop in spans for label in labels[start:stop].tolist()]
 
     @property
     def current(self) -> int | None:
+        """The label of the row that has the keyboard's cursor."""
         row = self.currentIndex().row()
         return int(self.labels[row]) if row >= 0 else None
 
     @property
-    def _selection(self) -> Any:
-        return self.selectionModel()
+    def _selection(self) -> QItemSelectionModel:
+        selection = self.selectionModel()
+        assert selection is not None
+        return selection
 
     def show_columns(self, columns: Columns) -> None:
-        selected, current, names = self.selected, self.current, self._rows.names
+        """Replace the contents, and keep the order, the selection and the scroll position."""
+        selected = self.selected
+        current = self.current
+        has_other_columns = self._model.names != list(columns)
         bars = [bar for bar in (self.verticalScrollBar(), self.horizontalScrollBar()) if bar]
-        places = [bar.value() for bar in bars]
-        self._rows.fill(columns, *self._sorting)
-        if names != list(columns):
+        scroll_positions = [bar.value() for bar in bars]
+        self._model.fill(columns, self._sort_column, self._is_descending)
+        if has_other_columns:
             self._fit_columns()
-            by, is_descending = self._sorting
-            order = Qt.SortOrder.DescendingOrder if is_descending else Qt.SortOrder.AscendingOrder
-            self._header.blockSignals(True)
-            self._header.setSortIndicator(list(columns).index(by) if by in columns else 0, order)
-            self._header.blockSignals(False)
+            self._move_sort_indicator()
         self.select(selected, current)
         self.updateGeometries()
-        for bar, place in zip(bars, places, strict=True):
-            bar.setValue(place)
+        for bar, position in zip(bars, scroll_positions, strict=True):
+            bar.setValue(position)
 
     def select(self, labels: list[int], current: int | None) -> None:
-        """Without `picked`."""
-        in_order, chosen = self.labels, QItemSelection()
-        ends = np.flatnonzero(np.diff(np.isin(in_order, labels), prepend=False, append=False))
-        for start, stop in ends.reshape(-1, 2)[:_MOST_STRETCHES].tolist():
-            last = self._rows.index(stop - 1, len(self._rows.names) - 1)
-            chosen.select(self._rows.index(start, 0), last)
+        """Select the rows of these labels and make one current, without sending `picked`."""
+        model = self._model
+        row_labels = self.labels
+        ends = np.flatnonzero(np.diff(np.isin(row_labels, labels), prepend=False, append=False))
+        selection = QItemSelection()
+        for start, stop in ends.reshape(-1, 2)[:_MAX_SELECTED_RANGES].tolist():
+            selection.select(model.index(start, 0), model.index(stop - 1, len(model.names) - 1))
         self._is_quiet = True
-        for row in np.flatnonzero(in_order == current).tolist():
-            index = self._rows.index(row, max(self.columnAt(0), 0))
+        for row in np.flatnonzero(row_labels == current).tolist():
+            index = model.index(row, max(self.columnAt(0), 0))
             self._selection.setCurrentIndex(index, QItemSelectionModel.SelectionFlag.NoUpdate)
-        self._selection.select(chosen, QItemSelectionModel.SelectionFlag.ClearAndSelect)
+        self._selection.select(selection, QItemSelectionModel.SelectionFlag.ClearAndSelect)
         self._is_quiet = False
 
-    def resizeEvent(self, event: Any) -> None:
+    def resizeEvent(self, event: QResizeEvent | None) -> None:
+        """Fit the columns to a new width."""
         super().resizeEvent(event)
-        if event.size().width() != event.oldSize().width():
+        if event and event.size().width() != event.oldSize().width():
             self._fit_columns()
 
-    def _fit_columns(self) -> None:
-        """The first ones fill the width, since a number that its edge cuts reads as another."""
-        titles = map(title_of, self._rows.names)
-        widths = np.array(
-            [max(self.fontMetrics().horizontalAdvance(t) + 28, 60) for t in titles], int
-        )
-        room = self.viewport().width()  # type: ignore[union-attr]
-        if whole := int(np.searchsorted(widths.cumsum(), room, "right")):
-            widths[:whole] += (room - widths[:whole].sum() + np.arange(whole)) // whole
-        for at, width in enumerate(widths.tolist()):
-            self.setColumnWidth(at, width)
-
-    def currentChanged(self, current: Any, previous: Any) -> None:
+    def currentChanged(self, current: QModelIndex, previous: QModelIndex) -> None:
+        """Send `picked` if it was the user who moved to another row."""
         super().currentChanged(current, previous)
         if not self._is_quiet and (label := self.current) is not None:
             self.picked.emit(label)
 
-    def focusInEvent(self, event: Any) -> None:
-        """Qt makes the first row current, which must not move the view."""
+    def focusInEvent(self, event: QFocusEvent | None) -> None:
+        """Take the focus quietly: Qt makes the first row current, which must not move the view."""
         self._is_quiet = True
         super().focusInEvent(event)
         self._is_quiet = False
 
     def keyPressEvent(self, event: QKeyEvent | None) -> None:
+        """Offer the key to `on_key` before Qt uses it."""
         if event and not self._on_key(event.text().upper()):
             super().keyPressEvent(event)
 
     def keyboardSearch(self, text: str | None) -> None:
-        """It would read every row."""
+        """Do nothing, since Qt's search would read every row."""
+
+    def _fit_columns(self) -> None:
+        """Widen the first columns to fill the view: a number that is cut off reads as another."""
+        metrics = self.fontMetrics()
+        titles = [column_title(name) for name in self._model.names]
+        widths = np.array([max(metrics.horizontalAdvance(title) + 28, 60) for title in titles], int)
+        viewport = self.viewport()
+        assert viewport is not None
+        fitting = int(np.searchsorted(widths.cumsum(), viewport.width(), "right"))
+        if fitting:
+            spare = viewport.width() - widths[:fitting].sum()
+            widths[:fitting] += (spare + np.arange(fitting)) // fitting
+        for column, width in enumerate(widths.tolist()):
+            self.setColumnWidth(column, width)
+
+    def _move_sort_indicator(self) -> None:
+        names = self._model.names
+        section = names.index(self._sort_column) if self._sort_column in names else 0
+        order = Qt.SortOrder.DescendingOrder if self._is_descending else Qt.SortOrder.AscendingOrder
+        self._header.blockSignals(True)
+        self._header.setSortIndicator(section, order)
+        self._header.blockSignals(False)
 
     def _sort(self, section: int, order: Qt.SortOrder) -> None:
-        if 0 <= section < len(self._rows.names):
-            self._sorting = self._rows.names[section], order == Qt.SortOrder.DescendingOrder
-            self.show_columns(self._rows.columns)
+        if 0 <= section < len(self._model.names):
+            self._sort_column = self._model.names[section]
+            self._is_descending = order == Qt.SortOrder.DescendingOrder
+            self.show_columns(self._model.columns)
             self.scrollToTop()
+
+
+class _ArrayModel(QAbstractTableModel):
+    """A Qt model of columns that are arrays. Sorting changes `order`, and not the arrays."""
+
+    def __init__(self, parent: QTableView) -> None:
+        super().__init__(parent)
+        self.columns: Columns = {}
+        self.names: list[str] = []
+        self.order = np.empty(0, np.intp)
+
+    def fill(self, columns: Columns, sort_column: str, is_descending: bool) -> None:
+        """Replace the columns. They are sorted by label if `sort_column` is not among them."""
+        self.beginResetModel()
+        self.columns = columns
+        self.names = list(columns)
+        keys = columns.get(sort_column, columns.get("label", np.empty(0)))
+        self.order = _stable_argsort(keys, is_descending)
+        self.endResetModel()
+
+    def rowCount(self, parent: QModelIndex | None = None) -> int:
+        """Return the number of objects. A cell has no rows of its own."""
+        return 0 if parent is not None and parent.isValid() else len(self.order)
+
+    def columnCount(self, parent: QModelIndex | None = None) -> int:
+        """Return the number of columns. A cell has none of its own."""
+        return 0 if parent is not None and parent.isValid() else len(self.names)
+
+    def data(self, index: QModelIndex, role: int = Qt.ItemDataRole.DisplayRole) -> object:
+        """Return a cell's text or alignment."""
+        if role == Qt.ItemDataRole.DisplayRole:
+            return format_value(self.columns[self.names[index.column()]][self.order[index.row()]])
+        if role == Qt.ItemDataRole.TextAlignmentRole:
+            is_number = self.columns[self.names[index.column()]].dtype.kind in "if"
+            side = Qt.AlignmentFlag.AlignRight if is_number else Qt.AlignmentFlag.AlignLeft
+            return side | Qt.AlignmentFlag.AlignVCenter
+        return None
+
+    def headerData(
+        self, section: int, orientation: Qt.Orientation, role: int = Qt.ItemDataRole.DisplayRole
+    ) -> str | None:
+        """Return a column's title or tooltip."""
+        if orientation == Qt.Orientation.Horizontal and section < len(self.names):
+            if role == Qt.ItemDataRole.DisplayRole:
+                return column_title(self.names[section])
+            if role == Qt.ItemDataRole.ToolTipRole:
+                stem, _ = _split_unit(self.names[section])
+                return _TOOLTIPS.get(stem)
+        return None
+
+
+def column_title(column: str) -> str:
+    """Return a column's heading, such as "Major axis µm" for major_axis_um."""
+    stem, unit = _split_unit(column)
+    return f"{stem.replace('_', ' ').capitalize()} {unit}".strip()
+
+
+def format_value(value: object) -> str:
+    """Return a cell's text: yes or no, a number with few digits, or nothing for NaN."""
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if not isinstance(value, float):
+        return str(value)
+    if np.isnan(value):
+        return ""
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if abs(value) > 1 else f"{value:.2f}"
+
+
+def _split_unit(column: str) -> tuple[str, str]:
+    """Split a column's name into what it measures and its unit as it is shown, if it has one."""
+    stem, _, suffix = column.rpartition("_")
+    if suffix not in _UNITS:
+        return column, ""
+    return stem, "px²" if column == "area_px" else _UNITS[suffix]
+
+
+def _stable_argsort(values: NDArray[Any], is_descending: bool) -> NDArray[np.intp]:
+    """Return the order of the values, with NaN last and ties in their own order.
+
+    Two quick sorts take a fraction of the time of a stable one.
+    """
+    if values.dtype == object:
+        import pandas as pd
+
+        values = pd.factorize(values, sort=True)[0]
+    keys = np.nan_to_num(values * (-1.0 if is_descending else 1.0), nan=1e300)
+    order = np.argsort(keys)
+    ranks = np.cumsum(np.diff(keys[order], prepend=-np.inf) > 0)
+    return np.sort(ranks << 32 | order) & 0xFFFFFFFF  # by rank, and within it by index

@@ -4,9 +4,9 @@ import math
 import weakref
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from napari.components import ViewerModel
 from napari.layers import Labels
 from qtpy.QtCore import QTimer
 
@@ -14,14 +14,14 @@ from napari_cmdnet.core.text import counted
 from napari_cmdnet.plugin.common.canvas_overlay import Marks
 from napari_cmdnet.plugin.common.export_panel import ExportPanel, Kind, Measurer, ask_where_to_save
 from napari_cmdnet.plugin.common.pickers import LabelsPicker
-from napari_cmdnet.plugin.measure.classes import ClassButtons, Pointer
+from napari_cmdnet.plugin.measure.classes import CanvasInput, ClassButtons
 from napari_cmdnet.plugin.measure.cohort_fold import CohortFold
 from napari_cmdnet.plugin.measure.colouring import Colouring
-from napari_cmdnet.plugin.measure.live import LiveMeasurement, Shown
+from napari_cmdnet.plugin.measure.live import LiveMeasurement
+from napari_cmdnet.plugin.measure.measured_layer import MeasuredLayer, make_measurer
 from napari_cmdnet.plugin.measure.regions_fold import RegionsFold
 from napari_cmdnet.plugin.measure.scores_fold import ScoresFold
-from napari_cmdnet.plugin.measure.specimens import measurer_of
-from napari_cmdnet.plugin.measure.table import Columns, ObjectTable, as_words
+from napari_cmdnet.plugin.measure.table import Columns, ObjectTable, format_value
 from napari_cmdnet.plugin.model.opening import EarlierCorrections
 from napari_cmdnet.plugin.model.session import Session
 from napari_cmdnet.plugin.model.transform import bring_into_view
@@ -31,58 +31,80 @@ from napari_cmdnet.plugin.qt.job_bar import JobBar
 from napari_cmdnet.plugin.qt.panel import Panel
 from napari_cmdnet.plugin.qt.tasks import Task, describe
 
-MOST_CLASSED_AT_ONCE = 1000
+MAX_CLASSIFIED_AT_ONCE = 1000
 _PROGRESS_MS = 300
 
 
 class MeasureWidget(Panel):
-    def __init__(self, napari_viewer: Any) -> None:
+    """The Measure and export dock. Its parts all show one `LiveMeasurement`."""
+
+    def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__()
-        workspace = self.workspace = Workspace.of(napari_viewer)
-        live = self.live = LiveMeasurement(self, workspace)
+        workspace = Workspace.of(napari_viewer)
+        live = LiveMeasurement(self, workspace)
+        self.workspace = workspace
+        self.live = live
         self.picker = LabelsPicker(self, live.sessions)
-        self.summary, self.caveat, self.message = Text(), Text(), Text()
+        self.summary = Text()
         self.summary.setToolTip("An object whose top is cut off counts in the neighbouring field")
-        self.table = ObjectTable(self._key_in_table)
-        self.colouring, self.classes = Colouring(live), ClassButtons(self._class_selected)
-        self.regions, self.scores = RegionsFold(live), ScoresFold(live)
-        self.save_button = button("Save tables…", self._ask_where, "Objects and summary, as CSV")
+        self.caveat = Text()
+        self.message = Text()
+        self.table = ObjectTable(self._on_table_key)
+        self.colouring = Colouring(live)
+        self.classes = ClassButtons(self._classify_selected)
+        self.regions = RegionsFold(live)
+        self.scores = ScoresFold(live)
+        self.save_button = button("Save tables…", self._ask_to_save, "Objects and summary, as CSV")
         self.bar = JobBar()
-        self.export = ExportPanel(workspace, lambda: live.layer, self._measurer)
+        self.export = ExportPanel(workspace, lambda: live.layer, self._make_measurer)
         self.cohort = CohortFold(workspace)
         self.marks = Marks(workspace.viewer)
         self.marks.shows_approvals = False
-        self._pointer = Pointer(workspace.viewer, self._clicked, self._key_on_canvas)
-        self._ticker = QTimer(self)
+        self._input = CanvasInput(workspace.viewer, self._on_canvas_click, self._on_canvas_key)
+        self._progress_timer = QTimer(self)
         self._lay_out()
         self._connect()
-        self._show()
+        self._show_measurements()
 
     def _lay_out(self) -> None:
-        top, exchange = form(), Fold("Export and import outlines")
+        top = form()
         top.addRow("Labels", self.picker)
+        exchange = Fold("Export and import outlines")
         exchange.form.addRow(self.export)
         self.column.addLayout(top)
         for widget in (
-            *(self.summary, self.caveat, self.table, self.colouring, self.classes, self.message),
-            *(self.save_button, self.bar, exchange, self.regions, self.scores, self.cohort),
+            self.summary,
+            self.caveat,
+            self.table,
+            self.colouring,
+            self.classes,
+            self.message,
+            self.save_button,
+            self.bar,
+            exchange,
+            self.regions,
+            self.scores,
+            self.cohort,
         ):
             self.column.addWidget(widget)
 
     def _connect(self) -> None:
-        self.picker.refreshed.connect(self._refresh)
-        self._ticker.timeout.connect(self._show_progress)
-        self._ticker.start(_PROGRESS_MS)
-        self.live.changed.connect(self._show)
-        self.picker.layer_changed.connect(self._forget_messages)
+        self.picker.refreshed.connect(self._follow_picker)
+        self._progress_timer.timeout.connect(self._show_progress)
+        self._progress_timer.start(_PROGRESS_MS)
+        self.live.changed.connect(self._show_measurements)
+        self.picker.layer_changed.connect(self._clear_messages)
         self.on_show_changed.connect(self._mark_current)
         self.table.picked.connect(self.go_to)
         self.destroyed.connect(self.marks.deleteLater)
-        self.destroyed.connect(partial(_stop_listening, weakref.ref(self._pointer)))
+        self.destroyed.connect(partial(_disable_input, weakref.ref(self._input)))
 
     def go_to(self, label: int) -> None:
-        if (shown := self._mark(label)) is not None:
-            bring_into_view(self.workspace.viewer, shown.frame, shown.box_of(label))
+        """Mark an object on the canvas, and move the view to it."""
+        self._mark(label)
+        shown = self.live.shown
+        if shown and label:
+            bring_into_view(self.workspace.viewer, shown.frame, shown.object_box(label))
 
     def classify(self, labels: list[int], name: str) -> None:
         """Give objects a class. If the regions have just changed, only those that stay listed."""
@@ -91,28 +113,126 @@ class MeasureWidget(Panel):
         elif self.live.has_new_regions():
             self.message.say("The class will be given once the table is up to date.")
             self.live.when_current(partial(self._classify_listed, labels, name))
-        elif len(labels) > MOST_CLASSED_AT_ONCE:
+        elif len(labels) > MAX_CLASSIFIED_AT_ONCE:
             self.message.say(
-                f"Select at most {MOST_CLASSED_AT_ONCE:,} objects for one class.", True
+                f"Select at most {MAX_CLASSIFIED_AT_ONCE:,} objects for one class.", is_error=True
             )
         elif self.live.layer is not None:
             self.message.say("")
-            self.live.sessions.open(self.live.layer, partial(self._give_class, labels, name))
+            self.live.sessions.open(self.live.layer, partial(self._record_class, labels, name))
 
-    def _classify_listed(self, labels: list[int], name: str, shown: Shown) -> None:
-        if listed := np.intersect1d(labels, shown.rows.columns["label"]).tolist():
+    def save_tables(self, path: Path) -> None:
+        """Write the objects to `path` and the summaries beside it, once they are up to date."""
+
+        def start(shown: MeasuredLayer) -> None:
+            def work(task: Task) -> list[Path]:
+                from napari_cmdnet.measurement.plane_rows import PlaneRows
+                from napari_cmdnet.measurement.tables import Tables
+
+                rows = PlaneRows.from_measurement(shown.measured, shown.rows)
+                return Tables.from_planes([rows]).save_as(path)
+
+            self.bar.enqueue("Saving…", work, self._on_saved)
+
+        self.live.when_current(start)
+
+    # Showing
+
+    def _follow_picker(self) -> None:
+        layer = self.picker.layer
+        if not self.is_docked:
+            self.colouring.choice.setCurrentIndex(0)
+            self.marks.follow(None)
+        self.scores.set_references([other for other in self.picker.offered if other is not layer])
+        self._input.set_enabled(layer is not None)
+        self.live.set_layer(layer)
+
+    def _show_measurements(self) -> None:
+        live = self.live
+        shown = live.shown
+        columns = _table_columns(shown) if shown else {}
+        self.table.show_columns(columns)
+        self.colouring.show_columns(columns)
+        self.classes.add_classes(shown.rows.classes if shown else [])
+        for control in (self.table, self.colouring, self.classes, self.save_button):
+            control.setEnabled(shown is not None)
+        text = _summary_text(shown) if shown else "Segment an image, or open or import labels."
+        self.summary.say(live.problem or text, is_error=bool(live.problem))
+        obstacle = live.sessions.obstacles.get(shown.frame) if shown else None
+        self.caveat.say(_caveat_text(obstacle), is_error=isinstance(obstacle, EarlierCorrections))
+        session = live.session if shown else None
+        if self.marks.session is not session:
+            self.marks.follow(session)
+        self._mark_current()
+
+    def _show_progress(self) -> None:
+        """Show progress in place of the summary if there is none yet, or if much work is left."""
+        task = self.live.task
+        if task and (self.live.shown is None or 0 < task.share < 0.5):
+            self.summary.say(f"Measuring… {task.share:.0%}")
+
+    def _mark_current(self, *_: object) -> None:
+        self._mark(self.table.current if self.is_on_show else None)
+
+    def _mark(self, label: int | None) -> None:
+        shown = self.live.shown
+        self.marks.under_review = shown.object_box(label) if shown and label else None
+        self.marks.update()
+
+    def _clear_messages(self) -> None:
+        self.message.say("")
+        self.bar.forget()
+
+    # Selecting and classifying
+
+    def _on_canvas_click(self) -> None:
+        if self.live.shown and (label := self._input.label_under_cursor(self.live.shown)):
+            self.table.select([label], label)
+            self._mark_current()
+
+    def _on_canvas_key(self, key: str) -> None:
+        """Classify the object under the cursor or, if there is none, the selected rows."""
+        name = self.classes.class_for_key(key)
+        if name is not None and self.live.shown:
+            label = self._input.label_under_cursor(self.live.shown)
+            self.classify([label] if label else self.table.selected, name)
+
+    def _on_table_key(self, key: str) -> bool:
+        """Classify the selected rows, and return whether the key was that of a class.
+
+        After a single row the next is selected, so that the hands need not leave the keys.
+        """
+        name = self.classes.class_for_key(key)
+        if name is None:
+            return False
+        selected = self.table.selected
+        self.classify(selected, name)
+        if len(selected) == 1:
+            self.table.selectRow(self.table.currentIndex().row() + 1)
+        return True
+
+    def _classify_selected(self, name: str) -> None:
+        self.classify(self.table.selected, name)
+
+    def _classify_listed(self, labels: list[int], name: str, shown: MeasuredLayer) -> None:
+        listed = np.intersect1d(labels, shown.rows.columns["label"]).tolist()
+        if listed:
             self.classify(listed, name)
         else:
             self.message.say("None of those objects lies in the regions, so none got the class.")
 
-    def _give_class(self, labels: list[int], name: str, session: Session) -> None:
-        """The edit records where each object lies, which on a slide takes a search."""
+    def _record_class(self, labels: list[int], name: str, session: Session) -> None:
+        """Add the class to the corrections.
 
-        def give(_: object = None) -> None:
-            session.do(lambda c: c.classify(labels, name), partial(self._refused, session.layer))
+        The edit records where each object lies, which on a slide takes a search in the background.
+        """
+
+        def record(_: object = None) -> None:
+            on_refused = partial(self._on_refused, session.layer)
+            session.do(lambda corrections: corrections.classify(labels, name), on_refused)
 
         if not session.corrections.is_slide or (len(labels) == 1 and not self.bar.is_busy):
-            give()
+            record()
             return
         state = session.corrections.snapshot()  # it shares what it finds with the original
 
@@ -122,136 +242,71 @@ class MeasureWidget(Panel):
                 task.monitor.progress(done / len(labels))
                 state.bounds(label)
 
-        self.bar.enqueue("Giving the class…", search, give)
+        self.bar.enqueue("Giving the class…", search, record)
 
-    def save_tables(self, path: Path) -> None:
-        """The objects go to `path`, and the summaries beside it."""
-
-        def start(shown: Shown) -> None:
-            def work(task: Task) -> list[Path]:
-                from napari_cmdnet.measurement.plane_rows import PlaneRows
-                from napari_cmdnet.measurement.tables import Tables
-
-                return Tables.of([PlaneRows.of(shown.measured, shown.rows)]).save_as(path)
-
-            self.bar.enqueue("Saving…", work, self._saved)
-
-        self.live.when_current(start)
-
-    def _refresh(self) -> None:
-        layer = self.picker.layer
-        if not self.is_docked:
-            self.colouring.choice.setCurrentIndex(0)
-            self.marks.follow(None)
-        self.scores.offer([one for one in self.picker.offered if one is not layer])
-        self._pointer.listen(layer is not None)
-        self.live.follow(layer)
-
-    def _show(self) -> None:
-        live, shown = self.live, self.live.shown
-        columns = _columns(shown) if shown else {}
-        self.table.show_columns(columns)
-        self.colouring.show_columns(columns)
-        self.classes.offer(shown.rows.classes if shown else [])
-        for control in (self.table, self.colouring, self.classes, self.save_button):
-            control.setEnabled(shown is not None)
-        text = _in_words(shown) if shown else "Segment an image, or open or import labels."
-        self.summary.say(live.problem or text, bool(live.problem))
-        obstacle = live.sessions.obstacles.get(shown.frame) if shown else None
-        self.caveat.say(_caveat(obstacle), isinstance(obstacle, EarlierCorrections))
-        if self.marks.session is not (live.session if shown else None):
-            self.marks.follow(live.session if shown else None)
-        self._mark_current()
-
-    def _show_progress(self) -> None:
-        if (task := self.live.task) and (self.live.shown is None or 0 < task.share < 0.5):
-            self.summary.say(f"Measuring… {task.share:.0%}")
-
-    def _mark_current(self, *_: object) -> None:
-        self._mark(self.table.current if self.is_on_show else None)
-
-    def _mark(self, label: int | None) -> Shown | None:
-        shown = self.live.shown if label else None
-        self.marks.under_review = shown.box_of(label) if shown and label else None
-        self.marks.update()
-        return shown
-
-    def _clicked(self) -> None:
-        if self.live.shown and (label := self._pointer.label_in(self.live.shown)):
-            self.table.select([label], label)
-            self._mark_current()
-
-    def _class_selected(self, name: str) -> None:
-        self.classify(self.table.selected, name)
-
-    def _key_on_canvas(self, key: str) -> None:
-        if (name := self.classes.class_of(key)) is not None and (shown := self.live.shown):
-            label = self._pointer.label_in(shown)
-            self.classify([label] if label else self.table.selected, name)
-
-    def _key_in_table(self, key: str) -> bool:
-        """One object after another can be classed without leaving the keys."""
-        if (name := self.classes.class_of(key)) is None:
-            return False
-        selected = self.table.selected
-        self.classify(selected, name)
-        if len(selected) == 1:
-            self.table.selectRow(self.table.currentIndex().row() + 1)
-        return True
-
-    def _refused(self, layer: Labels, error: Exception) -> None:
+    def _on_refused(self, layer: Labels, error: Exception) -> None:
         if layer is self.live.layer:
             self.message.say(describe(error), is_error=True)
 
-    def _forget_messages(self) -> None:
-        self.message.say("")
-        self.bar.forget()
+    # Saving
 
-    def _measurer(self, layer: Labels) -> Measurer:
-        return measurer_of(self.workspace, layer, self.live.shown if self.live.is_current else None)
+    def _make_measurer(self, layer: Labels) -> Measurer:
+        shown = self.live.shown if self.live.is_current else None
+        return make_measurer(self.workspace, layer, shown)
 
-    def _saved(self, paths: list[Path]) -> None:
+    def _ask_to_save(self) -> None:
+        if self.live.shown is None:
+            return
+        specimen = self.live.shown.measured.specimen
+        folder = specimen.path.parent if specimen.path else Path.home()
+        stem = specimen.path.stem if specimen.path else specimen.name
+        name = f"{stem}_{specimen.objects}"
+        if path := ask_where_to_save(self, "Table", folder, name, Kind(".csv", (".csv",))):
+            self.save_tables(path)
+
+    def _on_saved(self, paths: list[Path]) -> None:
         self.bar.message.say(f"Saved {', '.join(path.name for path in paths)} in {paths[0].parent}")
 
-    def _ask_where(self) -> None:
-        if shown := self.live.shown:
-            specimen = shown.measured.specimen
-            folder = specimen.path.parent if specimen.path else Path.home()
-            name = f"{specimen.path.stem if specimen.path else specimen.name}_{specimen.objects}"
-            if path := ask_where_to_save(self, "Table", folder, name, Kind(".csv", (".csv",))):
-                self.save_tables(path)
+
+def _disable_input(reference: "weakref.ref[CanvasInput]", *_: object) -> None:
+    """Unbind the keys and the mouse.
+
+    The reference is weak because PySide keeps a slot's arguments, and they would keep the widget.
+    """
+    if canvas_input := reference():
+        canvas_input.set_enabled(False)
 
 
-def _stop_listening(reference: "weakref.ref[Pointer]", *_: object) -> None:
-    """Weakly, because PySide keeps a slot's arguments, and they would keep the widget."""
-    if pointer := reference():
-        pointer.listen(False)
-
-
-def _caveat(obstacle: Exception | None) -> str:
+def _caveat_text(obstacle: Exception | None) -> str:
+    """Return what it means for the table that the layer's corrections could not be opened."""
     if isinstance(obstacle, EarlierCorrections):
         return f"{obstacle} These labels lack them until you bring them in, in Correct."
     return f"{describe(obstacle)} The table is of the layer as it is." if obstacle else ""
 
 
-def _columns(shown: Shown) -> Columns:
-    area, *others = shown.rows.measures
-    states = ["counted", "cut_by_edge", "approved", "corrected"]
-    names = ["label", area, "class", *others, *states, *["region"] * (len(shown.summaries) > 1)]
+def _table_columns(shown: MeasuredLayer) -> Columns:
+    """Return the columns that the table shows, in their order."""
+    area, *other_measures = shown.rows.measure_names
+    flags = ["counted", "cut_by_edge", "approved", "corrected"]
+    names = ["label", area, "class", *other_measures, *flags]
+    if len(shown.summaries) > 1:
+        names.append("region")
     return {name: shown.rows.columns[name] for name in names}
 
 
-def _in_words(shown: Shown) -> str:
-    specimen, image = shown.measured.specimen, shown.summaries[0]
+def _summary_text(shown: MeasuredLayer) -> str:
+    specimen = shown.measured.specimen
+    image = shown.summaries[0]
     count = counted(image["count"], specimen.objects)
     lines = [f"{count} counted, of {image['visible_count']:,} visible"]
-    if not math.isnan(share := image["area_share"]):
-        density = as_words(image["density_per_mm2"])
-        lines.append(f"{density} per mm², " * bool(density) + f"{share:.0%} of the tissue")
+    if not math.isnan(image["area_share"]):
+        density = format_value(image["density_per_mm2"])
+        share = f"{image['area_share']:.0%} of the tissue"
+        lines.append(f"{density} per mm², {share}" if density else share)
     if image["uncut_count"]:
-        unit, shown_as = ("um2", "µm²") if specimen.pixel_size else ("px", "px²")
-        median = as_words(image[f"uncut_area_median_{unit}"])
-        lines.append(f"Median {median} {shown_as}, of {image['uncut_count']:,} uncut")
+        suffix, unit = ("um2", "µm²") if specimen.pixel_size else ("px", "px²")
+        median = format_value(image[f"uncut_area_median_{suffix}"])
+        lines.append(f"Median {median} {unit}, of {image['uncut_count']:,} uncut")
     if specimen.pixel_size is None:
         lines.append("For µm, enter the pixel size in Segment.")
     return "\n".join(lines)

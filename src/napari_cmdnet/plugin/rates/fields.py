@@ -1,37 +1,35 @@
-"""The rate fields that are in the viewer, and the choice of one to explore and one to compare."""
+"""The rate fields that are in the viewer, and their statistics."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from napari.layers import Image, Labels, Layer
+from napari.layers import Image, Labels
 from numpy.typing import NDArray
 from qtpy.QtCore import QObject, Signal
 
-from napari_cmdnet.core.errors import CmdnetError
+from napari_cmdnet.core.arrays import Sliceable
+from napari_cmdnet.core.errors import Cancelled, CmdnetError
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation, open_result
-from napari_cmdnet.models.model import Model
+from napari_cmdnet.measurement.rates import RateStatistics, rate_statistics
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
 from napari_cmdnet.plugin.model.outputs import Output
 from napari_cmdnet.plugin.model.result_layers import LABELS, RATE, RESULT_PATH
-from napari_cmdnet.plugin.model.runner import Runner
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import Workspace
-from napari_cmdnet.plugin.qt.controls import Choice
-from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 
 @dataclass(frozen=True)
-class Field:
+class RateField:
     """One plane of a finished result, with its rate layer."""
 
     frame: Frame
-    """Of the rate layer, whose pixels are those that the adaptive convolution works on."""
+    """That of the rate layer, whose pixels are those that the adaptive convolution works on."""
     result: Segmentation
     labels: Labels | None
     output: Output | None
@@ -39,24 +37,29 @@ class Field:
 
     @property
     def layer(self) -> Image:
+        """The layer that shows the rates."""
         return self.frame.layer
 
     @property
-    def model(self) -> str:
+    def model_name(self) -> str:
+        """The name of the model that made the result."""
         return self.result.job.model.card.name if self.result.job else self.result.provenance.model
 
     @property
-    def image(self) -> str:
+    def image_name(self) -> str:
+        """The name of the image that was segmented."""
         return self.output.input.name if self.output else self.result.provenance.image
 
     @property
     def pixel_size(self) -> tuple[float, float] | None:
+        """Micrometres per image pixel: the open image's as it is now, or else the result's."""
         if self.output:
             return self.output.input.pixel_size()[0]
         return self.result.provenance.pixel_size
 
     @property
     def stride(self) -> int:
+        """Pixels of the model's grid per pixel of the rate layer."""
         return self.result.arrays.rate_stride or 1
 
     @property
@@ -64,142 +67,123 @@ class Field:
         """Image pixels per pixel of the rate layer."""
         return np.multiply(self.result.grid.step, self.stride)
 
-    def is_known(self, rates: Any) -> Any:
-        """A rate may be 0, but where parts of the image were skipped, 0 marks those."""
+    def has_rate(self, rates: NDArray[np.floating]) -> NDArray[np.bool_]:
+        """Return which of these values of the layer are rates that the network gave.
+
+        A rate may be 0, but where parts of the image were skipped, 0 marks those.
+        """
         job = self.result.job
         is_whole = job and not (self.result.path or job.regions or job.ignored)
         return rates >= 0 if is_whole else rates > 0
 
-    def shares_image(self, other: "Field") -> bool:
+    def shares_image(self, other: "RateField") -> bool:
+        """Return whether both fields are of the same plane of the same image."""
         if self.output and other.output:
-            index, other_index = (f.output.job.source.index for f in (self, other) if f.output)
+            is_same_plane = self.output.job.source.index == other.output.job.source.index
             is_stack = None in (self.output.frame.index, other.output.frame.index)
-            return self.output.input == other.output.input and (is_stack or index == other_index)
+            return self.output.input == other.output.input and (is_stack or is_same_plane)
         return self.result.provenance.image_identity == other.result.provenance.image_identity
 
-    def labels_reader(self, workspace: Workspace) -> Callable[[], Any]:
-        """For a worker: the labels as they are now, corrections included."""
+    def labels_reader(self, workspace: Workspace) -> Callable[[], Sliceable]:
+        """Return a function for a worker, which gives the labels as they are corrected now."""
         if session := Sessions.of(workspace).find(self.labels):
             state = session.corrections.snapshot()
             return lambda: state.labels[0]
-        result, whole = self.result, self.output.result if self.output else None
-        if isinstance(whole, StackSegmentation) and result.job:
+        result = self.result
+        stack = self.output.result if self.output else None
+        if isinstance(stack, StackSegmentation) and result.job:
             index = result.job.source.index
-            return lambda: whole.labels[index]
+            return lambda: stack.labels[index]
         return lambda: result.arrays.labels[0] if result.path else result.labels
 
 
-def fields_of(workspace: Workspace) -> list[Field]:
-    """Oldest first, each at the plane that is on show."""
-    fields, layers = [], workspace.viewer.layers
+def list_fields(workspace: Workspace) -> list[RateField]:
+    """Return the viewer's rate fields, the oldest first, each at the plane that is displayed."""
+    fields = []
+    layers = workspace.viewer.layers
     for layer in layers:
-        if layer.metadata.get(OUTPUT) == RATE and (path := layer.metadata.get(RESULT_PATH)):
-            own = (other for other in layers if other.metadata.get(RESULT_PATH) == path)
-            labels = next((other for other in own if other.metadata.get(OUTPUT) == LABELS), None)
-            if opened := _opened(path, layer.unique_id):
-                fields.append(Field(Frame(layer, "YX"), opened, labels, None))
+        path = layer.metadata.get(RESULT_PATH)
+        if layer.metadata.get(OUTPUT) == RATE and path:
+            siblings = (other for other in layers if other.metadata.get(RESULT_PATH) == path)
+            labels = next((one for one in siblings if one.metadata.get(OUTPUT) == LABELS), None)
+            if stored := _open_cached(path, layer.unique_id):
+                fields.append(RateField(Frame(layer, "YX"), stored, labels, output=None))
     for output in workspace.outputs:
-        if (layer := output.layers.get(RATE)) is not None and (result := output.result):
+        layer = output.layers.get(RATE)
+        result = output.result
+        if layer is not None and result:
             frame = planes.plane_on_show(workspace, layer)
             if isinstance(result, StackSegmentation):
-                sides = layer.level_shapes[0][[axis == "Z" for axis in frame.axes]]
-                result = result.planes[int(np.ravel_multi_index(frame.index or (), sides))]
-            fields.append(Field(frame, result, output.labels, output))
+                stack_shape = layer.level_shapes[0][[axis == "Z" for axis in frame.axes]]
+                result = result.planes[int(np.ravel_multi_index(frame.index or (), stack_shape))]
+            fields.append(RateField(frame, result, output.labels, output))
     return fields
 
 
 @lru_cache(16)
-def _opened(path: str, layer_id: object) -> Segmentation | None:
+def _open_cached(path: str, layer_id: object) -> Segmentation | None:
+    """Open a result once for each layer, since a newer layer may show a newer file."""
     try:
         return open_result(Path(path))
     except CmdnetError:  # it has been moved since, so its layers are empty too
         return None
 
 
-def what_is_missing(workspace: Workspace, has_fields: bool) -> str:
-    """Why the current result has no field to explore, if it has none."""
-    output = workspace.output
-    if output is None:
-        return "" if has_fields else "Segment an image to see its rate field."
-    if (result := output.result) is None:
-        return "The rate field can be explored once the slide is finished."
-    first = result.planes[0] if isinstance(result, StackSegmentation) else result
-    if first.arrays.rate is None:
-        name = output.job.model.card.name
-        return f"The model '{name}' has no rate field: its kernels have fixed sizes."
-    return (
-        "" if has_fields else "The rate field's layer was deleted. Segment again to bring it back."
-    )
-
-
-class FieldChoices(QObject):
-    """The newest result is explored until the user picks another."""
+class LiveStatistics(QObject):
+    """The statistics of the chosen fields, kept up with the corrections in the background."""
 
     changed = Signal()
+    failed = Signal(str)
+    """A sentence for the user."""
 
-    def __init__(self, parent: QObject, workspace: Workspace, bar: JobBar) -> None:
+    def __init__(self, parent: QObject, workspace: Workspace) -> None:
         super().__init__(parent)
-        self._workspace, self._bar = workspace, bar
-        self.runner = Runner(workspace, bar)
-        self.runner.finished.connect(self._has_run)
-        self.shown, self.compared = Choice(), Choice()
-        self.compared.setToolTip("Another model on the same image, such as one that you have tuned")
-        self.fields: list[Field] = []
-        """The one that is explored, then any that it is compared with."""
-        self.alike: list[Field] = []
-        """All of that image."""
-        self._all: list[Field] = []
-        self._options: list[Field | Model | None] = []
-        self._layers: list[Layer | None] = [None, None]
-        self._newest: Output | Layer | None = None
-        self.shown.currentIndexChanged.connect(self._show)
-        self.compared.currentIndexChanged.connect(self._compare)
+        self._workspace = workspace
+        self.statistics: list[RateStatistics] = []
+        """One for each field, or none while they are being counted."""
+        self.task: Task | None = None
+        self._request: tuple[list[RateField], list[int]] | None = None
+        """The latest fields, and the revision of each one's corrections."""
 
-    def update(self) -> list[Field]:
-        self._all = fields_of(self._workspace)
-        newest = self._all[-1].output or self._all[-1].layer if self._all else None
-        if newest is not self._newest and self.runner.is_idle:
-            self._layers = [None, None]
-        self._newest = newest
-        first = next((f for f in self._all if f.layer is self._layers[0]), None)
-        first = first or (self._all[-1] if self._all else None)
-        self.alike = [field for field in self._all if first and field.shares_image(first)]
-        second = [f for f in self.alike if f.layer is self._layers[1] and f != first]
-        self.fields = [first, *second] if first else []
-        if first:
-            self._offer(first)
-        return self.fields
+    def set_fields(self, fields: list[RateField]) -> None:
+        """Count these fields, unless they are the same as before and have not been edited."""
+        sessions = [Sessions.of(self._workspace).find(field.labels) for field in fields]
+        revisions = [session.corrections.revision if session else 0 for session in sessions]
+        if (fields, revisions) == self._request:
+            return
+        if self.task:
+            self.task.cancel()
+        self._request = fields, revisions
+        self.task = None
+        self.statistics = []
+        jobs = [
+            (field.model_name, field.result, field.labels_reader(self._workspace))
+            for field in fields
+        ]
 
-    def _offer(self, first: Field) -> None:
-        others = [field for field in self.alike if field != first]
-        have = [field.output.job.model for field in self.alike if field.output]
-        models = [m for m in self._workspace.models if first.output and m not in have]
-        names = [f.model for f in others] + [f"Run {model.card.name}" for model in models]
-        self._options = [None, *others, *models]
-        place = self._options.index(self.fields[1]) if self.fields[1:] else 0
-        self.shown.offer([f"{f.model} · {f.image}" for f in self._all], self._all.index(first))
-        self.compared.offer(["With nothing", *names], place)
+        def work(task: Task) -> tuple[Task, list[RateStatistics]]:
+            # Imported here so that matplotlib does not load on the window's thread.
+            from napari_cmdnet.plugin.rates import plots  # noqa: F401
 
-    def _show(self, index: int) -> None:
-        """Choosing the compared field swaps the two."""
-        layer, is_swap = self._all[index].layer, self._all[index] in self.fields[1:]
-        self._layers = [layer, self.fields[0].layer if is_swap else self._layers[1]]
+            return task, [
+                rate_statistics(
+                    name, result.arrays, result.grid, labels(), lambda _: task.monitor.check()
+                )
+                for name, result, labels in jobs
+            ]
+
+        if fields:
+            self.task = Task(self, work, self._on_done, self._on_failure)
         self.changed.emit()
 
-    def _compare(self, index: int) -> None:
-        option, first = self._options[index], self.fields[0]
-        self._layers = [first.layer, option.layer if isinstance(option, Field) else None]
-        if isinstance(option, Model) and (output := first.output):
-            try:
-                job = replace(output.job, model=option, labelling=option.card.labelling)
-            except CmdnetError as error:
-                self._bar.message.say(str(error), is_error=True)
-            else:
-                self.runner.segment(output.input, output.frame, job)
-        self.changed.emit()
+    def _on_done(self, outcome: tuple[Task, list[RateStatistics]]) -> None:
+        task, statistics = outcome
+        if task is self.task:
+            self.task = None
+            self.statistics = statistics
+            self.changed.emit()
 
-    def _has_run(self, output: Output) -> None:
-        self._layers[1], self._newest = output.layers.get(RATE), output
-        name = output.job.model.card.name
-        self._bar.message.say("" if RATE in output.layers else f"'{name}' has no rate field.")
-        self.changed.emit()
+    def _on_failure(self, error: Exception) -> None:
+        if not isinstance(error, Cancelled):
+            self.task = None
+            self.failed.emit(describe(error))

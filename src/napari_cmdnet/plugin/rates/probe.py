@@ -1,150 +1,200 @@
 """The kernel under the cursor and, on a click, the effective receptive field."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from napari.components import ViewerModel
 from napari.utils.colormaps import Colormap, ensure_colormap
+from napari.utils.events import Event
+from numpy.typing import ArrayLike, NDArray
 from qtpy.QtCore import QObject
 
 from napari_cmdnet.core.errors import Cancelled, CmdnetError
 from napari_cmdnet.inference.receptive_field import ReceptiveField, kernel_at, receptive_field
-from napari_cmdnet.measurement.rates import PIXELS, Unit
+from napari_cmdnet.measurement.rates import PIXELS, LengthUnit
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.controls import Text
 from napari_cmdnet.plugin.qt.tasks import Task, describe
-from napari_cmdnet.plugin.rates.fields import Field
-from napari_cmdnet.plugin.rates.overlays import KERNEL, Overlay
+from napari_cmdnet.plugin.rates.fields import RateField
+from napari_cmdnet.plugin.rates.overlays import KERNEL, FieldOverlay
 
-_CLICK_SLOP = 4
-_POINT_AT = "Point at the image."
-_CLICK = "Click to see what a prediction rests on."
+_MAX_CLICK_DISTANCE = 4
+"""How many screen pixels the mouse may move before a click becomes a drag."""
+_CENTRE_TAP = 4
+_POINT_HINT = "Point at the image."
+_CLICK_HINT = "Click to see what a prediction rests on."
+
+
+class _Trace(NamedTuple):
+    """What a task found for one click."""
+
+    task: Task
+    receptive: ReceptiveField
+    picture: NDArray[np.floating]
+    """The influence as it is shown, from 0 to 1."""
 
 
 class Probe(QObject):
+    """Two overlays that follow the mouse over a rate field, each with a line of text."""
+
     def __init__(self, parent: QObject, workspace: Workspace) -> None:
         super().__init__(parent)
-        self._workspace, viewer = workspace, workspace.viewer
-        self.reading, self.note = Text(_POINT_AT), Text(_CLICK)
+        self._workspace = workspace
+        viewer = workspace.viewer
+        self.reading = Text(_POINT_HINT)
+        """The spacing of the taps under the cursor."""
         self.reading.setWordWrap(False)  # or each move of the mouse would lay the dock out again
-        self.taps, self.receptive = Overlay(viewer, KERNEL), Overlay(viewer, "receptive field")
-        self.unit: Unit = PIXELS
+        self.note = Text(_CLICK_HINT)
+        """What the latest click has shown."""
+        self.taps = FieldOverlay(viewer, KERNEL)
+        self.receptive = FieldOverlay(viewer, "receptive field")
+        self.unit: LengthUnit = PIXELS
         self.task: Task | None = None
-        self._field: Field | None = None
-        self._shown: Any = None
+        self._field: RateField | None = None
+        self._drawn: tuple[tuple[float, ...], LengthUnit] | None = None
+        """The centre of the kernel that is drawn, and the unit of the reading."""
         for callbacks, callback in (
-            (viewer.mouse_move_callbacks, self._moved),
-            (viewer.mouse_drag_callbacks, self._pressed),
+            (viewer.mouse_move_callbacks, self._on_move),
+            (viewer.mouse_drag_callbacks, self._on_drag),
         ):
             callbacks.append(callback)
-            self.destroyed.connect(partial(_discard, callbacks, callback))
+            self.destroyed.connect(partial(_remove_callback, callbacks, callback))
 
-    def watch(self, field: Field | None) -> None:
-        """None turns the probe off."""
-        if field != self._field:
-            self._field, self._shown = field, None
-            self._stop()
-            self.taps.hide()
-            self.receptive.hide()
-            self.reading.say(_POINT_AT if field else "")
-            self.note.say(_CLICK if field else "")
+    def set_field(self, field: RateField | None) -> None:
+        """Probe this field from now on. None turns the probe off."""
+        if field == self._field:
+            return
+        self._field = field
+        self._drawn = None
+        self._cancel_task()
+        self.taps.hide()
+        self.receptive.hide()
+        self.reading.say(_POINT_HINT if field else "")
+        self.note.say(_CLICK_HINT if field else "")
 
-    def move_to(self, world: Any) -> None:
-        if (field := self._field) is None or (point := self._point(field, world)) is None:
+    def move_to(self, world: ArrayLike) -> None:
+        """Draw the kernel's nine taps at a point in the viewer's world coordinates."""
+        field = self._field
+        if field is None or not self._is_displayed(field):
             return
-        kernel = kernel_at(field.result.arrays, field.result.grid, point)
-        key = kernel and (tuple(kernel.taps[4]), self.unit)
-        if key == self._shown and self.taps.layer is not None:
+        kernel = kernel_at(field.result.arrays, field.result.grid, self._to_layer(field, world))
+        wanted = (tuple(kernel.taps[_CENTRE_TAP]), self.unit) if kernel else None
+        if wanted == self._drawn and self.taps.layer is not None:
             return
-        self._shown = key
+        self._drawn = wanted
         if kernel is None:
-            self.reading.say(_POINT_AT)
+            self.reading.say(_POINT_HINT)
             self.taps.hide()
             return
         self.reading.say(f"Samples {kernel.spacing * self.unit.length:.1f} {self.unit.name} apart")
-        self._draw(field, kernel.taps)
+        self._draw_taps(field, kernel.taps)
 
-    def click_at(self, world: Any) -> None:
-        if (field := self._field) is None or (point := self._point(field, world)) is None:
+    def click_at(self, world: ArrayLike) -> None:
+        """Trace the receptive field of a point in the viewer's world, in the background."""
+        field = self._field
+        if field is None or not self._is_displayed(field):
             return
-        self._stop()
+        point = self._to_layer(field, world)
+        self._cancel_task()
         if kernel_at(field.result.arrays, field.result.grid, point) is None:
             self.receptive.hide()
-            self.note.say(_CLICK)
-        elif (job := field.result.job) is None:
+            self.note.say(_CLICK_HINT)
+            return
+        job = field.result.job
+        if job is None:
             self.note.say("The receptive field needs the image. Open it, and press Segment.")
-        else:
-            pixel = (point + 0.5) * field.step - 0.5
+            return
+        pixel = (point + 0.5) * field.step - 0.5
 
-            def work(task: Task) -> tuple[Task, ReceptiveField, Any]:
-                from scipy.ndimage import gaussian_filter
+        def work(task: Task) -> _Trace:
+            from scipy.ndimage import gaussian_filter
 
-                found = receptive_field(job, pixel, task.monitor)
-                smooth = gaussian_filter(found.influence, 1)  # strides leave a chequered pattern
-                return task, found, np.sqrt(smooth / (smooth.max() or 1))
+            receptive = receptive_field(job, pixel, task.monitor)
+            smooth = gaussian_filter(receptive.influence, 1)  # strides leave a chequered pattern
+            return _Trace(task, receptive, np.sqrt(smooth / (smooth.max() or 1)))
 
-            self.note.say("Tracing the prediction back…")
-            self.task = Task(self, work, partial(self._show_receptive, field), self._failed)
+        self.note.say("Tracing the prediction back…")
+        self.task = Task(self, work, partial(self._show_trace, field), self._on_failure)
 
-    def _point(self, field: Field, world: Any) -> Any:
+    def _is_displayed(self, field: RateField) -> bool:
         viewer = self._workspace.viewer
-        is_on_show = field.layer in viewer.layers and viewer.dims.ndisplay == 2
-        return field.frame.to_image(viewer, np.array([world]))[0] if is_on_show else None
+        return field.layer in viewer.layers and viewer.dims.ndisplay == 2
 
-    def _draw(self, field: Field, taps: Any) -> None:
-        axes = field.frame.axes[-len(field.frame.transform()["scale"]) :]
+    def _to_layer(self, field: RateField, world: ArrayLike) -> NDArray[np.float64]:
+        """Return the row and column of the rate layer at a point of the viewer's world."""
+        return field.frame.to_image(self._workspace.viewer, np.array([world]))[0]
+
+    def _draw_taps(self, field: RateField, taps: NDArray[np.float64]) -> None:
+        dimension_count = len(field.frame.transform()["scale"])
+        axes = field.frame.axes[-dimension_count:]
         points = np.zeros((len(taps), len(axes)))
         points[:, [axes.index("Y"), axes.index("X")]] = taps
-        if (layer := self.taps.layer) is None or not layer.visible:
-            style: dict[str, Any] = {"face_color": "white", "border_color": "black"}
-            layer = self.taps.show(field, "points", points, canvas_size_limits=(11, 11), **style)
+        layer = self.taps.layer
+        if layer is None or not layer.visible:
+            layer = self.taps.show(
+                field,
+                "points",
+                points,
+                canvas_size_limits=(11, 11),
+                face_color="white",
+                border_color="black",
+            )
             layer.editable = False
         else:
             layer.data[:] = points  # setting it would have napari measure every layer again
             layer.refresh(thumbnail=False, extent=False, highlight=False)
 
-    def _show_receptive(self, field: Field, outcome: tuple[Task, ReceptiveField, Any]) -> None:
-        task, found, shades = outcome
-        if task is not self.task:
+    def _show_trace(self, field: RateField, trace: _Trace) -> None:
+        if trace.task is not self.task:
             return
-        self.task, step = None, (1 / field.stride,) * 2
+        self.task = None
         colours = ensure_colormap("inferno").map(np.linspace(0, 1, 64))
-        colours[:, 3] = np.linspace(0, 4, 64).clip(0, 1)
-        style = {"colormap": Colormap(colours, name="influence"), "contrast_limits": (0, 1)}
-        corner = found.box.top, found.box.left
-        self.receptive.show(field, "image", field.frame.shaped(shades), step, corner, **style)
-        radius = f"{found.radius * self.unit.length:.0f} {self.unit.name}"
+        colours[:, 3] = np.linspace(0, 4, 64).clip(0, 1)  # the weakest quarter fades out
+        self.receptive.show(
+            field,
+            "image",
+            field.frame.shaped(trace.picture),
+            step=(1 / field.stride, 1 / field.stride),
+            corner=(trace.receptive.box.top, trace.receptive.box.left),
+            colormap=Colormap(colours, name="influence"),
+            contrast_limits=(0, 1),
+        )
+        radius = f"{trace.receptive.radius * self.unit.length:.0f} {self.unit.name}"
         self.note.say(f"Half of the influence on that pixel comes from within {radius}.")
 
-    def _failed(self, error: Exception) -> None:
+    def _on_failure(self, error: Exception) -> None:
         if not isinstance(error, Cancelled):
             self.task = None
             self.note.say(describe(error), is_error=True)
 
-    def _stop(self) -> None:
+    def _cancel_task(self) -> None:
         if self.task:
             self.task.cancel()
         self.task = None
 
-    def _moved(self, viewer: Any, event: Any) -> None:
+    def _on_move(self, viewer: ViewerModel, event: Event) -> None:
         try:
             self.move_to(event.position)
         except CmdnetError as error:
             self.note.say(str(error), is_error=True)
 
-    def _pressed(self, viewer: Any, event: Any) -> Iterator[None]:
-        """A click that pans or paints is not for the probe."""
-        active, start = viewer.layers.selection.active, np.array(event.pos)
+    def _on_drag(self, viewer: ViewerModel, event: Event) -> Iterator[None]:
+        """Follow a press of the mouse, and probe on a plain click that neither pans nor paints."""
+        active = viewer.layers.selection.active
+        start = np.array(event.pos)
         if event.button != 1 or event.modifiers or (active and active.mode != "pan_zoom"):
             return
         yield
         while event.type == "mouse_move":
             yield
-        if np.abs(event.pos - start).max() <= _CLICK_SLOP:
+        if np.abs(event.pos - start).max() <= _MAX_CLICK_DISTANCE:
             self.click_at(event.position)
 
 
-def _discard(callbacks: list[Any], callback: Any, *_: object) -> None:
+def _remove_callback(
+    callbacks: list[Callable[..., object]], callback: Callable[..., object], *_: object
+) -> None:
     if callback in callbacks:
         callbacks.remove(callback)

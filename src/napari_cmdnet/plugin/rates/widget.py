@@ -1,14 +1,16 @@
 """Explore where the network looks near and where it looks far."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from napari.components import ViewerModel
 from napari.utils.theme import get_theme
+from qtpy.QtGui import QAction
 from qtpy.QtWidgets import QCheckBox, QMenu, QPushButton, QVBoxLayout, QWidget
 
 from napari_cmdnet.measurement import rates
-from napari_cmdnet.measurement.rates import PIXELS, RateStatistics, Unit
+from napari_cmdnet.measurement.rates import PIXELS, LengthUnit, RateStatistics
 from napari_cmdnet.plugin.common.export_panel import Kind, ask_where_to_save
 from napari_cmdnet.plugin.model.layer_list import set_visible
 from napari_cmdnet.plugin.model.result_layers import RATE, dress
@@ -19,18 +21,24 @@ from napari_cmdnet.plugin.qt.job_bar import JobBar
 from napari_cmdnet.plugin.qt.panel import Panel
 from napari_cmdnet.plugin.qt.tasks import Task
 from napari_cmdnet.plugin.rates import overlays
-from napari_cmdnet.plugin.rates.counting import Counting
-from napari_cmdnet.plugin.rates.fields import Field, FieldChoices, what_is_missing
+from napari_cmdnet.plugin.rates.choices import FieldChoices, explain_missing_field
+from napari_cmdnet.plugin.rates.fields import LiveStatistics, RateField
 from napari_cmdnet.plugin.rates.probe import Probe
 
-PLOTS_PNG, PLOTS_SVG = "Plots as PNG", "Plots as SVG"
-OBJECTS_CSV, HISTOGRAM_CSV = "Objects as CSV", "Histogram as CSV"
+if TYPE_CHECKING:
+    from napari_cmdnet.plugin.rates.plots import PlotCanvas
+
+PLOTS_PNG = "Plots as PNG"
+PLOTS_SVG = "Plots as SVG"
+OBJECTS_CSV = "Objects as CSV"
+HISTOGRAM_CSV = "Histogram as CSV"
 _SAVED = {
     PLOTS_PNG: Kind("_rates.png", (".png",)),
     PLOTS_SVG: Kind("_rates.svg", (".svg",)),
     OBJECTS_CSV: Kind("_rates_objects.csv", (".csv",)),
     HISTOGRAM_CSV: Kind("_rates_histogram.csv", (".csv",)),
 }
+"""The kind of file that each entry of the Save menu writes."""
 _ABOUT = (
     "The rate is how far apart the nine samples of the network's kernel lie. It is learned for "
     "each place: small where fine detail matters, large where context does. ρ is Spearman's rank "
@@ -39,11 +47,23 @@ _ABOUT = (
 _SETTLE_MS = 30
 
 
+class _Display(NamedTuple):
+    """All that decides how the rate layers look."""
+
+    fields: list[RateField]
+    unit: LengthUnit
+    wants_difference: bool
+
+
 class RateFieldWidget(Panel):
-    def __init__(self, napari_viewer: Any) -> None:
+    """The Rate field dock: plots of a result's rates, a probe, and a comparison of two models."""
+
+    def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__()
-        workspace = self.workspace = Workspace.of(napari_viewer)
-        self.message, self.bar = Text(), JobBar()
+        workspace = Workspace.of(napari_viewer)
+        self.workspace = workspace
+        self.message = Text()
+        self.bar = JobBar()
         self.save_bar = JobBar()  # of its own, so that saving need not wait for a comparison
         self.choices = FieldChoices(self, workspace, self.bar)
         self.unit = Choice("px", "µm")
@@ -52,14 +72,17 @@ class RateFieldWidget(Panel):
         self.probing.setChecked(True)
         self.probe = Probe(self, workspace)
         self.difference = QCheckBox("Show the difference on the image")
-        self.highlighted = overlays.Overlay(workspace.viewer, "highlighted rates")
-        self.differences = overlays.Overlay(workspace.viewer, "difference")
+        self.highlighted = overlays.FieldOverlay(workspace.viewer, "highlighted rates")
+        self.differences = overlays.FieldOverlay(workspace.viewer, "difference")
         self.save_button = QPushButton("Save")
-        self.canvas: Any = None
-        self._counting = Counting(self, workspace)
-        self._looks: tuple[Any, ...] = ()
-        self._plotted: tuple[Any, ...] = ()
-        self._timer, self._plotter = single_shot(self, self._update), single_shot(self, self._plot)
+        self.canvas: PlotCanvas | None = None
+        """Made when there is first something to plot, since matplotlib loads slowly."""
+        self._live = LiveStatistics(self, workspace)
+        self._display: _Display | None = None
+        self._plotted_with: tuple[LengthUnit, str] | None = None
+        """The unit and theme of the plots; None if they are out of date."""
+        self._update_timer = single_shot(self, self._update)
+        self._plot_timer = single_shot(self, self._plot)
         self._lay_out()
         self._connect()
         self.refresh()
@@ -71,10 +94,10 @@ class RateFieldWidget(Panel):
         menu = QMenu(self.save_button)
         for title in _SAVED:
             menu.addAction(f"{title}…")
-        menu.triggered.connect(self._ask_where)
+        menu.triggered.connect(self._ask_to_save)
         self.save_button.setMenu(menu)
         layout = form()
-        layout.addRow("Result", self.choices.shown)
+        layout.addRow("Result", self.choices.explored)
         layout.addRow("Compare", self.choices.compared)
         layout.addRow("Unit", row(self.unit, self.save_button))
         self._rows.addLayout(layout)
@@ -87,11 +110,12 @@ class RateFieldWidget(Panel):
             self.column.addWidget(widget)
 
     def _connect(self) -> None:
-        workspace, sessions = self.workspace, Sessions.of(self.workspace)
+        workspace = self.workspace
+        sessions = Sessions.of(workspace)
         workspace.input_changed.connect(self.save_bar.forget)
-        self._counting.changed.connect(self._counted)
-        self._counting.failed.connect(self._refuse)
-        self.docked_changed.connect(self._docked_changed)
+        self._live.changed.connect(self._on_new_statistics)
+        self._live.failed.connect(self._show_error)
+        self.docked_changed.connect(self._on_docked_changed)
         for signal in (
             self.on_show_changed,
             workspace.outputs_changed,
@@ -111,88 +135,156 @@ class RateFieldWidget(Panel):
 
     @property
     def statistics(self) -> list[RateStatistics]:
-        return self._counting.statistics
+        """The statistics of each chosen field; none while they are being counted."""
+        return self._live.statistics
 
     @property
     def is_idle(self) -> bool:
-        is_working = self._counting.task or self.probe.task or self._timer.isActive()
-        return not is_working and not self._plotter.isActive() and self.choices.runner.is_idle
+        """Whether no work is running or pending."""
+        has_task = self._live.task or self.probe.task
+        is_pending = self._update_timer.isActive() or self._plot_timer.isActive()
+        return not has_task and not is_pending and self.choices.runner.is_idle
 
     def refresh(self, *_: object) -> None:
-        """Not at once: napari may be in the middle of changing its layers."""
-        if self.is_docked and not self._timer.isActive():
-            self._timer.start(_SETTLE_MS)
+        """Update soon, but not at once: napari may be in the middle of changing its layers."""
+        if self.is_docked and not self._update_timer.isActive():
+            self._update_timer.start(_SETTLE_MS)
 
-    def _docked_changed(self, is_docked: bool) -> None:
+    def highlight(self, low: float, high: float) -> None:
+        """Highlight a range of rates, in image pixels. An empty range clears the highlight."""
+        if low < high and self.choices.fields:
+            overlays.show_range(self.highlighted, self.choices.fields[0], low, high)
+        else:
+            self.highlighted.hide()
+
+    def go_to(self, field_index: int, object_index: int) -> None:
+        """Zoom to an object of one of `statistics`, select its label and tell its figures."""
+        if field_index >= len(self.statistics):
+            return
+        field = self.choices.fields[field_index]
+        statistics = self.statistics[field_index]
+        viewer = self.workspace.viewer
+        centre = (statistics.centres[object_index] + 0.5) / field.step - 0.5
+        beyond = centre + statistics.extents[object_index] / field.step
+        diagonal = field.frame.to_world(viewer, centre) - field.frame.to_world(viewer, beyond)
+        viewer.scene.camera.zoom = min(viewer.canvas.size) / (2 * np.linalg.norm(diagonal))
+        field.frame.centre_on(viewer, centre)
+
+        label = int(statistics.labels[object_index])
+        if field.labels is not None:
+            field.labels.selected_label = label
+        unit = self._chosen_unit()
+        area = statistics.areas[object_index] * unit.area
+        rate = statistics.mean_rates[object_index] * unit.length
+        self.probe.note.say(
+            f"Object {label}: {area:,.0f} {unit.name}², mean rate {rate:.1f} {unit.name}"
+        )
+
+    def save(self, what: str, path: Path, statistics: list[RateStatistics] | None = None) -> None:
+        """Write the plots or a table in the background.
+
+        Args:
+            what: An entry of the Save menu, such as `PLOTS_PNG`.
+            path: The file.
+            statistics: By default, those that are shown.
+        """
+        saved = statistics or self.statistics
+        unit = self._chosen_unit()
+
+        def work(task: Task) -> None:
+            from napari_cmdnet.formats.csv import write_table
+            from napari_cmdnet.measurement.rate_plots import save_plots
+
+            if what in (PLOTS_PNG, PLOTS_SVG):
+                save_plots(path, saved, unit)
+            elif what == OBJECTS_CSV:
+                write_table(path, rates.object_table(saved, unit))
+            else:
+                write_table(path, rates.histogram_table(saved, unit))
+
+        self.save_bar.enqueue("Saving…", work, lambda _: self.save_bar.message.say(f"Saved {path}"))
+
+    def _on_docked_changed(self, is_docked: bool) -> None:
         if not is_docked:
-            self._timer.stop()
+            self._update_timer.stop()
             self.bar.cancel()
-            self._clear_image()
-            self._counting.follow([])
+            self._remove_overlays()
+            self._live.set_fields([])
         self.refresh()
 
-    def _clear_image(self) -> None:
-        if self._looks:
-            if (difference := self.differences.layer) is not None and difference.visible:
-                self._looks[0][0].layer.visible = True
-            self.probe.watch(None)
-            shown = self.probe.taps, self.probe.receptive, self.highlighted, self.differences
-            overlays.remove_all(self.workspace.viewer, *shown)
-        self._looks = ()
-
     def _update(self) -> None:
+        """Bring the controls, the layers and the plots in line with the viewer and the choices."""
         if not self.is_on_show:
-            self._clear_image()
+            self._remove_overlays()
             return
         fields = self.choices.update()
         self._body.setVisible(bool(fields))
-        self.message.say(what_is_missing(self.workspace, bool(fields)))
+        self.message.say(explain_missing_field(self.workspace, bool(fields)))
         self.difference.setVisible(len(fields) == 2)
-        self._counting.follow(fields)
+        self._live.set_fields(fields)
         if not fields:
-            self._clear_image()
+            self._remove_overlays()
             return
         has_microns = fields[0].pixel_size is not None
         self.unit.setEnabled(has_microns)
         self.unit.offer(["px", "µm"], self.unit.currentIndex() if has_microns else 0)
-        self.probe.unit = self._unit()
-        self.probe.watch(fields[0] if self.probing.isChecked() else None)
-        looks = fields, self._unit(), self.difference.isChecked()
-        if looks != self._looks:
-            self._looks = looks
-            self._dress(fields)
-        self._plotter.start(_SETTLE_MS)  # in a turn of its own
+        self.probe.unit = self._chosen_unit()
+        self.probe.set_field(fields[0] if self.probing.isChecked() else None)
+        display = _Display(fields, self._chosen_unit(), self.difference.isChecked())
+        if display != self._display:
+            self._display = display
+            self._show_layers(display)
+        self._plot_timer.start(_SETTLE_MS)  # in a turn of its own
 
-    def _unit(self) -> Unit:
+    def _chosen_unit(self) -> LengthUnit:
         size = self.choices.fields[0].pixel_size if self.choices.fields else None
         return rates.microns(size) if size and self.unit.currentIndex() else PIXELS
 
-    def _dress(self, fields: list[Field]) -> None:
-        """Of the two results only the first is on show, or they would hide each other."""
-        first, *others = fields
-        shows_difference = bool(others) and self.difference.isChecked()
+    def _show_layers(self, display: _Display) -> None:
+        """Show the explored field or the difference, and not the others, which would hide it."""
+        explored, *compared = display.fields
+        shows_difference = bool(compared) and display.wants_difference
         self.differences.hide()
-        for field in self.choices.alike:
-            overlays.show_in(field, self._unit())
+        for field in self.choices.fields_of_image:
+            overlays.set_unit(field, display.unit)
             dress(field.layer, RATE)
-            set_visible(field.layer, field == first and not shows_difference)
+            set_visible(field.layer, field == explored and not shows_difference)
         if shows_difference:
-            overlays.show_difference(self.differences, first, others[0], self._unit())
+            overlays.show_difference(self.differences, explored, compared[0], display.unit)
 
-    def _counted(self) -> None:
+    def _remove_overlays(self) -> None:
+        """Remove the widget's layers, and show the explored field again if a difference hid it."""
+        if self._display is None:
+            return
+        difference = self.differences.layer
+        if difference is not None and difference.visible:
+            self._display.fields[0].layer.visible = True
+        self.probe.set_field(None)
+        own = self.probe.taps, self.probe.receptive, self.highlighted, self.differences
+        overlays.remove_all(self.workspace.viewer, *own)
+        self._display = None
+
+    def _on_new_statistics(self) -> None:
         self.save_button.setEnabled(bool(self.statistics))
         self.highlighted.hide()
-        self._plotted = ()
+        self._plotted_with = None
         self._plot()
 
-    def _refuse(self, message: str) -> None:
+    def _show_error(self, message: str) -> None:
         self.message.say(message, is_error=True)
 
     def _plot(self) -> None:
-        """While the fields are counted the old plots stay, or they would blink at each edit."""
-        if not self.statistics or self._plotted == (self._unit(), self.workspace.viewer.theme):
+        """Draw the plots if they are out of date.
+
+        While the fields are counted the old plots stay, or they would blink at each edit.
+        """
+        if not self.statistics:
             return
-        self._plotted = self._unit(), self.workspace.viewer.theme
+        unit = self._chosen_unit()
+        theme_name = self.workspace.viewer.theme
+        if self._plotted_with == (unit, theme_name):
+            return
+        self._plotted_with = unit, theme_name
         if self.canvas is None:
             from napari_cmdnet.plugin.rates.plots import PlotCanvas
 
@@ -200,56 +292,17 @@ class RateFieldWidget(Panel):
             self.canvas.range_dragged.connect(self.highlight)
             self.canvas.object_clicked.connect(self.go_to)
             self._rows.addWidget(self.canvas)
-        theme = get_theme(self.workspace.viewer.theme)
+        theme = get_theme(theme_name)
         self.highlighted.hide()
-        colours = (colour.as_hex() for colour in (theme.text, theme.background))
-        self.canvas.show_plots(self.statistics, self._unit(), *colours)
-
-    def highlight(self, low: float, high: float) -> None:
-        """Rates in image pixels. An empty range clears the highlight."""
-        if low < high and self.choices.fields:
-            overlays.highlight(self.highlighted, self.choices.fields[0], low, high)
-        else:
-            self.highlighted.hide()
-
-    def go_to(self, model: int, place: int) -> None:
-        if model >= len(self.statistics):
-            return
-        field, found = self.choices.fields[model], self.statistics[model]
-        viewer = self.workspace.viewer
-        centre = (found.centres[place] + 0.5) / field.step - 0.5
-        corners = [centre, centre + found.extents[place] / field.step]
-        size = np.linalg.norm(np.subtract(*(field.frame.to_world(viewer, at) for at in corners)))
-        viewer.scene.camera.zoom = min(viewer.canvas.size) / (2 * size)
-        field.frame.centre_on(viewer, centre)
-        unit, label = self._unit(), int(found.labels[place])
-        if field.labels is not None:
-            field.labels.selected_label = label
-        area, rate = found.areas[place] * unit.area, found.mean_rates[place] * unit.length
-        self.probe.note.say(
-            f"Object {label}: {area:,.0f} {unit.name}², mean rate {rate:.1f} {unit.name}"
+        self.canvas.show_plots(
+            self.statistics, unit, theme.text.as_hex(), theme.background.as_hex()
         )
 
-    def save(self, what: str, path: Path, statistics: list[RateStatistics] | None = None) -> None:
-        """Write the plots or a table of `statistics`, by default those on show."""
-        counted, unit = statistics or self.statistics, self._unit()
-
-        def work(task: Task) -> None:
-            from napari_cmdnet.formats.csv import write_table
-            from napari_cmdnet.measurement.rate_plots import save_plots
-
-            if what in (PLOTS_PNG, PLOTS_SVG):
-                save_plots(path, counted, unit)
-            else:
-                table = rates.object_table if what == OBJECTS_CSV else rates.histogram_table
-                write_table(path, table(counted, unit))
-
-        self.save_bar.enqueue("Saving…", work, lambda _: self.save_bar.message.say(f"Saved {path}"))
-
-    def _ask_where(self, action: Any) -> None:
-        what, field = action.text().removesuffix("…"), self.choices.fields[0]
+    def _ask_to_save(self, action: QAction) -> None:
+        what = action.text().removesuffix("…")
+        field = self.choices.fields[0]
         file = field.output.input.path if field.output else field.result.path
         folder = file.parent if file else Path.home()
         statistics = self.statistics  # a comparison may end, and clear them, during the dialog
-        if path := ask_where_to_save(self, what, folder, field.image, _SAVED[what]):
+        if path := ask_where_to_save(self, what, folder, field.image_name, _SAVED[what]):
             self.save(what, path, statistics)
