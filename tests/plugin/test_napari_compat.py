@@ -82,7 +82,7 @@ def test_naparis_undo_keys_are_taken_over_and_given_back(qtbot, viewer):
     [
         lambda layer: layer.paint((1, 10, 20), 5),
         lambda layer: layer.fill((1, 0, 0), 5),
-        lambda layer: layer.data_setitem(([1, 1], [3, -2], [4, 9]), 5),
+        lambda layer: layer.data_setitem(tuple(np.array([[1, 1], [3, 28], [4, 9]])), 5),
     ],
     ids=["brush", "fill", "indices"],
 )
