@@ -21,13 +21,14 @@ from napari_cmdnet.core.errors import (
 from napari_cmdnet.editing import tools
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.images.image import as_image
-from napari_cmdnet.training import adapting, holdout, tuning_run
-from napari_cmdnet.training.crops import Atlas
+from napari_cmdnet.training import holdout, trainer, tuning_run
+from napari_cmdnet.training.crops import CropSampler
 from napari_cmdnet.training.datasets import Reading, items_of
 from napari_cmdnet.training.fine_tune import fine_tune
 from napari_cmdnet.training.progress import TrainingMonitor
-from napari_cmdnet.training.recipes import Augmentation
-from napari_cmdnet.training.samples import Annotation, anchored_sample_of
+from napari_cmdnet.training.recipes import NEW_KIND, Augmentation
+from napari_cmdnet.training.rehearsal import to_anchored_sample
+from napari_cmdnet.training.samples import Annotation
 
 
 def dice_on_a_new_field(model):
@@ -57,13 +58,13 @@ def test_the_reported_score_is_the_saved_models_on_data_that_it_never_saw(
     learned, tmp_path, monkeypatch
 ):
     seen, pairs = [], fields(5)
-    adapter = tuning_run.Adapter
+    real_trainer = tuning_run.FineTuneTrainer
 
     def spying(network, card, recipe, samples, *more):
         seen.extend(samples)
-        return adapter(network, card, recipe, seen, *more)
+        return real_trainer(network, card, recipe, seen, *more)
 
-    monkeypatch.setattr(tuning_run, "Adapter", spying)
+    monkeypatch.setattr(tuning_run, "FineTuneTrainer", spying)
     tuned = fine_tune(pairs, learned, tmp_path, steps=3)
     shapes = [sample.labels > 0 for sample in seen]
     grid = segment(pairs[0][0], learned).grid
@@ -82,7 +83,7 @@ def test_the_reported_score_is_the_saved_models_on_data_that_it_never_saw(
 
 
 def test_unlabelled_objects_are_not_learned_as_background(learned, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning_run, "SAME_KIND", replace(adapting.NEW_KIND, bias_rate=0.03))
+    monkeypatch.setattr(tuning_run, "SAME_KIND", replace(NEW_KIND, bias_rate=0.03))
     sparse = [(image, labels * (labels % 6 == 1)) for image, labels in fields(3)]
     settings = {"steps": 40, "hold_out": False, "objects": "cells"}
     assert (
@@ -97,13 +98,13 @@ def test_the_rest_is_held_to_the_parent_but_not_what_is_held_out():
     known[:, :96] = True
     annotation = Annotation("a", as_image(image).plane(), labels * known, known)
     split = holdout.split([annotation])
-    sample = anchored_sample_of(*split.training, parent, "cpu", Monitor())
+    sample = to_anchored_sample(*split.training, parent, "cpu", Monitor())
     assert split.held_out[0].count == 3
     assert not sample.presumed[known].any()
     assert np.unique(labels[sample.presumed]).tolist() == [0, 4, 5, 9, 10, 14, 15]
     assert ((sample.labels > 0) == (labels > 0))[sample.presumed].mean() > 0.99
-    atlas = Atlas([sample], 96, 1, torch.device("cpu"))
-    weight = atlas.draw(8, Augmentation(zoom=0), np.random.default_rng(0)).weight
+    sampler = CropSampler([sample], 96, 1, torch.device("cpu"))
+    weight = sampler.draw(8, Augmentation(zoom=0), np.random.default_rng(0)).weight
     assert ((weight - 0.1).abs() < 1e-3).sum() > 100
 
 
@@ -135,7 +136,7 @@ def test_deletions_alone_are_refused(project_folder):
 
 
 def test_many_deletions_and_one_outline_keep_the_parents_skill(learned, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning_run, "SAME_KIND", replace(adapting.NEW_KIND, bias_rate=0.03))
+    monkeypatch.setattr(tuning_run, "SAME_KIND", replace(NEW_KIND, bias_rate=0.03))
     image, labels = nuclei_field(0)
     known = np.isin(labels, [1, 2, 3, 6, 7, 8])
     data = image, labels * (labels == 1), known
@@ -146,8 +147,8 @@ def test_scoring_higher_on_a_few_outlines_does_not_excuse_overturning_the_rest(
     untrained, tmp_path, monkeypatch
 ):
     """With only the insides of objects known, a model that finds them everywhere scores best."""
-    monkeypatch.setattr(tuning_run, "SAME_KIND", replace(adapting.NEW_KIND, bias_rate=0.1))
-    monkeypatch.setattr(adapting, "segmentation_loss", find_everything)
+    monkeypatch.setattr(tuning_run, "SAME_KIND", replace(NEW_KIND, bias_rate=0.1))
+    monkeypatch.setattr(trainer, "segmentation_loss", find_everything)
     data = [(image, labels, labels > 0) for image, labels in fields(3)]
     tuned = fine_tune(data, untrained, tmp_path, steps=20, objects="nuclei")
     assert tuned.comparison.after.overall > tuned.comparison.before.overall + 0.2
@@ -286,7 +287,7 @@ def test_a_failed_run_leaves_all_as_it_was(untrained, tmp_path, monkeypatch, fau
             raise fault
         return logits.sum() * np.nan
 
-    monkeypatch.setattr(adapting, "segmentation_loss", loss)
+    monkeypatch.setattr(trainer, "segmentation_loss", loss)
     before = untrained.path.read_bytes()
     with pytest.raises(error, match=message):
         fine_tune((IMAGE, LABELS), untrained, tmp_path, steps=3)

@@ -25,9 +25,8 @@ from napari_cmdnet.core.errors import (
 from napari_cmdnet.formats.datasets import scoring_pairs
 from napari_cmdnet.models.card import CMDNetLayout, DeepLabLayout, Standardised
 from napari_cmdnet.models.model import build_network, bundled_names
-from napari_cmdnet.training import lessons
-from napari_cmdnet.training.augment import blanked, spoilt
-from napari_cmdnet.training.crops import Atlas, Batch
+from napari_cmdnet.training.augment import add_artifacts, add_blank_areas
+from napari_cmdnet.training.crops import Batch, CropSampler
 from napari_cmdnet.training.datasets import Item
 from napari_cmdnet.training.destination import Destination
 from napari_cmdnet.training.distillation import Teacher, recording
@@ -38,11 +37,12 @@ from napari_cmdnet.training.recipes import (
     IMAGENET_COLOURS,
     Augmentation,
     Data,
-    Feed,
+    DatasetConfig,
     TrainingRecipe,
 )
 from napari_cmdnet.training.samples import Sample
 from napari_cmdnet.training.sources import source_of, split_by_case
+from napari_cmdnet.training.trainer import RecipeTrainer
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 TINY = """
@@ -72,14 +72,14 @@ def recipe(tmp_path, monkeypatch):
 
 def at_step(monkeypatch, step, action):
     """Once, while that step's batch is drawn."""
-    batch, pending = lessons.Lessons.batch, [action]
+    batch, pending = RecipeTrainer.batch, [action]
 
     def watched(self, number):
         if number + 1 == step and pending:
             pending.pop()()
         return batch(self, number)
 
-    monkeypatch.setattr(lessons.Lessons, "batch", watched)
+    monkeypatch.setattr(RecipeTrainer, "batch", watched)
 
 
 def pause(recipe, monkeypatch):
@@ -247,7 +247,7 @@ def test_a_model_that_another_run_saved_meanwhile_is_kept(recipe, monkeypatch):
 
 def test_a_bundled_model_is_never_replaced(recipe):
     with pytest.raises(InputError, match="bundled"):
-        Destination.checked(load_model("nuclei").path, overwrite=True)
+        Destination.from_file(load_model("nuclei").path, overwrite=True)
 
 
 def test_a_batch_that_no_memory_holds_is_refused_before_any_step(recipe, monkeypatch):
@@ -287,7 +287,7 @@ def test_folds_share_out_whole_cases():
     names = [f"{grade}_GT20018{case:02}-1.jpg" for case in range(10) for grade in ("low", "high")]
     items, held = [Item(name, name, name, None) for name in names], []
     for fold in range(5):
-        source = split_by_case("", items, Feed(fold=fold))
+        source = split_by_case("", items, DatasetConfig(fold=fold))
         sides = [{i.name.split("_")[1] for i in s} for s in (source.training, source.validation)]
         assert (len(sides[0]), len(sides[1])) == (8, 2)
         held += source.validation
@@ -341,8 +341,8 @@ def test_crops_keep_pixels_and_targets_together_within_one_sample():
         known = np.ones(shape, bool)
         pixels = np.dstack((labels > 0, number * known, known)).astype(np.float32)
         samples.append(Sample(pixels, labels, known))
-    atlas = Atlas(samples, 64, 1, torch.device("cpu"))
-    pixels, target, weight = atlas.draw(24, Augmentation(), np.random.default_rng(0))
+    sampler = CropSampler(samples, 64, 1, torch.device("cpu"))
+    pixels, target, weight = sampler.draw(24, Augmentation(), np.random.default_rng(0))
     assert pixels[:, 0].equal(target[:, 0])
     assert 0.05 < target[:, 0].mean() < 0.5
     assert weight.min() > 0.999
@@ -357,8 +357,8 @@ def test_only_glass_hides_objects(blemish):
     batch = Batch(pixels, torch.ones(16, 2, 64, 64), torch.ones(16, 1, 64, 64))
     changes = Augmentation(**{blemish: 0.5 if blemish != "blur" else 2})
     settings = IMAGENET_COLOURS, changes, np.random.default_rng(0)
-    after = blanked(batch, *settings)
-    changed = (spoilt(after.pixels, *settings) != pixels).any(1)
+    after = add_blank_areas(batch, *settings)
+    changed = (add_artifacts(after.pixels, *settings) != pixels).any(1)
     assert 0 < changed.flatten(1).any(1).sum() < 16
     assert (after.target[:, 0] == 0).equal(changed & (blemish == "glass"))
 
@@ -367,7 +367,9 @@ def test_tears_whiten_only_what_lies_between_objects():
     target = torch.zeros(8, 2, 64, 64)
     target[:, 0, :32] = 1
     batch = Batch(torch.zeros(8, 3, 64, 64), target, torch.ones(8, 1, 64, 64))
-    after = blanked(batch, IMAGENET_COLOURS, Augmentation(tears=1), np.random.default_rng(0))
+    after = add_blank_areas(
+        batch, IMAGENET_COLOURS, Augmentation(tears=1), np.random.default_rng(0)
+    )
     assert not after.pixels[:, :, :32].any()
     assert 0.2 < (after.pixels[:, :, 32:] > 1).float().mean() < 0.9
     assert after.target.equal(target)

@@ -11,13 +11,13 @@ from napari_cmdnet.models.card import Native
 from napari_cmdnet.models.model import load_model
 from napari_cmdnet.networks.ascnet import ASCNet
 from napari_cmdnet.training import holdout
-from napari_cmdnet.training.augment import recoloured
-from napari_cmdnet.training.crops import Atlas
-from napari_cmdnet.training.folding import folded, unfold
+from napari_cmdnet.training.augment import jitter_colours
+from napari_cmdnet.training.crops import CropSampler
+from napari_cmdnet.training.folding import fold_batch_norm, unfold_batch_norm
 from napari_cmdnet.training.loop import Budget, Group, fit
 from napari_cmdnet.training.loss import segmentation_loss, targets_of
 from napari_cmdnet.training.recipes import Augmentation
-from napari_cmdnet.training.samples import Annotation, Sample, sample_of, with_rim
+from napari_cmdnet.training.samples import Annotation, Sample, dilate_by_disk, to_sample
 
 CPU = torch.device("cpu")
 
@@ -33,12 +33,12 @@ def annotation(shape, image="a", known=None):
 def test_folding_and_unfolding_keep_the_output(name):
     torch.manual_seed(0)
     network, x = load_model(name).network(), torch.randn(1, 3, 64, 64)
-    live = folded(network)
+    live = fold_batch_norm(network)
     torch.testing.assert_close(live(x).logits, network(x).logits, atol=2e-3, rtol=1e-3)
     for parameter in live.parameters():
         parameter.mul_(1 + 0.02 * torch.randn_like(parameter))
     assert not torch.allclose(live(x).logits, network(x).logits, atol=2e-2)
-    unfold(live, network)
+    unfold_batch_norm(live, network)
     torch.testing.assert_close(network(x).logits, live(x).logits, atol=2e-3, rtol=1e-3)
 
 
@@ -66,8 +66,8 @@ def test_touching_objects_get_a_heavy_contour():
 def test_crops_keep_pixels_and_targets_together_and_find_the_known_part():
     labels = discs((512, 640)).astype(np.int32)
     pixels = np.repeat((labels > 0)[..., None], 3, 2).astype(np.float32)
-    sample = Sample(pixels, labels, with_rim(labels == 1, 3))
-    batch = Atlas([sample], 96, 2, CPU).draw(12, Augmentation(), np.random.default_rng(0))
+    sample = Sample(pixels, labels, dilate_by_disk(labels == 1, 3))
+    batch = CropSampler([sample], 96, 2, CPU).draw(12, Augmentation(), np.random.default_rng(0))
     torch.testing.assert_close(batch.pixels[:, 0], batch.target[:, 0])
     assert (batch.weight.mean((1, 2, 3)) > 0.1).all()
     assert not batch.pixels[0].equal(batch.pixels[1])
@@ -77,7 +77,7 @@ def test_crops_keep_pixels_and_targets_together_and_find_the_known_part():
 def test_recolouring_follows_its_strength(name):
     pixels = torch.rand(1, 3, 16, 16, generator=torch.Generator().manual_seed(0)).repeat(2, 1, 1, 1)
     colours = load_model(name).card.normalisation
-    changed = recoloured(pixels, colours, np.array([0.0, 2.0]), np.random.default_rng(0))
+    changed = jitter_colours(pixels, colours, np.array([0.0, 2.0]), np.random.default_rng(0))
     torch.testing.assert_close(changed[0], pixels[0], atol=1e-4, rtol=0)
     assert 0.05 < (changed[1] - pixels[1]).abs().mean() < 5
 
@@ -86,7 +86,7 @@ def test_odd_colours_turn_some_crops_grey_and_leave_others():
     card = load_model("glands").card.normalisation
     mean, deviation = torch.tensor([card.mean, card.deviation])[:, :, None, None]
     pink = torch.tensor([0.7, 0.4, 0.6])[:, None, None].expand(60, 3, 4, 4)
-    changed = recoloured(
+    changed = jitter_colours(
         (pink - mean) / deviation, card, np.zeros(60), np.random.default_rng(0), 0.5
     )
     colours = (changed * deviation + mean)[:, :, 0, 0]
@@ -95,8 +95,8 @@ def test_odd_colours_turn_some_crops_grey_and_leave_others():
 
 
 def test_a_sample_is_on_the_models_grid():
-    whole = annotation((256, 384), known=lambda labels: with_rim(labels == 2, 8))
-    sample = sample_of(whole, load_model("glands"))
+    whole = annotation((256, 384), known=lambda labels: dilate_by_disk(labels == 2, 8))
+    sample = to_sample(whole, load_model("glands"))
     assert sample.shape == sample.pixels.shape[:2] == (103, 155)
     assert np.unique(sample.labels[sample.known]).tolist() == [0, 1]
     green = sample.pixels[..., 1]
@@ -107,18 +107,18 @@ def test_a_slides_region_is_not_zoomed_twice():
     model = load_model("nuclei")
     model = replace(model, card=model.card.changed(sizing=Native(zoom=2)))
     of_image = annotation((128, 128))
-    assert sample_of(of_image, model).shape == (256, 256)
-    assert sample_of(replace(of_image, step=0.5), model).shape == (128, 128)
+    assert to_sample(of_image, model).shape == (256, 256)
+    assert to_sample(replace(of_image, step=0.5), model).shape == (128, 128)
 
 
-def test_pieces_share_out_what_is_known():
+def test_parts_share_out_what_is_known():
     whole = annotation((500, 700), known=lambda labels: labels % 3 == 1)
-    pieces = list(whole.pieces(256, 32))
-    assert sum(piece.known_pixels for piece in pieces) == whole.known_pixels
-    for piece in pieces:
-        assert piece.source.shape == piece.labels.shape
-        assert max(piece.labels.shape) <= 256 + 64
-        assert piece.source.intensity == whole.source.intensity
+    parts = list(whole.parts(256, 32))
+    assert sum(part.known_pixels for part in parts) == whole.known_pixels
+    for part in parts:
+        assert part.source.shape == part.labels.shape
+        assert max(part.labels.shape) <= 256 + 64
+        assert part.source.intensity == whole.source.intensity
 
 
 def test_whole_images_are_held_out_where_there_are_several():

@@ -10,7 +10,7 @@ from napari_cmdnet import score, segment, train
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Grid
 from napari_cmdnet.inference import engine
-from napari_cmdnet.training.pseudo_labels import Verdict, correct, read_corrections
+from napari_cmdnet.training.pseudo_labels import RegionClass, apply_corrections, read_corrections
 
 RECIPE = """
 [architecture]
@@ -90,8 +90,8 @@ def test_corrections_that_would_go_unused_are_refused(recipe):
 def test_later_regions_cover_earlier_ones_on_the_grid(tmp_path):
     regions = ("Background", 0, 0, 12, 4), ("teacher", 4, 0, 8, 4), ("Ignore*", 6, 0, 10, 4)
     path = write_regions(tmp_path / "a.geojson", ("Object", 8, 0, 14, 4), *regions)
-    verdicts, drawn = read_corrections(path, Grid((4, 16), (2, 8)))
-    names = "".join(Verdict(value).name[0] for value in verdicts[0])
+    classes, drawn = read_corrections(path, Grid((4, 16), (2, 8)))
+    names = "".join(RegionClass(value).name[0] for value in classes[0])
     assert names == "BBTIIBOT"
     assert np.flatnonzero(drawn[0]).tolist() == [6]
 
@@ -104,16 +104,16 @@ def test_only_what_is_sure_or_corrected_is_known():
     probability[found > 0] = 0.99
     probability[found == unsure] = 0.7
     probability[20:40, missed : missed + 20] = 0.4
-    verdicts = np.full(found.shape, Verdict.TEACHER, np.uint8)
-    verdicts[found == false] = Verdict.BACKGROUND
-    verdicts[:, trimmed + 15 : trimmed + 20] = Verdict.BACKGROUND
-    verdicts[:, remnant + 5 : remnant + 20] = Verdict.BACKGROUND
-    verdicts[found == ignored] = Verdict.IGNORE
+    classes = np.full(found.shape, RegionClass.TEACHER, np.uint8)
+    classes[found == false] = RegionClass.BACKGROUND
+    classes[:, trimmed + 15 : trimmed + 20] = RegionClass.BACKGROUND
+    classes[:, remnant + 5 : remnant + 20] = RegionClass.BACKGROUND
+    classes[found == ignored] = RegionClass.IGNORE
     drawn = np.zeros_like(found)
     drawn[20:40, -20:] = right
-    verdicts[drawn > 0] = Verdict.OBJECT
+    classes[drawn > 0] = RegionClass.OBJECT
 
-    labels, known, focus = correct(found, probability, verdicts, drawn)
+    labels, known, focus = apply_corrections(found, probability, classes, drawn)
     assert labels[30, -1] not in found
 
     def at(column):

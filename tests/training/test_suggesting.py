@@ -13,12 +13,15 @@ from napari_cmdnet.training.suggesting import Candidate, Place, choose, suggest
 
 
 def candidates(*groups):
-    """Each group is a name, a doubt, a look and how many there are."""
+    """Each group is a name, an uncertainty, the index of its one feature and how many there are."""
     return [
         Candidate(
-            Place(name, None, Box(0, 0, 1, 1)), doubt, np.eye(5, dtype="f4")[look], name == "done"
+            Place(name, None, Box(0, 0, 1, 1)),
+            uncertainty,
+            np.eye(5, dtype="f4")[feature],
+            name == "done",
         )
-        for name, doubt, look, count in groups
+        for name, uncertainty, feature, count in groups
         for _ in range(count)
     ]
 

@@ -1,1 +1,11 @@
-"""Samples, augmentation, the loss, the one training loop, and what to annotate next."""
+"""Train a new model or fine-tune one, and suggest what to annotate next.
+
+There are two entry points, and each has a driver that takes a run through its stages:
+
+- `fine_tune` and `tuning_run` adapt a model to a few annotations within seconds.
+- `train` and `scratch_run` follow a recipe, with checkpoints, for minutes or hours.
+
+Both pass the data down one path. An item (`datasets`) loads an `Annotation`, which is resampled to
+a `Sample` on the model's grid (`samples`). A `CropSampler` draws batches from the samples (`crops`,
+`augment`), and a `Trainer` turns each batch into a loss (`trainer`, `loss`) for `fit` (`loop`).
+"""

@@ -1,4 +1,7 @@
-"""Random changes of stain and colour, and bare glass, tears, ink and blur, on normalised crops."""
+"""Random changes of stain and colour, and bare glass, tears, ink and blur, on normalised crops.
+
+Pixels are (crop, 3, side, side). The order of the random draws is part of what a seed means.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,164 +14,240 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from napari_cmdnet.models.card import FixedColours, Standardised
-from napari_cmdnet.training.crops import LATTICE, Batch, on_device, smooth_field
+from napari_cmdnet.training.crops import LATTICE, Batch, to_tensor, upsample_lattice
 from napari_cmdnet.training.recipes import Augmentation
 
-# Optical densities of haematoxylin, eosin and DAB (Ruifrok and Johnston), one stain a column.
 _STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]).T
+"""Optical densities of haematoxylin, eosin and DAB (Ruifrok and Johnston), one stain a column."""
 _GREY = np.full((3, 3), 1 / 3)
+"""Projects a colour onto the grey axis."""
 _QUARTER_TURN = (np.roll(np.eye(3), 1, 0) - np.roll(np.eye(3), -1, 0)) / 3**0.5
+"""Rotates a colour's hue by 90° around the grey axis."""
 
 _BLURRED_SHARE = 0.3
 _BLACK_SHARE = 0.15
-"""Of bare areas: scanners leave what they skipped black."""
+"""The share of bare areas that are black, as scanners leave what they skipped."""
 _STROKES = 2
-_NARROWEST, _THIN, _WIDEST = 5, 24, 160
+# Widths of a stroke of ink, in model pixels.
+_NARROWEST_STROKE = 5
+_WIDEST_OPAQUE_STROKE = 24
+_WIDEST_STROKE = 160
 
-Shade = Callable[[NDArray[np.float64]], Tensor]
-"""From tones between 0 and 1, for each crop, to normalised values."""
+_Normalise = Callable[[NDArray[np.float64]], Tensor]
+"""Converts each crop's tone, from 0 for black to 1 for white, to normalised pixel values."""
 
 
-def recoloured(
+def jitter_colours(
     pixels: Tensor,
     colours: FixedColours | Standardised,
     strengths: NDArray[np.float64],
     random: np.random.Generator,
-    odd: float = 0,
+    odd_share: float = 0,
 ) -> Tensor:
-    """Each crop has a strength: 0 leaves it, and 1 spans the differences between laboratories.
+    """Change the stain, hue, contrast and sharpness of each crop.
 
-    A share `odd` of them gets any hue, or turns grey.
+    Args:
+        pixels: The crops.
+        colours: How they are normalised. Standardised crops have no set white, and so no stain or
+            hue: they get a gain and an offset.
+        strengths: For each crop: 0 leaves it, and 1 spans the differences between laboratories.
+        random: For the changes.
+        odd_share: The share of the crops that get any hue, or turn grey.
     """
-
-    def jitter(amount: float, *shape: int) -> NDArray[np.float64]:
-        values = random.uniform(-amount, amount, (len(pixels), *(shape or (1, 1))))
-        return values * strengths.reshape(-1, 1, 1)
-
-    tensor = partial(on_device, device=pixels.device)
-    x = pixels.flatten(2)
+    jitter = _Jitter(strengths, random)
+    device = pixels.device
+    values = pixels.flatten(2)
     if isinstance(colours, FixedColours):
-        mean, deviation = (tensor(np.array(v)[:, None]) for v in (colours.mean, colours.deviation))
-        amounts = np.exp(jitter(0.5, 1, 3) + jitter(0.4))
-        restain = _STAINS * amounts @ np.linalg.inv(_STAINS)
-        x = torch.addcmul(mean, x, deviation).clamp_(min=0.004).log_()
-        x = torch.baddbmm(tensor(_STAINS @ jitter(0.06, 3, 1)), tensor(restain), x).exp_()
-        chance = random.random((len(pixels), 1, 1))
-        hue = jitter(0.1 * math.pi) + random.uniform(0, 2 * math.pi, chance.shape) * (chance < odd)
-        saturation = np.exp(jitter(0.7)) * (chance >= odd / 3)
-        chroma = saturation * (np.cos(hue) * (np.eye(3) - _GREY) + np.sin(hue) * _QUARTER_TURN)
-        contrast, balance = np.exp(jitter(0.4)), np.exp(jitter(0.08, 3, 1))
-        shift = x.mean((1, 2), keepdim=True) * tensor((1 - contrast) * balance) + tensor(
-            jitter(0.1)
-        )
-        x = torch.baddbmm(shift, tensor(balance * contrast * (_GREY + chroma)), x)
-        x = x.clamp_(0, 1).sub_(mean).div_(deviation)
+        mean = to_tensor(np.array(colours.mean)[:, None], device)
+        deviation = to_tensor(np.array(colours.deviation)[:, None], device)
+        rgb = _jitter_stains(torch.addcmul(mean, values, deviation), jitter)
+        rgb = _jitter_hue_and_contrast(rgb, jitter, random, odd_share)
+        values = rgb.clamp_(0, 1).sub_(mean).div_(deviation)
     else:
-        gain = np.exp(jitter(0.3) + jitter(0.05, 3, 1))
-        x = torch.addcmul(tensor(jitter(0.25) + jitter(0.08, 3, 1)), x, tensor(gain))
-    x = x.reshape(pixels.shape)
-    padded = F.pad(x, (1, 1, 1, 1), "replicate")
-    rows = padded[:, :, :-2] + padded[:, :, 1:-1] + padded[:, :, 2:]
-    blurred = (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]) / 9
-    return torch.lerp(x, blurred, tensor(jitter(1.0))[..., None])
+        gain = np.exp(jitter(0.3) + jitter(0.05, (3, 1)))
+        offset = jitter(0.25) + jitter(0.08, (3, 1))
+        values = torch.addcmul(to_tensor(offset, device), values, to_tensor(gain, device))
+    return _jitter_sharpness(values.reshape(pixels.shape), jitter)
 
 
-def blanked(
+def add_blank_areas(
     batch: Batch,
     colours: FixedColours | Standardised,
-    changes: Augmentation,
+    augmentation: Augmentation,
     random: np.random.Generator,
 ) -> Batch:
-    """With tears, and glass that hides the objects. Both need a set white."""
-    if isinstance(colours, FixedColours):
-        shade = partial(_normalised, colours, batch.pixels.device)
-        if changes.tears:
-            batch = _torn(batch, shade, changes.tears, random)
-        if changes.glass:
-            batch = _bared(batch, shade, changes.glass, random)
+    """Add tears between the objects, and bare glass that hides them. Both need a set white."""
+    if not isinstance(colours, FixedColours):
+        return batch
+    normalise = partial(_normalise, colours, batch.pixels.device)
+    if augmentation.tears:
+        batch = _add_tears(batch, normalise, augmentation.tears, random)
+    if augmentation.glass:
+        batch = _add_glass(batch, normalise, augmentation.glass, random)
     return batch
 
 
-def spoilt(
+def add_artifacts(
     pixels: Tensor,
     colours: FixedColours | Standardised,
-    changes: Augmentation,
+    augmentation: Augmentation,
     random: np.random.Generator,
 ) -> Tensor:
-    """With ink and blur, through which the objects must still be found."""
-    if changes.ink and isinstance(colours, FixedColours):
-        pixels = _inked(pixels, partial(_normalised, colours, pixels.device), changes.ink, random)
-    return _blurred(pixels, changes.blur, random) if changes.blur else pixels
+    """Add ink and blur, through which the objects must still be found."""
+    if augmentation.ink and isinstance(colours, FixedColours):
+        normalise = partial(_normalise, colours, pixels.device)
+        pixels = _add_ink(pixels, normalise, augmentation.ink, random)
+    if augmentation.blur:
+        pixels = _add_blur(pixels, augmentation.blur, random)
+    return pixels
 
 
-def _normalised(colours: FixedColours, device: torch.device, tones: NDArray[np.float64]) -> Tensor:
-    mean, deviation = np.reshape((colours.mean, colours.deviation), (2, 1, 3, 1, 1))
-    return on_device((tones - mean) / deviation, device)
+class _Jitter:
+    """A source of random amounts for each crop, scaled by that crop's strength."""
+
+    def __init__(self, strengths: NDArray[np.float64], random: np.random.Generator) -> None:
+        self._strengths = strengths.reshape(-1, 1, 1)
+        self._random = random
+
+    def __call__(self, limit: float, shape: tuple[int, int] = (1, 1)) -> NDArray[np.float64]:
+        """Draw (crop, *shape) values, within ±`limit` at a strength of 1."""
+        values = self._random.uniform(-limit, limit, (len(self._strengths), *shape))
+        return values * self._strengths
 
 
-def _chosen(count: int, share: float, random: np.random.Generator) -> NDArray[np.bool_]:
-    return random.random((count, 1, 1, 1)) < share
+def _jitter_stains(rgb: Tensor, jitter: _Jitter) -> Tensor:
+    """Scale and shift the amount of each stain. `rgb` is (crop, 3, pixel), and is overwritten."""
+    amounts = np.exp(jitter(0.5, (1, 3)) + jitter(0.4))
+    restain = to_tensor(_STAINS * amounts @ np.linalg.inv(_STAINS), rgb.device)
+    offset = to_tensor(_STAINS @ jitter(0.06, (3, 1)), rgb.device)
+    log_rgb = rgb.clamp_(min=0.004).log_()
+    return torch.baddbmm(offset, restain, log_rgb).exp_()
 
 
-def _torn(batch: Batch, shade: Shade, share: float, random: np.random.Generator) -> Batch:
+def _jitter_hue_and_contrast(
+    rgb: Tensor, jitter: _Jitter, random: np.random.Generator, odd_share: float
+) -> Tensor:
+    """Change hue, saturation, contrast, white balance and brightness in one matrix product."""
+    chance = random.random((len(rgb), 1, 1))
+    is_odd = chance < odd_share
+    has_colour = chance >= odd_share / 3
+    hue = jitter(0.1 * math.pi) + random.uniform(0, 2 * math.pi, chance.shape) * is_odd
+    saturation = np.exp(jitter(0.7)) * has_colour
+    chroma = saturation * (np.cos(hue) * (np.eye(3) - _GREY) + np.sin(hue) * _QUARTER_TURN)
+    contrast = np.exp(jitter(0.4))
+    balance = np.exp(jitter(0.08, (3, 1)))
+    brightness = to_tensor(jitter(0.1), rgb.device)
+    # Contrast pivots on the crop's mean.
+    pivot = rgb.mean((1, 2), keepdim=True) * to_tensor((1 - contrast) * balance, rgb.device)
+    matrix = to_tensor(balance * contrast * (_GREY + chroma), rgb.device)
+    return torch.baddbmm(pivot + brightness, matrix, rgb)
+
+
+def _jitter_sharpness(pixels: Tensor, jitter: _Jitter) -> Tensor:
+    """Move each crop towards its 3×3 mean, which blurs it, or away, which sharpens it."""
+    padded = F.pad(pixels, (1, 1, 1, 1), "replicate")
+    row_sums = padded[:, :, :-2] + padded[:, :, 1:-1] + padded[:, :, 2:]
+    blurred = (row_sums[..., :-2] + row_sums[..., 1:-1] + row_sums[..., 2:]) / 9
+    return torch.lerp(pixels, blurred, to_tensor(jitter(1.0), pixels.device)[..., None])
+
+
+def _add_tears(
+    batch: Batch, normalise: _Normalise, share: float, random: np.random.Generator
+) -> Batch:
     """Whiten patches of what lies between the objects, which must not pass for a lumen."""
     pixels, target, _ = batch
-    count, device = len(pixels), pixels.device
-    lattice = random.normal(random.uniform(-0.5, 1, (count, 1, 1, 1)), 1, (count, 1, 8, 8))
-    lattice[~_chosen(count, share, random).ravel()] = -1
-    patches = smooth_field(lattice, pixels.shape[-1], device).mul_(6).clamp_(0, 1)
-    between = 1 - target.amax(1, keepdim=True)
-    white = shade(random.uniform(0.85, 1, (count, 1, 1, 1)))
-    return batch._replace(pixels=torch.lerp(pixels, white, patches * between))
+    count = len(pixels)
+    coverage = random.uniform(-0.5, 1, (count, 1, 1, 1))
+    lattice = random.normal(coverage, 1, (count, 1, 8, 8))
+    lattice[~_choose_crops(count, share, random).ravel()] = -1
+    patches = upsample_lattice(lattice, pixels.shape[-1], pixels.device).mul_(6).clamp_(0, 1)
+    between_objects = 1 - target.amax(1, keepdim=True)
+    white = normalise(random.uniform(0.85, 1, (count, 1, 1, 1)))
+    return batch._replace(pixels=torch.lerp(pixels, white, patches * between_objects))
 
 
-def _bared(batch: Batch, shade: Shade, share: float, random: np.random.Generator) -> Batch:
+def _add_glass(
+    batch: Batch, normalise: _Normalise, share: float, random: np.random.Generator
+) -> Batch:
+    """Blank one side of a wavy line, and make it known background."""
     pixels, target, weight = batch
-    count, device = len(pixels), pixels.device
-    is_bare = _distances(pixels, random) < 0
-    is_bare &= on_device(_chosen(count, share, random), device) > 0
-    tone = random.uniform(0.85, 1, (count, 1, 1, 1)) * ~_chosen(count, _BLACK_SHARE, random)
-    pixels = torch.where(is_bare, shade(tone), pixels)
+    count = len(pixels)
+    is_bare = _distance_from_random_line(pixels, random) < 0
+    is_bare &= to_tensor(_choose_crops(count, share, random), pixels.device) > 0
+    white = random.uniform(0.85, 1, (count, 1, 1, 1))
+    is_black = _choose_crops(count, _BLACK_SHARE, random)
+    pixels = torch.where(is_bare, normalise(white * ~is_black), pixels)
     return Batch(pixels, target * ~is_bare, weight.masked_fill(is_bare, 1))
 
 
-def _inked(pixels: Tensor, shade: Shade, share: float, random: np.random.Generator) -> Tensor:
-    """Strokes of any colour. Dyes absorb light, pigments cover the tissue, and some do both."""
-    count, device, each = len(pixels), pixels.device, (len(pixels), 1, 1, 1)
-    cover, is_inked = torch.zeros_like(pixels[:, :1]), _chosen(count, share, random)
+def _add_ink(
+    pixels: Tensor, normalise: _Normalise, share: float, random: np.random.Generator
+) -> Tensor:
+    """Draw strokes of any colour. Dyes absorb light, pigments cover the tissue, some do both."""
+    count = len(pixels)
+    per_crop = (count, 1, 1, 1)
+    cover = _random_strokes(pixels, share, random)
+    ink = random.random((count, 3, 1, 1)) ** 2 * random.uniform(0.1, 1.4, per_crop).clip(max=1)
+    pigment_share = random.uniform(-0.5, 1.5, per_crop).clip(0, 1)
+    black = normalise(np.zeros(per_crop))
+    dyed = torch.lerp(black, pixels, to_tensor(ink, pixels.device))
+    inked = torch.lerp(dyed, normalise(ink), to_tensor(pigment_share, pixels.device))
+    return torch.lerp(pixels, inked, cover)
+
+
+def _random_strokes(pixels: Tensor, share: float, random: np.random.Generator) -> Tensor:
+    """Return how much ink covers each pixel, from 0 to 1. Only `share` of the crops get any."""
+    count = len(pixels)
+    device = pixels.device
+    per_crop = (count, 1, 1, 1)
+    cover = torch.zeros_like(pixels[:, :1])
+    is_inked = _choose_crops(count, share, random)
     for stroke in range(_STROKES):
-        width = np.exp(random.uniform(math.log(_NARROWEST), math.log(_WIDEST), each))
-        edge = np.exp(random.uniform(0, 2, each))
-        inward = on_device(width / 2, device) - _distances(pixels, random).abs_()
-        drawn = (inward / on_device(edge, device) + 0.5).clamp_(0, 1)
+        log_width = random.uniform(math.log(_NARROWEST_STROKE), math.log(_WIDEST_STROKE), per_crop)
+        width = np.exp(log_width)
+        edge_width = np.exp(random.uniform(0, 2, per_crop))
+        depth = to_tensor(width / 2, device) - _distance_from_random_line(pixels, random).abs_()
+        drawn = (depth / to_tensor(edge_width, device) + 0.5).clamp_(0, 1)
         # Nothing can be known of what lies under a wide stroke that is opaque.
-        opacity = random.uniform(0.45, 1.1, each).clip(max=np.where(width < _THIN, 1, 0.93))
-        opacity *= is_inked & _chosen(count, 0.5**stroke, random)
-        cover = torch.maximum(cover, drawn * on_device(opacity, device))
-    streaks = random.uniform(-0.2, 0.3, each).clip(min=0) * random.random((count, 1, 12, 12))
-    cover *= smooth_field(1 - streaks, pixels.shape[-1], device)
-    ink = random.random((count, 3, 1, 1)) ** 2 * random.uniform(0.1, 1.4, each).clip(max=1)
-    black, pigment = shade(np.zeros(each)), random.uniform(-0.5, 1.5, each).clip(0, 1)
-    dyed = torch.lerp(black, pixels, on_device(ink, device))
-    return torch.lerp(pixels, torch.lerp(dyed, shade(ink), on_device(pigment, device)), cover)
+        max_opacity = np.where(width < _WIDEST_OPAQUE_STROKE, 1, 0.93)
+        opacity = random.uniform(0.45, 1.1, per_crop).clip(max=max_opacity)
+        opacity *= is_inked & _choose_crops(count, 0.5**stroke, random)
+        cover = torch.maximum(cover, drawn * to_tensor(opacity, device))
+    streaks = random.uniform(-0.2, 0.3, per_crop).clip(min=0) * random.random((count, 1, 12, 12))
+    cover *= upsample_lattice(1 - streaks, pixels.shape[-1], device)
+    return cover
 
 
-def _distances(like: Tensor, random: np.random.Generator) -> Tensor:
-    """Signed, in pixels, from a wavy line across each crop."""
-    count, side = len(like), like.shape[-1]
+def _add_blur(pixels: Tensor, max_sigma: float, random: np.random.Generator) -> Tensor:
+    """Blur some crops with a Gaussian.
+
+    Two products with banded matrices are several times faster than convolving.
+    """
+    device = pixels.device
+    chosen = np.flatnonzero(_choose_crops(len(pixels), _BLURRED_SHARE, random))
+    sigma = to_tensor(random.uniform(0.25 * max_sigma, max_sigma, (len(chosen), 1, 1, 1)), device)
+    positions = torch.arange(pixels.shape[-1], device=device)
+    offsets = (positions - positions[:, None]) / sigma
+    bands = F.softmax(-0.5 * offsets.square_().clamp_(max=40), -1)
+    index = torch.from_numpy(chosen).to(device)
+    return pixels.index_copy(0, index, bands @ pixels[index] @ bands.mT)
+
+
+def _distance_from_random_line(pixels: Tensor, random: np.random.Generator) -> Tensor:
+    """Return each pixel's signed distance from a wavy line across its crop."""
+    side = pixels.shape[-1]
     rows, columns = np.indices((LATTICE, LATTICE)) / (LATTICE - 1) - 0.5
-    angle = random.uniform(0, 2 * math.pi, (count, 1, 1, 1))
+    angle = random.uniform(0, 2 * math.pi, (len(pixels), 1, 1, 1))
     shift = random.uniform(-0.3, 0.4, angle.shape)
     lattice = random.normal(rows * np.cos(angle) + columns * np.sin(angle) + shift, 0.04)
-    return smooth_field(lattice * side, side, like.device)
+    return upsample_lattice(lattice * side, side, pixels.device)
 
 
-def _blurred(pixels: Tensor, most: float, random: np.random.Generator) -> Tensor:
-    """As two products with banded matrices, which is several times faster than convolving."""
-    count, side = len(pixels), pixels.shape[-1]
-    chosen = np.flatnonzero(_chosen(count, _BLURRED_SHARE, random))
-    sigma = on_device(random.uniform(0.25 * most, most, (len(chosen), 1, 1, 1)), pixels.device)
-    places = torch.arange(side, device=pixels.device)
-    bands = F.softmax(-0.5 * ((places - places[:, None]) / sigma).square_().clamp_(max=40), -1)
-    index = torch.from_numpy(chosen).to(pixels.device)
-    return pixels.index_copy(0, index, bands @ pixels[index] @ bands.mT)
+def _choose_crops(count: int, share: float, random: np.random.Generator) -> NDArray[np.bool_]:
+    """Return a (crop, 1, 1, 1) mask that is true for about `share` of the crops."""
+    return random.random((count, 1, 1, 1)) < share
+
+
+def _normalise(colours: FixedColours, device: torch.device, tones: NDArray[np.float64]) -> Tensor:
+    mean, deviation = np.reshape((colours.mean, colours.deviation), (2, 1, 3, 1, 1))
+    return to_tensor((tones - mean) / deviation, device)

@@ -21,7 +21,7 @@ _DEPTH = 20
 """How far from the middle of a gap an object is still stretched."""
 _SMOOTHING = 1.5
 
-Scalar = TypeVar("Scalar", bound=np.generic)
+_Scalar = TypeVar("_Scalar", bound=np.generic)
 
 
 def crowd(sample: Sample) -> Sample | None:
@@ -32,21 +32,26 @@ def crowd(sample: Sample) -> Sample | None:
         if slices is None:
             continue
         rows, columns = slices
-        box = Box(rows.start, columns.start, rows.stop, columns.stop).grown(2 * _WIDEST_GAP) & whole
+        bbox = Box(rows.start, columns.start, rows.stop, columns.stop)
+        box = bbox.grown(2 * _WIDEST_GAP) & whole
         shifts[:, *box.slices] += _shifts_into(sample.labels[box.slices], label)
     if not shifts.any():
         return None
-    sources = np.indices(sample.shape) + shifts
+    coordinates = np.indices(sample.shape) + shifts
 
-    def warp(plane: NDArray[Scalar], order: int) -> NDArray[Scalar]:
-        warped: NDArray[Scalar] = ndimage.map_coordinates(
-            plane, sources, order=order, mode="nearest"
+    def warp(plane: NDArray[_Scalar], order: int) -> NDArray[_Scalar]:
+        warped: NDArray[_Scalar] = ndimage.map_coordinates(
+            plane, coordinates, order=order, mode="nearest"
         )
         return warped
 
-    pixels = np.dstack([warp(channel, 1) for channel in np.moveaxis(sample.pixels, 2, 0)])
-    labels, known = warp(sample.labels, 0), warp(sample.known, 0)
-    return replace(sample, pixels=pixels, labels=labels, known=known)
+    channels = np.moveaxis(sample.pixels, 2, 0)
+    return replace(
+        sample,
+        pixels=np.dstack([warp(channel, order=1) for channel in channels]),
+        labels=warp(sample.labels, order=0),
+        known=warp(sample.known, order=0),
+    )
 
 
 def _shifts_into(labels: NDArray[np.int32], label: int) -> NDArray[np.float64] | float:
@@ -62,4 +67,5 @@ def _shifts_into(labels: NDArray[np.int32], label: int) -> NDArray[np.float64] |
     nearness = (1 - (to_others - half_gap) / _DEPTH).clip(0, 1)
     length = ndimage.gaussian_filter(half_gap * closing * nearness, _SMOOTHING)
     outward = [ndimage.gaussian_filter(to_own, _SMOOTHING, order) for order in ((1, 0), (0, 1))]
-    return -np.stack(outward) * length * (to_own < to_others)
+    is_on_own_side = to_own < to_others
+    return -np.stack(outward) * length * is_on_own_side

@@ -1,4 +1,4 @@
-"""Teach a network to see in a spoilt crop what its parent sees in the clean one.
+"""Teach a network to see in a crop with ink or blur what its parent sees in the clean one.
 
 Features say more than labels do, so ink is learned in fewer steps and less is forgotten.
 """
@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from napari_cmdnet.inference.devices import fastest_dtype
 from napari_cmdnet.networks.base import Network
@@ -16,29 +16,39 @@ from napari_cmdnet.networks.frozen import freeze
 
 
 class Teacher:
+    """A frozen copy of a network, whose features another network is trained to match."""
+
     def __init__(self, parent: Network, device: torch.device) -> None:
         self._dtype = fastest_dtype(device, type(parent))
         self._network = freeze(parent, device, self._dtype)
 
     def distance(self, clean: Tensor, features: list[Tensor]) -> Tensor:
-        """The mean over the layers of the squared error, relative to the parent's features."""
-        with torch.inference_mode(), recording(self._network) as taught:
+        """Return the squared error of a student's features, relative to the teacher's own.
+
+        Args:
+            clean: The crops without ink and blur, for the teacher to look at.
+            features: The student's, one for each imitated layer. The errors are averaged.
+        """
+        with torch.inference_mode(), recording(self._network) as targets:
             self._network(clean.to(self._dtype, memory_format=torch.channels_last))
+        # Autograd cannot keep tensors that were made in inference mode, but it can their clones.
         errors = [
-            F.mse_loss(own, wanted.clone()) / (wanted.square().mean().clone() + 1e-6)
-            for own, wanted in zip(features, taught, strict=True)
+            F.mse_loss(feature, target.clone()) / (target.square().mean().clone() + 1e-6)
+            for feature, target in zip(features, targets, strict=True)
         ]
         return torch.stack(errors).mean()
 
 
 @contextmanager
 def recording(network: Network) -> Iterator[list[Tensor]]:
-    """Copies of the features of a pass, since later layers may write over them."""
+    """Yield a list that collects the outputs of the network's imitated layers as it runs."""
     features: list[Tensor] = []
+
+    def record(layer: nn.Module, inputs: object, output: Tensor) -> None:
+        features.append(output.to(torch.float32, copy=True))  # later layers may write over it
+
     with ExitStack() as hooks:
         for layer in network.imitated_layers():
-            hook = layer.register_forward_hook(
-                lambda layer, inputs, output: features.append(output.to(torch.float32, copy=True))
-            )
+            hook = layer.register_forward_hook(record)
             hooks.callback(hook.remove)
         yield features

@@ -1,44 +1,31 @@
 """Fine-tune a model on annotations, within a time budget."""
 
-import math
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-from pydantic import Field
+from typing import TYPE_CHECKING
 
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.files import writing
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.formats.datasets import left_out_beside, training_pairs
-from napari_cmdnet.models.card import Record
 from napari_cmdnet.models.model import DEFAULT_MODEL, Model, load_model
 from napari_cmdnet.project.folder import is_project, models_folder
 from napari_cmdnet.training.destination import Destination
-from napari_cmdnet.training.memory import explaining_shortage
+from napari_cmdnet.training.memory import explain_out_of_memory
 from napari_cmdnet.training.outcome import Tuned
-from napari_cmdnet.training.progress import DEFAULT_SECONDS, MAX_SECONDS, TrainingMonitor
+from napari_cmdnet.training.progress import TrainingMonitor
+from napari_cmdnet.training.recipes import FineTuneOptions
 
-
-class Wishes(Record):
-    seconds: float | None = Field(default=None, gt=0, le=MAX_SECONDS)
-    steps: int | None = Field(default=None, ge=1, le=10_000_000)
-    device: str = "auto"
-    objects: str | None = Field(default=None, min_length=1, max_length=60)
-    hold_out: bool = True
-    seed: int = Field(default=0, ge=0)
-
-    @property
-    def budget(self) -> float:
-        return self.seconds or (math.inf if self.steps else DEFAULT_SECONDS)
+if TYPE_CHECKING:
+    from napari_cmdnet.training.datasets import TrainingData
 
 
 def fine_tune(
-    data: Any,
-    model: "str | os.PathLike[str] | Model" = DEFAULT_MODEL,
-    out: "str | os.PathLike[str] | None" = None,
+    data: "TrainingData",
+    model: str | os.PathLike[str] | Model = DEFAULT_MODEL,
+    out: str | os.PathLike[str] | None = None,
     pixel_size: float | Sequence[float] | None = None,
     seconds: float | None = None,
     device: str = "auto",
@@ -71,12 +58,15 @@ def fine_tune(
         seed: For the choice of crops and their changes.
         overwrite: Let `out` replace a file, unless that is the parent.
         monitor: For progress and cancelling; a `TrainingMonitor` also follows the curves and stops.
+
+    Returns:
+        The new model with its comparison. It is saved even if it is no better, so use `best`.
     """
-    began = time.monotonic()
-    # Importing is a part of the wait.
+    start_time = time.monotonic()
+    # The slow imports count towards the budget, and torch's comes only after the input is checked.
     from napari_cmdnet.training.datasets import Reading, items_of, of_kind
 
-    wishes = Wishes().changed(
+    options = FineTuneOptions().changed(
         seconds=seconds,
         steps=steps,
         device=str(device),
@@ -84,43 +74,49 @@ def fine_tune(
         hold_out=hold_out,
         seed=seed,
     )
-    parent, reading = load_model(model), Reading(pixel_size, channel, partial)
-    target = _destination(out, data, parent, overwrite)
-    offered = items_of(data, reading)
-    items, kind = of_kind(offered, objects or parent.card.objects)
+    parent = load_model(model)
+    reading = Reading(pixel_size=pixel_size, channel=channel, partial=partial)
+    destination = _choose_destination(out, data, parent, overwrite)
+    all_items = items_of(data, reading)
+    items, kind = of_kind(all_items, objects or parent.card.objects)
     if not items:
         raise InputError("There is nothing to learn from. Correct or approve some objects first.")
 
     from napari_cmdnet.training.tuning_run import TuningRun
 
-    wishes = wishes.changed(objects=objects or kind)
-    with explaining_shortage(
+    options = options.changed(objects=objects or kind)
+    with explain_out_of_memory(
         "Close other programs, use fewer or smaller annotations, or choose another device."
     ):
-        run = TuningRun(parent, wishes, TrainingMonitor.around(monitor), began)
+        run = TuningRun(parent, options, TrainingMonitor.from_monitor(monitor), start_time)
         run.notes += unpaired_files(data)
-        if others := len(offered) - len(items):
-            run.notes.append(f"Regions with other kinds of object were left out: {others}.")
-        return run.tune(items, target)
+        left_out = len(all_items) - len(items)
+        if left_out:
+            run.notes.append(f"Regions with other kinds of object were left out: {left_out}.")
+        return run.tune(items, destination)
 
 
-def unpaired_files(data: Any) -> list[str]:
+def unpaired_files(data: "TrainingData") -> list[str]:
     """Return sentences that name the files of labelled folders which have no partner."""
     if isinstance(data, list):
         return [sentence for part in data for sentence in unpaired_files(part)]
-    if not isinstance(data, str | os.PathLike) or is_project(folder := Path(data).expanduser()):
+    if not isinstance(data, str | os.PathLike):
         return []
-    return left_out_beside(training_pairs(folder))
+    folder = Path(data).expanduser()
+    return [] if is_project(folder) else left_out_beside(training_pairs(folder))
 
 
-def _destination(
-    out: "str | os.PathLike[str] | None", data: Any, parent: Model, overwrite: bool
+def _choose_destination(
+    out: str | os.PathLike[str] | None, data: "TrainingData", parent: Model, overwrite: bool
 ) -> Destination:
-    is_in_project = isinstance(data, str | os.PathLike) and is_project(Path(data).expanduser())
-    folder = models_folder(Path(data) if is_in_project else None)
-    path = Path(folder if out is None else out).expanduser()
+    """Return `out` if it names a file, else a free name in it or in the folder of models."""
+    project = None
+    if isinstance(data, str | os.PathLike) and is_project(Path(data).expanduser()):
+        project = Path(data)
+    default_folder = models_folder(project)
+    path = Path(default_folder if out is None else out).expanduser()
     with writing(path):
         if out is not None and not path.is_dir():
-            return Destination.checked(path, overwrite, parent)
-    family = parent.card.name.partition("-tuned-")[0][:80]
-    return Destination.numbered(path, f"{family}-tuned")
+            return Destination.from_file(path, overwrite, parent)
+    first_ancestor = parent.card.name.partition("-tuned-")[0][:80]
+    return Destination.from_folder(path, f"{first_ancestor}-tuned")

@@ -1,4 +1,4 @@
-"""Train with batch norm folded into the convolutions.
+"""Fold batch norm into the convolutions for fine-tuning, and put it back afterwards.
 
 A few crops cannot estimate batch statistics, so fine-tuning keeps the parent's. Batch norm is then
 a fixed scale and shift, and folding it away saves its time in both directions.
@@ -15,8 +15,8 @@ from napari_cmdnet.networks.layers import Unit, affine_of
 
 
 @torch.no_grad()
-def folded(network: Network) -> Network:
-    """An equivalent copy without batch norm, which still trains."""
+def fold_batch_norm(network: Network) -> Network:
+    """Return an equivalent copy without batch norm, which can still be trained."""
     network = copy.deepcopy(network).eval()
     for module in list(network.modules()):
         if isinstance(module, Unit | Fuse):
@@ -25,23 +25,24 @@ def folded(network: Network) -> Network:
 
 
 @torch.no_grad()
-def unfold(trained: Network, network: Network) -> None:
+def unfold_batch_norm(trained: Network, network: Network) -> None:
     """Make `network`, which has batch norm, equal to `trained`, which was folded from it."""
     state = trained.state_dict()
     network.load_state_dict(state, strict=False)
     for name, module in network.named_modules():
         if isinstance(module, Unit) and isinstance(module.norm, nn.BatchNorm2d):
-            _only_shift(module.norm, state[f"{name}.conv.bias"])
+            _set_to_shift(module.norm, state[f"{name}.conv.bias"])
             if module.conv.bias is not None:
                 module.conv.bias.zero_()
         elif isinstance(module, Fuse) and module.finish:
             norm = module.finish[0]
             assert isinstance(norm, nn.BatchNorm2d)
-            _only_shift(norm, state[f"{name}.parts.{len(module.parts) - 1}.conv.bias"])
+            last_part = len(module.parts) - 1
+            _set_to_shift(norm, state[f"{name}.parts.{last_part}.conv.bias"])
 
 
-def _only_shift(norm: nn.BatchNorm2d, shift: Tensor) -> None:
-    """Scale by one and add `shift`, with statistics that still describe the layer's input."""
+def _set_to_shift(norm: nn.BatchNorm2d, shift: Tensor) -> None:
+    """Make a batch norm only add `shift`, with statistics that still describe its input."""
     assert norm.running_mean is not None
     assert norm.running_var is not None
     scale, _ = affine_of(norm)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -15,76 +15,73 @@ from torch.optim.adamw import adamw  # the optimiser classes take a second to im
 
 from napari_cmdnet.core.errors import TrainingError
 from napari_cmdnet.networks.base import Network
-from napari_cmdnet.training.memory import reusing_memory
+from napari_cmdnet.networks.torch_compat import add_all, multiply_all
+from napari_cmdnet.training.memory import reuse_freed_memory
 from napari_cmdnet.training.progress import Progress
 
-_WARM_UP = 0.05
+CLEAR_LEAD = 0.02
+"""By default, an earlier state must score this much higher than the last one to be kept."""
+
+# Shares of the budget.
+_WARM_UP_SHARE = 0.05
 _AVERAGED_SHARE = 0.1
-_GRADIENT_LIMIT = 2.0
-_MOST_VALIDATIONS = 10
-_VALIDATION_TIME_SHARE = 0.04
-_REPORT_SECONDS = 0.2
 _SLOWEST_FIRST_STEP = 0.2
-# A loss this many times the first ones' is not coming back.
-_DIVERGED = 50
+_VALIDATION_TIME_SHARE = 0.04
+_LAST_VALIDATION_SHARE = 0.95
+
+_MIN_WARM_UP_STEPS = 10
+_MAX_WARM_UP_STEPS = 500
+_MAX_GRADIENT_NORM = 2.0
+_MAX_VALIDATIONS = 10
+_REPORT_SECONDS = 0.2
+_FIRST_STEPS = 3
+_DIVERGED_FACTOR = 50
+"""A loss this many times that of the first steps is not coming back."""
 
 
 class Group(NamedTuple):
+    """Parameters that are optimised with the same settings."""
+
     parameters: list[nn.Parameter]
-    rate: float
-    """The peak learning rate."""
-    decay: float = 0.0
+    learning_rate: float
+    """At the peak of the schedule."""
+    weight_decay: float = 0.0
     anchor: float = 0.0
-    """The share of their first values that is blended back into the result."""
+    """The share of their initial values that is blended back into the result."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Training ends at whichever comes first. Only a budget of steps alone repeats exactly."""
+    """How long to train: until the seconds or the steps run out, whichever comes first.
+
+    Only a budget of steps alone repeats exactly.
+    """
 
     seconds: float = math.inf
     steps: float = math.inf
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FitResult:
+    """A trained network, with how many steps it took."""
+
     network: Network
     steps: int
     is_earlier_state: bool
     """Whether the validation score chose a state from before the end."""
 
 
-class State(NamedTuple):
+class LoopState(NamedTuple):
     """All that a run needs to go on after one of its steps."""
 
     steps: int
     done: float
+    """The share of the budget that is spent."""
     tensors: list[Tensor]
-    best: tuple[float, list[Tensor]]
-
-
-class _Adam:
-    def __init__(self, group: Group) -> None:
-        self.group = group
-        self._means = [torch.zeros_like(p) for p in group.parameters]
-        self._squares = [torch.zeros_like(p) for p in group.parameters]
-        self._counts = [torch.zeros((), device=p.device) for p in group.parameters]
-        self.tensors = [*self._means, *self._squares, *self._counts]
-
-    def step(self, share_of_peak: float) -> None:
-        parameters: list[Tensor] = list(self.group.parameters)
-        # The fused kernel walks memory in order, so each gradient needs its parameter's strides.
-        gradients = [
-            torch.zeros_like(p) if p.grad is None
-            else p.grad if p.grad.stride() == p.stride()
-            else torch.empty_like(p).copy_(p.grad)
-            for p in parameters
-        ]  # fmt: skip
-        adamw(
-            parameters, gradients, self._means, self._squares, [], self._counts,
-            fused=True, amsgrad=False, maximize=False, beta1=0.9, beta2=0.99, eps=1e-8,
-            lr=self.group.rate * share_of_peak, weight_decay=self.group.decay,
-        )  # fmt: skip
+    """Those of the network, then of its moving average, then of the optimisers."""
+    best_score: float
+    best_tensors: list[Tensor]
+    """The moving average when it scored best. Empty until a trained state has been scored."""
 
 
 def fit(
@@ -94,79 +91,190 @@ def fit(
     budget: Budget,
     *,
     validate: Callable[[Network], float] | None = None,
-    clear_lead: float = 0.02,
+    clear_lead: float = CLEAR_LEAD,
     report: Callable[[Progress], None] = lambda progress: None,
     stop: threading.Event | None = None,
-    check: Callable[[], None] = lambda: None,
-    keep: Callable[[State], None] = lambda state: None,
-    resumed: State | None = None,
-) -> Fitted:
+    before_step: Callable[[], None] = lambda: None,
+    after_step: Callable[[LoopState], None] = lambda state: None,
+    resume_from: LoopState | None = None,
+) -> FitResult:
     """Train `network` in place, and return a moving average of it in evaluation mode.
 
     Args:
-        batch_loss: Draws a batch and runs `network` on it.
+        network: The network that `batch_loss` runs.
+        batch_loss: Draws a batch and returns the network's loss on it.
+        groups: The parameters that learn.
+        budget: How long to train. The learning rates decay to zero over it.
         validate: Scores a network on held-out data; higher is better.
         clear_lead: Scores are noisy, so an earlier state must lead the last by this to be kept.
+        report: Given the points of the loss and validation curves.
         stop: Ends training early, with the best state so far.
-        check: Called at each step; it may raise to abandon training.
-        keep: Given the state after each step. Its tensors change with the next step.
-        resumed: A state of an earlier run of the same network, groups and budget, to go on from.
+        before_step: May raise to abandon training.
+        after_step: Given the state after each step. Its tensors change with the next step.
+        resume_from: A state of an earlier run of the same network, groups and budget.
     """
-    average = _Average(network, groups)
+    stop = stop or threading.Event()
+    average = _MovingAverage(network, groups)
+    optimisers = [_AdamW(group) for group in groups]
+    validator = _Validator(average, validate)
     parameters = [parameter for group in groups for parameter in group.parameters]
-    optimisers = [_Adam(group) for group in groups]
-    best = _Best(average.network, average.tensors, validate)
     tensors = [*network.state_dict().values(), *average.tensors]
     tensors += [tensor for optimiser in optimisers for tensor in optimiser.tensors]
-    steps, done, first_loss, losses = 0, 0.0, 0.0, []
-    if resumed:
-        steps, done, best.kept = resumed.steps, resumed.done, resumed.best
-        for tensor, kept in zip(tensors, resumed.tensors, strict=True):
-            tensor.copy_(kept)
-    report(Progress(steps, done, None, best.score_now(done)))
-    start = reported = time.monotonic()
-    start -= done * budget.seconds if math.isfinite(budget.seconds) else 0
-    with reusing_memory():
-        while done < 1 and not (stop and stop.is_set()):
-            check()
-            loss = batch_loss()
-            network.zero_grad()
-            loss.backward()
-            norm = nn.utils.clip_grad_norm_(parameters, _GRADIENT_LIMIT, foreach=_batched(loss))
-            losses.append(loss.item())
-            first_loss = max(first_loss, losses[-1]) if steps < 3 else first_loss
-            if not (losses[-1] <= _DIVERGED * max(first_loss, 1) and norm.isfinite()):
-                raise TrainingError(
-                    f"Training diverged at step {steps + 1}: the loss is {losses[-1]:.3g}. Nothing "
-                    "was saved. Check the annotations and the pixel size, then try again."
-                )
-            steps, now, before = steps + 1, time.monotonic(), done
-            if steps == 1 and now - start > _SLOWEST_FIRST_STEP * budget.seconds:
-                start = now - _SLOWEST_FIRST_STEP * budget.seconds  # it compiled kernels
-            done = min(max(steps / budget.steps, (now - start) / budget.seconds), 1.0)
+
+    steps = 0
+    done = 0.0
+    if resume_from:
+        steps = resume_from.steps
+        done = resume_from.done
+        validator.best_score = resume_from.best_score
+        validator.best_tensors = resume_from.best_tensors
+        _copy_into(tensors, resume_from.tensors)
+    report(Progress(steps, done, loss=None, score=validator.score(done)))
+
+    clock = _BudgetClock(budget, done)
+    last_report = time.monotonic()
+    unreported_losses = []
+    first_loss = 0.0
+    with reuse_freed_memory():
+        while done < 1 and not stop.is_set():
+            before_step()
+            loss, gradient_norm = _backpropagate(batch_loss(), network, parameters)
+            steps += 1
+            if steps <= _FIRST_STEPS:
+                first_loss = max(first_loss, loss)
+            _check_divergence(loss, gradient_norm, first_loss, steps)
+            unreported_losses.append(loss)
+
+            now = time.monotonic()
+            done_before = done
+            done = clock.share_spent(steps, now)
             with torch.no_grad():
                 for optimiser in optimisers:
-                    optimiser.step(_schedule(steps, (before + done) / 2))
-                average.update(min(max((done - before) / _AVERAGED_SHARE, 4 / (steps + 3)), 1.0))
-            is_last = done >= 1 or bool(stop and stop.is_set())
-            score = best.score_now(done) if is_last or best.is_due(done) else None
-            if is_last or score is not None or now - reported > _REPORT_SECONDS:
-                report(Progress(steps, done, sum(losses) / len(losses), score))
-                reported, losses = now, []
-            keep(State(steps, done, tensors, best.kept))
-    return Fitted(average.network, steps, best.restore(clear_lead))
+                    optimiser.step(_learning_rate_share(steps, (done_before + done) / 2))
+                average.update(_averaging_weight(steps, done - done_before))
+
+            is_last = done >= 1 or stop.is_set()
+            score = validator.score(done) if is_last or validator.is_due(done) else None
+            if is_last or score is not None or now - last_report > _REPORT_SECONDS:
+                mean_loss = sum(unreported_losses) / len(unreported_losses)
+                report(Progress(steps, done, mean_loss, score))
+                last_report = now
+                unreported_losses = []
+            after_step(
+                LoopState(steps, done, tensors, validator.best_score, validator.best_tensors)
+            )
+    return FitResult(average.network, steps, is_earlier_state=validator.restore_best(clear_lead))
 
 
-def _batched(like: Tensor) -> bool:
-    return like.device.type != "mps"
+def _backpropagate(
+    loss: Tensor, network: Network, parameters: list[nn.Parameter]
+) -> tuple[float, Tensor]:
+    """Set the clipped gradients of a loss. Return the loss, and their norm before clipping."""
+    network.zero_grad()
+    loss.backward()
+    has_foreach = loss.device.type != "mps"
+    norm = nn.utils.clip_grad_norm_(parameters, _MAX_GRADIENT_NORM, foreach=has_foreach)
+    return loss.item(), norm
 
 
-def _schedule(steps: int, done: float) -> float:
-    warmth = min(max(done / _WARM_UP, steps / 500), steps / 10, 1)
-    return warmth * (1 + math.cos(math.pi * done)) / 2
+def _check_divergence(loss: float, gradient_norm: Tensor, first_loss: float, step: int) -> None:
+    is_bounded = loss <= _DIVERGED_FACTOR * max(first_loss, 1)  # false for NaN too
+    if not (is_bounded and gradient_norm.isfinite()):
+        raise TrainingError(
+            f"Training diverged at step {step}: the loss is {loss:.3g}. Nothing "
+            "was saved. Check the annotations and the pixel size, then try again."
+        )
 
 
-class _Average:
+def _learning_rate_share(steps: int, done: float) -> float:
+    """Return the share of the peak learning rate: a linear warm-up times a cosine decay."""
+    warm_up = max(done / _WARM_UP_SHARE, steps / _MAX_WARM_UP_STEPS)
+    warm_up = min(warm_up, steps / _MIN_WARM_UP_STEPS, 1)
+    return warm_up * (1 + math.cos(math.pi * done)) / 2
+
+
+def _averaging_weight(steps: int, step_share: float) -> float:
+    """Return the weight in the moving average of a step that took this share of the budget.
+
+    Early steps weigh more, so that the average soon leaves the initial weights behind.
+    """
+    return min(max(step_share / _AVERAGED_SHARE, 4 / (steps + 3)), 1.0)
+
+
+def _copy_into(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+class _BudgetClock:
+    """A measure of how much of a budget is spent, which starts at `done`."""
+
+    def __init__(self, budget: Budget, done: float) -> None:
+        self._budget = budget
+        self._start = time.monotonic()
+        if math.isfinite(budget.seconds):
+            self._start -= done * budget.seconds
+
+    def share_spent(self, steps: int, now: float) -> float:
+        """Return the share that is spent at the time `now`, after so many steps."""
+        budget = self._budget
+        allowed = _SLOWEST_FIRST_STEP * budget.seconds
+        if steps == 1 and now - self._start > allowed:  # it compiled kernels
+            self._start = now - allowed
+        return min(max(steps / budget.steps, (now - self._start) / budget.seconds), 1.0)
+
+
+class _AdamW:
+    """The AdamW optimiser for one group, with its state in a flat list for checkpoints."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._means = [torch.zeros_like(parameter) for parameter in group.parameters]
+        self._squares = [torch.zeros_like(parameter) for parameter in group.parameters]
+        self._counts = [torch.zeros((), device=parameter.device) for parameter in group.parameters]
+        self.tensors = [*self._means, *self._squares, *self._counts]
+
+    def step(self, share_of_peak: float) -> None:
+        """Update the parameters from their gradients, at this share of the learning rate."""
+        parameters: list[Tensor] = list(self._group.parameters)
+        adamw(
+            params=parameters,
+            grads=[_gradient_like(parameter) for parameter in parameters],
+            exp_avgs=self._means,
+            exp_avg_sqs=self._squares,
+            max_exp_avg_sqs=[],
+            state_steps=self._counts,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=0.9,
+            beta2=0.99,
+            eps=1e-8,
+            lr=self._group.learning_rate * share_of_peak,
+            weight_decay=self._group.weight_decay,
+        )
+
+
+def _gradient_like(parameter: Tensor) -> Tensor:
+    """Return the gradient with its parameter's strides: the fused kernel walks memory in order."""
+    if parameter.grad is None:
+        return torch.zeros_like(parameter)
+    if parameter.grad.stride() == parameter.stride():
+        return parameter.grad
+    return torch.empty_like(parameter).copy_(parameter.grad)
+
+
+@dataclass
+class _AnchoredTensors:
+    """The tensors of a moving average that have the same anchor."""
+
+    averaged: list[Tensor] = field(default_factory=list)
+    live: list[Tensor] = field(default_factory=list)
+    initial: list[Tensor] = field(default_factory=list)
+    """Empty if the anchor is 0."""
+
+
+class _MovingAverage:
     """A copy of a network that follows it slowly, held back towards its start by the anchors."""
 
     def __init__(self, live: Network, groups: Sequence[Group]) -> None:
@@ -175,62 +283,69 @@ class _Average:
             id(parameter): group.anchor for group in groups for parameter in group.parameters
         }
         anchors |= {id(buffer): 0.0 for buffer in live.buffers() if buffer.is_floating_point()}
-        self._by_anchor: dict[float, tuple[list[Tensor], ...]] = defaultdict(lambda: ([], [], []))
-        states = (network.state_dict(keep_vars=True).values() for network in (self.network, live))
-        for slow, tensor in zip(*states, strict=True):
-            if (anchor := anchors.get(id(tensor))) is not None:
-                averages, followed, firsts = self._by_anchor[anchor]
-                averages.append(slow)
-                followed.append(tensor)
-                firsts += [slow.clone()] if anchor else []
-        self.tensors = [slow for averages, _, _ in self._by_anchor.values() for slow in averages]
-
-    def update(self, pull: float) -> None:
-        torch._foreach_mul_(self.tensors, 1 - pull)
-        for anchor, (averages, followed, firsts) in self._by_anchor.items():
-            torch._foreach_add_(averages, followed, alpha=pull * (1 - anchor))
+        self._by_anchor: dict[float, _AnchoredTensors] = defaultdict(_AnchoredTensors)
+        averaged_tensors = self.network.state_dict(keep_vars=True).values()
+        live_tensors = live.state_dict(keep_vars=True).values()
+        for averaged, tensor in zip(averaged_tensors, live_tensors, strict=True):
+            anchor = anchors.get(id(tensor))
+            if anchor is None:  # it never changes, or only counts batches
+                continue
+            members = self._by_anchor[anchor]
+            members.averaged.append(averaged)
+            members.live.append(tensor)
             if anchor:
-                torch._foreach_add_(averages, firsts, alpha=pull * anchor)
+                members.initial.append(averaged.clone())
+        self.tensors = [
+            tensor for members in self._by_anchor.values() for tensor in members.averaged
+        ]
+
+    def update(self, weight: float) -> None:
+        """Move this share of the way towards the anchored blend of live and initial values."""
+        multiply_all(self.tensors, 1 - weight)
+        for anchor, members in self._by_anchor.items():
+            add_all(members.averaged, members.live, alpha=weight * (1 - anchor))
+            if anchor:
+                add_all(members.averaged, members.initial, alpha=weight * anchor)
 
 
-class _Best:
-    """Validates now and then, and remembers the best trained state."""
+class _Validator:
+    """A scorer of the moving average, which remembers its best trained state."""
 
     def __init__(
-        self, network: Network, tensors: list[Tensor], validate: Callable[[Network], float] | None
+        self, average: _MovingAverage, validate: Callable[[Network], float] | None
     ) -> None:
-        self._network, self._tensors, self._validate = network, tensors, validate
-        self._state: list[Tensor] = []
-        self._best = self._latest = -math.inf
-        self._next_share = self._next_time = 0.0
-
-    @property
-    def kept(self) -> tuple[float, list[Tensor]]:
-        return self._best, self._state
-
-    @kept.setter
-    def kept(self, kept: tuple[float, list[Tensor]]) -> None:
-        self._best, self._state = kept
+        self._average = average
+        self._validate = validate
+        self.best_score = -math.inf
+        self.best_tensors: list[Tensor] = []
+        self._latest_score = -math.inf
+        self._next_share = 0.0
+        self._next_time = 0.0
 
     def is_due(self, done: float) -> bool:
-        return self._next_share <= done < 0.95 and time.monotonic() >= self._next_time
+        """Return whether enough of both budget and time has passed since the last score."""
+        is_share_due = self._next_share <= done < _LAST_VALIDATION_SHARE
+        return is_share_due and time.monotonic() >= self._next_time
 
-    def score_now(self, done: float) -> float | None:
+    def score(self, done: float) -> float | None:
+        """Score the average now, or return None if there is nothing to score it on."""
         if self._validate is None:
             return None
         start = time.monotonic()
         with torch.no_grad():
-            self._latest = self._validate(self._network)
-        if done > 0 and self._latest > self._best:
-            self._best, self._state = self._latest, [tensor.clone() for tensor in self._tensors]
-        self._next_share = done + 1 / _MOST_VALIDATIONS
-        # The first pass also compiles kernels, so it says little about the later ones.
-        self._next_time = start + (time.monotonic() - start) / _VALIDATION_TIME_SHARE * (done > 0)
-        return self._latest
+            self._latest_score = self._validate(self._average.network)
+        if done > 0 and self._latest_score > self.best_score:
+            self.best_score = self._latest_score
+            self.best_tensors = [tensor.clone() for tensor in self._average.tensors]
+        self._next_share = done + 1 / _MAX_VALIDATIONS
+        self._next_time = start
+        if done > 0:  # the first pass also compiles kernels, so it says little about later ones
+            self._next_time += (time.monotonic() - start) / _VALIDATION_TIME_SHARE
+        return self._latest_score
 
-    def restore(self, clear_lead: float) -> bool:
-        if not self._state or self._best - self._latest <= clear_lead:
+    def restore_best(self, clear_lead: float) -> bool:
+        """Go back to the best state if it clearly leads the latest. Return whether it did."""
+        if not self.best_tensors or self.best_score - self._latest_score <= clear_lead:
             return False
-        for tensor, kept in zip(self._tensors, self._state, strict=True):
-            tensor.copy_(kept)
+        _copy_into(self._average.tensors, self.best_tensors)
         return True

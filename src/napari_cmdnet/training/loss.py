@@ -1,6 +1,4 @@
-"""What the two outputs should be, and how far they are from it. Unknown pixels weigh nothing."""
-
-from typing import Any
+"""The targets of the object and contour outputs, and the loss. Unknown pixels weigh nothing."""
 
 import numpy as np
 import torch.nn.functional as F
@@ -8,28 +6,63 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from torch import Tensor
 
-# A false merge costs more than a misplaced edge, so the gaps between objects weigh more.
 _GAP_WEIGHT = 4.0
+"""A false merge costs more than a misplaced edge, so the gaps between objects weigh more."""
 
 
 def targets_of(
-    labels: NDArray[Any], trust: NDArray[Any], radius: int
+    labels: NDArray[np.int32], trust: NDArray[np.float32], radius: int
 ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], NDArray[np.float32]]:
-    """Object, contour and weight. The contour reaches `radius` pixels to each side of an edge."""
+    """Compute what the network should output for a label image.
+
+    Args:
+        labels: 0 for background.
+        trust: For each pixel, from 0 where its label is unknown to 1 where it is certain.
+        radius: How many pixels the contour reaches to each side of an outline.
+
+    Returns:
+        The object mask, the contour mask, and each pixel's weight in the loss.
+    """
     inside = labels > 0
-    side, wide = 2 * radius + 1, 6 * radius + 1
+    side = 2 * radius + 1
     contour = ndimage.maximum_filter(labels, side) != ndimage.minimum_filter(labels, side)
-    nearby = ndimage.maximum_filter(labels, wide)
-    between = nearby > ndimage.minimum_filter(np.where(inside, labels, labels.max()), wide)
-    return inside, contour, np.where(between, _GAP_WEIGHT * trust, trust).astype(np.float32)
+
+    gap_side = 6 * radius + 1
+    highest_nearby = ndimage.maximum_filter(labels, gap_side)
+    lowest_nearby = ndimage.minimum_filter(np.where(inside, labels, labels.max()), gap_side)
+    is_between_objects = highest_nearby > lowest_nearby
+    weight = np.where(is_between_objects, _GAP_WEIGHT * trust, trust).astype(np.float32)
+    return inside, contour, weight
+
+
+def contour_weight(target: Tensor, inner_weight: float) -> Tensor:
+    """Return a factor for the contour's loss: `inner_weight` inside the objects, elsewhere 1.
+
+    Masks often merge objects that touch, so "no contour" is doubtful inside them.
+
+    Args:
+        target: (batch, 2, height, width): object and contour.
+        inner_weight: From 0 to 1.
+
+    Returns:
+        (batch, 1, height, width).
+    """
+    interior = target[:, :1] * (1 - target[:, 1:])
+    return 1 - (1 - inner_weight) * interior
 
 
 def segmentation_loss(logits: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-    """Cross-entropy plus soft Dice, on (batch, 2, height, width). Targets may be soft."""
+    """Compute weighted cross-entropy plus soft Dice.
+
+    Args:
+        logits: (batch, outputs, height, width).
+        target: Of the same shape, from 0 to 1.
+        weight: Broadcast to that shape. Weights above 1 count in the cross-entropy only.
+    """
     weight = weight.expand_as(target)
     known = weight.clamp(max=1)
-    entropy = F.binary_cross_entropy_with_logits(logits, target, weight, reduction="sum")
-    chance = logits.sigmoid() * known
-    shared = (chance * target).sum((0, 2, 3))
-    dice = (2 * shared + 1) / ((chance + target * known).sum((0, 2, 3)) + 1)
-    return 2 * entropy / (known.sum() + 1) + (1 - dice).mean()
+    cross_entropy = F.binary_cross_entropy_with_logits(logits, target, weight, reduction="sum")
+    probability = logits.sigmoid() * known
+    overlap = (probability * target).sum((0, 2, 3))
+    dice = (2 * overlap + 1) / ((probability + target * known).sum((0, 2, 3)) + 1)
+    return 2 * cross_entropy / (known.sum() + 1) + (1 - dice).mean()

@@ -9,13 +9,20 @@ import psutil
 
 from napari_cmdnet.core.errors import TrainingError
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+# The parameters of glibc's mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
+
 # The most that glibc raises the thresholds to by itself, and its usual padding.
-_MMAP_BYTES, _TRIM_BYTES, _PAD_BYTES = 32 << 20, 64 << 20, 128 << 10
+_MMAP_BYTES = 32 << 20
+_TRIM_BYTES = 64 << 20
+_PAD_BYTES = 128 << 10
 
 
 @contextmanager
-def explaining_shortage(advice: str) -> Iterator[None]:
+def explain_out_of_memory(advice: str) -> Iterator[None]:
+    """Turn running out of memory, on any device, into a `TrainingError` that gives `advice`."""
     from napari_cmdnet.inference.devices import is_out_of_memory
 
     try:
@@ -29,13 +36,16 @@ def explaining_shortage(advice: str) -> Iterator[None]:
 
 
 def require_memory(size: float) -> None:
-    """A system that runs out kills the process, where a GPU raises an error."""
+    """Raise `MemoryError` if the computer has fewer than `size` bytes of memory in all.
+
+    A system that runs out kills the process, where a GPU raises an error.
+    """
     if size > psutil.virtual_memory().total:
         raise MemoryError
 
 
 @contextmanager
-def reusing_memory() -> Iterator[None]:
+def reuse_freed_memory() -> Iterator[None]:
     """Keep glibc from handing each step's memory back to the system, only to fault it in again.
 
     That costs a quarter of a training step on the CPU.

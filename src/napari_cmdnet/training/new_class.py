@@ -1,6 +1,6 @@
 """Tell more of the same objects from a new kind, and size a model for a new kind."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,67 +12,95 @@ from napari_cmdnet.images.bit_depth import read_brightfield
 from napari_cmdnet.models.card import AtPixelSize, Card, FixedColours, Native, Standardised
 from napari_cmdnet.models.model import Model
 from napari_cmdnet.networks.base import Network
-from napari_cmdnet.training.holdout import Agreement, scores_on
-from napari_cmdnet.training.samples import Annotation, job_for
+from napari_cmdnet.training.holdout import Agreement, run_trial
+from napari_cmdnet.training.samples import Annotation, count_objects, job_for
 
-# Corrections are by nature where the model failed, so only many objects in fully outlined regions
-# can show that it does not know their kind.
-_FEWEST_TO_JUDGE = 20
+_MIN_OBJECTS_TO_JUDGE = 20
+"""Corrections are by nature where the model failed, so only many objects in fully outlined regions
+can show that it does not know their kind."""
 _UNKNOWN_BELOW_DICE = 0.3
-_PROBE_SIDE, _PROBES = 384, 3
-# Times the smallest area. A model's own objects are larger even at half its resolution.
+_PROBES = 3
+_PROBE_SIDE = 384
 _TOO_SMALL_AT_ANY_SCALE = 3
+"""Times the smallest area. A model's own objects are larger even at half its resolution."""
 _LARGEST_DIAMETER_IN_CROPS = 0.5
-_DARK = 64
+_DARK_MEDIAN = 64
+"""Out of 255."""
+_IMAGES_TO_JUDGE_DARKNESS = 16
+
+_Areas = NDArray[np.int64] | NDArray[np.floating]
 
 
 def is_new_kind(
     annotations: list[Annotation], parent: Model, device: str, monitor: Monitor
 ) -> bool:
-    """Whether the parent finds next to none of the outlined objects, or could not keep them."""
-    card, count = parent.card, sum(annotation.count for annotation in annotations)
+    """Return whether the parent finds next to none of the outlined objects, or would drop them."""
+    card = parent.card
+    count = count_objects(annotations)
     if count and _needs_standardising(annotations, card):
         return True
-    if count < _FEWEST_TO_JUDGE:
+    if count < _MIN_OBJECTS_TO_JUDGE:
         return False
-    smallest = card.labelling.min_area / (card.pixel_size or 1) ** 2
+    min_grid_area = card.labelling.min_area / (card.pixel_size or 1) ** 2
     if card.pixel_size and not all(annotation.source.pixel_size for annotation in annotations):
         # Otherwise they may well be the parent's objects, and the pixel size has to be asked for.
-        return _usual([a.areas for a in annotations]) < _TOO_SMALL_AT_ANY_SCALE * smallest
-    on_grid = [a.areas / np.prod(job_for(a, parent).grid.step) for a in annotations]
-    if np.quantile(np.concatenate(on_grid), 0.75) < smallest:
+        typical = _typical_area([annotation.areas for annotation in annotations])
+        return typical < _TOO_SMALL_AT_ANY_SCALE * min_grid_area
+    grid_areas = [
+        annotation.areas / np.prod(job_for(annotation, parent).grid.step)
+        for annotation in annotations
+    ]
+    if np.quantile(np.concatenate(grid_areas), 0.75) < min_grid_area:
         return True
-    complete = [a for a in annotations if a.count and a.known_pixels > 0.5 * a.known.size]
-    if sum(annotation.count for annotation in complete) < _FEWEST_TO_JUDGE:
+    return _misses_the_objects(parent, annotations, device, monitor)
+
+
+def _misses_the_objects(
+    model: Model, annotations: list[Annotation], device: str, monitor: Monitor
+) -> bool:
+    """Return whether a model fails on the fullest parts of a few mostly known annotations."""
+    mostly_known = [
+        annotation
+        for annotation in annotations
+        if annotation.count and annotation.known_pixels > 0.5 * annotation.known.size
+    ]
+    if count_objects(mostly_known) < _MIN_OBJECTS_TO_JUDGE:
         return False
-    scores = []
-    for annotation in complete[:_PROBES]:
-        step = max(job_for(annotation, parent).grid.step)
-        parts = annotation.pieces(round(_PROBE_SIDE * step) + 1, 0)
-        part = max(parts, key=lambda part: np.count_nonzero(part.labels * part.known))
-        scores.append(scores_on(part, parent, device, monitor))
-    return Agreement.of(scores).object_dice < _UNKNOWN_BELOW_DICE
+    trials = []
+    for annotation in mostly_known[:_PROBES]:
+        step = max(job_for(annotation, model).grid.step)
+        parts = annotation.parts(round(_PROBE_SIDE * step) + 1, context=0)
+        fullest = max(parts, key=lambda part: np.count_nonzero(part.labels * part.known))
+        trials.append(run_trial(fullest, model, device, monitor))
+    return Agreement.from_trials(trials).object_dice < _UNKNOWN_BELOW_DICE
 
 
 def card_for_new_kind(annotations: list[Annotation], card: Card, network: Network) -> Card:
-    """Scale, normalisation and smallest area from the annotations."""
+    """Return the card with a scale, normalisation and smallest area that suit the annotations."""
     if not any(annotation.count for annotation in annotations):
         raise InputError("No object is outlined, so a new kind of object cannot be learned.")
-    sizes = [annotation.source.pixel_size for annotation in annotations]
-    is_physical = all(sizes)
-    sides = [float(np.prod(size)) ** 0.5 if size and is_physical else 1.0 for size in sizes]
-    each = [a.areas * side**2 for a, side in zip(annotations, sides, strict=True)]
-    areas, unit = np.concatenate(each), float(np.median(sides))
-    diameter = 2 * (_usual(each) / np.pi) ** 0.5 / unit
-    largest = _LARGEST_DIAMETER_IN_CROPS * network.training_crop
-    zoom = float(np.clip(np.clip(diameter, network.object_diameter, largest) / diameter, 0.02, 4))
+    # Lengths are in micrometres if every image states its pixel size, otherwise in pixels.
+    pixel_sizes = [annotation.source.pixel_size for annotation in annotations]
+    is_physical = all(pixel_sizes)
+    pixel_sides = [
+        float(np.prod(size)) ** 0.5 if size and is_physical else 1.0 for size in pixel_sizes
+    ]
+    areas_by_annotation = [
+        annotation.areas * side**2
+        for annotation, side in zip(annotations, pixel_sides, strict=True)
+    ]
+    areas = np.concatenate(areas_by_annotation)
+    pixel_side = float(np.median(pixel_sides))
+    diameter = 2 * (_typical_area(areas_by_annotation) / np.pi) ** 0.5 / pixel_side
+    zoom = _zoom_for(diameter, network)
+
     sizing: AtPixelSize | Native
     if is_physical:
-        sizing = AtPixelSize(microns=float(np.clip(round(unit / zoom, 3), 0.05, 20)))
+        sizing = AtPixelSize(microns=float(np.clip(round(pixel_side / zoom, 3), 0.05, 20)))
     else:
         sizing = Native(zoom=round(zoom, 2))
         areas = areas * sizing.zoom**2
-    min_area = round(float(np.quantile(areas, 0.05)) / 2, 1)
+    min_area = min_area_for(areas)
     labelling = card.labelling.changed(
         object_threshold=0.5,
         core_threshold=0.5,
@@ -82,29 +110,46 @@ def card_for_new_kind(annotations: list[Annotation], card: Card, network: Networ
         smoothing=0,
         vetting=False,
     )
-    normalisation = (
-        Standardised() if _needs_standardising(annotations, card) else card.normalisation
-    )
+    normalisation = card.normalisation
+    if _needs_standardising(annotations, card):
+        normalisation = Standardised()
     return card.changed(sizing=sizing, labelling=labelling, normalisation=normalisation, limits="")
 
 
-def _usual(areas: list[NDArray[Any]]) -> float:
-    """Each image has one vote, or the one with the most and smallest objects would decide."""
-    return float(np.median([np.median(part) for part in areas if len(part)]))
+def min_area_for(areas: _Areas, pixel_side: float = 1) -> float:
+    """Return the smallest area that a model should keep: half the 5th percentile of `areas`.
+
+    `pixel_side` converts areas in pixels to the unit of the model's card.
+    """
+    return round(float(np.quantile(areas, 0.05)) / 2 * pixel_side**2, 1)
+
+
+def _zoom_for(diameter: float, network: Network) -> float:
+    """Return the mildest zoom at which objects of this diameter in pixels suit the network."""
+    largest = _LARGEST_DIAMETER_IN_CROPS * network.training_crop
+    suitable = np.clip(diameter, network.object_diameter, largest)
+    return float(np.clip(suitable / diameter, 0.02, 4))
+
+
+def _typical_area(areas_by_annotation: Sequence[_Areas]) -> float:
+    """Return the median of each annotation's median area.
+
+    Each has one vote, or the one with the most and smallest objects would decide.
+    """
+    return float(np.median([np.median(areas) for areas in areas_by_annotation if len(areas)]))
 
 
 def _needs_standardising(annotations: list[Annotation], card: Card) -> bool:
-    """Whether a brightfield model meets dark fields. Fluorescence has no set white."""
+    """Return whether a brightfield model meets dark fields. Fluorescence has no set white."""
     if not isinstance(card.normalisation, FixedColours):
         return False
     medians = []
-    for annotation in annotations[:16]:
+    for annotation in annotations[:_IMAGES_TO_JUDGE_DARKNESS]:
         source = annotation.source
+        corner = Box(0, 0, 1024, 1024) & Box.of(source.shape)
         try:
-            pixels = read_brightfield(
-                source, source.levels[0], Box(0, 0, 1024, 1024) & Box.of(source.shape)
-            )
+            pixels = read_brightfield(source, source.levels[0], corner)
         except InputError:  # negative values are no colours
             return True
         medians.append(np.median(pixels[::4, ::4]))
-    return bool(np.median(medians) < _DARK)
+    return bool(np.median(medians) < _DARK_MEDIAN)

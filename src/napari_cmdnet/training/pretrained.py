@@ -1,9 +1,10 @@
-"""ImageNet weights for an encoder, with the tensor names of timm."""
+"""Load ImageNet weights, with the tensor names of timm, into an encoder."""
 
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import Size, Tensor
 
 from napari_cmdnet.core.errors import ModelError
 from napari_cmdnet.models.model import SUFFIX
@@ -15,24 +16,32 @@ def load_encoder(network: Host, source: str) -> None:
 
     A stage with fewer blocks than the source's takes the first ones.
     """
-    path = Path(source) if source.endswith(SUFFIX) else _downloaded(source)
+    path = Path(source) if source.endswith(SUFFIX) else _download(source)
     try:
-        given = load_file(path)
+        pretrained = load_file(path)
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot read the encoder's weights in {path}: {error}") from None
     backbone = network.backbone
     assert backbone is not None
-    own = {backbone.timm_name(n): t for n, t in network.encoder.stages.state_dict().items()}
-    theirs, ours = ({n: t.shape for n, t in state.items() if t.ndim} for state in (given, own))
-    if unlike := sorted(ours.items() - theirs.items()):
+    state = network.encoder.stages.state_dict()
+    encoder = {backbone.timm_name(name): tensor for name, tensor in state.items()}
+    needed = _shapes(encoder)
+    mismatches = sorted(needed.items() - _shapes(pretrained).items())
+    if mismatches:
+        name, _ = mismatches[0]
         raise ModelError(
-            f"{source} does not fit this encoder, at {unlike[0][0]}. {backbone.pretrained_sizes}"
+            f"{source} does not fit this encoder, at {name}. {backbone.pretrained_sizes}"
         )
-    for name in ours:
-        own[name].copy_(given[name])
+    for name in needed:
+        encoder[name].copy_(pretrained[name])
 
 
-def _downloaded(repository: str) -> Path:
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, Size]:
+    """Return the shape of each tensor, leaving out scalars such as batch norm's counters."""
+    return {name: tensor.shape for name, tensor in tensors.items() if tensor.ndim}
+
+
+def _download(repository: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:

@@ -1,10 +1,9 @@
 """Read a recipe from TOML, and say what is wrong with it."""
 
 import tomllib
-from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
@@ -12,36 +11,33 @@ from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.models.model import SUFFIX
 from napari_cmdnet.training.recipes import FORMAT_VERSION, TrainingRecipe
 
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
 MAX_RECIPE_BYTES = 1 << 20
 _BACKSLASHES = "Put a Windows path in single quotes, as in 'C:\\data', or write it with /."
 
 
 def read_recipe(path: Path, data: Path | None = None) -> TrainingRecipe:
-    """Its paths come back absolute. Folders start from `data` if given, else from the recipe's."""
-    fields = _fields_in(path)
-    if isinstance(version := fields.get("format_version"), int) and version > FORMAT_VERSION:
+    """Read and check a recipe, and make its paths absolute.
+
+    Args:
+        path: A TOML file. Relative paths to models and corrections start beside it.
+        data: Where relative folders of images start. By default, also beside the recipe.
+    """
+    fields = _read_toml(path)
+    version = fields.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{path} is for a newer napari-cmdnet. Upgrade to use it.")
     try:
         recipe = TrainingRecipe.model_validate({"name": path.stem, **fields})
     except ValidationError as error:
-        faults = "".join(f"\n  {_in_words(fault)}" for fault in error.errors())
+        faults = "".join(f"\n  {_describe_fault(fault)}" for fault in error.errors())
         raise InputError(f"{path} is not a valid recipe:{faults}") from None
-    base, training = data or path.parent, recipe.training
-    for key in ("pretrained", "parent"):
-        training = training.changed(**{key: _model_located(getattr(training, key), path.parent)})
-    folders = [
-        part.changed(
-            folder=_located(part.folder, base),
-            validation_folder=part.validation_folder and _located(part.validation_folder, base),
-            teacher=_model_located(part.teacher, path.parent),
-            corrections=part.corrections and _located(part.corrections, path.parent),
-        )
-        for part in recipe.data
-    ]
-    return recipe.changed(training=training, data=folders)
+    return _resolve_paths(recipe, recipe_folder=path.parent, data_folder=data or path.parent)
 
 
-def _fields_in(path: Path) -> dict[str, Any]:
+def _read_toml(path: Path) -> dict[str, object]:
     try:
         if path.stat().st_size > MAX_RECIPE_BYTES:
             raise InputError(f"{path} is larger than the limit for a recipe, 1 MB.")
@@ -57,12 +53,35 @@ def _fields_in(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}.{advice}") from None
 
 
-def _model_located(name: str | None, base: Path) -> str | None:
-    """A file's name becomes its path. That of a bundled model or a repository stays."""
-    return _located(name, base) if name and name.lower().endswith(SUFFIX) else name
+def _resolve_paths(
+    recipe: TrainingRecipe, recipe_folder: Path, data_folder: Path
+) -> TrainingRecipe:
+    training = recipe.training.changed(
+        pretrained=_resolve_model(recipe.training.pretrained, recipe_folder),
+        parent=_resolve_model(recipe.training.parent, recipe_folder),
+    )
+    tables = [
+        table.changed(
+            folder=_resolve_path(table.folder, data_folder),
+            validation_folder=_resolve_path(table.validation_folder, data_folder),
+            teacher=_resolve_model(table.teacher, recipe_folder),
+            corrections=_resolve_path(table.corrections, recipe_folder),
+        )
+        for table in recipe.data
+    ]
+    return recipe.changed(training=training, data=tables)
 
 
-def _located(text: str, base: Path) -> str:
+def _resolve_model(name: str | None, base: Path) -> str | None:
+    """Make a model file's path absolute. The name of a bundled model or a repository stays."""
+    is_file = name is not None and name.lower().endswith(SUFFIX)
+    return _resolve_path(name, base) if is_file else name
+
+
+def _resolve_path(text: str | None, base: Path) -> str | None:
+    """Make a path absolute, whichever system's slashes it is written with."""
+    if text is None:
+        return None
     if any(character < " " for character in text):  # "data\train" holds a tab
         raise InputError(f"The path {text!r} has a control character in it. {_BACKSLASHES}")
     written = PureWindowsPath(text)  # which takes both kinds of slash
@@ -72,13 +91,14 @@ def _located(text: str, base: Path) -> str:
     return str((base.expanduser() / path).absolute())
 
 
-def _in_words(fault: Mapping[str, Any]) -> str:
+def _describe_fault(fault: "ErrorDetails") -> str:
+    """Put one of pydantic's errors in the terms of the TOML file, with tables counted from 1."""
     place = [part + 1 if isinstance(part, int) else part for part in fault["loc"]]
     if place and place[0] in ("architecture", "sizing", "normalisation"):
         del place[1:2]  # pydantic names the table's kind here
     match fault["type"]:
         case "extra_forbidden":
-            words = f"unknown key{_hint(str(place[-1]))}"
+            words = f"unknown key{_unknown_key_hint(str(place[-1]))}"
         case "missing":
             words = "missing"
         case "union_tag_not_found":
@@ -87,12 +107,15 @@ def _in_words(fault: Mapping[str, Any]) -> str:
             words = "write each folder under [[data]], with double brackets"
         case _:
             words = fault["msg"].removeprefix("Value error, ")
-    return ": ".join(filter(None, (".".join(map(str, place)), words)))
+    dotted_key = ".".join(map(str, place))
+    return ": ".join(part for part in (dotted_key, words) if part)
 
 
-def _hint(key: str) -> str:
+def _unknown_key_hint(key: str) -> str:
+    """Return the rest of the message for an unknown key: that it is misplaced, or its spelling."""
     schema = TrainingRecipe.model_json_schema()
     keys = {name for table in (schema, *schema["$defs"].values()) for name in table["properties"]}
     if key in keys:
         return " here; it belongs to another table, or to another kind"
-    return "".join(f"; did you mean {near}?" for near in get_close_matches(key, keys, 1))
+    near = get_close_matches(key, keys, n=1)
+    return f"; did you mean {near[0]}?" if near else ""

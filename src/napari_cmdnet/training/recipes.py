@@ -1,6 +1,11 @@
-"""A recipe: all that decides a model trained from scratch. Nothing here imports torch."""
+"""The settings of a run: recipes for new models, and options and presets for fine-tuning.
 
+A recipe's classes are the tables of its TOML file. Nothing here imports torch.
+"""
+
+import math
 import re
+from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -24,6 +29,7 @@ from napari_cmdnet.models.card import (
     Standardised,
     UNetLayout,
 )
+from napari_cmdnet.training.progress import DEFAULT_SECONDS, MAX_SECONDS
 
 FORMAT_VERSION = 1
 IMAGENET_RESNET18 = "timm/resnet18.tv_in1k"
@@ -31,7 +37,8 @@ IMAGENET_CONVNEXT = "timm/convnext_tiny.fb_in22k"
 IMAGENET_COLOURS = FixedColours(mean=(0.485, 0.456, 0.406), deviation=(0.229, 0.224, 0.225))
 
 _HALOS = {"cmdnet": 160, "unet": 160, "fcn8s": 224, "deeplabv3": 320, "ascnet": 64}
-_USUAL_STEPS = 2000
+"""For each architecture, the model pixels that a tile reads around itself by default."""
+_DEFAULT_STEPS = 2000
 
 Rate = Annotated[float, Field(gt=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
@@ -45,10 +52,11 @@ NETWORKS: dict[str, Layout] = {
     "DeepLabV3 with CMDC": DeepLabLayout(),
     "FCN-8s with CMDC": FCNLayout(),
 }
+"""The architectures that the widget offers, by their titles."""
 
 
-class Feed(Record):
-    """How one body of annotations is used."""
+class DatasetConfig(Record):
+    """How one set of annotations is sampled and split."""
 
     batch: int = Field(default=8, ge=1, le=1024)
     """Crops from it in each step."""
@@ -65,18 +73,23 @@ class Feed(Record):
 
     @model_validator(mode="after")
     def _fold_exists(self) -> Self:
-        if self.fold >= (folds := int(1 / self.validation + 1e-6) if self.validation else 1):
+        folds = int(1 / self.validation + 1e-6) if self.validation else 1
+        if self.fold >= folds:
             raise ValueError(f"with this share for validation, the last fold is {folds - 1}")
         return self
 
 
-class Data(Feed):
+class Data(DatasetConfig):
+    """A `[[data]]` table: a project, a labelled folder, or a folder for a teacher to label."""
+
     folder: Text
     validation_folder: Text | None = None
     """In place of a share of `folder`."""
     pixel_size: float | None = Field(default=None, ge=SMALLEST, le=LARGEST)
+    """In micrometres. It overrides what the files state."""
     channel: int | None = Field(default=None, ge=0)
     partial: bool = False
+    """Whether unlabelled pixels are unknown, not background."""
     teacher: Text | None = None
     """A model that labels the folder's images, which then need no annotations."""
     corrections: Text | None = None
@@ -92,17 +105,22 @@ class Data(Feed):
 
 
 class Schedule(Record):
+    """The `[training]` table: the budget, the learning rates and the first weights."""
+
     steps: int | None = Field(default=None, ge=1, le=100_000_000)
     seconds: float | None = Field(default=None, gt=0)
     seed: int = Field(default=0, ge=0, lt=2**63)
     crop: int | None = Field(default=None, ge=64, le=2048, multiple_of=32)
+    """The side of a crop in model pixels. By default, what suits the network."""
     learning_rate: Rate = 1.5e-3
+    """At the peak of the schedule."""
     encoder_learning_rate: Rate | None = None
     rate_learning_rate: Rate | None = None
     """For the layers that compute a rate field. With it, they also have no weight decay."""
     weight_decay: Share = 0.05
     loss: Literal["cross-entropy and dice", "cross-entropy"] = "cross-entropy and dice"
     contour_radius: int | None = Field(default=None, ge=1, le=16)
+    """Model pixels to each side of an outline. By default, what suits the network."""
     pretrained: Text | None = None
     """The encoder's weights: a repository on the Hugging Face hub, or a .safetensors file."""
     frozen_stages: int = Field(default=0, ge=0, le=5)
@@ -117,21 +135,30 @@ class Schedule(Record):
     """The weight of matching, on crops with ink and blur, the parent's features without them."""
     checkpoint_seconds: float = Field(default=120, ge=0)
     cuda_graph: bool = False
+    """Whether the network's passes are replayed as CUDA graphs."""
 
     @property
-    def most_steps(self) -> int | None:
-        return self.steps or (None if self.seconds else _USUAL_STEPS)
+    def max_steps(self) -> int | None:
+        """The limit on the steps, or None if only time limits them."""
+        if self.steps:
+            return self.steps
+        return None if self.seconds else _DEFAULT_STEPS
 
 
 class Augmentation(Record):
-    """Crops are always turned and mirrored. The rest is off at 0."""
+    """The `[augmentation]` table: random changes to the crops, each of which is off at 0.
+
+    Crops are always rotated and mirrored.
+    """
 
     zoom: float = Field(default=0.4, ge=0, le=1.5)
     """The greatest change of size, as a natural logarithm."""
     stretch: Share = 0.15
+    """The same for the aspect ratio."""
     warp: float = Field(default=6, ge=0, le=32)
-    """In model pixels."""
+    """The size of elastic shifts, in model pixels."""
     colour: float = Field(default=1, ge=0, le=4)
+    """Changes of stain, hue and contrast. 1 spans the differences between laboratories."""
     odd_colours: Share = 0
     """The share of crops that get any hue, or none."""
     glass: Share = 0
@@ -139,15 +166,22 @@ class Augmentation(Record):
     tears: Share = 0
     """The share in which patches between the objects are blanked."""
     ink: Share = 0
+    """The share that get strokes of ink."""
     blur: float = Field(default=0, ge=0, le=8)
     """The greatest σ, in model pixels."""
 
 
 def has_backbone(layout: Layout) -> bool:
+    """Return whether an architecture's encoder can start from ImageNet weights."""
     return isinstance(layout, CMDNetLayout | DeepLabLayout)
 
 
 class TrainingRecipe(Record):
+    """All that decides a new model: its card, its network, its data and its training.
+
+    The annotations settle `sizing`, `normalisation` and `labelling` where they are None.
+    """
+
     format_version: Literal[1] = 1
     name: str = Field(min_length=1, max_length=200)
     objects: str = Field(default="objects", min_length=1, max_length=60)
@@ -165,34 +199,39 @@ class TrainingRecipe(Record):
     data: tuple[Data, ...] = ()
 
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
+    def _tables_agree(self) -> Self:
+        training = self.training
+        has_fixed_input = self.sizing and self.normalisation
         if self.labelling and not self.sizing:
             raise ValueError("[labelling] needs [sizing], which gives its areas their unit")
-        if self.training.pretrained and not has_backbone(self.architecture):
+        if training.pretrained and not has_backbone(self.architecture):
             raise ValueError("training.pretrained needs the architecture cmdnet or deeplabv3")
-        if self.training.parent and self.training.pretrained:
+        if training.parent and training.pretrained:
             raise ValueError("training.parent brings its own encoder, so leave pretrained out")
-        if self.training.parent and not (self.sizing and self.normalisation):
+        if training.parent and not has_fixed_input:
             raise ValueError("training.parent needs [sizing] and [normalisation]")
         for key in ("frozen_stages", "frozen_depthwise"):
-            if not getattr(self.training, key):
+            if not getattr(training, key):
                 continue
-            if not (self.training.pretrained or self.training.parent):
+            if not (training.pretrained or training.parent):
                 raise ValueError(f"training.{key} needs training.pretrained or training.parent")
             if not isinstance(self.architecture, HostLayout):
                 raise ValueError(f"training.{key} needs a network with an encoder")
-        if any(part.teacher for part in self.data) and not (self.sizing and self.normalisation):
+        if any(table.teacher for table in self.data) and not has_fixed_input:
             raise ValueError("a teacher needs [sizing] and [normalisation]")
         for key in ("anchor", "imitation"):
-            if getattr(self.training, key) and not self.training.parent:
+            if getattr(training, key) and not training.parent:
                 raise ValueError(f"training.{key} needs training.parent")
-        if self.training.imitation and self.training.cuda_graph:
+        if training.imitation and training.cuda_graph:
             raise ValueError("training.imitation does not work with training.cuda_graph")
         return self
 
     def card(self) -> Card:
-        """With stand-ins for what the annotations have yet to settle."""
-        mirror = 32 * isinstance(self.architecture, HostLayout)
+        """Return the new model's card, with stand-ins for what the annotations will settle."""
+        default_mirror = 32 if isinstance(self.architecture, HostLayout) else 0
+        default_labelling = Labelling(
+            core_threshold=0.5, contour_threshold=0.5, min_core_area=0, min_area=0
+        )
         return Card(
             name=self.name,
             summary=self.summary or f"{self.objects.capitalize()}, trained from scratch",
@@ -200,10 +239,9 @@ class TrainingRecipe(Record):
             architecture=self.architecture,
             sizing=self.sizing or Native(),
             normalisation=self.normalisation or IMAGENET_COLOURS,
-            mirror=mirror if self.mirror is None else self.mirror,
+            mirror=default_mirror if self.mirror is None else self.mirror,
             halo=_HALOS[self.architecture.kind] if self.halo is None else self.halo,
-            labelling=self.labelling
-            or Labelling(core_threshold=0.5, contour_threshold=0.5, min_core_area=0, min_area=0),
+            labelling=self.labelling or default_labelling,
             training_data="",
             limits=self.limits,
             terms=self.terms,
@@ -213,7 +251,10 @@ class TrainingRecipe(Record):
 def preset(
     layout: Layout, objects: str, seconds: float, seed: int, from_imagenet: bool
 ) -> TrainingRecipe:
-    """With the learning rates of the bundled models. The annotations settle scale and colours."""
+    """Make a recipe without data, with the learning rates of the bundled models.
+
+    The annotations settle its scale and colours.
+    """
     schedule = Schedule().changed(seconds=seconds, seed=seed)
     if isinstance(layout, ASCNetLayout):
         schedule = schedule.changed(learning_rate=5e-3, rate_learning_rate=2e-3, weight_decay=0.02)
@@ -225,3 +266,64 @@ def preset(
         schedule = schedule.changed(pretrained=IMAGENET_RESNET18, encoder_learning_rate=5e-4)
     recipe = TrainingRecipe(name="new", architecture=layout, training=schedule)
     return recipe.changed(objects=objects)
+
+
+class FineTuneOptions(Record):
+    """The checked arguments of `fine_tune`, which describes them."""
+
+    seconds: float | None = Field(default=None, gt=0, le=MAX_SECONDS)
+    steps: int | None = Field(default=None, ge=1, le=10_000_000)
+    device: str = "auto"
+    objects: str | None = Field(default=None, min_length=1, max_length=60)
+    hold_out: bool = True
+    seed: int = Field(default=0, ge=0)
+
+    @property
+    def budget_seconds(self) -> float:
+        """The time for the whole call, which is endless if only steps are given."""
+        if self.seconds:
+            return self.seconds
+        return math.inf if self.steps else DEFAULT_SECONDS
+
+
+@dataclass(frozen=True)
+class FineTunePreset:
+    """How fast and how far fine-tuning moves a model from its parent."""
+
+    relative_rate: float
+    """A weight's peak learning rate, as a share of the size of its layer's weights."""
+    bias_rate: float
+    """The peak learning rate of biases and other vectors."""
+    anchor: float
+    """The share of the parent's weights that is blended back, against forgetting."""
+    encoder_anchor: float
+    """The same in the encoder, where a change costs more of the old skill than it adds new."""
+    augmentation: Augmentation
+    """Only its zoom, stretch and warp are used."""
+    miss_weight: float
+    """What a missed pixel of an object costs, where the background is annotated too."""
+    inner_contour_weight: float
+    """How much "no contour" counts inside an object. Masks often merge objects that touch."""
+
+
+SAME_KIND = FineTunePreset(
+    relative_rate=8e-3,
+    bias_rate=1e-3,
+    anchor=0.4,
+    encoder_anchor=0.75,
+    augmentation=Augmentation(zoom=0.55, warp=4),
+    miss_weight=3.0,
+    inner_contour_weight=0.3,
+)
+"""For more of the objects that the parent finds, which it must not forget."""
+
+NEW_KIND = FineTunePreset(
+    relative_rate=2e-2,
+    bias_rate=3e-3,
+    anchor=0.0,
+    encoder_anchor=0.0,
+    augmentation=Augmentation(zoom=0.5, warp=4),
+    miss_weight=1.0,
+    inner_contour_weight=1.0,
+)
+"""For objects that the parent does not know."""

@@ -1,174 +1,192 @@
-"""An image with labels and the pixels for which those are known, also on a model's grid."""
+"""Annotations, which are images with partly known labels, and samples of them on a model's grid."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from napari_cmdnet.core.geometry import Box, Shape
-from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.core.geometry import Box, Grid, Shape
 from napari_cmdnet.evaluation.matching import Side, pieces_of
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.job import Job, Settings
-from napari_cmdnet.inference.segment import segment_in_memory
-from napari_cmdnet.labels.result import CERTAIN
 from napari_cmdnet.models.card import FixedShape, Native
 from napari_cmdnet.models.model import Model
 
-# In pixels of the grid. Small pieces let work stop soon, and let a part of a region be held out.
-_PIECE = 768
-_CONTEXT = 96
-_SURE = 0.98
+# In pixels of the grid. Small parts let work stop soon, and let a part of a region be held out.
+_PART_SIDE = 768
+_PART_CONTEXT = 96
+
+_Scalar = TypeVar("_Scalar", bound=np.generic)
 
 
 @dataclass(frozen=True, eq=False)
 class Annotation:
+    """An image, its labels, and the pixels for which those are known."""
+
     image: str
-    """The same for all annotations of one image or slide."""
+    """The image's identity, which is the same for all annotations of one image or slide."""
     source: ImageSource
-    labels: NDArray[Any]
+    labels: NDArray[np.uint32]
     known: NDArray[np.bool_]
     """Elsewhere the labels may be wrong or missing, and nothing is learned from them."""
-    vouched: NDArray[np.bool_] | None = None
+    known_to_any_part: NDArray[np.bool_] | None = None
     """For a part of an annotation: what is known to it or to any other part."""
     step: float = 1.0
     """Pixels of the original in one of `source`. A slide's regions are kept on the model's grid."""
 
     @property
-    def unvouched(self) -> NDArray[np.bool_]:
-        return ~(self.known if self.vouched is None else self.vouched)
+    def verified(self) -> NDArray[np.bool_]:
+        """The pixels that the user has checked, including those that another part learns from."""
+        return self.known if self.known_to_any_part is None else self.known_to_any_part
 
     @cached_property
-    def _pieces(self) -> Side:
+    def _components(self) -> Side:
         return pieces_of(self.labels * self.known, f"The labels of {self.source.name}")
 
     @property
     def objects(self) -> NDArray[np.int32]:
         """The known objects, numbered from 1. Separate pieces of a label are separate objects."""
-        return self._pieces.labels
+        return self._components.labels
 
     @property
     def areas(self) -> NDArray[np.int64]:
-        return self._pieces.areas
+        """The area of each known object, in pixels of `source`."""
+        return self._components.areas
 
     @property
     def count(self) -> int:
+        """The number of known objects."""
         return len(self.areas)
 
     @cached_property
     def known_pixels(self) -> int:
+        """The number of pixels whose label is known."""
         return int(np.count_nonzero(self.known))
 
-    def pieces(self, side: int, context: int) -> Iterator["Annotation"]:
-        """Parts of at most `side` pixels that share out what is known, each with its context."""
+    def parts(self, side: int, context: int) -> Iterator["Annotation"]:
+        """Split what is known into parts of at most `side` pixels a side.
+
+        Each part also shows `context` pixels around it, which it takes as unknown.
+        """
         whole = Box.of(self.known.shape)
-        for tile in whole.tiles(*(-(-length // -(-length // side)) for length in whole.shape)):
-            own = tile & whole
-            known = self.known[own.slices]
-            rows, columns = np.flatnonzero(known.any(1)), np.flatnonzero(known.any(0))
+        tile_shape = [_equal_part(length, side) for length in whole.shape]
+        for tile in whole.tiles(*tile_shape):
+            clipped = tile & whole
+            known = self.known[clipped.slices]
+            rows = np.flatnonzero(known.any(1))
+            columns = np.flatnonzero(known.any(0))
             if len(rows):
                 edges = (rows[0], columns[0], rows[-1] + 1, columns[-1] + 1)
-                own = Box(*map(int, edges)).moved(own.top, own.left)
-                yield self._part(own, own.grown(context) & whole)
+                bbox = Box(*map(int, edges)).moved(clipped.top, clipped.left)
+                yield self._crop(bbox.grown(context) & whole, known_box=bbox)
 
-    def _part(self, own: Box, box: Box) -> "Annotation":
+    def _crop(self, box: Box, known_box: Box) -> "Annotation":
+        """Cut out `box`, in which only what lies in `known_box` stays known."""
         known = np.zeros(box.shape, bool)
-        known[own.within(box)] = self.known[own.slices]
+        known[known_box.within(box)] = self.known[known_box.slices]
         source = self.source
         if box.shape != source.shape:
             pixels = source.read(source.levels[0], box)
             source = Image([pixels], "YXS", source.pixel_size, source.name).plane()
+            # A part is normalised as its whole image is.
             vars(source)["intensity"] = self.source.intensity
-        vouched = (self.known if self.vouched is None else self.vouched)[box.slices]
-        return Annotation(self.image, source, self.labels[box.slices], known, vouched, self.step)
-
-
-def with_rim(objects: NDArray[np.bool_], rim: int) -> NDArray[np.bool_]:
-    """The objects and all pixels within `rim` of them."""
-    return ndimage.distance_transform_edt(~objects) <= rim if objects.any() else objects
+        return Annotation(
+            image=self.image,
+            source=source,
+            labels=self.labels[box.slices],
+            known=known,
+            known_to_any_part=self.verified[box.slices],
+            step=self.step,
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """Pixels and labels on a model's grid, ready to be cropped for training."""
+
     pixels: NDArray[np.float32]
     """Rows, columns and RGB, normalised."""
     labels: NDArray[np.int32]
     known: NDArray[np.bool_]
+    """Where the labels are learned from."""
     presumed: NDArray[np.bool_] | None = None
-    """Where `labels` are not the user's but what the parent is sure of."""
+    """Where `labels` are not the user's but what the parent is sure of. These weigh less."""
     focus: NDArray[np.bool_] | None = None
     """The pixels that crops lie around. By default, all known ones."""
 
     @property
     def shape(self) -> Shape:
+        """The number of rows and columns."""
         return self.labels.shape
 
 
+def count_objects(annotations: list[Annotation]) -> int:
+    """Count the known objects in all of the annotations."""
+    return sum(annotation.count for annotation in annotations)
+
+
 def job_for(annotation: Annotation, model: Model, device: str = "auto") -> Job:
-    if isinstance(sizing := model.card.sizing, Native) and annotation.step != 1:
+    """Return the job that segments an annotation's image, and so fixes its grid."""
+    sizing = model.card.sizing
+    if isinstance(sizing, Native) and annotation.step != 1:  # the source is already resampled
         sizing = sizing.changed(zoom=sizing.zoom * annotation.step)
         model = replace(model, card=model.card.changed(sizing=sizing))
     return Job(annotation.source, model, model.card.labelling, Settings(device=device))
 
 
-def pieces_for(annotation: Annotation, model: Model) -> list[Annotation]:
+def split_into_parts(annotation: Annotation, model: Model) -> list[Annotation]:
+    """Split an annotation into parts that the model segments in a moment."""
     if isinstance(model.card.sizing, FixedShape):  # the picture is only right whole
         return [annotation]
     step = max(job_for(annotation, model).grid.step)
-    return list(annotation.pieces(max(round(_PIECE * step), 1), round(_CONTEXT * step)))
+    side = max(round(_PART_SIDE * step), 1)
+    return list(annotation.parts(side, context=round(_PART_CONTEXT * step)))
 
 
-def sample_of(annotation: Annotation, model: Model) -> Sample:
+def to_sample(annotation: Annotation, model: Model) -> Sample:
+    """Resample an annotation to a model's grid, and normalise its pixels as that model does."""
     job = job_for(annotation, model)
-    objects, known = _on_grid(annotation.objects, job), _on_grid(annotation.known, job)
-    labels = _beside(objects, _on_grid(annotation.labels, job) * ~known)
+    objects = resample_nearest(annotation.objects, job.grid)
+    known = resample_nearest(annotation.known, job.grid)
+    neighbours = resample_nearest(annotation.labels, job.grid) * ~known
+    labels = add_neighbours(objects, neighbours)
     return Sample(job.read(Box.of(job.grid.shape)), labels, known)
 
 
-def anchored_sample_of(
-    annotation: Annotation, parent: Model, device: str, monitor: Monitor
-) -> Sample:
-    """With the parent's own opinion of the rest, where it is sure.
+def resample_nearest(plane: NDArray[_Scalar], grid: Grid) -> NDArray[_Scalar]:
+    """Resample labels or a mask from the image's pixels to the grid's."""
+    rows, columns = (
+        ((np.arange(length) + 0.5) * step).astype(np.intp)
+        for length, step in zip(grid.shape, grid.step, strict=True)
+    )
+    return plane[np.ix_(rows, columns)]
 
-    Without it, deletions alone would teach that nothing is an object, and approvals alone that
-    everything is.
+
+def add_neighbours(
+    objects: NDArray[np.integer], neighbours: NDArray[np.integer]
+) -> NDArray[np.int32]:
+    """Paint other objects into a label image, with labels above its own.
+
+    Their outlines place the contours and gaps beside the known objects.
     """
-    sample, job = sample_of(annotation, parent), job_for(annotation, parent, device)
-    if not (free := _on_grid(annotation.unvouched, job)).any():
-        return sample
-    arrays, whole = segment_in_memory(job, monitor).arrays, Box.of(sample.shape)
-    found, chance = arrays.labels[0].read(whole), arrays.object[0].read(whole) / CERTAIN
-    # An object of the parent's that overlaps a known one is what the user corrected.
-    corrected = np.isin(found, found[sample.known & (sample.labels > 0)]) & (found > 0)
-    is_sure = _surest(chance, found > 0) | _surest(1 - chance, found == 0)
-    labels = _beside(sample.labels * ~free, found * (free & ~corrected))
-    return Sample(sample.pixels, labels, sample.known, free & is_sure & ~corrected)
+    relabelled = neighbours.astype(np.int64) % (1 << 20) + objects.max() + 1
+    return np.where(neighbours > 0, relabelled, objects).astype(np.int32)
 
 
-def predicted_sample_of(source: ImageSource, model: Model, device: str, monitor: Monitor) -> Sample:
-    """Label a whole image with a model's own outlines."""
-    job = Job(source, model, model.card.labelling, Settings(device=device))
-    whole = Box.of(job.grid.shape)
-    labels = segment_in_memory(job, monitor).arrays.labels[0].read(whole)
-    return Sample(job.read(whole), labels.astype(np.int32), np.ones(whole.shape, bool))
+def dilate_by_disk(mask: NDArray[np.bool_], radius: int) -> NDArray[np.bool_]:
+    """Return a mask with all pixels within `radius` of it."""
+    if not mask.any():
+        return mask
+    distances: NDArray[np.float64] = ndimage.distance_transform_edt(~mask)
+    return distances <= radius
 
 
-def _surest(chance: NDArray[Any], among: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """At least half of them, since some models are never very sure."""
-    return among & (chance >= min(np.median(chance[among]), _SURE)) if among.any() else among
-
-
-def _on_grid(plane: NDArray[Any], job: Job) -> NDArray[Any]:
-    sides = zip(job.grid.shape, job.grid.step, strict=True)
-    return plane[np.ix_(*(((np.arange(n) + 0.5) * step).astype(np.intp) for n, step in sides))]
-
-
-def _beside(objects: NDArray[Any], neighbours: NDArray[Any]) -> NDArray[np.int32]:
-    """Neighbours keep their outlines, which place the contours and gaps beside the objects."""
-    renamed = neighbours.astype(np.int64) % (1 << 20) + objects.max() + 1
-    return np.where(neighbours > 0, renamed, objects).astype(np.int32)
+def _equal_part(length: int, limit: int) -> int:
+    """Return the size, rounded up, of the fewest equal parts of `length` within `limit`."""
+    count = -(-length // limit)
+    return -(-length // count)

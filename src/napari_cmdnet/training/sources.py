@@ -1,4 +1,4 @@
-"""What a recipe trains and validates on. No case is on both sides, and no pixel is read."""
+"""List what a recipe trains and validates on. No case is on both sides, and no pixel is read."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -14,11 +14,11 @@ from napari_cmdnet.images.readers.opening import stem_of
 from napari_cmdnet.models.model import Model, load_model
 from napari_cmdnet.project.folder import is_project
 from napari_cmdnet.training.datasets import Item, Reading, items_of, of_kind
-from napari_cmdnet.training.recipes import Data, Feed
+from napari_cmdnet.training.recipes import Data, DatasetConfig
 
 
 @dataclass(frozen=True)
-class Unlabelled:
+class UnlabelledImages:
     """Images for a teacher to label."""
 
     teacher: Model
@@ -28,37 +28,50 @@ class Unlabelled:
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
+    """The images of one `[[data]]` table of a recipe, split for training and validation."""
+
     name: str
-    feed: Feed
+    config: DatasetConfig
     training: list[Item]
     validation: list[Item]
-    unlabelled: Unlabelled | None = None
+    unlabelled: UnlabelledImages | None = None
+    """In place of items, if the table names a teacher."""
     notes: tuple[str, ...] = ()
+    """Sentences on the files that cannot be learned from."""
 
     @property
     def training_count(self) -> int:
         """How many images are learned from."""
         return len(self.unlabelled.slides) if self.unlabelled else len(self.training)
 
+    def describe(self) -> str:
+        """Return what is learned from, in words for a model's card."""
+        text = f"{counted(self.training_count, 'images')} of {self.name}"
+        return f"{text} (model-labelled)" if self.unlabelled else text
 
-def source_of(data: Data, objects: str) -> Source:
-    reading, folder = Reading(data.pixel_size, data.channel, data.partial), Path(data.folder)
+
+def source_of(data: Data, objects: str) -> DataSource:
+    """List and split the images of a `[[data]]` table. Of a project, prefer these `objects`."""
+    reading = Reading(pixel_size=data.pixel_size, channel=data.channel, partial=data.partial)
+    folder = Path(data.folder)
     name = "/".join(folder.parts[-2:]) if folder.name.lower() == "train" else folder.name
     if data.teacher:
-        unlabelled = Unlabelled(load_model(data.teacher), _slides_of(data), reading)
-        return Source(name, data.changed(validation=0, fold=0), [], [], unlabelled)
-    items = of_kind(items_of(folder, reading), objects)[0]
+        unlabelled = UnlabelledImages(load_model(data.teacher), _pair_corrections(data), reading)
+        config = data.changed(validation=0, fold=0)
+        return DataSource(name, config, training=[], validation=[], unlabelled=unlabelled)
+
+    items, _ = of_kind(items_of(folder, reading), objects)
     notes = () if is_project(folder) else tuple(left_out_beside(training_pairs(folder)))
     if data.validation_folder is None:
         return replace(split_by_case(name, items, data), notes=notes)
-    held_out = of_kind(items_of(data.validation_folder, reading), objects)[0]
+    held_out, _ = of_kind(items_of(data.validation_folder, reading), objects)
     if {item.image for item in items} & {item.image for item in held_out}:
         raise InputError(f"{data.validation_folder} has the same images as {folder}.")
-    return Source(name, data, items, held_out, notes=notes)
+    return DataSource(name, data, training=items, validation=held_out, notes=notes)
 
 
-def _slides_of(data: Data) -> dict[Path, Path | None]:
+def _pair_corrections(data: Data) -> dict[Path, Path | None]:
     """Pair each image with its corrections. A file for no image is most likely misnamed."""
     slides = find_images([Path(data.folder)])
     if data.corrections is None:
@@ -66,32 +79,44 @@ def _slides_of(data: Data) -> dict[Path, Path | None]:
     files = {path.stem: path for path in Path(data.corrections).glob("*.geojson")}
     if not files:
         raise InputError(f"{data.corrections} holds no corrections, which are named NAME.geojson.")
-    if strays := sorted(files.keys() - {stem_of(slide) for slide in slides}):
+    strays = sorted(files.keys() - {stem_of(slide) for slide in slides})
+    if strays:
         raise InputError(f"{files[strays[0]]} is for no image in {data.folder}.")
     return {slide: files.get(stem_of(slide)) for slide in slides}
 
 
-def split_by_case(name: str, items: list[Item], feed: Feed) -> Source:
-    """The split does not follow the seed, so that runs can be compared. One case is not split."""
-    cases = _cases(items, feed)
-    if not feed.validation or len(cases) < 2:
-        return Source(name, feed, items, [])
-    first, last = (round((feed.fold + n) * feed.validation * len(cases)) for n in (0, 1))
-    if first == last and feed.fold:
+def split_by_case(name: str, items: list[Item], config: DatasetConfig) -> DataSource:
+    """Hold out the cases of one fold, unless there is only one case.
+
+    The split does not follow the seed, so that runs can be compared.
+    """
+    cases = _group_by_case(items, config)
+    if not config.validation or len(cases) < 2:
+        return DataSource(name, config, training=items, validation=[])
+    start = round(config.fold * config.validation * len(cases))
+    stop = round((config.fold + 1) * config.validation * len(cases))
+    if start == stop and config.fold:
         raise InputError(
-            f"{name} has {counted(len(cases), 'cases')}, too few for fold {feed.fold}."
+            f"{name} has {counted(len(cases), 'cases')}, too few for fold {config.fold}."
         )
     order = np.random.default_rng(0).permutation(len(cases))
-    held = {item.id for index in order[first : max(last, 1)] for item in cases[index]}
-    training = [item for item in items if item.id not in held]
-    return Source(name, feed, training, [item for item in items if item.id in held])
+    held_ids = {item.id for index in order[start : max(stop, 1)] for item in cases[index]}
+    return DataSource(
+        name,
+        config,
+        training=[item for item in items if item.id not in held_ids],
+        validation=[item for item in items if item.id in held_ids],
+    )
 
 
-def _cases(items: list[Item], feed: Feed) -> list[list[Item]]:
-    patients = cache(patients_in)
+def _group_by_case(items: list[Item], config: DatasetConfig) -> list[list[Item]]:
+    """Group items by a folder's table of patients, else by `config.case`, else by image."""
+    cached_patients_in = cache(patients_in)
     cases = defaultdict(list)
     for item in items:
-        image, named = Path(item.image), feed.case.search(item.name)
-        patient = patients(image.parent).get(image.stem) if image.is_absolute() else None
-        cases[patient or (named and named[0]) or item.image].append(item)
+        path = Path(item.image)  # absolute only for a file in a labelled folder
+        patient = cached_patients_in(path.parent).get(path.stem) if path.is_absolute() else None
+        match = config.case.search(item.name)
+        case_in_name = match[0] if match else None
+        cases[patient or case_in_name or item.image].append(item)
     return list(cases.values())

@@ -1,7 +1,12 @@
-"""Suggestive annotation (Yang et al., 2017): of the regions that the model is least sure of, offer
-those that together look most like all the rest."""
+"""Suggest where to annotate next.
 
+This is suggestive annotation (Yang et al., 2017): of the regions that the model is least sure of,
+offer those that together look most like all the rest.
+"""
+
+import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,30 +36,39 @@ SECONDS = 15.0
 _SIDE = 320
 """Of a region, in pixels of the model: a few minutes' work to correct."""
 _UNCERTAIN_PER_SUGGESTION = 3
-_LEAST_TISSUE = 0.5
-_DONE_SHARE = 0.5
+_MIN_TISSUE_SHARE = 0.5
+"""Relative to the region that has the most tissue."""
+_APPROVED_SHARE = 0.5
 _REGIONS_PER_TURN = 24
 
 
 @dataclass(frozen=True)
 class Place:
+    """A region of an image."""
+
     name: str
     path: Path | None
+    """None for an image that was not given as a file."""
     box: Box
     """In image pixels."""
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """A region that the model has looked at."""
+
     place: Place
-    doubt: float
-    look: NDArray[np.float32]
+    uncertainty: float
+    """From 0 if every probability is 0 or 1, to 1 if all are one half."""
+    features: NDArray[np.float32]
     """The network's features, averaged over the region."""
     is_approved: bool = False
 
 
 @dataclass(frozen=True)
 class Suggestions:
+    """The regions to annotate next, and how many they were chosen from."""
+
     places: list[Place]
     """The most useful first."""
     examined: int
@@ -73,34 +87,47 @@ def suggest(
     device: str = "auto",
     monitor: Monitor | None = None,
 ) -> Suggestions:
-    """Where to annotate next in one image, or in a file or folder of them.
+    """Find the regions whose annotation would teach a model most.
 
-    `pixel_size` is for images that state none. Regions that are mostly `approved` are not offered,
-    and neither are their look-alikes while others are left.
+    Args:
+        images: One image, or a file or folder of them.
+        model: The model that is to be fine-tuned.
+        pixel_size: Micrometres per pixel, or (y, x), for images that state none.
+        approved: Regions that mostly lie in these are not offered, and neither are their
+            look-alikes while others are left.
+        count: The most regions to offer.
+        seconds: How long to examine regions for.
+        device: "auto", "cpu", "cuda", "cuda:1" or "mps".
+        monitor: For progress and cancelling.
     """
     size = None if pixel_size is None else pixel_sizes.given(pixel_size)
     candidates, is_complete = examine(
         images, model, size, approved, seconds, device, monitor or Monitor()
     )
-    return Suggestions([c.place for c in choose(candidates, count)], len(candidates), is_complete)
+    places = [candidate.place for candidate in choose(candidates, count)]
+    return Suggestions(places, examined=len(candidates), is_complete=is_complete)
 
 
 def choose(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
-    """Greedy maximum cover: each pick adds most to the sum of every region's best likeness."""
+    """Pick up to `count` uncertain candidates that together resemble all the others.
+
+    This is greedy maximum cover: each pick adds most to the sum, over all candidates, of the
+    cosine similarity to the nearest one that is picked or approved.
+    """
     if not candidates:
         return []
-    looks = np.array([candidate.look for candidate in candidates])
-    looks -= looks.mean(0)  # features are never negative, so uncentred they are all alike
-    looks /= np.linalg.norm(looks, axis=1, keepdims=True) + 1e-12
+    features = np.array([candidate.features for candidate in candidates])
+    features -= features.mean(0)  # they are never negative, so uncentred they are all alike
+    features /= np.linalg.norm(features, axis=1, keepdims=True) + 1e-12
     is_approved = np.array([candidate.is_approved for candidate in candidates])
-    by_doubt = np.argsort([-candidate.doubt for candidate in candidates], kind="stable")
-    pool = by_doubt[~is_approved[by_doubt]][: _UNCERTAIN_PER_SUGGESTION * count].tolist()
-    covered = (looks[is_approved] @ looks.T).max(0, initial=-1)
+    order = np.argsort([-candidate.uncertainty for candidate in candidates], kind="stable")
+    pool = order[~is_approved[order]][: _UNCERTAIN_PER_SUGGESTION * count].tolist()
+    coverage = (features[is_approved] @ features.T).max(0, initial=-1)
     chosen: list[Candidate] = []
     while pool and len(chosen) < count:
-        with_each = np.maximum(looks[pool] @ looks.T, covered)
-        best = int(with_each.sum(1).argmax())
-        covered = with_each[best]
+        coverage_with_each = np.maximum(features[pool] @ features.T, coverage)
+        best = int(coverage_with_each.sum(1).argmax())
+        coverage = coverage_with_each[best]
         chosen.append(candidates[pool.pop(best)])
     return chosen
 
@@ -114,91 +141,122 @@ def examine(
     device: str,
     monitor: Monitor,
 ) -> tuple[list[Candidate], bool]:
-    """Regions in a scrambled order until time is up, and whether those were all."""
+    """Run the model on regions in a scrambled order until time is up.
+
+    The arguments are as in `suggest`. The first region may compile kernels, and is not timed.
+
+    Returns:
+        The regions that were examined, and whether those were all.
+    """
     paths: list[Path | None] = [*find_images([images])] if isinstance(images, Path) else [None]
     random = np.random.default_rng(0)
-    critic, candidates = _Critic(model, device), list[Candidate]()
+    scorer = _RegionScorer(model, device)
 
-    def regions(path: Path | None) -> Iterator[Callable[[], Candidate]]:
+    def pending_regions(path: Path | None) -> Iterator[Callable[[], Candidate]]:
+        """Open an image when its first turn comes, and yield the scoring of each region."""
         source = next(as_image(path).planes()) if path else images
         assert isinstance(source, ImageSource)
         source = replace(source, pixel_size=source.pixel_size or pixel_size)
         job = Job(source, model, model.card.labelling)
-        done = [r for r in approved if r.subject.identity == source.identity]
-        boxes = _boxes(job, monitor)
+        approved_here = [
+            region for region in approved if region.subject.identity == source.identity
+        ]
+        boxes = _tissue_boxes(job, monitor)
         for index in random.permutation(len(boxes)):
-            yield partial(critic.judge, job, boxes[index], path, done)
+            yield partial(scorer.score, job, boxes[index], path, approved_here)
 
     # Images take turns, so that one slide of a folder cannot use up the time.
-    waiting = [regions(paths[index]) for index in random.permutation(len(paths))][::-1]
+    queue = deque(pending_regions(paths[index]) for index in random.permutation(len(paths)))
+    candidates: list[Candidate] = []
     start = None
-    while waiting:
-        turn = waiting.pop()
-        for count, judge in enumerate(turn, 1):
+    while queue:
+        regions = queue.popleft()
+        for count, score_region in enumerate(regions, 1):
             monitor.check()
-            if start and time.monotonic() - start > seconds:
+            if start is not None and time.monotonic() - start > seconds:
                 return candidates, False
-            candidates.append(judge())
-            start = start or time.monotonic()
+            candidates.append(score_region())
+            if start is None:
+                start = time.monotonic()
             monitor.progress(min((time.monotonic() - start) / seconds, 1))
             if count == _REGIONS_PER_TURN:
-                waiting.insert(0, turn)
+                queue.append(regions)
                 break
     return candidates, True
 
 
-def _boxes(job: Job, monitor: Monitor) -> list[Box]:
-    """Equal regions of the grid, less those that are mostly glass."""
+def _tissue_boxes(job: Job, monitor: Monitor) -> list[Box]:
+    """Divide the grid into equal regions, and leave out those that are mostly glass."""
     if job.is_blank:
         return []
     whole = Box.of(job.grid.shape)
-    steps = (round_up(-(-side // max(round(side / _SIDE), 1)), CELL) for side in whole.shape)
-    boxes = [tile & whole for tile in whole.tiles(*steps)]
+    tile_shape = [_region_side(length) for length in whole.shape]
+    boxes = [tile & whole for tile in whole.tiles(*tile_shape)]
     if len(boxes) == 1:
         return boxes
     tissue = tissue_area(job, monitor).wanted
     shares = np.array([tissue[box.coarser(CELL).slices].mean() for box in boxes])
-    least = _LEAST_TISSUE * shares.max()
-    return [box for box, share in zip(boxes, shares, strict=True) if share > least]
+    min_share = _MIN_TISSUE_SHARE * shares.max()
+    return [box for box, share in zip(boxes, shares, strict=True) if share > min_share]
 
 
-class _Critic:
-    """The paper's doubt is the variance of several networks. One network on two views stands in."""
+def _region_side(length: int) -> int:
+    """Return a side near `_SIDE`, in whole cells, that divides `length` about evenly."""
+    count = max(round(length / _SIDE), 1)
+    return round_up(math.ceil(length / count), CELL)
+
+
+class _RegionScorer:
+    """A model that measures its uncertainty and its features in regions.
+
+    The paper's uncertainty is the variance of several networks. One network on two views stands in.
+    """
 
     def __init__(self, model: Model, device: str) -> None:
         network = model.network()
         self._device = devices.choose_device(device)
         self._dtype = devices.fastest_dtype(self._device, type(network))
         self._network = freeze(network, self._device, self._dtype)
-        looks: list[torch.Tensor] = []
-        self._looks = looks
+        # The hook holds the list and not `self`, which would be a reference cycle.
+        features: list[torch.Tensor] = []
+        self._features = features
         self._network.describing_layer().register_forward_hook(
-            lambda layer, inputs, output: looks.append(output.float().mean((0, 2, 3)))
+            lambda layer, inputs, output: features.append(output.float().mean((0, 2, 3)))
         )
 
     @torch.inference_mode()
-    def judge(self, job: Job, box: Box, path: Path | None, done: list[ApprovedRegion]) -> Candidate:
-        extent = box.coarser(self._network.alignment).finer(self._network.alignment)
-        x = torch.from_numpy(job.read(extent)).to(self._device, self._dtype).permute(2, 0, 1)
-        views = torch.stack((x, x.flip(1, 2))).contiguous(memory_format=torch.channels_last)
-        first, second = self._network(views).logits.float().sigmoid()
-        both = torch.stack((first, second.flip(1, 2)))[:, :, *box.within(extent)].mean(0)
-        doubt = float((4 * both * (1 - both)).mean())
-        look = self._looks.pop().cpu().numpy()
-        if not (np.isfinite(doubt) and np.isfinite(look).all()):
+    def score(
+        self, job: Job, box: Box, path: Path | None, approved: list[ApprovedRegion]
+    ) -> Candidate:
+        """Examine one box of the job's grid, upright and turned by 180°."""
+        alignment = self._network.alignment
+        aligned = box.coarser(alignment).finer(alignment)
+        pixels = torch.from_numpy(job.read(aligned)).to(self._device, self._dtype).permute(2, 0, 1)
+        views = torch.stack((pixels, pixels.flip(1, 2)))
+        views = views.contiguous(memory_format=torch.channels_last)
+        upright, turned = self._network(views).logits.float().sigmoid()
+        probability = torch.stack((upright, turned.flip(1, 2)))[:, :, *box.within(aligned)].mean(0)
+        uncertainty = float((4 * probability * (1 - probability)).mean())
+        features = self._features.pop().cpu().numpy()
+        if not (np.isfinite(uncertainty) and np.isfinite(features).all()):
             raise InputError(
                 f"{job.model.card.name} gives values that are NaN on {job.source.name}."
             )
-        in_image = Grid(job.grid.shape, job.grid.image_shape).covering(box)
-        place = Place(job.source.name, path, in_image)
-        return Candidate(place, doubt, look, _approved_share(in_image, done) >= _DONE_SHARE)
+        image_box = Grid(job.grid.shape, job.grid.image_shape).covering(box)
+        return Candidate(
+            place=Place(job.source.name, path, image_box),
+            uncertainty=uncertainty,
+            features=features,
+            is_approved=_approved_share(image_box, approved) >= _APPROVED_SHARE,
+        )
 
 
-def _approved_share(box: Box, regions: list[ApprovedRegion]) -> float:
+def _approved_share(image_box: Box, regions: list[ApprovedRegion]) -> float:
+    """Return the share of a box, in image pixels, whose labels these regions know."""
     share = 0.0
     for region in regions:
-        grid = region.state.grid
-        own = grid.covering(box)
-        if (both := own & region.box).area:
-            share += np.count_nonzero(region.known[both.within(region.box)]) / own.area
+        box = region.state.grid.covering(image_box)
+        overlap = box & region.box
+        if overlap.area:
+            share += np.count_nonzero(region.known[overlap.within(region.box)]) / box.area
     return share

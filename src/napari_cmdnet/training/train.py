@@ -4,43 +4,38 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from pydantic import JsonValue
 
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.files import writing
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.models.model import Model, load_model
+from napari_cmdnet.models.model import load_model
 from napari_cmdnet.training.datasets import Item
-from napari_cmdnet.training.destination import Destination, file_in
-from napari_cmdnet.training.memory import explaining_shortage
+from napari_cmdnet.training.destination import Destination, model_file_in
+from napari_cmdnet.training.memory import explain_out_of_memory
+from napari_cmdnet.training.outcome import NewModel
 from napari_cmdnet.training.progress import TrainingMonitor
 from napari_cmdnet.training.recipe_files import read_recipe
-from napari_cmdnet.training.recipes import Feed, TrainingRecipe
-from napari_cmdnet.training.sources import Source, source_of, split_by_case
+from napari_cmdnet.training.recipes import DatasetConfig, TrainingRecipe
+from napari_cmdnet.training.sources import DataSource, source_of, split_by_case
 
 
 @dataclass(frozen=True)
-class Trained:
-    """It stands for the new model's path, so `segment(image, model=trained)` works."""
-
-    model: Model
-    """Its card has the scores on what was held out."""
-    steps: int
-    seconds: float
-    """Of this call, without those of a run that it resumed."""
-    notes: tuple[str, ...]
-
-    def __fspath__(self) -> str:
-        return str(self.model.path)
+class Trained(NewModel):
+    """What `train` returns: the new model, whose card has its scores on what was held out."""
 
     def summary(self) -> str:
+        """Return the scores and the notes, one to a line."""
         card = self.model.card
-        scores = [f"{score.test_set}: {card.facts()[score.test_set]}" for score in card.scores]
+        facts = card.facts()
+        scores = [f"{score.test_set}: {facts[score.test_set]}" for score in card.scores]
         return "\n".join([*scores, *self.notes])
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, JsonValue]:
+        """Return what `cmdnet train --json` prints."""
         return {
-            "model": str(self.model.path),
+            "model": str(self.path),
             "validation": [score.model_dump() for score in self.model.card.scores],
             "steps": self.steps,
             "seconds": round(self.seconds, 1),
@@ -49,10 +44,10 @@ class Trained:
 
 
 def train(
-    recipe: "str | os.PathLike[str] | TrainingRecipe",
-    out: "str | os.PathLike[str] | None" = None,
+    recipe: str | os.PathLike[str] | TrainingRecipe,
+    out: str | os.PathLike[str] | None = None,
     *,
-    data: "str | os.PathLike[str] | None" = None,
+    data: str | os.PathLike[str] | None = None,
     device: str = "auto",
     steps: int | None = None,
     seconds: float | None = None,
@@ -60,7 +55,7 @@ def train(
     restart: bool = False,
     overwrite: bool = False,
     monitor: Monitor | None = None,
-    tell: Callable[[str], object] = lambda news: None,
+    tell: Callable[[str], object] = lambda message: None,
 ) -> Trained:
     """Train a new model, score it on what was held out, and save it.
 
@@ -78,24 +73,25 @@ def train(
         overwrite: Let `out` replace a file.
         monitor: For progress and cancelling; a `TrainingMonitor` also follows the curves and stops.
         tell: Given a sentence at each stage.
+
+    Returns:
+        The saved model, with the steps and seconds that it took.
     """
     if not isinstance(recipe, TrainingRecipe):
         recipe = read_recipe(Path(recipe).expanduser(), None if data is None else Path(data))
-    changes: dict[str, Any] = {} if seed is None else {"seed": seed}
-    if steps is not None or seconds is not None:
-        changes |= {"steps": steps, "seconds": seconds}
-    recipe = recipe.changed(training=recipe.training.changed(**changes))
+    recipe = _override_schedule(recipe, steps, seconds, seed)
     if not recipe.data:
         raise InputError('The recipe names no data. Add [[data]] with folder = "...".')
-    sources = [source_of(part, recipe.objects) for part in recipe.data]
-    path = Path(out or ".").expanduser()
-    with writing(path):
-        if path.is_dir() or not (path.suffix or path.exists()):
-            path = file_in(path, recipe.name[:60])
-    parent = load_model(recipe.training.parent) if recipe.training.parent else None
-    target = Destination.checked(path, overwrite, parent)
-    following = TrainingMonitor.around(monitor)
-    return _train_on(sources, recipe, target, str(device), following, tell, restart)
+    sources = [source_of(table, recipe.objects) for table in recipe.data]
+    return _train_on(
+        sources,
+        recipe,
+        _choose_destination(out, recipe, overwrite),
+        device=str(device),
+        monitor=TrainingMonitor.from_monitor(monitor),
+        tell=tell,
+        restart=restart,
+    )
 
 
 def train_into(
@@ -107,26 +103,55 @@ def train_into(
     monitor: TrainingMonitor,
     tell: Callable[[str], object],
 ) -> Trained:
-    """With `items` in place of the recipe's data, under the first name that is free."""
+    """Train on `items` in place of the recipe's data, and save under a free name in `folder`."""
     if not items:
         raise InputError("There is nothing to learn from. Correct or approve some objects first.")
-    target = Destination.numbered(folder, f"{recipe.objects[:40]}-new")
-    recipe = recipe.changed(name=target.path.stem)
-    source = split_by_case("your annotations", items, Feed() if hold_out else Feed(validation=0))
-    return _train_on([source], recipe, target, device, monitor, tell, False)
+    destination = Destination.from_folder(folder, f"{recipe.objects[:40]}-new")
+    recipe = recipe.changed(name=destination.path.stem)
+    config = DatasetConfig() if hold_out else DatasetConfig(validation=0)
+    source = split_by_case("your annotations", items, config)
+    return _train_on([source], recipe, destination, device, monitor, tell, restart=False)
+
+
+def _override_schedule(
+    recipe: TrainingRecipe, steps: int | None, seconds: float | None, seed: int | None
+) -> TrainingRecipe:
+    """Apply the caller's seed and budget. Either limit replaces both of the recipe's."""
+    changes: dict[str, float | None] = {}
+    if seed is not None:
+        changes["seed"] = seed
+    if steps is not None or seconds is not None:
+        changes["steps"] = steps
+        changes["seconds"] = seconds
+    return recipe.changed(training=recipe.training.changed(**changes))
+
+
+def _choose_destination(
+    out: str | os.PathLike[str] | None, recipe: TrainingRecipe, overwrite: bool
+) -> Destination:
+    """Return `out` if it names a file, else the file in it that has the recipe's name."""
+    path = Path(out or ".").expanduser()
+    with writing(path):
+        is_folder = path.is_dir() or not (path.suffix or path.exists())
+    if is_folder:
+        path = model_file_in(path, recipe.name[:60])
+    parent = load_model(recipe.training.parent) if recipe.training.parent else None
+    return Destination.from_file(path, overwrite, parent)
 
 
 def _train_on(
-    sources: Sequence[Source],
+    sources: Sequence[DataSource],
     recipe: TrainingRecipe,
-    target: Destination,
+    destination: Destination,
     device: str,
     monitor: TrainingMonitor,
     tell: Callable[[str], object],
     restart: bool,
 ) -> Trained:
+    # Importing torch is slow, so a faulty recipe is reported before it.
     from napari_cmdnet.training.scratch_run import ScratchRun
 
-    with explaining_shortage("Use a smaller batch, crop or network, or another device."):
+    with explain_out_of_memory("Use a smaller batch, crop or network, or another device."):
         run = ScratchRun(sources, recipe, device, monitor, tell)
-        return Trained(*run.train(target, restart), run.seconds, tuple(run.notes))
+        model, steps = run.train(destination, restart)
+        return Trained(model=model, steps=steps, seconds=run.seconds, notes=tuple(run.notes))

@@ -1,0 +1,416 @@
+"""Train a network on samples: draw a batch, compute its loss, and validate by pixel Dice.
+
+`Trainer` connects these steps to the loop. Its two subclasses say what a batch holds and how fast
+each parameter learns. The order of their random draws is part of what a seed means: a recipe must
+go on reproducing the weights that it made.
+"""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from napari_cmdnet.core.geometry import round_up
+from napari_cmdnet.inference.devices import fastest_dtype
+from napari_cmdnet.models.card import Card, FixedShape
+from napari_cmdnet.networks.base import Network
+from napari_cmdnet.networks.cmdc_network import Host
+from napari_cmdnet.networks.layers import RateNet
+from napari_cmdnet.training.augment import add_artifacts, add_blank_areas, jitter_colours
+from napari_cmdnet.training.crops import Batch, CropSampler, central_crop
+from napari_cmdnet.training.distillation import Teacher, recording
+from napari_cmdnet.training.folding import fold_batch_norm, unfold_batch_norm
+from napari_cmdnet.training.loop import CLEAR_LEAD, Budget, FitResult, Group, LoopState, fit
+from napari_cmdnet.training.loss import contour_weight, segmentation_loss
+from napari_cmdnet.training.progress import TrainingMonitor
+from napari_cmdnet.training.recipes import (
+    Augmentation,
+    DatasetConfig,
+    FineTunePreset,
+    Schedule,
+    TrainingRecipe,
+)
+from napari_cmdnet.training.samples import Sample
+
+# For training by a recipe.
+_MERGED_CONTOUR_WEIGHT = 0.3
+_NO_AUGMENTATION = Augmentation(zoom=0, stretch=0, warp=0)
+_VALIDATION_BATCHES = 4
+
+# For fine-tuning.
+_BATCH_SIZE = 6
+_GPU_BATCH_FACTOR = 2
+_LARGEST_CROP = 256
+_SMALLEST_WEIGHT = 0.004
+_COLOUR_STRENGTH = 2.2
+"""Past what laboratories differ by: milder changes both learned less and forgot more."""
+_FULLY_ANNOTATED_SHARE = 0.9
+_VALIDATION_SIDE = 384
+_VALIDATION_CROPS = 16
+
+Datasets = Sequence[tuple[DatasetConfig, CropSampler]]
+"""The crops of each of a recipe's data sets, with how they are used."""
+
+
+class Trainer(ABC):
+    """A network on its training device, with the loss and learning rates to train it by."""
+
+    def __init__(self, network: Network, card: Card, device: torch.device) -> None:
+        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._network = network
+        self._colours = card.normalisation
+        self._device = device
+        self._forward: Callable[..., Tensor] = _MixedPrecisionForward(network)
+
+    @abstractmethod
+    def _loss(self, step: int) -> Tensor:
+        """Draw the batch for a step, counted from 0, and return the network's loss on it."""
+
+    @abstractmethod
+    def _parameter_groups(self) -> list[Group]:
+        """Return the parameters that learn, with their learning rates."""
+
+    def _fit(
+        self,
+        budget: Budget,
+        monitor: TrainingMonitor,
+        validation: Callable[[], Iterable[Batch]] | None,
+        *,
+        clear_lead: float = CLEAR_LEAD,
+        before_step: Callable[[], None] = lambda: None,
+        after_step: Callable[[LoopState], None] = lambda state: None,
+        resume_from: LoopState | None = None,
+    ) -> FitResult:
+        """Run the loop. `validation` must give the same held-out batches at each call."""
+        steps = itertools.count(resume_from.steps if resume_from else 0)
+
+        def validate(network: Network) -> float:
+            assert validation is not None
+            return _pixel_dice(network, validation())
+
+        return fit(
+            self._network,
+            lambda: self._loss(next(steps)),
+            self._parameter_groups(),
+            budget,
+            validate=None if validation is None else validate,
+            clear_lead=clear_lead,
+            report=monitor.report,
+            stop=monitor.stop,
+            before_step=before_step,
+            after_step=after_step,
+            resume_from=resume_from,
+        )
+
+
+class RecipeTrainer(Trainer):
+    """A trainer that follows a recipe. A batch depends only on the seed and the step's number."""
+
+    def __init__(
+        self,
+        network: Network,
+        card: Card,
+        recipe: TrainingRecipe,
+        datasets: Datasets,
+        device: torch.device,
+    ) -> None:
+        self._schedule = recipe.training
+        self._augmentation = recipe.augmentation
+        self._datasets = datasets
+        self._teacher = Teacher(network, device) if self._schedule.imitation else None
+        super().__init__(network, card, device)
+        network.train()
+        _freeze_layers(network, self._schedule)
+
+    def run(
+        self,
+        held_out: Datasets,
+        monitor: TrainingMonitor,
+        after_step: Callable[[LoopState], None],
+        resume_from: LoopState | None,
+    ) -> FitResult:
+        """Train for the recipe's budget.
+
+        Cancelling is left to `after_step`, which can save a checkpoint first.
+        """
+
+        def validation() -> Iterator[Batch]:
+            random = np.random.default_rng(0)
+            for config, sampler in list(held_out) * _VALIDATION_BATCHES:
+                yield sampler.draw(config.batch, _NO_AUGMENTATION, random)
+
+        schedule = self._schedule
+        budget = Budget(seconds=schedule.seconds or math.inf, steps=schedule.max_steps or math.inf)
+        with _tuned_cudnn(self._device):
+            if self._device.type == "cuda" and schedule.cuda_graph:
+                example = self.batch(0).pixels.contiguous(memory_format=torch.channels_last)
+                graphed = torch.cuda.make_graphed_callables(self._forward, (example,))
+                self._forward = cast("Callable[..., Tensor]", graphed)
+            return self._fit(
+                budget,
+                monitor,
+                validation if held_out else None,
+                after_step=after_step,
+                resume_from=resume_from,
+            )
+
+    def batch(self, step: int) -> Batch:
+        """Draw a step's batch, still without ink and blur. Its weight has a plane per output."""
+        random = np.random.default_rng([self._schedule.seed, step])
+        augmentation = self._augmentation
+        parts = []
+        for config, sampler in self._datasets:
+            crops = sampler.draw(config.batch, augmentation, random)
+            pixels, target, weight = add_blank_areas(crops, self._colours, augmentation, random)
+            for_contour = contour_weight(target, _MERGED_CONTOUR_WEIGHT if config.merged else 1.0)
+            parts.append(Batch(pixels, target, torch.cat((weight, weight * for_contour), 1)))
+        pixels, target, weight = Batch.concatenate(parts)
+        if augmentation.colour:
+            strengths = augmentation.colour * random.random(len(pixels))
+            pixels = jitter_colours(
+                pixels, self._colours, strengths, random, augmentation.odd_colours
+            )
+        return Batch(pixels, target, weight)
+
+    def _loss(self, step: int) -> Tensor:
+        """Add ink and blur to the batch. A teacher, if there is one, sees it without them."""
+        batch = self.batch(step)
+        random = np.random.default_rng([self._schedule.seed, step, 1])
+        pixels = add_artifacts(batch.pixels, self._colours, self._augmentation, random)
+        if self._teacher is None:
+            return self._label_loss(self._forward(pixels), batch)
+        with recording(self._network) as features:
+            loss = self._label_loss(self._forward(pixels), batch)
+        return loss + self._schedule.imitation * self._teacher.distance(batch.pixels, features)
+
+    def _label_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Compute the recipe's loss on the outputs that the network really has."""
+        outputs = 2 if self._network.has_contour else 1
+        logits = logits[:, :outputs]
+        target = batch.target[:, :outputs]
+        weight = batch.weight[:, :outputs]
+        if self._schedule.loss == "cross-entropy":
+            return F.binary_cross_entropy_with_logits(logits, target, weight.clamp(max=1))
+        return segmentation_loss(logits, target, weight)
+
+    def _parameter_groups(self) -> list[Group]:
+        """Give the encoder and the rate networks their own rates, where the recipe has them."""
+        schedule = self._schedule
+        network = self._network
+        groups: list[Group] = []
+
+        def add(parameters: Iterable[nn.Parameter], rate: float, weight_decay: float) -> None:
+            learning = [parameter for parameter in parameters if parameter.requires_grad]
+            if learning:
+                groups.append(Group(learning, rate, weight_decay, schedule.anchor))
+
+        if schedule.encoder_learning_rate:
+            add(network.encoder_parameters(), schedule.encoder_learning_rate, schedule.weight_decay)
+        if schedule.rate_learning_rate:
+            rate_nets = [module for module in network.modules() if isinstance(module, RateNet)]
+            in_rate_nets = [parameter for net in rate_nets for parameter in net.parameters()]
+            add(in_rate_nets, schedule.rate_learning_rate, weight_decay=0.0)
+        grouped = {id(parameter) for group in groups for parameter in group.parameters}
+        rest = [parameter for parameter in network.parameters() if id(parameter) not in grouped]
+        add(rest, schedule.learning_rate, schedule.weight_decay)
+        return groups
+
+
+class FineTuneTrainer(Trainer):
+    """A trainer that adapts a trained network to a few samples, with its batch norm folded away."""
+
+    def __init__(
+        self,
+        network: Network,
+        card: Card,
+        preset: FineTunePreset,
+        samples: Iterable[Sample],
+        device: torch.device,
+        seed: int,
+    ) -> None:
+        self._unfolded = network
+        self._preset = preset
+        self._random = np.random.default_rng(seed)
+        self._crop_side, self._batch_size = _crop_side_and_batch_size(network, card, device)
+        self._sampler = CropSampler(samples, self._crop_side, network.contour_radius, device)
+        self._rehearsal: CropSampler | None = None
+        super().__init__(fold_batch_norm(network), card, device)
+        for parameter in self._network.settled_parameters():
+            parameter.requires_grad_(False)
+
+    def rehearse(self, samples: list[Sample]) -> None:
+        """Draw half of each batch from these samples of the parent's own outlines."""
+        if samples:
+            radius = self._network.contour_radius
+            self._rehearsal = CropSampler(samples, self._crop_side, radius, self._device)
+
+    def run(
+        self,
+        held_out: Iterable[Sample],
+        budget: Budget,
+        clear_lead: float,
+        monitor: TrainingMonitor,
+    ) -> FitResult:
+        """Train, and write weights that half precision can hold into the network that was given.
+
+        `clear_lead` is as in `fit`.
+        """
+        crops = self._validation_crops(held_out)
+
+        def validation() -> Iterator[Batch]:
+            for crop in crops:
+                monitor.check()
+                yield crop
+
+        fitted = self._fit(
+            budget,
+            monitor,
+            validation if crops else None,
+            clear_lead=clear_lead,
+            before_step=monitor.check,
+        )
+        unfold_batch_norm(fitted.network, self._unfolded)
+        self._unfolded.round_to_half()
+        return FitResult(self._unfolded, fitted.steps, fitted.is_earlier_state)
+
+    def _draw(self) -> Batch:
+        augmentation = self._preset.augmentation
+        if self._rehearsal is None:
+            return self._sampler.draw(self._batch_size, augmentation, self._random)
+        half = max(self._batch_size // 2, 1)
+        annotated = self._sampler.draw(half, augmentation, self._random)
+        rehearsed = self._rehearsal.draw(half, augmentation, self._random)
+        return Batch.concatenate([annotated, rehearsed])
+
+    def _loss(self, step: int) -> Tensor:
+        """Draw the next batch from the run's one generator, since fine-tuning is never resumed."""
+        pixels, target, weight = self._draw()
+        strengths = _COLOUR_STRENGTH * self._random.random(len(pixels))
+        pixels = jitter_colours(pixels, self._colours, strengths, self._random)
+        known_share = weight.clamp(max=1).mean((1, 2, 3), keepdim=True)
+        is_fully_annotated = known_share > _FULLY_ANNOTATED_SHARE
+        for_object = 1 + (self._preset.miss_weight - 1) * target[:, :1] * is_fully_annotated
+        for_contour = contour_weight(target, self._preset.inner_contour_weight)
+        weight = weight * torch.cat((for_object, for_contour), 1)
+        return segmentation_loss(self._forward(pixels), target, weight)
+
+    def _parameter_groups(self) -> list[Group]:
+        """Scale each rate by the size of its layer's weights, which folding leaves very unequal."""
+        preset = self._preset
+        in_encoder = {id(parameter) for parameter in self._network.encoder_parameters()}
+        groups: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
+        for parameter in self._network.parameters():
+            if not parameter.requires_grad:
+                continue
+            if parameter.ndim > 1:
+                size = max(float(parameter.detach().square().mean().sqrt()), _SMALLEST_WEIGHT)
+                rate = preset.relative_rate * 2.0 ** round(math.log2(size))
+            else:
+                rate = preset.bias_rate
+            anchor = preset.encoder_anchor if id(parameter) in in_encoder else preset.anchor
+            groups[rate, anchor].append(parameter)
+        return [Group(members, rate, anchor=anchor) for (rate, anchor), members in groups.items()]
+
+    def _validation_crops(self, held_out: Iterable[Sample]) -> list[Batch]:
+        """Crop as much of the held-out data as can be scored in a few steps' time."""
+        crops = []
+        pixels_left = _VALIDATION_CROPS * self._network.training_crop**2
+        for sample in held_out:
+            if not sample.known.any():
+                continue
+            crop = central_crop(sample, _VALIDATION_SIDE, self._network.alignment, self._device)
+            crops.append(crop)
+            pixels_left -= crop.weight.numel()
+            if pixels_left <= 0:
+                break
+        return crops
+
+
+class _MixedPrecisionForward(nn.Module):
+    """A network's forward pass in mixed precision, which gives float32 logits.
+
+    It is a module so that a CUDA graph can be captured from it.
+    """
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Return the logits for a batch of normalised pixels."""
+        with _mixed_precision(pixels.device, type(self.network)):
+            output = self.network(pixels.contiguous(memory_format=torch.channels_last))
+        logits: Tensor = output.logits.float()
+        return logits
+
+
+def _mixed_precision(
+    device: torch.device, network: type[Network]
+) -> AbstractContextManager[object]:
+    """Use bfloat16 where the hardware has it. float16 would need its loss scaled."""
+    if device.type == "cuda":
+        is_native = torch.cuda.get_device_capability(device) >= (8, 0)
+        return torch.autocast("cuda", torch.bfloat16, enabled=is_native)
+    is_native = fastest_dtype(device, network) == torch.bfloat16
+    return torch.autocast("cpu", torch.bfloat16, enabled=is_native)
+
+
+@contextmanager
+def _tuned_cudnn(device: torch.device) -> Iterator[None]:
+    """Make a CUDA device the current one, and let cuDNN time its algorithms on it."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), torch.backends.cudnn.flags(True, benchmark=True):
+        yield
+
+
+def _pixel_dice(network: Network, batches: Iterable[Batch]) -> float:
+    """Compute the Dice score of the object output, pooled over the batches' known pixels."""
+    forward = _MixedPrecisionForward(network)
+    overlap = total = 0.0
+    for pixels, target, weight in batches:
+        known = weight > 0.5
+        predicted = (forward(pixels)[:, :1] > 0) & known
+        true = (target[:, :1] > 0.5) & known
+        overlap += float((predicted & true).sum())
+        total += float(predicted.sum() + true.sum())
+    return 2 * overlap / total if total else 1.0
+
+
+def _freeze_layers(network: Network, schedule: Schedule) -> None:
+    """Take what the schedule freezes out of training."""
+    if schedule.parent:  # its statistics are from larger batches, and are kept
+        for module in network.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.eval()
+    if not isinstance(network, Host):
+        return
+    stages = network.encoder.stages
+    stages[: schedule.frozen_stages].requires_grad_(False).eval()
+    if schedule.frozen_depthwise:
+        for module in stages.modules():
+            if isinstance(module, nn.Conv2d) and 1 < module.groups == module.in_channels:
+                module.requires_grad_(False)
+
+
+def _crop_side_and_batch_size(
+    network: Network, card: Card, device: torch.device
+) -> tuple[int, int]:
+    """Size the batches for fine-tuning, to about as many pixels whatever the side of a crop."""
+    side = network.training_crop
+    batch_size = _BATCH_SIZE
+    if isinstance(card.sizing, FixedShape):  # such a model has only ever seen whole pictures
+        side = round_up(min(card.sizing.side, _LARGEST_CROP), network.alignment)
+        batch_size = max(_BATCH_SIZE * network.training_crop**2 // side**2, 1)
+    if device.type != "cpu":
+        batch_size *= _GPU_BATCH_FACTOR
+    return side, batch_size
