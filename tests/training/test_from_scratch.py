@@ -221,7 +221,7 @@ def test_a_damaged_or_newer_checkpoint_is_named(recipe, monkeypatch):
         ("batch = 2", "validation_folder = 'fields'", "same images"),
         ("[[data]]", "[data]", "double brackets"),
         ('[[data]]\nfolder = "fields"\nbatch = 2', "", "names no data"),
-        ("crop = 64", "pretrained = 'timm/resnet18'", "needs a ResNet"),
+        ("crop = 64", "pretrained = 'timm/resnet18'", "needs the architecture cmdnet"),
         ("crop = 64", "parent = 'nuclei'", r"needs \[sizing\]"),
         ("crop = 64", "anchor = 0.5", "needs training.parent"),
         ('objects = "cells"', "format_version = 2", "newer"),
