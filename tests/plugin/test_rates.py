@@ -119,7 +119,7 @@ def test_a_user_explores_the_sample(viewer, explore, qtbot, tmp_path):
     assert "(µm)" in rate.name
     for what, kind in module._SAVED.items():
         widget.save(what, tmp_path / f"a{kind.ending}")
-        wait_for(qtbot, lambda: not widget.bar.is_busy)
+        wait_for(qtbot, lambda: not widget.save_bar.is_busy)
     assert PIL.Image.open(tmp_path / "a_rates.png").size == (1200, 1500)
     assert "Rate (µm)" in (tmp_path / "a_rates.svg").read_text("utf-8")
     table = pd.read_csv(tmp_path / "a_rates_objects.csv")

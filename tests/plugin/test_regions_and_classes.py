@@ -57,13 +57,13 @@ def test_a_slide_is_first_searched_off_the_windows_thread(
 ):
     show_result(viewer, LABELS, tmp_path / "slide.ome.zarr")
     settle(qtbot, widget)
-    first_asker, box_of = {}, Prediction.box_of
+    first_asker, find_box = {}, Prediction.find_box
 
     def spy(prediction, label):
         first_asker.setdefault(label, threading.current_thread())
-        return box_of(prediction, label)
+        return find_box(prediction, label)
 
-    monkeypatch.setattr(Prediction, "box_of", spy)
+    monkeypatch.setattr(Prediction, "find_box", spy)
     assert class_all(qtbot, widget) == sorted(first_asker) == list(range(1, 9))
     assert threading.main_thread() not in first_asker.values()
 
