@@ -177,6 +177,12 @@ def test_evaluate_scores_against_annotations_and_not_predictions(
     assert "Object F1" in cmdnet(capsys, "evaluate", images, "--pixel-size", 1.24)[1]
 
 
+def test_a_warning_about_the_manifest_has_no_control_characters(run, tmp_path):
+    (tmp_path / "m.csv").write_text("file,group\na.png,1\nb\x1b[1m.png,2\n")
+    _, _, errors = run("--manifest", tmp_path / "m.csv", "--model", "pap-smear-small")
+    assert "match no image: b [1m.png" in errors
+
+
 def test_usage_names_the_arguments(capsys):
     out = cmdnet(capsys, "segment", "--help")[1]
     assert ("cmdnet segment PATH... [OPTIONS]" in out, "list[" in out) == (True, False)

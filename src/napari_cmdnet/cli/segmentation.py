@@ -87,7 +87,7 @@ def segment(
         warn(left_out)
     if sheet:
         for sentence in sheet.mismatches([image.absolute() for image in images]):
-            print(f"Warning: {sentence}", file=sys.stderr)
+            warn(sentence)
 
     items = batch.plan(images, request, sheet)
     counts: Counter[str] = Counter()
