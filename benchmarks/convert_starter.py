@@ -3,8 +3,7 @@
     python benchmarks/convert_starter.py SOURCE TARGET
 
 SOURCE is one starter file and TARGET the model file to write, or both are folders. The gland
-models are left out if TARGET is the package's own folder: the starter `glands` is only the first
-stage of the bundled one.
+model is left out if TARGET is the package's own folder, because it is only for comparisons.
 """
 
 import argparse
@@ -28,8 +27,8 @@ from napari_cmdnet.models.card import (
 )
 from napari_cmdnet.models.model import BUNDLED, SUFFIX, build_network, save_model
 
-GLANDS = Card(
-    name="glands",
+GLANDS_GLAS_ONLY = Card(
+    name="glands-glas-only",
     summary="Colon glands in H&E sections",
     objects="glands",
     architecture=CMDNetLayout(),
@@ -37,15 +36,17 @@ GLANDS = Card(
     normalisation=FixedColours(mean=(0.485, 0.456, 0.406), deviation=(0.229, 0.224, 0.225)),
     mirror=32,
     halo=160,
-    labelling=Labelling(core_threshold=0.8, contour_threshold=0.3, min_core_area=154, min_area=384),
-    training_data="GlaS train and EBHI-Seg train, from an ImageNet ResNet-18",
+    labelling=Labelling(
+        core_threshold=0.8, contour_threshold=0.3, min_core_area=154, min_area=384, vetting=True
+    ),
+    training_data="GlaS train, from an ImageNet ResNet-18",
     scores=(
-        Score(test_set="GlaS testA", f1=0.914, dice=0.912, hausdorff=40.9),
-        Score(test_set="GlaS testB", f1=0.793, dice=0.842, hausdorff=104.4),
-        Score(test_set="EBHI test", f1=0.854, dice=0.893, hausdorff=27.3, pixel_dice=0.948),
+        Score(test_set="GlaS testA", f1=0.916, dice=0.903, hausdorff=47.6),
+        Score(test_set="GlaS testB", f1=0.807, dice=0.836, hausdorff=105.3),
+        Score(test_set="EBHI test", f1=0.849, dice=0.841, hausdorff=37.1, pixel_dice=0.89),
     ),
     limits="Colon only. Large malignant glands may merge; pen ink and blur mislead it.",
-    terms="Research only, no commercial use (GlaS). Cite GlaS and EBHI-Seg.",
+    terms="Research only, no commercial use (GlaS). Cite GlaS.",
 )
 PAP_SMEAR = Card(
     name="pap-smear",
@@ -62,18 +63,7 @@ PAP_SMEAR = Card(
     terms="Cite Herlev (Jantzen et al., 2005); no formal licence was found.",
 )
 CARDS = [
-    GLANDS,
-    GLANDS.changed(
-        name="glands-glas-only",
-        labelling=GLANDS.labelling.changed(vetting=True),
-        training_data="GlaS train, from an ImageNet ResNet-18",
-        scores=(
-            Score(test_set="GlaS testA", f1=0.91, dice=0.899, hausdorff=50.0),
-            Score(test_set="GlaS testB", f1=0.797, dice=0.835, hausdorff=105.4),
-            Score(test_set="EBHI test", f1=0.832, dice=0.837, hausdorff=37.5, pixel_dice=0.893),
-        ),
-        terms="Research only, no commercial use (GlaS). Cite GlaS.",
-    ),
+    GLANDS_GLAS_ONLY,
     Card(
         name="nuclei",
         summary="Nuclei, mostly in fluorescence",

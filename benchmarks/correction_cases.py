@@ -1,12 +1,11 @@
 """Predictions beside their truth, all at 0.62 µm per pixel, for the correction benchmarks."""
 
 import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from common import EBHI_PIXEL_SIZE, SHARED
+from common import SHARED
 from scipy import ndimage
 from skimage.measure import label
 from skimage.transform import resize
@@ -19,7 +18,8 @@ from napari_cmdnet.formats.masks import read_label_image
 from napari_cmdnet.images.image import as_image
 
 PIXEL_SIZE = 0.62
-SETS = ("test", "ebhi-train", "glas-train")
+SETS = ("test", "perturbed", "unseen")
+PERTURBED_COPIES = 3
 
 
 @dataclass
@@ -36,28 +36,21 @@ class Case:
 
 def add_options(parser):
     parser.add_argument("--data", type=Path, default=os.environ.get("CMDNET_DATA", SHARED / "data"))
-    parser.add_argument("--starter", type=Path, default=SHARED / "models")
 
 
 def load_cases(name, options):
-    """`test` is `glands` on GlaS test. The others, for tuning, use `glands-glas-only`."""
-    if name == "test":
-        folders = (options.data / "glas" / part for part in ("testA", "testB"))
-        pairs = [pair for folder in folders for pair in labelled_pairs(folder)]
-        model = load_model("glands")
-        return [_case(model, *_read(pair), PIXEL_SIZE) for pair in pairs]
+    """Segment one of the sets. `test` is `glands` on GlaS test, and the others are for tuning.
 
-    from convert_starter import convert
-
-    with tempfile.TemporaryDirectory() as folder:
-        file = "glands-glas-only.safetensors"
-        model = load_model(convert(options.starter / file, Path(folder) / file).path)
-        if name == "ebhi-train":
-            zoom = EBHI_PIXEL_SIZE / PIXEL_SIZE
-            pairs = labelled_pairs(options.data / "ebhi" / "train")[::2]
-            return [_case(model, *_read(pair), EBHI_PIXEL_SIZE, zoom) for pair in pairs]
-        pairs = labelled_pairs(options.data / "glas" / "train") * 4
-        return [_case(model, *_perturbed(*_read(pair), seed)) for seed, pair in enumerate(pairs)]
+    `perturbed` is `glands` on spoilt copies of GlaS train, and `unseen` is `glands-open` on GlaS
+    train, which it has not learned from.
+    """
+    parts = ("testA", "testB") if name == "test" else ("train",)
+    pairs = [pair for part in parts for pair in labelled_pairs(options.data / "glas" / part)]
+    model = load_model("glands-open" if name == "unseen" else "glands")
+    if name == "perturbed":
+        copies = enumerate(pairs * PERTURBED_COPIES)
+        return [_case(model, *_perturbed(*_read(pair), seed)) for seed, pair in copies]
+    return [_case(model, *_read(pair), PIXEL_SIZE) for pair in pairs]
 
 
 def _read(pair):
@@ -82,9 +75,7 @@ def _perturbed(image, truth, seed):
     return image.astype(np.uint8), truth, PIXEL_SIZE * random.uniform(0.7, 1.3)
 
 
-def _case(model, image, truth, pixel_size, zoom=1):
-    result, truth = segment(image, model, pixel_size), label(truth)
-    shape = tuple(round(side * zoom) for side in truth.shape)
-    maps = ModelMaps.of_result(result.arrays, Grid(shape, result.grid.shape))
-    truth = resize(truth, shape, order=0, preserve_range=True, anti_aliasing=False)
-    return Case(maps.labels(Box.of(shape)), truth.astype(np.uint16), maps)
+def _case(model, image, truth, pixel_size):
+    result = segment(image, model, pixel_size)
+    maps = ModelMaps.of_result(result.arrays, Grid(truth.shape, result.grid.shape))
+    return Case(maps.labels(Box.of(truth.shape)), label(truth).astype(np.uint16), maps)

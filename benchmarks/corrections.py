@@ -1,6 +1,6 @@
 """How many gestures it takes to correct `glands` on GlaS testA and testB.
 
-    python benchmarks/corrections.py [--json] [--set test|ebhi-train|glas-train] [--seed N]
+    python benchmarks/corrections.py [--json] [--set test|perturbed|unseen] [--seed N]
 
 A simulated user knows the truth, but only clicks and draws strokes of at most 4 points, each off
 by 5 pixels in a random direction, through the functions that the widget calls. They make the most

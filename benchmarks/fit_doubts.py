@@ -1,8 +1,8 @@
-"""Fit the review queue's weights, and print them for editing/doubts.py.
+"""Fit the review queue's weights, and print them for editing/review_scores.py.
 
     python benchmarks/fit_doubts.py
 
-They come from the errors of `glands-glas-only` on EBHI train and on perturbed GlaS train.
+They come from the errors of `glands` on perturbed GlaS train, and of `glands-open` on GlaS train.
 """
 
 import argparse
@@ -18,13 +18,11 @@ from napari_cmdnet.evaluation.scores import Matching
 WITH_MAPS = dict.fromkeys(("FALSE", "MERGED", "PART"), review_features.GLAND_SIGNS)
 SHAPE_ONLY = {"NARROW": ("waist",), "ODD": ("thinness", "at_edge", "touching")}
 PENALTY = 2
-EBHI_TRUST = 0.05
-"""Its truth joins glands that touch, so a false merge there often counts as right."""
 EITHER_WAY = {"smallness": (None, None), "touching": (None, None)}
 """Every other sign may only add doubt, which keeps the weights sane for other models and tissue."""
 
 
-def examples(case, binary_truth):
+def examples(case):
     """The signs and the faults of each gland, and of each possible miss."""
     scene, matching = case.scene, Matching(case.labels, case.truth)
     stride, hits = lattice_stride(scene), matching.hits()
@@ -42,9 +40,7 @@ def examples(case, binary_truth):
             "MERGED": hits[index] and ((cover[missed] == index) & (covered[missed] > 0)).any(),
         }
         faults |= {"NARROW": faults["MERGED"], "ODD": not hits[index]}
-        # EBHI's truth joins glands that touch, so there the model may be right to part them.
-        disputed = binary_truth and faults["PART"] and (partner == partner[index]).sum() > 1
-        if not disputed and (seen := review_features.gland_signs(part, name)):
+        if seen := review_features.gland_signs(part, name):
             glands.append(dict(zip(review_features.GLAND_SIGNS, seen[0], strict=True)) | faults)
     misses, unfound = [], set(missed)
     for seen, place, _ in sorted(
@@ -55,8 +51,7 @@ def examples(case, binary_truth):
             dict(zip(review_features.MISS_SIGNS, seen, strict=True)) | {"MISSED": true in unfound}
         )
         unfound.discard(true)  # a second entry for the same gland is of no use
-    source = {"binary truth": binary_truth}
-    return [row | source for row in glands], [row | source for row in misses]
+    return glands, misses
 
 
 def fit(rows, fault, names):
@@ -64,11 +59,10 @@ def fit(rows, fault, names):
     mean, spread = values.mean(0), values.std(0)
     design = np.column_stack((np.ones(len(rows)), (values - mean) / spread))
     sign = np.array([1 if row[fault] else -1 for row in rows])
-    trust = np.array([EBHI_TRUST if row["binary truth"] else 1 for row in rows])
 
     def loss(weights):
         penalty = PENALTY * weights[1:] @ weights[1:]
-        return trust @ np.logaddexp(0, -sign * (design @ weights)) + penalty
+        return np.logaddexp(0, -sign * (design @ weights)).sum() + penalty
 
     bounds = [(None, None), *(EITHER_WAY.get(name, (0, None)) for name in names)]
     bias, *weights = minimize(loss, np.zeros(len(bounds)), bounds=bounds).x
@@ -91,9 +85,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_options(parser)
     options, glands, misses = parser.parse_args(), [], []
-    for name in ("ebhi-train", "glas-train"):
+    for name in ("perturbed", "unseen"):
         for case in load_cases(name, options):
-            found = examples(case, binary_truth=name == "ebhi-train")
+            found = examples(case)
             glands += found[0]
             misses += found[1]
     print(*tables(glands, misses), sep="\n")

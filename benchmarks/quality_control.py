@@ -1,6 +1,6 @@
 """Whether quality control flags GlaS test images with simulated blur and ink, and spares the rest.
 
-With --fit it prints the limits in measuring/quality.py instead, from the training images alone.
+With --fit it prints the limits in measurement/quality.py instead, from the training images alone.
 """
 
 import itertools
