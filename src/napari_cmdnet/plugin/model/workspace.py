@@ -13,6 +13,7 @@ from napari_cmdnet.models.model import SUFFIX, Model, bundled_names, load_model
 from napari_cmdnet.plugin.model.image_layers import Input, inputs_of
 from napari_cmdnet.plugin.model.landing import land_waiting
 from napari_cmdnet.plugin.model.outputs import Output
+from napari_cmdnet.plugin.qt.software_drawing import avoid_mesa_crash
 from napari_cmdnet.project.folder import Project, default_project
 
 OTHER_PROJECT = "You can choose another project folder in the Correct widget."
@@ -47,6 +48,7 @@ class Workspace(QObject):
 
     def __init__(self, viewer: ViewerModel) -> None:
         super().__init__()
+        avoid_mesa_crash()
         self._viewer = weakref.ref(viewer)
         self.inputs: list[Input] = []
         self.input: Input | None = None

@@ -1,0 +1,39 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+REPLACE_LAYERS = """
+import napari
+import numpy as np
+from qtpy.QtTest import QTest
+
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.napari_compat import canvas_of, main_window
+
+def draw():
+    for _ in range(4):
+        canvas_of(main_window(viewer)).update()
+        QTest.qWait(20)
+
+viewer = napari.Viewer()
+Workspace.of(viewer)
+for _ in range(3):
+    viewer.add_image(np.zeros((256, 384, 3), np.uint8), scale=(0.25, 0.25))
+    draw()
+    viewer.add_labels(np.ones((256, 384), int), scale=(0.25, 0.25))
+    draw()
+    viewer.layers.clear()
+print("still running")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Mesa draws only on Linux")
+def test_removing_layers_does_not_crash_a_later_frame():
+    # glibc then overwrites freed memory, so that using it always crashes.
+    environment = os.environ | {"MALLOC_PERTURB_": "165"}
+    ended = subprocess.run(
+        [sys.executable, "-c", REPLACE_LAYERS], env=environment, capture_output=True, check=False
+    )
+    assert b"still running" in ended.stdout
