@@ -15,6 +15,7 @@ from napari_cmdnet.plugin.model.image_layers import Input, list_inputs
 from napari_cmdnet.plugin.model.landing import place_waiting_layers
 from napari_cmdnet.plugin.model.outputs import Output
 from napari_cmdnet.plugin.napari_compat import unwrap_viewer
+from napari_cmdnet.plugin.qt.software_drawing import avoid_mesa_crash
 from napari_cmdnet.project.folder import Project, default_project
 
 OTHER_PROJECT = "You can choose another project folder in the Correct widget."
@@ -53,6 +54,7 @@ class Workspace(QObject):
 
     def __init__(self, viewer: ViewerModel) -> None:
         super().__init__()
+        avoid_mesa_crash()
         self._viewer = weakref.ref(viewer)
         self.inputs: list[Input] = []
         """The images in the viewer."""
