@@ -18,43 +18,43 @@ from napari_cmdnet.evaluation.scores import Scores, score
 from napari_cmdnet.formats.datasets import scoring_pairs
 from napari_cmdnet.formats.masks import read_label_image
 from napari_cmdnet.models.card import (
-    ASCNetLayout,
-    CMDNetLayout,
-    DeepLabLayout,
-    FCNLayout,
-    UNetLayout,
+    ASCNetArchitecture,
+    CMDNetArchitecture,
+    DeepLabArchitecture,
+    FCNArchitecture,
+    UNetArchitecture,
 )
 from napari_cmdnet.training.recipe_files import read_recipe
-from napari_cmdnet.training.sources import source_of
+from napari_cmdnet.training.sources import list_data_source
 
 RECIPES = Path(__file__).resolve().parents[1] / "recipes"
 PLAIN = {"encoder": False, "decoder": False, "cross": False, "attention": False}
 BACKBONES = {
-    "FCN-8s": FCNLayout(),
-    "U-Net": UNetLayout(),
-    "DeepLabV3": DeepLabLayout(),
-    "Residual": CMDNetLayout(context=False),
+    "FCN-8s": FCNArchitecture(),
+    "U-Net": UNetArchitecture(),
+    "DeepLabV3": DeepLabArchitecture(),
+    "Residual": CMDNetArchitecture(context=False),
 }
 TABLES = {
     "place": {
-        "U-Net": UNetLayout(**PLAIN),
-        "Encoder": UNetLayout(**PLAIN | {"encoder": True}),
-        "Cross": UNetLayout(**PLAIN | {"cross": True}),
-        "Decoder": UNetLayout(**PLAIN | {"decoder": True, "attention": True}),
-        "All three": UNetLayout(),
+        "U-Net": UNetArchitecture(**PLAIN),
+        "Encoder": UNetArchitecture(**PLAIN | {"encoder": True}),
+        "Cross": UNetArchitecture(**PLAIN | {"cross": True}),
+        "Decoder": UNetArchitecture(**PLAIN | {"decoder": True, "attention": True}),
+        "All three": UNetArchitecture(),
     },
-    "range": {f"Range {reach}": UNetLayout(range=reach) for reach in (1, 2, 3)},
+    "range": {f"Range {reach}": UNetArchitecture(range=reach) for reach in (1, 2, 3)},
     "backbone": {
         name + ending: layout.changed(**changes)
         for name, layout in BACKBONES.items()
         for ending, changes in (("", PLAIN), (" with CMDC", {}))
     },
     "herlev": {
-        "Classic CNN": ASCNetLayout(depth=7, width=8, dilations=(1,) * 7),
-        "Dilated CNN": ASCNetLayout(depth=7, width=8, dilations=(1, 1, 2, 4, 8, 16, 1)),
-        "ASCNet-7": ASCNetLayout(depth=7, width=8),
-        "U-Net": UNetLayout(**PLAIN),
-        "ASCNet-14": ASCNetLayout(depth=14, width=32),
+        "Classic CNN": ASCNetArchitecture(depth=7, width=8, dilations=(1,) * 7),
+        "Dilated CNN": ASCNetArchitecture(depth=7, width=8, dilations=(1, 1, 2, 4, 8, 16, 1)),
+        "ASCNet-7": ASCNetArchitecture(depth=7, width=8),
+        "U-Net": UNetArchitecture(**PLAIN),
+        "ASCNet-14": ASCNetArchitecture(depth=14, width=32),
     },
 }
 
@@ -111,7 +111,7 @@ def model_for(recipe, layout, seed, arguments):
 def scoring_sets(table, recipe, arguments):
     """Each set's images with their true labels."""
     if not arguments.test:
-        items = source_of(recipe.data[0], recipe.objects).validation
+        items = list_data_source(recipe.data[0], recipe.objects).validation
         return {"held out": [(item.image, item.load().labels) for item in items]}
     names = ["herlev/test"] if table == "herlev" else ["glas/testA", "glas/testB"]
     pairs = {name: scoring_pairs(arguments.data / name) for name in names}

@@ -14,14 +14,14 @@ import torch
 from safetensors.torch import load_file
 
 from napari_cmdnet.models.card import (
-    ASCNetLayout,
+    ASCNetArchitecture,
     AtPixelSize,
     Card,
-    CMDNetLayout,
+    CMDNetArchitecture,
     FixedColours,
     FixedShape,
-    Labelling,
     Native,
+    PostProcessing,
     Score,
     Standardised,
 )
@@ -31,12 +31,12 @@ GLANDS_GLAS_ONLY = Card(
     name="glands-glas-only",
     summary="Colon glands in H&E sections",
     objects="glands",
-    architecture=CMDNetLayout(),
+    architecture=CMDNetArchitecture(),
     sizing=AtPixelSize(microns=1.24),
     normalisation=FixedColours(mean=(0.485, 0.456, 0.406), deviation=(0.229, 0.224, 0.225)),
     mirror=32,
     halo=160,
-    labelling=Labelling(
+    labelling=PostProcessing(
         core_threshold=0.8, contour_threshold=0.3, min_core_area=154, min_area=384, vetting=True
     ),
     training_data="GlaS train, from an ImageNet ResNet-18",
@@ -52,11 +52,11 @@ PAP_SMEAR = Card(
     name="pap-smear",
     summary="The nucleus in a picture of one cervical cell",
     objects="nuclei",
-    architecture=ASCNetLayout(depth=14, width=32),
+    architecture=ASCNetArchitecture(depth=14, width=32),
     sizing=FixedShape(side=256),
     normalisation=Standardised(),
     halo=256,
-    labelling=Labelling(core_threshold=0.5, contour_threshold=1, min_core_area=0, min_area=64),
+    labelling=PostProcessing(core_threshold=0.5, contour_threshold=1, min_core_area=0, min_area=64),
     training_data="Herlev train",
     scores=(Score(test_set="Herlev test", pixel_dice=0.923),),
     limits="One cell per image, cropped closely.",
@@ -68,11 +68,11 @@ CARDS = [
         name="nuclei",
         summary="Nuclei, mostly in fluorescence",
         objects="nuclei",
-        architecture=ASCNetLayout(depth=14, width=32),
+        architecture=ASCNetArchitecture(depth=14, width=32),
         sizing=Native(),
         normalisation=Standardised(),
         halo=32,
-        labelling=Labelling(
+        labelling=PostProcessing(
             core_threshold=0.5, contour_threshold=0.5, min_core_area=3, min_area=10
         ),
         training_data="2018 Data Science Bowl train",
@@ -84,7 +84,7 @@ CARDS = [
     PAP_SMEAR.changed(
         name="pap-smear-small",
         summary="The nucleus in a picture of one cervical cell; smaller and faster",
-        architecture=ASCNetLayout(depth=7, width=8),
+        architecture=ASCNetArchitecture(depth=7, width=8),
         scores=(Score(test_set="Herlev test", pixel_dice=0.870),),
     ),
 ]

@@ -86,7 +86,7 @@ def many_objects(viewer, widget, folder, side=316):
     from napari_cmdnet import export_labels
     from napari_cmdnet.editing import tools
     from napari_cmdnet.labels.label_set import LabelSet
-    from napari_cmdnet.plugin.common.export_panel import KINDS, ExportPanel
+    from napari_cmdnet.plugin.common.export_panel import FORMATS_BY_TITLE, ExportPanel
 
     numbers = np.arange(1, side**2 + 1, dtype=np.uint32)
     labels = np.kron(numbers.reshape(side, side), np.pad(np.ones((10, 10), np.uint32), 1))
@@ -109,7 +109,7 @@ def many_objects(viewer, widget, folder, side=316):
     report("  delete one and draw", delete, is_idle)
     report("  first Next", widget.review.next, lambda: widget.review.current)
     report("  approve it, and the next", widget.review.approve, is_idle)
-    for title, kind in KINDS.items():
+    for title, kind in FORMATS_BY_TITLE.items():
         path = folder / f"out{kind.ending}"
         report(f"  export {title}", lambda p=path: panel.export(p), is_idle)
         assert path.exists()

@@ -15,7 +15,7 @@ from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.editing.scene import ModelMaps, Scene
 from napari_cmdnet.formats.datasets import labelled_pairs
 from napari_cmdnet.formats.masks import read_label_image
-from napari_cmdnet.images.image import as_image
+from napari_cmdnet.images.readers.opening import as_image
 
 PIXEL_SIZE = 0.62
 SETS = ("test", "perturbed", "unseen")
@@ -78,4 +78,4 @@ def _perturbed(image, truth, seed):
 def _case(model, image, truth, pixel_size):
     result = segment(image, model, pixel_size)
     maps = ModelMaps.of_result(result.arrays, Grid(truth.shape, result.grid.shape))
-    return Case(maps.labels(Box.of(truth.shape)), label(truth).astype(np.uint16), maps)
+    return Case(maps.labels(Box.from_shape(truth.shape)), label(truth).astype(np.uint16), maps)

@@ -21,7 +21,7 @@ from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.editing import tools
 from napari_cmdnet.editing.change import NothingChanged
-from napari_cmdnet.editing.distance import depth
+from napari_cmdnet.editing.distance import distance_transform
 from napari_cmdnet.editing.review import ReviewQueue
 from napari_cmdnet.editing.scene import ModelMaps, Scene
 
@@ -30,7 +30,10 @@ def gestures(case):
     scene = case.scene
     names = np.unique(case.labels[case.labels != 0])
     middles = np.array(
-        [np.unravel_index(depth(case.labels == n, True).argmax(), scene.shape) for n in names]
+        [
+            np.unravel_index(distance_transform(case.labels == n, True).argmax(), scene.shape)
+            for n in names
+        ]
     )
     for name, middle in zip(names, middles, strict=True):
         (row, column), box = middle, scene.bounds(name)
@@ -101,7 +104,7 @@ def time_queue(scene):
     memory, start = [process.memory_info().rss], time.process_time()
     queue = ReviewQueue.of(scene, Monitor(lambda share: memory.append(process.memory_info().rss)))
     print(
-        f"Queue of {len(queue):,} in {Box.of(scene.shape).area / 1e6:,.0f} million pixels: "
+        f"Queue of {len(queue):,} in {Box.from_shape(scene.shape).area / 1e6:,.0f} million pixels: "
         f"{time.process_time() - start:.0f} s of one core, "
         f"{(max(memory) - memory[0]) / 1e6:.0f} MB more memory"
     )

@@ -23,9 +23,9 @@ from vispy.gloo import gl
 from window import pause, wait_until
 
 from napari_cmdnet.core import arrays as pyramid
-from napari_cmdnet.core.arrays import Computed, Stacked
+from napari_cmdnet.core.arrays import ChannelStack, ComputedArray
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.editing.distance import depth
+from napari_cmdnet.editing.distance import distance_transform
 from napari_cmdnet.inference.segment import segment
 from napari_cmdnet.inference.segmentation import Segmentation
 from napari_cmdnet.labels import zarr_store
@@ -48,7 +48,7 @@ def repeated(plane, times):
         rows, columns = (np.arange(span.start, span.stop) % len(plane) for span in box.slices)
         return plane[rows][:, columns]
 
-    return Computed((len(plane) * times,) * 2, plane.dtype, read)
+    return ComputedArray((len(plane) * times,) * 2, plane.dtype, read)
 
 
 def slide_result(result, source, times, path):
@@ -57,8 +57,8 @@ def slide_result(result, source, times, path):
     labels, objects, contours = (
         plane[0][:] for plane in (result.arrays.labels, result.arrays.object, result.arrays.contour)
     )
-    with zarr_store.producing(path, job.provenance, None) as arrays:
-        for index, box in enumerate(Box.of(job.grid.shape).tiles(side, side)):
+    with zarr_store.writing_result(path, job.provenance, None) as arrays:
+        for index, box in enumerate(Box.from_shape(job.grid.shape).tiles(side, side)):
             arrays.write_maps(box, Maps(objects, contours, None))
             pyramid.write(arrays.labels, box, (labels + index * result.count) * (labels > 0))
         arrays.count = times**2 * result.count
@@ -123,9 +123,9 @@ class User:
         box = state.bounds(label)
         self.session.frame.centre_on(self.viewer, box.centre)
         pause(0.4)
-        around = box.grown(100) & state.overlay.box
+        around = box.expanded(100) & state.overlay.box
         labels = state.labels[0].read(around)
-        middle = np.unravel_index(depth(labels == label, True).argmax(), around.shape)
+        middle = np.unravel_index(distance_transform(labels == label, True).argmax(), around.shape)
         others = np.argwhere((labels > 0) & (labels != label))
         nearest = others[np.hypot(*(others - middle).T).argmin()] if len(others) else middle
         y, x = middle = np.add(middle, around[:2])
@@ -194,7 +194,7 @@ def main(arguments, folder):
 
     times = arguments.repeats
     levels = [
-        Stacked([repeated(pixels[::step, ::step, channel], times) for channel in range(3)])
+        ChannelStack([repeated(pixels[::step, ::step, channel], times) for channel in range(3)])
         for step in (2**level for level in range(int(math.log2(times)) + 2))
     ]
     viewer.add_image(levels, rgb=True, contrast_limits=(0, 255), **PLACED)

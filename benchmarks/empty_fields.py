@@ -19,7 +19,7 @@ def empty_crops(folder):
         truth = read_label_image(annotation)
         for top, left in product(*(range(0, side - SIDE + 1, STEP) for side in truth.shape)):
             box = Box(top, left, top + SIDE, left + SIDE)
-            if not truth[(box.grown(MARGIN) & Box.of(truth.shape)).slices].any():
+            if not truth[(box.expanded(MARGIN) & Box.from_shape(truth.shape)).slices].any():
                 yield open_image(image).levels[0][box.slices]
                 break
 

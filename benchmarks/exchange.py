@@ -10,11 +10,11 @@ import numpy as np
 import shapely
 from common import parser_for
 
-from napari_cmdnet.core.arrays import CHUNK, ChunkedArray, Computed, copy_labels
+from napari_cmdnet.core.arrays import CHUNK, ChunkedArray, ComputedArray, copy_labels
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.formats.exports import export_labels
-from napari_cmdnet.formats.imports import Target, import_labels
+from napari_cmdnet.formats.imports import ImportTarget, import_labels
 from napari_cmdnet.formats.masks import read_label_image
 from napari_cmdnet.labels.enlarging import enlarge_labels
 from napari_cmdnet.labels.label_set import LabelSet
@@ -65,8 +65,8 @@ def slide_outlines(data, folder):
         labels = LabelSet(coarse, tuple(5 * side for side in coarse.shape))
         write_geojson(path, labels)
         invalid += invalid_polygons(path)
-        same_grid += [*ious(coarse, import_labels(path, Target(labels.grid)).labels)]
-        enlarged = enlarge_labels(coarse, labels.grid, Box.of(labels.image_shape))
+        same_grid += [*ious(coarse, import_labels(path, ImportTarget(labels.grid)).labels)]
+        enlarged = enlarge_labels(coarse, labels.grid, Box.from_shape(labels.image_shape))
         areas = np.bincount(coarse.ravel())[1:]
         full += zip(ious(enlarged, import_labels(path).labels), areas[areas > 0], strict=True)
     scores, areas = np.transpose(full)
@@ -99,7 +99,7 @@ def blobs(pitch, down=ROWS, across=COLUMNS):
         numbers = (rows // pitch * across + columns // pitch + 1).astype(np.uint32)
         return numbers * masks[numbers % 5, rows % pitch, columns % pitch]
 
-    return Computed((down * pitch, across * pitch), np.uint32, read)
+    return ComputedArray((down * pitch, across * pitch), np.uint32, read)
 
 
 def timed(title, work, path):
@@ -145,7 +145,7 @@ def many_objects(folder):
     print(f"100,000 glands on a slide of {slide.image_shape[::-1]}, labels {lazy.shape[::-1]}")
     for name in NAMES[:3]:
         timed(f"  write {name[2:]}", lambda n=name: export_labels(slide, folder / n), folder / name)
-    imported = timed("  read geojson", lambda: import_labels(path, Target(slide.grid)), path)
+    imported = timed("  read geojson", lambda: import_labels(path, ImportTarget(slide.grid)), path)
     assert imported.count == ROWS * COLUMNS
     assert (imported.labels[-3000:, -3000:] == lazy[-3000:, -3000:]).all()
 

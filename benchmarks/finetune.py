@@ -32,7 +32,7 @@ from napari_cmdnet.evaluation.scores import Scores
 from napari_cmdnet.formats.datasets import labelled_pairs
 from napari_cmdnet.formats.masks import read_label_image
 from napari_cmdnet.training.fine_tune import fine_tune
-from napari_cmdnet.training.suggesting import choose, examine
+from napari_cmdnet.training.suggesting import examine_regions, select_candidates
 
 TEST_SETS = {"ebhi/test": EBHI_PIXEL_SIZE, "glas/testA": GLAS_PIXEL_SIZE, "dsb2018/test": None}
 GLAND_SETS = ("ebhi/test", "glas/testA")
@@ -171,8 +171,10 @@ class Bench:
 
     def suggested(self, pool):
         model, size = load_model(self.parent), (EBHI_PIXEL_SIZE, EBHI_PIXEL_SIZE)
-        candidates, _ = examine(pool, model, size, (), np.inf, self.device, Monitor())
-        return {count: [c.place.name for c in choose(candidates, count)] for count in SIZES}
+        candidates, _ = examine_regions(pool, model, size, (), np.inf, self.device, Monitor())
+        return {
+            count: [c.place.name for c in select_candidates(candidates, count)] for count in SIZES
+        }
 
 
 def main():

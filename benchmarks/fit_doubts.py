@@ -15,7 +15,7 @@ from napari_cmdnet.editing import review_features
 from napari_cmdnet.editing.review import lattice_stride
 from napari_cmdnet.evaluation.scores import Matching
 
-WITH_MAPS = dict.fromkeys(("FALSE", "MERGED", "PART"), review_features.GLAND_SIGNS)
+WITH_MAPS = dict.fromkeys(("FALSE", "MERGED", "PART"), review_features.GLAND_FEATURES)
 SHAPE_ONLY = {"NARROW": ("waist",), "ODD": ("thinness", "at_edge", "touching")}
 PENALTY = 2
 EITHER_WAY = {"smallness": (None, None), "touching": (None, None)}
@@ -32,7 +32,7 @@ def examples(case):
     missed = np.setdiff1d(np.arange(len(cover)), partner[hits])
     glands = []
     for index, name in enumerate(np.unique(case.labels[case.labels != 0])):
-        part = patch.part(scene.bounds(name).coarser(stride).grown(review_features.RIM))
+        part = patch.part(scene.bounds(name).coarser(stride).expanded(review_features.RIM))
         mostly_true = 2 * shared[index] > matching.predicted.areas[index]
         faults = {
             "FALSE": not hits[index] and not mostly_true,
@@ -40,15 +40,16 @@ def examples(case):
             "MERGED": hits[index] and ((cover[missed] == index) & (covered[missed] > 0)).any(),
         }
         faults |= {"NARROW": faults["MERGED"], "ODD": not hits[index]}
-        if seen := review_features.gland_signs(part, name):
-            glands.append(dict(zip(review_features.GLAND_SIGNS, seen[0], strict=True)) | faults)
+        if seen := review_features.measure_gland(part, name):
+            glands.append(dict(zip(review_features.GLAND_FEATURES, seen[0], strict=True)) | faults)
     misses, unfound = [], set(missed)
     for seen, place, _ in sorted(
-        review_features.miss_signs(scene, patch), key=lambda m: -m[2].area
+        review_features.measure_misses(scene, patch), key=lambda m: -m[2].area
     ):
         true = matching.truth.labels[place] - 1
         misses.append(
-            dict(zip(review_features.MISS_SIGNS, seen, strict=True)) | {"MISSED": true in unfound}
+            dict(zip(review_features.MISS_FEATURES, seen, strict=True))
+            | {"MISSED": true in unfound}
         )
         unfound.discard(true)  # a second entry for the same gland is of no use
     return glands, misses
@@ -75,7 +76,7 @@ def tables(glands, misses):
     for table, rows, faults in (
         ("WITH_MAPS", glands, WITH_MAPS),
         ("SHAPE_ONLY", glands, SHAPE_ONLY),
-        ("MISSES", misses, {"MISSED": review_features.MISS_SIGNS}),
+        ("MISSES", misses, {"MISSED": review_features.MISS_FEATURES}),
     ):
         fits = (f"{fault}: {fit(rows, fault, names)}" for fault, names in faults.items())
         yield f"{table} = {{{', '.join(fits)}}}"

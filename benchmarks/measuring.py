@@ -13,7 +13,7 @@ from napari_cmdnet import measure, open_result
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.formats.datasets import labelled_pairs
 from napari_cmdnet.formats.masks import read_label_image
-from napari_cmdnet.measurement.region_stats import tally
+from napari_cmdnet.measurement.region_stats import compute_region_stats
 
 SIZES = ("area_um2", "perimeter_um", "major_axis_um", "minor_axis_um")
 
@@ -48,7 +48,7 @@ def counting(arguments):
 
     def counts(labels):
         pieces = label(labels)
-        image, boxes = measure(pieces).images.iloc[0], tally(pieces).boxes
+        image, boxes = measure(pieces).images.iloc[0], compute_region_stats(pieces).boxes
         inside = image["visible_count"] - image["cut_by_edge_count"]
         return np.array([image["count"], (boxes[:, :2] > 0).all(1).sum(), len(boxes), inside])
 

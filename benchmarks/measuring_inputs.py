@@ -46,9 +46,9 @@ def simulated_slide(folder, objects, per_side=None):
         .uniform(pitch / 4, pitch * 15 / 32, (2, per_side**2 + 1))
         .astype(np.float32)
     )
-    with zarr_store.producing(path, provenance, 8) as arrays:
-        for tile in Box.of((side, side)).tiles(2048, 2048):
-            box = tile & Box.of((side, side))
+    with zarr_store.writing_result(path, provenance, 8) as arrays:
+        for tile in Box.from_shape((side, side)).tiles(2048, 2048):
+            box = tile & Box.from_shape((side, side))
             y, x = (axis.astype(np.int32) for axis in np.ogrid[box.slices])
             names = y // pitch * per_side + x // pitch + 1
             y, x = ((axis % pitch - pitch // 2).astype(np.float32) for axis in (y, x))

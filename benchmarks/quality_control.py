@@ -20,7 +20,7 @@ from napari_cmdnet.formats.masks import read_label_image
 from napari_cmdnet.measurement import quality_page
 from napari_cmdnet.measurement.measurement import Measurement
 from napari_cmdnet.measurement.object_rows import ObjectRows
-from napari_cmdnet.measurement.quality import judge
+from napari_cmdnet.measurement.quality import assess_quality
 from napari_cmdnet.measurement.specimen import Specimen
 
 FAILED_DICE = 0.7
@@ -36,9 +36,9 @@ def blurred(pixels, rng):
 
 def judged(pixels, name, device):
     result = segment(pixels, pixel_size=GLAS_PIXEL_SIZE, device=device)
-    (specimen,) = Specimen.of_result(result)
-    measured = Measurement.of(Specimen(**{**vars(specimen), "name": name}))
-    return judge(measured, ObjectRows(measured), Monitor()), result.labels
+    (specimen,) = Specimen.from_result(result)
+    measured = Measurement.from_specimen(Specimen(**{**vars(specimen), "name": name}))
+    return assess_quality(measured, ObjectRows(measured), Monitor()), result.labels
 
 
 def read(path):
@@ -97,7 +97,7 @@ def check(arguments):
         wrong = sum(bool(clean[path].flags) for path in paths if path not in chosen)
         print(f"draw {draw}: {caught} of 10 spoilt and {wrong} of {len(paths) - 10} clean flagged")
     page = Path(tempfile.mkdtemp()) / quality_page.NAME
-    quality_page.write_page(page, list(verdicts.values()), [])
+    quality_page.write_page(page, list(verdicts.values()), [], [])
     print(f"The last draw: {page}")
 
 

@@ -15,7 +15,7 @@ from skimage.draw import polygon2mask
 from skimage.measure import label
 
 from napari_cmdnet.editing import strokes, tools
-from napari_cmdnet.editing.distance import depth, opened
+from napari_cmdnet.editing.distance import binary_opening, distance_transform
 from napari_cmdnet.evaluation.scores import Scores, score
 
 GLANCE = 3
@@ -76,10 +76,13 @@ class Look:
 
     def _through(self, names):
         """The shortest stroke through these glands that keeps clear of all others, or None."""
-        clear = depth(np.isin(self.labels, [0, *names])) > _MARGIN - 1
+        clear = distance_transform(np.isin(self.labels, [0, *names])) > _MARGIN - 1
         routes = map(np.array, permutations(_middle(self.glands[name]) for name in names))
-        for route in sorted(routes, key=lambda route: strokes.travelled(route)[-1]):
-            if len(route) == 1 or clear[tuple(np.rint(strokes.dense(route)).astype(int).T)].all():
+        for route in sorted(routes, key=lambda route: strokes.arc_lengths(route)[-1]):
+            if (
+                len(route) == 1
+                or clear[tuple(np.rint(strokes.resample_line(route)).astype(int).T)].all()
+            ):
                 return route
         return None
 
@@ -112,7 +115,7 @@ class Look:
             ]
             if len(held) < 2:
                 continue
-            nearest = np.argmin([depth(~self.true[true]) for true in held], 0)
+            nearest = np.argmin([distance_transform(~self.true[true]) for true in held], 0)
             for index, true in enumerate(held[: 1 if len(held) == 2 else None]):
                 for order, (seam, part) in enumerate(_seams(gland, gland & (nearest == index))):
                     flaw = true, order, *held
@@ -160,7 +163,10 @@ class Look:
     def _trim(self, gland, seam):
         """From outside the gland, along the seam, and out again."""
         line, pad = _along(seam, _MARGIN), 2 * _MARGIN
-        safe = np.argwhere(depth(np.pad(~gland, pad, constant_values=True)) >= _MARGIN) - pad
+        safe = (
+            np.argwhere(distance_transform(np.pad(~gland, pad, constant_values=True)) >= _MARGIN)
+            - pad
+        )
         line[[0, -1]] = [safe[np.hypot(*(safe - end).T).argmin()] for end in line[[0, -1]]]
         return line
 
@@ -170,7 +176,7 @@ class Look:
 
     def _loop(self, gland, part, seam):
         """From inside the gland, round the missing part, and back."""
-        inner = depth(gland)
+        inner = distance_transform(gland)
         safe = np.argwhere(inner >= min(_MARGIN, inner.max()))
         first, last = (safe[np.hypot(*(safe - end).T).argmin()] for end in _ends(seam))
         outer = np.argwhere(part)
@@ -180,12 +186,12 @@ class Look:
 
 
 def _middle(mask):
-    return np.array(np.unravel_index(depth(mask, True).argmax(), mask.shape), float)
+    return np.array(np.unravel_index(distance_transform(mask, True).argmax(), mask.shape), float)
 
 
 def _bulk(mask):
     """Without the thin rims that no stroke could catch."""
-    return mask & ndimage.binary_dilation(opened(mask, 2), iterations=2)
+    return mask & ndimage.binary_dilation(binary_opening(mask, 2), iterations=2)
 
 
 def _pieces(mask, least, connectivity=1):
@@ -238,7 +244,7 @@ def _improved(points, movable, worth, closed):
     """Shift points until the curve through them rings what is wanted as well as it can."""
 
     def merit(points):
-        curve = strokes.curved(strokes.points_of(points), closed)
+        curve = strokes.resample_curve(strokes.checked_points(points), closed)
         return worth[polygon2mask(worth.shape, curve[:: max(len(curve) // 16, 1)])].sum()
 
     best = merit(points)

@@ -120,7 +120,7 @@ def time_tuning(viewer):
     timed("Where next?", widget.where_next.suggest_in_image)
     timed("The next place", partial(widget.where_next.list.setCurrentRow, 1))
     labels = widget.workspace.output.labels
-    widget.material.add_layer(labels, is_partial=False)
+    widget.training_data.add_layer(labels, is_partial=False)
     widget.seconds.setValue(TRAINING_SECONDS)
     timed(f"Fine-tune for {TRAINING_SECONDS} s", widget.fine_tune)
     assert widget.tuned, widget.bar.message.text()
@@ -135,7 +135,7 @@ def features(rows, columns, arguments, folder):
     time_segment(viewer, widget, pixels)
     rates = time_rates(viewer, folder)
     time_tuning(viewer)
-    rates.come_forward()
+    rates.bring_to_front()
     pause(0.1)
     wait_until(lambda: rates.is_idle)
     for title, action in (

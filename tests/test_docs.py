@@ -60,6 +60,9 @@ def train_briefly(monkeypatch):
         call = inspect.signature(function).bind(*arguments, **options)
         return function(**call.arguments | {"steps": 1, "seconds": None})
 
+    # The package keeps each name that it has loaded, so it is patched first.
+    for name in ("fine_tune", "train"):
+        monkeypatch.setattr(napari_cmdnet, name, partial(one_step, getattr(napari_cmdnet, name)))
     for module, name in ((fine_tune, "fine_tune"), (train, "train")):
         monkeypatch.setattr(module, name, partial(one_step, getattr(module, name)))
     monkeypatch.setattr(scratch_run, "load_encoder", lambda *arguments: None)

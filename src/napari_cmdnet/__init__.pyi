@@ -20,8 +20,8 @@ from .models.bioimageio import export_model as export_model
 from .models.model import Model as Model
 from .models.model import load_model as load_model
 from .training.fine_tune import fine_tune as fine_tune
-from .training.outcome import Tuned as Tuned
-from .training.train import Trained as Trained
+from .training.outcome import FineTuneResult as FineTuneResult
+from .training.train import TrainResult as TrainResult
 from .training.train import train as train
 
 __version__: str

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from napari_cmdnet.core.files import replacing
+from napari_cmdnet.core.files import atomic_write
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot sync a folder")
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot 
 def test_the_folder_is_synced_after_the_rename_and_so_are_new_folders(tmp_path, monkeypatch):
     path, synced = tmp_path / "new" / "newer" / "file", {}
     monkeypatch.setattr(os, "fsync", lambda fd: synced.update({os.fstat(fd).st_ino: path.exists()}))
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_text("saved")
     assert synced[path.stat().st_ino] is False
     assert synced[path.parent.stat().st_ino] is True
@@ -28,6 +28,6 @@ def test_a_drive_that_cannot_sync_folders_is_still_written(tmp_path, monkeypatch
             raise OSError(errno.EINVAL, "Invalid argument")
 
     monkeypatch.setattr(os, "fsync", fsync)
-    with replacing(tmp_path / "file") as temporary:
+    with atomic_write(tmp_path / "file") as temporary:
         temporary.write_text("saved")
     assert (tmp_path / "file").read_text() == "saved"

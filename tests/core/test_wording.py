@@ -1,6 +1,6 @@
 import pytest
 
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.text import format_count
 
 
 @pytest.mark.parametrize(
@@ -19,4 +19,4 @@ from napari_cmdnet.core.text import counted
     ],
 )
 def test_a_count_agrees_with_its_noun(count, plural, expected):
-    assert counted(count, plural) == expected
+    assert format_count(count, plural) == expected

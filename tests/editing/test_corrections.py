@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.corrections import discs, painted, picture, result_of, source_of
 
-from napari_cmdnet.core.arrays import sampled
+from napari_cmdnet.core.arrays import downsample_block
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing import tools
@@ -82,7 +82,7 @@ def test_any_edits_undo_and_redo_exactly(corrections, run, seed):
         if corrections.step_count == len(states):
             states.append(everything(corrections))
         for level, plane in enumerate(corrections.labels):
-            box, expected = sampled(Box.of(SHAPE), current(corrections), level)
+            box, expected = downsample_block(Box.from_shape(SHAPE), current(corrections), level)
             np.testing.assert_array_equal(plane.read(box), expected)
     corrections.close()
     reopened = Corrections.open(corrections.folder)

@@ -121,7 +121,7 @@ def test_add_finds_a_large_gland_from_maps_on_a_coarser_grid():
     coarse = disk(200, 200, 150, (400, 400))
     arrays = ResultArrays(coarse.shape, None)
     objects = coarse * np.uint8(70)
-    arrays.write_maps(Box.of(coarse.shape), Maps(objects, objects * 0, None))
+    arrays.write_maps(Box.from_shape(coarse.shape), Maps(objects, objects * 0, None))
     maps = ModelMaps.of_result(arrays, Grid((800, 800), coarse.shape))
     result = after(tools.add, np.zeros((800, 800), np.uint8), (300, 420), maps)
     assert dice(result == 1, disk(400.5, 400.5, 300, (800, 800))) > 0.99

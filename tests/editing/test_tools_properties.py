@@ -119,29 +119,31 @@ def test_replacing_a_region_spares_everything_else(seed):
 def test_sets_of_runs_agree_with_masks(seed):
     random, box = np.random.default_rng(seed), Box(-9, -7, 11, 13)
     a, b = np.pad(random.random((2, 16, 16)) < random.random(), [(0, 0), (2, 2), (2, 2)])
-    first, second = (rle.of_mask(mask, box.top, box.left) for mask in (a, b))
+    first, second = (rle.from_mask(mask, box.top, box.left) for mask in (a, b))
     a[5, 5] = True
-    first = rle.union(first, rle.of_points(np.array([[-4.2, -1.8]])))
+    first = rle.union(first, rle.from_points(np.array([[-4.2, -1.8]])))
     for runs, mask in [
         (rle.union(first, second), a | b),
-        (rle.both(first, second), a & b),
-        (rle.without(first, second), a & ~b),
-        (rle.grown(first), ndimage.maximum_filter(a, 3)),
-        (rle.beside(first), ndimage.binary_dilation(a)),
+        (rle.intersect(first, second), a & b),
+        (rle.subtract(first, second), a & ~b),
+        (rle.dilate_square(first), ndimage.maximum_filter(a, 3)),
+        (rle.dilate_disk(first), ndimage.binary_dilation(a)),
         (rle.holes(first), ndimage.binary_fill_holes(a) & ~a),
     ]:
-        assert np.array_equal(runs, rle.of_mask(mask, box.top, box.left))
+        assert np.array_equal(runs, rle.from_mask(mask, box.top, box.left))
     assert np.array_equal(rle.contains(first, np.mgrid[box.slices].transpose(1, 2, 0)), a)
 
 
 def test_depth_is_near_the_exact_distance():
     mask = np.random.default_rng(0).random((90, 70)) > 0.002
-    assert distance.depth(mask) == pytest.approx(ndimage.distance_transform_edt(mask), rel=0.03)
+    assert distance.distance_transform(mask) == pytest.approx(
+        ndimage.distance_transform_edt(mask), rel=0.03
+    )
 
 
 def test_a_change_is_applied_to_a_window():
     random = np.random.default_rng(0)
     before, now, box = random_glands(random)[0], random_glands(random)[0], Box(30, 50, 90, 170)
     window = before[box.slices].copy()
-    Change.between(before, now, Box.of(SHAPE)).apply(window, box)
+    Change.between(before, now, Box.from_shape(SHAPE)).apply(window, box)
     assert np.array_equal(window, now[box.slices])

@@ -13,7 +13,7 @@ from support.pictures import turned_by_exif
 
 from napari_cmdnet import import_labels, score
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.formats.datasets import find_images, labelled_pairs, left_out_beside
+from napari_cmdnet.formats.datasets import find_images, labelled_pairs, unpaired_warnings
 from napari_cmdnet.formats.masks import read_label_image
 
 TRUTH = nuclei_field()[1].astype(np.uint8)
@@ -157,7 +157,7 @@ def test_files_without_a_partner_are_named(tmp_path, images, labels):
     ):
         (tmp_path / folder).mkdir(exist_ok=True)
         (tmp_path / folder / name).touch()
-    assert left_out_beside(labelled_pairs(tmp_path)) == [
+    assert unpaired_warnings(labelled_pairs(tmp_path)) == [
         "Left out 1 image without an annotation: b.png.",
         "Left out 1 annotation without an image: c_anno.png.",
     ]

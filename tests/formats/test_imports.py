@@ -14,7 +14,7 @@ from napari_cmdnet.formats import drawings, geojson, imports
 from napari_cmdnet.formats.exports import export_labels
 from napari_cmdnet.formats.geojson import read_geojson
 from napari_cmdnet.formats.imports import import_labels
-from napari_cmdnet.formats.region_files import read_regions, regions_of
+from napari_cmdnet.formats.region_files import find_regions, read_regions
 
 
 def ring(left, top, right, bottom):
@@ -172,7 +172,7 @@ def test_of_a_cell_either_outline_is_taken(saved, kind):
 
 
 def test_regions_are_found_under_an_upper_case_ending(saved, tmp_path):
-    (region,), _ = regions_of(saved(feature(BOX, name=3)).with_name("a.png"), (8, 9))
+    (region,), _ = find_regions(saved(feature(BOX, name=3)).with_name("a.png"), (8, 9))
     assert region.name == "3"
 
 

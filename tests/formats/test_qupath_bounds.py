@@ -16,8 +16,8 @@ from napari_cmdnet import export_labels, import_labels, open_result, segment
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.formats import imports
-from napari_cmdnet.formats.imports import Target
-from napari_cmdnet.formats.region_files import read_regions, regions_of, write_regions
+from napari_cmdnet.formats.imports import ImportTarget
+from napari_cmdnet.formats.region_files import find_regions, read_regions, write_regions
 from napari_cmdnet.images.readers.opening import open_image
 from napari_cmdnet.labels.provenance import NamedRegion
 
@@ -75,7 +75,9 @@ def test_a_reduced_mask_of_the_scanned_area_lands_on_the_models_grid(tmp_path, m
     monkeypatch.setattr(imports, "SMALL_SLIDE_PIXELS", 1000)
     mask = square()[TOP:, LEFT:][:256:2, :256:2].astype(np.uint8)
     PIL.Image.fromarray(mask).save(tmp_path / "a.png")
-    target = Target(Grid(CANVAS, (400, 600)), bounds=Box.of((256, 256)).moved(TOP, LEFT))
+    target = ImportTarget(
+        Grid(CANVAS, (400, 600)), bounds=Box.from_shape((256, 256)).moved(TOP, LEFT)
+    )
     labels = import_labels(tmp_path / "a.png", target).labels
     np.testing.assert_array_equal(labels[...], square()[::2, ::2])
 
@@ -142,16 +144,16 @@ def test_scenes_that_qupath_shows_as_one_image_share_its_files(tmp_path):
     labels = import_labels(path, slide, scene=2).labels
     np.testing.assert_array_equal(labels, square(0, 0)[:256, :256])
     first, second = (open_image(slide, scene) for scene in (1, 2))
-    (region,), _ = regions_of(slide, second.shape, None, second.bounds, 2)
+    (region,), _ = find_regions(slide, second.shape, None, second.bounds, 2)
     assert min(region.vertices) == (19.5, 9.5)
     with pytest.raises(InputError, match="lie on other scenes"):
-        regions_of(slide, first.shape, None, first.bounds, 1)
+        find_regions(slide, first.shape, None, first.bounds, 1)
 
 
 def test_the_regions_of_other_scenes_are_named_after_them(tmp_path):
     slide = tmp_path / "a.ome.tif"
     from_qupath(tmp_path / "a_scene2_regions.geojson")
-    assert [len(regions_of(slide, CANVAS, scene=scene)[0]) for scene in (1, 2)] == [0, 1]
+    assert [len(find_regions(slide, CANVAS, scene=scene)[0]) for scene in (1, 2)] == [0, 1]
     from_qupath(tmp_path / "a_regions.geojson")
     with pytest.raises(InputError, match=r"a_scene1_regions\.geojson"):
-        regions_of(slide, CANVAS, scene=1)
+        find_regions(slide, CANVAS, scene=1)

@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from shapely.geometry import shape as geometry_of
 from support.corrections import discs, painted, picture, result_of, source_of
 
-from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.arrays import ComputedArray
 from napari_cmdnet.core.contours import Outlines
 from napari_cmdnet.core.errors import Cancelled, InputError, StorageError
 from napari_cmdnet.core.geometry import Box, Grid
@@ -22,7 +22,7 @@ from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.formats import exports, imports
 from napari_cmdnet.formats.drawings import Drawing, DrawnLabels
 from napari_cmdnet.formats.exports import FORMATS, export_labels, label_set
-from napari_cmdnet.formats.imports import Target, import_labels
+from napari_cmdnet.formats.imports import ImportTarget, import_labels
 from napari_cmdnet.labels.label_set import LabelSet
 
 NAMES = ["a.tif", "a.ome.zarr", "a.geojson", "a.zip"]
@@ -119,7 +119,7 @@ def test_each_plane_of_a_stack_comes_back(tmp_path, name, stack_shape):
     stack = np.random.default_rng(0).integers(0, 3, (*stack_shape, 9, 11)).astype(np.uint32)
     export_labels(stack, tmp_path / name)
     for index in np.ndindex(stack_shape):
-        target = Target(Grid((9, 11), (9, 11)), index, stack_shape)
+        target = ImportTarget(Grid((9, 11), (9, 11)), index, stack_shape)
         np.testing.assert_array_equal(import_labels(tmp_path / name, target).labels, stack[index])
 
 
@@ -136,7 +136,7 @@ def slide(tmp_path, monkeypatch):
 def test_a_slides_labels_come_back_on_the_models_grid(tmp_path, slide, name):
     if name in NAMES:
         export_labels(slide, tmp_path / name)
-    imported = import_labels(tmp_path / name, Target(slide.grid))
+    imported = import_labels(tmp_path / name, ImportTarget(slide.grid))
     np.testing.assert_array_equal(imported.labels[...], slide.arrays.labels[0][...])
 
 
@@ -171,7 +171,7 @@ def test_a_tiff_has_the_smallest_type(tmp_path, monkeypatch, highest, dtype, is_
         monkeypatch.setattr(exports, "SMALL_SLIDE_PIXELS", 1000)
     labels = discs((300, 1150))
     labels[-9:, -9:] = highest
-    lazy = Computed(labels.shape, np.uint32, lambda box: labels[box.slices])
+    lazy = ComputedArray(labels.shape, np.uint32, lambda box: labels[box.slices])
     export_labels(LabelSet(lazy, labels.shape), tmp_path / "a.tif")
     with tifffile.TiffFile(tmp_path / "a.tif") as tiff:
         assert (tiff.pages.first.is_tiled, tiff.is_bigtiff) == (is_large, is_large)
@@ -219,7 +219,7 @@ def test_a_cancelled_export_leaves_the_earlier_file(tmp_path, name):
         cancel.set()
         return np.ones(box.shape, np.uint32)
 
-    labels = LabelSet(Computed((600, 9000), np.uint32, read), (600, 9000))
+    labels = LabelSet(ComputedArray((600, 9000), np.uint32, read), (600, 9000))
     with pytest.raises(Cancelled):
         export_labels(labels, tmp_path / name, monitor=Monitor(cancel=cancel))
     assert import_labels(tmp_path / name).count == 4

@@ -11,9 +11,9 @@ from support.nuclei import nuclei_field
 from support.slides import tissue
 
 from napari_cmdnet import score, segment
-from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.arrays import ComputedArray
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.images.image import as_image
+from napari_cmdnet.images.readers.opening import as_image
 from napari_cmdnet.images.resampling import resample, triangle_taps
 
 
@@ -174,7 +174,7 @@ def test_resampling_is_torchs_antialiased_bilinear(rgb, shape):
 )
 def test_lazy_arrays_index_like_numpy(key):
     values = np.arange(70).reshape(7, 10)
-    lazy = Computed(values.shape, values.dtype, lambda box: values[box.slices])
+    lazy = ComputedArray(values.shape, values.dtype, lambda box: values[box.slices])
     np.testing.assert_array_equal(lazy[key], values[key], strict=True)
 
 

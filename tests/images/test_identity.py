@@ -10,9 +10,8 @@ from support import vendors
 from support.slides import tissue
 
 from napari_cmdnet import segment
-from napari_cmdnet.core.arrays import Computed
-from napari_cmdnet.images.image import as_image
-from napari_cmdnet.images.readers.opening import open_image
+from napari_cmdnet.core.arrays import ComputedArray
+from napari_cmdnet.images.readers.opening import as_image, open_image
 
 BETWEEN, ELSEWHERE = (20, 20), (200, 180)
 """Places at which a patch lies outside the sampled blocks."""
@@ -70,7 +69,7 @@ def test_the_earlier_identity_is_the_one_that_was_stored():
     def read(box):
         return sum(np.ogrid[box.slices]).astype(np.uint8)
 
-    source = as_image(Computed((20_480, 20_480), np.uint8, read)).plane()
+    source = as_image(ComputedArray((20_480, 20_480), np.uint8, read)).plane()
     assert source.earlier_identity == "17800b64b7797530cf32b25745805cf4"  # as 0.2.0 computes it
 
 
@@ -95,7 +94,7 @@ def test_samples_of_bare_glass_do_not_give_away_a_missing_slides_result(tmp_path
 
 
 def test_a_slide_that_was_misread_keeps_its_identity_but_not_its_result(tmp_path):
-    from napari_cmdnet.project.earlier_identities import reopen
+    from napari_cmdnet.project.earlier_identities import open_by_identity
 
     path = vendors.write_dicom(tmp_path / "a", tissue(2, 2)[:328, :400], pad=True)
     misread = open_image(path).earlier()
@@ -103,5 +102,5 @@ def test_a_slide_that_was_misread_keeps_its_identity_but_not_its_result(tmp_path
     after = segment(path)
     assert after.provenance.image_identity == before.provenance.image_identity
     assert after.path != before.path
-    assert reopen(path, misread.identity).levels[1].shape[:2] == (192, 256)
-    assert reopen(path, "0" * 32) is None
+    assert open_by_identity(path, misread.identity).levels[1].shape[:2] == (192, 256)
+    assert open_by_identity(path, "0" * 32) is None

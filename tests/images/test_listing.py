@@ -67,12 +67,12 @@ def test_an_ome_tiff_of_several_files_is_one_image(tmp_path, rgb):
 
 
 def test_slides_that_cannot_be_read_are_named(tmp_path, rgb):
-    from napari_cmdnet.images.readers.listing import slides_among
+    from napari_cmdnet.images.readers.listing import find_slides
 
     for name in ("a.vsi", "b.isyntax", "notes.txt"):
         (tmp_path / name).write_bytes(b"anything")
     vendors.write_czi(tmp_path / "c.czi", [rgb])
-    listing = slides_among(sorted(tmp_path.iterdir()))
+    listing = find_slides(sorted(tmp_path.iterdir()))
     assert [path.name for path in listing.slides] == ["c.czi"]
     assert [entry.path.name for entry in listing.left_out] == ["a.vsi", "b.isyntax"]
     with pytest.raises(InputError, match="Convert it to OME-TIFF"):

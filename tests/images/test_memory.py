@@ -44,7 +44,7 @@ from napari_cmdnet.images.readers import opening, tiff
 tiff.MAX_BYTES_IN_MEMORY = 0
 level = opening.open_image(Path(sys.argv[1])).plane().levels[0]
 """
-    work = "for tile in Box.of(level.shape).tiles(1000, 2000): level.read(tile).max()"
+    work = "for tile in Box.from_shape(level.shape).tiles(1000, 2000): level.read(tile).max()"
     assert bytes_taken(prepare, work, tmp_path / "a.tif") < pixels.nbytes / 2
 
     monkeypatch.setattr("napari_cmdnet.images.readers.tiff.MAX_BYTES_IN_MEMORY", 0)

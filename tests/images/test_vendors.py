@@ -12,8 +12,7 @@ from support.vendors import LOSSLESS, padded, reduced, slide_label
 from napari_cmdnet import open_result, score, segment
 from napari_cmdnet.core.errors import InputError, PixelSizeNeeded
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.images.image import as_image
-from napari_cmdnet.images.readers.opening import open_image, stem_of
+from napari_cmdnet.images.readers.opening import as_image, open_image, stem_of
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.models.model import load_model
 
@@ -30,7 +29,7 @@ def other():
 
 def pixels_of(image, level=0):
     stored = next(image.planes()).levels[level]
-    return stored.read(Box.of(stored.shape))
+    return stored.read(Box.from_shape(stored.shape))
 
 
 def difference(first, second):

@@ -9,7 +9,7 @@ from scipy import ndimage
 from support.nuclei import nuclei_field
 
 from napari_cmdnet import load_model, score, segment
-from napari_cmdnet.images.image import as_image
+from napari_cmdnet.images.readers.opening import as_image
 from napari_cmdnet.models.card import Standardised
 from napari_cmdnet.models.model import bundled_names
 

@@ -19,7 +19,7 @@ def test_any_tiles_in_any_order_give_the_labels_of_one_piece(seed):
     maps = random_maps(random)
     labelling = PLAIN.changed(fill_holes=seed % 4 > 0, smoothing=2 * (seed % 5 == 0))
     labelling = labelling.changed(vetting=seed % 3 == 0)
-    whole = Box.of(maps.object.shape)
+    whole = Box.from_shape(maps.object.shape)
     boxes = [tile & whole for tile in whole.tiles(*(CELL * random.integers(1, 5, 2)).tolist())]
     boxes = [boxes[index] for index in random.permutation(len(boxes))]
     expected = label_whole(maps, labelling)
@@ -62,14 +62,14 @@ def test_minimum_area_acts_on_the_whole_object():
     mask = np.zeros((64, 64), bool)
     mask[29:35, 29:35] = True  # 9 pixels in each of four tiles
     mask[2:6, 30:34] = True
-    labels = label_in_tiles(certain(mask), list(Box.of(mask.shape).tiles(32, 32)))
+    labels = label_in_tiles(certain(mask), list(Box.from_shape(mask.shape).tiles(32, 32)))
     assert np.bincount(labels.ravel())[1:].tolist() == [36]
 
 
 def test_labels_go_past_65535():
     mask = np.zeros((800, 800), bool)
     mask[::3, ::3] = mask[1::3, ::3] = True
-    whole = Box.of(mask.shape)
+    whole = Box.from_shape(mask.shape)
     tiles = [tile & whole for tile in whole.tiles(256, 256)]
     keep_all = PLAIN.changed(min_core_area=0, min_area=0)
     labels = label_in_tiles(certain(mask), tiles, keep_all, sparse=True)
@@ -114,7 +114,7 @@ def test_enlarged_outlines_are_smooth_and_the_same_in_any_window():
     coarse = (np.hypot(coarse_y[:, None] - 200, coarse_x - 190) < 150).astype(np.uint32) * 70_000
     y, x = np.indices(grid.image_shape) + 0.5
     disk = np.hypot(y - 200, x - 190) < 150
-    labels = enlarge_labels(coarse, grid, Box.of(grid.image_shape))
+    labels = enlarge_labels(coarse, grid, Box.from_shape(grid.image_shape))
     blocky = ndimage.zoom(coarse, grid.step, order=0, grid_mode=True, mode="nearest")
     assert set(np.unique(labels)) == {0, 70_000}
     assert ((labels > 0) != disk).sum() < 0.75 * ((blocky > 0) != disk).sum()

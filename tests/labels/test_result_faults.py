@@ -57,7 +57,7 @@ def test_a_result_that_lost_a_chunk_is_made_again_under_its_name(source, tmp_pat
     assert earlier.image_identity == source.identity
     assert earlier.digest != result.provenance.digest
     assert zarr_store.finished_result(result.path) is None
-    with zarr_store.producing(result.path, result.provenance, None) as again:
+    with zarr_store.writing_result(result.path, result.provenance, None) as again:
         assert again.done == []
         again.count = 0
     assert [path.name for path in tmp_path.iterdir()] == ["a.ome.zarr"]
@@ -74,7 +74,7 @@ def test_results_name_no_folder_above_them_and_move_with_their_images(source, tm
     study = tmp_path.resolve() / "Dr Secret"
     notes = Notes(image_path=str(study / "slides" / "é 1.png"))
     provenance = provenance_of(source, SHAPE).changed(notes=notes)
-    with zarr_store.producing(study / "out/a.ome.zarr", provenance, None) as result:
+    with zarr_store.writing_result(study / "out/a.ome.zarr", provenance, None) as result:
         result.count = 0
     labels = replace(label_set(discs(SHAPE)), provenance=provenance, is_result=True)
     write_label_tiff(study / "out/a.tif", labels)

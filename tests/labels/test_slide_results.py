@@ -62,7 +62,7 @@ def stopped_early(slide, out, **settings):
     monitor.progress = lambda share: monitor.cancel.set()
     with pytest.raises(Cancelled):
         segment(slide, out=out, monitor=monitor, **TILE, **settings)
-    return zarr_store.ZarrResult(zarr_store.partial_of(out))
+    return zarr_store.ZarrResult(zarr_store.partial_path(out))
 
 
 def test_a_slide_equals_its_array_though_glass_is_skipped(result, pixels):
@@ -177,7 +177,7 @@ def test_a_killed_run_resumes(slide, result, tmp_path):
     )
     out = tmp_path / "out.ome.zarr"
     assert subprocess.run([sys.executable, "-c", script, slide, out], check=False).returncode == 9
-    assert zarr_store.ZarrResult(zarr_store.partial_of(out)).done
+    assert zarr_store.ZarrResult(zarr_store.partial_path(out)).done
     assert dice(segment(slide, out=out, **TILE), result) >= 0.998
 
 
@@ -194,7 +194,7 @@ def test_a_full_disk_is_reported_with_its_place_and_work_is_kept(
     slide, result, tmp_path, monkeypatch
 ):
     out, write = tmp_path / "out.ome.zarr", Path.write_bytes
-    log = zarr_store.partial_of(out) / "tiles.log"
+    log = zarr_store.partial_path(out) / "tiles.log"
 
     def fill_up(path, data):
         if log.exists():
@@ -225,7 +225,7 @@ def test_an_unreadable_tile_is_reported_with_its_place_and_work_is_kept(tmp_path
 def test_two_runs_cannot_write_one_result(slide, result, tmp_path, monkeypatch):
     monkeypatch.setattr(zarr_store, "_LOCK_SECONDS", 0)
     with (
-        zarr_store.producing(tmp_path / "out.ome.zarr", result.provenance, 8),
+        zarr_store.writing_result(tmp_path / "out.ome.zarr", result.provenance, 8),
         pytest.raises(StorageError, match="Another run"),
     ):
         segment(slide, out=tmp_path / "out.ome.zarr")

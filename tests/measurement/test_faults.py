@@ -116,7 +116,7 @@ def test_an_image_that_cannot_be_checked_is_still_measured(results, run, tmp_pat
         raise InputError("Its tile at 0, 0 is damaged.")
 
     PIL.Image.fromarray(picture(LABELS, 0)).save(results / "good.png")
-    monkeypatch.setattr(quality, "colours_at", unreadable)
+    monkeypatch.setattr(quality, "resized_colours", unreadable)
     status, _, errors = run()
     assert (status, images_in(tmp_path)["count"].tolist()) == (0, ["10"])
     assert "good.png is not checked for blur and ink. Its tile" in errors

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.formats.csv import as_text, write_table
+from napari_cmdnet.formats.csv import escape_formula, write_table
 from napari_cmdnet.formats.sample_sheet import read_manifest
 
 PLAIN = "file,patient,age,pixel_size\na.svs,007,61.5,0.62\nb.png,Müller,48,\n"
@@ -113,7 +113,7 @@ def test_tables_are_written_as_pandas_would(tmp_path):
 
 
 def test_formulas_become_text_and_numbers_stay():
-    assert [as_text(cell) for cell in ("=1+1", " @a", "-x", "+1", "-3.5", "a=b", -2)] == [
+    assert [escape_formula(cell) for cell in ("=1+1", " @a", "-x", "+1", "-3.5", "a=b", -2)] == [
         *("'=1+1", "' @a", "'-x", "'+1"),
         *("-3.5", "a=b", -2),
     ]

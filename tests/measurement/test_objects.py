@@ -14,7 +14,7 @@ from support.corrections import discs, painted, picture, result_of, source_of
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.corrections import Corrections
-from napari_cmdnet.evaluation.evaluate import Errors
+from napari_cmdnet.evaluation.evaluate import CountAndAreaErrors
 from napari_cmdnet.evaluation.matching import Matching, mistakes
 from napari_cmdnet.labels.provenance import NamedRegion
 from napari_cmdnet.labels.result import Maps, ResultArrays
@@ -74,8 +74,8 @@ def test_confidence_and_rate_are_means_of_the_coarser_maps():
     labels, rng = blobs(1), np.random.default_rng(0)
     maps, rate = ResultArrays((80, 100), 4), rng.uniform(1, 9, (20, 25)).astype(np.float32)
     likely = rng.integers(0, 256, (80, 100), np.uint8)
-    maps.write_maps(Box.of((80, 100)), Maps(likely, likely, rate))
-    found = tallies.tally(labels, maps)
+    maps.write_maps(Box.from_shape((80, 100)), Maps(likely, likely, rate))
+    found = tallies.compute_region_stats(labels, maps)
     for values, factor, got in ((likely / 255, 2, found.confidence), (rate, 8, found.mean_rate)):
         enlarged = values.repeat(factor, 0).repeat(factor, 1)
         np.testing.assert_allclose(got, ndimage.mean(enlarged, labels, found.labels), 1e-4)
@@ -139,7 +139,7 @@ def test_measuring_only_what_an_edit_touched_gives_the_same():
             **{**vars(Specimen.from_state(corrections.snapshot())), "regions": (region,)}
         )
 
-    measured, changes = Measurement.of(specimen()), []
+    measured, changes = Measurement.from_specimen(specimen()), []
     corrections.changed.connect(lambda changed: changes.append(changed))
     for box, label in ((Box(20, 20, 60, 150), 3), (Box(0, 30, 160, 35), 0), (Box(5, 5, 9, 9), 900)):
         corrections.apply(painted(corrections, box, label))
@@ -147,7 +147,7 @@ def test_measuring_only_what_an_edit_touched_gives_the_same():
         for live, afresh in zip(
             *(
                 vars(Tables.from_planes([PlaneRows.from_measurement(m)])).values()
-                for m in (measured, Measurement.of(specimen()))
+                for m in (measured, Measurement.from_specimen(specimen()))
             ),
             strict=True,
         ):
@@ -189,5 +189,5 @@ def test_each_kind_of_mistake_is_marked_and_the_errors_are_signed():
     assert set(marked.counts.values()) == {1}
     cut_in_two = Matching(truth, truth, inside=np.arange(16)[None] != 6)
     assert set(mistakes(cut_in_two).counts.values()) == {0}
-    assert Errors.of(Matching(found * (found == 1), truth)) == (-4, 4, 2, 1)
-    assert Errors.of(Matching(0 * found, truth)) == (-5, None, 2, -1)
+    assert CountAndAreaErrors.of(Matching(found * (found == 1), truth)) == (-4, 4, 2, 1)
+    assert CountAndAreaErrors.of(Matching(0 * found, truth)) == (-5, None, 2, -1)

@@ -63,16 +63,18 @@ def test_black_fill_gives_what_white_fill_gives(tmp_path, compression):
     results = result(0), result(255)
     black, white = (measure(one).images["tissue_area_mm2"][0] for one in results)
     assert black == pytest.approx(white, rel=0.02)
-    black, white = (one.job.read(Box.of(one.grid.shape)) for one in results)  # the network's input
+    black, white = (
+        one.job.read(Box.from_shape(one.grid.shape)) for one in results
+    )  # the network's input
     assert np.abs(black - white).mean() < 0.02 * white.std()
 
 
 def test_black_fill_is_read_the_same_in_any_box():
-    from napari_cmdnet.images.readers.unscanned import read_scanned
+    from napari_cmdnet.images.unscanned import read_scanned
 
     blended = downscale_local_mean(with_fill(tissue(1, 1), 0), (4, 4, 1)).astype(np.uint8)
     source = source_of(blended)
-    level, whole = source.levels[0], Box.of(source.shape)
+    level, whole = source.levels[0], Box.from_shape(source.shape)
     expected = read_scanned(source, level, whole)
     assert expected[:14].min() > 200
     for tile in whole.tiles(13, 18):

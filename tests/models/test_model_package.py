@@ -11,7 +11,7 @@ import napari_cmdnet
 from napari_cmdnet import load_model, segment
 from napari_cmdnet.core.errors import InputError, ModelError
 from napari_cmdnet.models.bioimageio import can_check, check_package, export_model
-from napari_cmdnet.models.card import ASCNetLayout
+from napari_cmdnet.models.card import ASCNetArchitecture
 from napari_cmdnet.models.model import build_network, save_model
 
 TUNED_BY_0_2_0 = (
@@ -37,7 +37,7 @@ def tuned(tmp_path_factory):
     """A user's model, of few layers so that it is quick to package."""
     card = load_model("pap-smear-small").card.changed(
         name="Zoë's <b>tuned</b> / 2",
-        architecture=ASCNetLayout(depth=2, width=4),
+        architecture=ASCNetArchitecture(depth=2, width=4),
         training_data=TUNED_BY_0_2_0,
     )
     torch.manual_seed(0)

@@ -8,30 +8,30 @@ from support.nuclei import nuclei_field
 from napari_cmdnet import fine_tune, load_model, segment
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.models.card import (
-    ASCNetLayout,
-    CMDNetLayout,
-    DeepLabLayout,
-    FCNLayout,
-    UNetLayout,
+    ASCNetArchitecture,
+    CMDNetArchitecture,
+    DeepLabArchitecture,
+    FCNArchitecture,
+    UNetArchitecture,
 )
 from napari_cmdnet.models.model import build_network, save_model
 from napari_cmdnet.networks.backbones import ConvNeXtBlock
 from napari_cmdnet.networks.cmdc_network import SharedRateBlock
 from napari_cmdnet.networks.export import to_plain_torch
 from napari_cmdnet.networks.frozen import FusedConvNeXtBlock, freeze
-from napari_cmdnet.training.distillation import Teacher, recording
-from napari_cmdnet.training.loop import Budget, Group, fit
-from napari_cmdnet.training.loss import segmentation_loss, targets_of
+from napari_cmdnet.training.distillation import Teacher, record_features
+from napari_cmdnet.training.loop import Budget, ParameterGroup, fit
+from napari_cmdnet.training.loss import make_targets, segmentation_loss
 
 SWITCHES = ("encoder", "decoder", "cross", "attention")
 PLAIN = dict.fromkeys(SWITCHES, False)
 HOSTS = {
-    "cmdnet": CMDNetLayout(blocks=(1, 1, 1, 1), width=4, widths=(8, 8, 8, 8)),
-    "unet": UNetLayout(width=4),
-    "fcn8s": FCNLayout(width=4, head_width=8, score_width=8),
-    "deeplabv3": DeepLabLayout(blocks=(1, 1, 1, 1), width=4, head_width=8),
+    "cmdnet": CMDNetArchitecture(blocks=(1, 1, 1, 1), width=4, widths=(8, 8, 8, 8)),
+    "unet": UNetArchitecture(width=4),
+    "fcn8s": FCNArchitecture(width=4, head_width=8, score_width=8),
+    "deeplabv3": DeepLabArchitecture(blocks=(1, 1, 1, 1), width=4, head_width=8),
 }
-CONVNEXT = CMDNetLayout(backbone="convnext", blocks=(1, 1, 1), width=8, widths=(8, 8))
+CONVNEXT = CMDNetArchitecture(backbone="convnext", blocks=(1, 1, 1), width=8, widths=(8, 8))
 LAYOUTS = {
     "convnext": CONVNEXT,
     "convnext, 4 stages, ASC": CONVNEXT.changed(
@@ -41,10 +41,10 @@ LAYOUTS = {
     **{f"{name} plain": host.changed(**PLAIN, contour=False) for name, host in HOSTS.items()},
     **{f"{name} ASC": host.changed(adaptive=(4, 16), range=2) for name, host in HOSTS.items()},
     "cmdnet plain": HOSTS["cmdnet"].changed(**PLAIN, contour=False, context=False),
-    "ascnet7": ASCNetLayout(depth=7, width=8),
-    "ascnet14": ASCNetLayout(depth=14, width=8),
-    "classic": ASCNetLayout(depth=7, width=8, dilations=(1,) * 7, contour=False),
-    "dilated": ASCNetLayout(depth=7, width=8, dilations=(1, 1, 2, 4, 8, 16, 1)),
+    "ascnet7": ASCNetArchitecture(depth=7, width=8),
+    "ascnet14": ASCNetArchitecture(depth=14, width=8),
+    "classic": ASCNetArchitecture(depth=7, width=8, dilations=(1,) * 7, contour=False),
+    "dilated": ASCNetArchitecture(depth=7, width=8, dilations=(1, 1, 2, 4, 8, 16, 1)),
 }
 CPU = torch.device("cpu")
 
@@ -82,14 +82,14 @@ def trained(layout):
     """Overfitted to `picture`."""
     network, (pixels, labels) = network_of(layout), picture()
     x = torch.from_numpy((pixels - pixels.mean()) / pixels.std()).float().expand(1, 3, -1, -1)
-    target = torch.from_numpy(np.stack(targets_of(labels, labels >= 0, 1)[:2])).float()[None]
+    target = torch.from_numpy(np.stack(make_targets(labels, labels >= 0, 1)[:2])).float()[None]
     outputs = slice(1 + layout.contour)
 
     def loss():
         logits = network(x).logits[:, outputs]
         return segmentation_loss(logits, target[:, outputs], torch.ones(1))
 
-    fit(network, loss, [Group(list(network.parameters()), 0.03)], Budget(steps=30))
+    fit(network, loss, [ParameterGroup(list(network.parameters()), 0.03)], Budget(steps=30))
     for module in network.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
@@ -117,7 +117,7 @@ class TestEveryArchitecture:
     def test_a_teacher_is_nearest_to_its_own_network(self, layout, trained):
         teacher, pixels, distances = Teacher(trained, CPU), noise(1, 3, 64, 96), []
         for network in (trained, network_of(layout).eval()):
-            with recording(network) as features:
+            with record_features(network) as features:
                 network(pixels)
             distances.append(teacher.distance(pixels, features))
         assert distances[0] < 0.02 < distances[1]
@@ -243,7 +243,7 @@ def test_the_switches_are_independent(host):
     ],
 )
 def test_unet_has_the_papers_size(switches, published):
-    layout = UNetLayout(**PLAIN | dict.fromkeys(switches, True))
+    layout = UNetArchitecture(**PLAIN | dict.fromkeys(switches, True))
     assert size_of(layout) / 1e6 == pytest.approx(published, abs=0.03)
 
 

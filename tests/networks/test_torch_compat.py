@@ -7,7 +7,7 @@ import torch
 
 from napari_cmdnet.networks import torch_compat
 from napari_cmdnet.networks.frozen import FusedConvBlock, freeze
-from napari_cmdnet.networks.layers import Unit
+from napari_cmdnet.networks.layers import ConvBlock
 
 CONVOLUTION_OPS = (
     "_reorder_convolution_weight",
@@ -48,7 +48,9 @@ def replace_onednn_op(monkeypatch, name, replacement=None):
 @torch.no_grad()
 def test_a_frozen_network_is_the_same_without_fused_convolutions(monkeypatch, name, replacement):
     torch.manual_seed(0)
-    network = torch.nn.Sequential(Unit(4, 8, 3, stride=2), Unit(8, 8, 3, groups=2, dilation=2))
+    network = torch.nn.Sequential(
+        ConvBlock(4, 8, 3, stride=2), ConvBlock(8, 8, 3, groups=2, dilation=2)
+    )
     x = torch.randn(2, 4, 15, 16).contiguous(memory_format=torch.channels_last)
 
     def run():

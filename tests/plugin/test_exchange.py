@@ -15,8 +15,8 @@ from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.formats import exports, imports
 from napari_cmdnet.formats.exports import FORMATS, export_labels
-from napari_cmdnet.formats.imports import Target, import_labels
-from napari_cmdnet.plugin.common.export_panel import KINDS, ExportPanel
+from napari_cmdnet.formats.imports import ImportTarget, import_labels
+from napari_cmdnet.plugin.common.export_panel import FORMATS_BY_TITLE, ExportPanel
 from napari_cmdnet.plugin.io.readers import read_layers
 from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE
 from napari_cmdnet.plugin.model.layer_list import add_layers
@@ -65,7 +65,7 @@ def test_every_format_holds_the_corrections(
     layer.paint((500, 500), 77)
     monkeypatch.setattr(panel, "_folder", tmp_path)
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda _, title, path, kinds: (path, ""))
-    for title, kind in KINDS.items():
+    for title, kind in FORMATS_BY_TITLE.items():
         panel.format.setCurrentText(title)
         click(qtbot, panel.export_button)
         assert finish(qtbot, panel) == f"Saved {tmp_path / f'_a_b{kind.ending}'}"
@@ -119,7 +119,7 @@ def test_a_slides_corrections_go_out_and_come_back_editable(
     finish(qtbot, panel)
     expected, grid = session.corrections.labels[0][...], session.corrections.grid
     np.testing.assert_array_equal(
-        import_labels(tmp_path / "a.geojson", Target(grid)).labels, expected
+        import_labels(tmp_path / "a.geojson", ImportTarget(grid)).labels, expected
     )
 
     session.layer.save(str(tmp_path / "a.tif"), plugin=PLUGIN)

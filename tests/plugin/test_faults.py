@@ -92,7 +92,7 @@ def test_imagenet_features_without_a_network(viewer, dock, qtbot, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     widget, (image, labels) = dock(FineTuneWidget), nuclei_field()
     viewer.add_image(image, scale=(1, 1), units="um")
-    widget.material.add_layer(viewer.add_labels(labels, units="um"), is_partial=False)
+    widget.training_data.add_layer(viewer.add_labels(labels, units="um"), is_partial=False)
     widget.from_scratch.train()
     bar = widget.from_scratch.training.bar
     wait_for(qtbot, lambda: not bar.is_busy)

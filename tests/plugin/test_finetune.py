@@ -11,7 +11,7 @@ from napari_cmdnet.plugin.finetune.training_data import ALL, SOME
 from napari_cmdnet.plugin.finetune.where_next import SUGGESTION
 from napari_cmdnet.plugin.finetune.widget import FineTuneWidget
 from napari_cmdnet.training import trainer
-from napari_cmdnet.training.datasets import Reading
+from napari_cmdnet.training.datasets import ReadOptions
 
 
 @pytest.fixture
@@ -23,8 +23,8 @@ def widget(dock, tmp_path):
 
 
 def add_by_menu(widget, title, extent):
-    widget.material.menu.aboutToShow.emit()
-    (menu,) = [a.menu() for a in widget.material.menu.actions() if a.text() == title]
+    widget.training_data.menu.aboutToShow.emit()
+    (menu,) = [a.menu() for a in widget.training_data.menu.actions() if a.text() == title]
     next(action for action in menu.actions() if action.text() == extent).trigger()
 
 
@@ -89,7 +89,7 @@ def test_a_model_that_could_not_be_compared_is_not_selected(qtbot, viewer, widge
 
 
 def test_layers_and_folders_are_listed_and_can_be_dropped(qtbot, viewer, widget, tmp_path):
-    material, layer = widget.material, add_field(viewer, widget, SOME)
+    material, layer = widget.training_data, add_field(viewer, widget, SOME)
     material.add_folder(labelled_folder(tmp_path / "more", fields(2)), is_partial=False)
     wait_for(qtbot, lambda: material.list.count() == 2)
     assert [material.list.item(row).text() for row in range(2)] == [
@@ -98,11 +98,11 @@ def test_layers_and_folders_are_listed_and_can_be_dropped(qtbot, viewer, widget,
     ]
     load = material.loader()
     layer.data[:] = 0  # the run has its own copy
-    first, *others = (item.load() for item in load(Reading()))
+    first, *others = (item.load() for item in load(ReadOptions()))
     assert (first.count, first.known.all()) == (20, False)
     assert [annotation.known.all() for annotation in others] == [True, True]
     material.list.item(1).setCheckState(Qt.CheckState.Unchecked)
-    assert len(material.loader()(Reading())) == 1
+    assert len(material.loader()(ReadOptions())) == 1
     viewer.layers.remove(layer)
     assert material.list.count() == 1
     assert "nothing to learn from" in train(qtbot, widget)
@@ -114,9 +114,9 @@ def test_faults_get_a_message_and_change_nothing(
     parent, layer = widget.workspace.model, add_field(viewer, widget)
     viewer.add_labels(np.ones((5, 7), np.uint8), name="other")
     add_by_menu(widget, "Layer other", ALL)
-    assert "other has shape (5, 7)" in widget.material.note.text()
-    widget.material.add_folder(tmp_path, is_partial=False)
-    wait_for(qtbot, lambda: "no annotated image" in widget.material.note.text())
+    assert "other has shape (5, 7)" in widget.training_data.note.text()
+    widget.training_data.add_folder(tmp_path, is_partial=False)
+    wait_for(qtbot, lambda: "no annotated image" in widget.training_data.note.text())
 
     def run_out(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")

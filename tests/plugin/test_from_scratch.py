@@ -2,14 +2,14 @@ import pytest
 from support.tuning import fields, labelled_folder
 from support.window import click, wait_for
 
-from napari_cmdnet.models.card import ASCNetLayout
+from napari_cmdnet.models.card import ASCNetArchitecture
 from napari_cmdnet.plugin.finetune.widget import FineTuneWidget
 from napari_cmdnet.training.recipes import NETWORKS
 
 
 @pytest.fixture
 def widget(dock, monkeypatch):
-    monkeypatch.setitem(NETWORKS, "Tiny", ASCNetLayout(depth=3, width=8))
+    monkeypatch.setitem(NETWORKS, "Tiny", ASCNetArchitecture(depth=3, width=8))
     widget = dock(FineTuneWidget)
     widget.from_scratch.heading.setChecked(True)
     widget.from_scratch.network.setCurrentText("Tiny")
@@ -26,8 +26,8 @@ def start(qtbot, scratch):
 
 def test_a_new_model_is_paused_resumed_and_used(qtbot, widget, tmp_path, project_folder):
     scratch, before = widget.from_scratch, widget.workspace.model
-    widget.material.add_folder(labelled_folder(tmp_path / "fields", fields(5)), False)
-    wait_for(qtbot, widget.material.list.count)
+    widget.training_data.add_folder(labelled_folder(tmp_path / "fields", fields(5)), False)
+    wait_for(qtbot, widget.training_data.list.count)
     widget.options.name_of_objects.setText("<b>cells")
     assert not scratch.imagenet.isVisible()
     start(qtbot, scratch)

@@ -22,7 +22,7 @@ def tuning(qtbot, viewer, dock, tmp_path):
     widget, (image, labels) = dock(FineTuneWidget), nuclei_field()
     widget.workspace.choose_model(untrained_model(tmp_path / "tiny.safetensors"))
     viewer.add_image(image)
-    widget.material.add_layer(viewer.add_labels(labels), is_partial=False)
+    widget.training_data.add_layer(viewer.add_labels(labels), is_partial=False)
     widget.seconds.setValue(3600)
     click(qtbot, widget.training.start_button)
     wait_for(qtbot, widget.training.stop_button.isEnabled)

@@ -10,7 +10,7 @@ from support.nuclei import nuclei_field
 from support.window import WIDGETS, press_segment, settle
 
 from napari_cmdnet.inference.segmentation import Segmentation
-from napari_cmdnet.plugin.model.outputs import Output
+from napari_cmdnet.plugin.model.outputs import SegmentationLayers
 from napari_cmdnet.plugin.qt.panel import Panel
 from napari_cmdnet.plugin.qt.tasks import Task
 
@@ -33,7 +33,7 @@ def test_runs_leave_nothing_behind(qtbot, viewer, dock):
             settle(qtbot)
         viewer.layers.clear()
         settle(qtbot)
-        return alive(Layer, Output, Segmentation, Task)
+        return alive(Layer, SegmentationLayers, Segmentation, Task)
 
     first, _, third = map(left_after, range(3))
     assert not third - first

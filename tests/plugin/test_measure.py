@@ -259,14 +259,14 @@ def test_a_layer_that_is_rescaled_is_measured_again_and_its_marks_follow(viewer,
 
 @pytest.mark.parametrize("event", ["deleted", "renamed", "closed"])
 def test_what_happens_to_a_layer_while_it_is_measured(viewer, dock, qtbot, monkeypatch, event):
-    begun, may_end, measured = threading.Event(), threading.Event(), Measurement.of
+    begun, may_end, measured = threading.Event(), threading.Event(), Measurement.from_specimen
 
     def slowly(*arguments):
         begun.set()
         may_end.wait(60)
         return measured(*arguments)
 
-    monkeypatch.setattr(Measurement, "of", slowly)
+    monkeypatch.setattr(Measurement, "from_specimen", slowly)
     layer, widget = viewer.add_labels(discs(SHAPE), name="outlines"), dock(MeasureWidget)
     wait_for(qtbot, begun.is_set)
     if event == "renamed":

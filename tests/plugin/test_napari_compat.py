@@ -12,7 +12,7 @@ from qtpy.QtWidgets import QDockWidget
 from support.gestures import drag, press
 from support.window import canvas_of, on_canvas
 
-from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.arrays import ComputedArray
 from napari_cmdnet.plugin import napari_compat
 
 
@@ -52,11 +52,13 @@ def test_a_layer_is_inserted_without_being_selected():
 
 def test_the_coarsest_level_of_a_pyramid_is_read_again():
     pixels = [np.zeros((side, side), np.uint8) for side in (16, 8)]
-    levels = [Computed(p.shape, p.dtype, lambda box, p=p: p[box.slices].copy()) for p in pixels]
+    levels = [
+        ComputedArray(p.shape, p.dtype, lambda box, p=p: p[box.slices].copy()) for p in pixels
+    ]
     layer = Image(levels, multiscale=True, contrast_limits=(0, 9))
     assert layer.data_level == 1
     pixels[1][:] = 7
-    napari_compat.read_again(layer)
+    napari_compat.reread_lazy_layer(layer)
     assert (layer._slice.image.raw == 7).all()
 
 

@@ -26,7 +26,7 @@ def readers(npe2pm):
 
 def colours(image):
     source = next(image.planes())
-    return read_brightfield(source, source.levels[0], Box.of(source.shape))
+    return read_brightfield(source, source.levels[0], Box.from_shape(source.shape))
 
 
 def opened(path, reader):

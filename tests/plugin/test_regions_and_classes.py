@@ -9,7 +9,7 @@ from support.gestures import show_result
 from support.window import wait_for
 
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.editing.regions import corners_of
+from napari_cmdnet.editing.regions import box_to_polygon
 from napari_cmdnet.labels.provenance import NamedRegion
 from napari_cmdnet.plugin.measure.widget import MeasureWidget
 from napari_cmdnet.plugin.model.regions import NamedRegions
@@ -17,8 +17,8 @@ from napari_cmdnet.plugin.qt.tasks import Task
 from napari_cmdnet.project.predictions import Prediction
 
 LABELS = discs((256, 512))
-LEFT = NamedRegion(name="left", vertices=corners_of(Box(0, 0, 256, 128)).tolist())
-RIGHT = NamedRegion(name="right", vertices=corners_of(Box(0, 384, 256, 512)).tolist())
+LEFT = NamedRegion(name="left", vertices=box_to_polygon(Box(0, 0, 256, 128)).tolist())
+RIGHT = NamedRegion(name="right", vertices=box_to_polygon(Box(0, 384, 256, 512)).tolist())
 
 
 @pytest.fixture

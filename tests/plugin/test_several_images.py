@@ -89,7 +89,7 @@ def test_a_refusal_stays_with_its_widget_and_its_image(qtbot, viewer, dock, corr
 
 def test_a_failure_to_segment_does_not_outlive_its_image(qtbot, viewer, segment_widget):
     viewer.add_image(picture(LABELS), name="A")
-    segment_widget.bar.message.say("A cannot be read.", is_error=True)
+    segment_widget.bar.message.show_message("A cannot be read.", is_error=True)
     viewer.add_image(picture(LABELS, 1), name="B")
     assert segment_widget.bar.message.text() == ""
 

@@ -107,7 +107,7 @@ def test_the_preview_follows_the_view(viewer, segment_widget, qtbot, slide, expe
         preview.setChecked(True)
         wait_for(qtbot, lambda: preview.is_idle)
         top, left = np.round((preview.layer.translate - 0.31) / 1.24).astype(int)
-        shown = Box.of(preview.layer.data.shape).moved(top, left)
+        shown = Box.from_shape(preview.layer.data.shape).moved(top, left)
         assert shown.left < column / 1.24 < shown.right < shown.left + 400
         assert ((preview.layer.data > 0) == (expected[shown.slices] > 0)).mean() > 0.99
     preview.setChecked(False)

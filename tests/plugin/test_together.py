@@ -76,13 +76,13 @@ def test_a_click_meant_for_the_table_does_not_edit(qtbot, viewer, dock):
     press(qtbot, viewer, "D")
     wait_for(qtbot, lambda: correct.is_on_show and not measure.is_on_show)
     assert correct.toolbox.tool
-    measure.come_forward()
+    measure.bring_to_front()
     wait_for(qtbot, lambda: not correct.is_on_show)
     drag(qtbot, viewer, (64, 64))
     np.testing.assert_array_equal(layer.data, discs(SHAPE))
     assert measure.table.current == 1
     assert measure.marks.under_review
-    correct.come_forward()
+    correct.bring_to_front()
     wait_for(qtbot, lambda: measure.marks.under_review is None)
 
 

@@ -24,7 +24,7 @@ def settle(qtbot, widget):
 
 def assert_fits_a_laptop(qtbot, viewer):
     for panel in viewer.window.dock_widgets.values():
-        panel.come_forward()
+        panel.bring_to_front()
         for fold in panel.findChildren(Fold):
             fold.heading.setChecked(True)
         qtbot.wait(20)
@@ -54,8 +54,8 @@ def test_the_whole_loop(qtbot, viewer, dock, make_napari_viewer, project_folder,
 
     tune = dock(FineTuneWidget)
     tune.parent().raise_()
-    wait_for(qtbot, tune.material.list.count)
-    assert tune.material.list.item(0).text() == "Colon glands: 1 outlined"
+    wait_for(qtbot, tune.training_data.list.count)
+    assert tune.training_data.list.item(0).text() == "Colon glands: 1 outlined"
     tune.seconds.setValue(2)
     click(qtbot, tune.training.start_button)
     settle(qtbot, tune)
@@ -110,7 +110,7 @@ def test_the_whole_loop(qtbot, viewer, dock, make_napari_viewer, project_folder,
     viewer.window.add_dock_widget(tune)
     wait_for(
         qtbot,
-        lambda: sessions.saved.restorable(tune.workspace.input) and tune.material.list.count(),
+        lambda: sessions.saved.restorable(tune.workspace.input) and tune.training_data.list.count(),
     )
     sessions.saved.restore(*sessions.saved.restorable(tune.workspace.input))
     wait_for(qtbot, lambda: sessions.all and not Task.running)

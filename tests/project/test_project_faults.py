@@ -14,7 +14,7 @@ from support.corrections import discs, painted, picture, result_of, source_of
 from napari_cmdnet import segment
 from napari_cmdnet.core.errors import StorageError
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.core.progress import Monitor, unwatched
+from napari_cmdnet.core.progress import Monitor, ignore_progress
 from napari_cmdnet.editing import tools
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections, saved_corrections
@@ -22,9 +22,9 @@ from napari_cmdnet.editing.entries import Entry, Step
 from napari_cmdnet.editing.merge_prediction import (
     as_prediction,
     plan_adoption,
-    prediction_of_region,
+    predict_region,
 )
-from napari_cmdnet.editing.regions import corners_of
+from napari_cmdnet.editing.regions import box_to_polygon
 from napari_cmdnet.project import predictions
 from napari_cmdnet.project.folder import JOURNAL, Project, is_project
 from napari_cmdnet.project.imported_slides import store_imported
@@ -163,8 +163,8 @@ def test_only_runs_that_nothing_can_reach_are_dropped(folder, run, project_folde
 def test_segmenting_a_slides_region_again_leaves_no_copy(sample, tmp_path, project_folder):
     result = segment(sample[256:, 192:448], pixel_size=0.62, out=tmp_path / "a.ome.zarr")
     corrections = Corrections.of_segmentation(result)
-    job = replace(result.job, regions=(corners_of(Box(0, 0, 250, 250)),))
-    fresh = prediction_of_region(job, corrections.folder, Monitor())
+    job = replace(result.job, regions=(box_to_polygon(Box(0, 0, 250, 250)),))
+    fresh = predict_region(job, corrections.folder, Monitor())
     corrections.commit(plan_adoption(corrections, fresh))
     corrections.close()
     assert len(list(project_folder.rglob("*.ome.zarr"))) == 2
@@ -201,7 +201,7 @@ def test_an_imported_label_is_edited_in_all_its_pieces(tmp_path, project_folder)
     labels[2000:2010, 2000:2010] = 6
     (file := tmp_path / "a.geojson").touch()
     source = source_of(np.broadcast_to(np.uint8(200), (*labels.shape, 3)))
-    stored = store_imported(labels, file, False, source, project_folder, unwatched)
+    stored = store_imported(labels, file, False, source, project_folder, ignore_progress)
     corrections = Corrections.of_prediction(Prediction.of_slide(stored), None, source, None, "")
     change = tools.delete(corrections.scene(), (15, 15))
     corrections.apply(change)

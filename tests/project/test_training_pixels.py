@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from support.corrections import discs, picture, result_of, source_of
 
-from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.arrays import ComputedArray
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.core.progress import unwatched
+from napari_cmdnet.core.progress import ignore_progress
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.project.imported_slides import store_imported
 from napari_cmdnet.project.predictions import Prediction
-from napari_cmdnet.training.datasets import Reading, items_of, of_kind
+from napari_cmdnet.training.datasets import ReadOptions, filter_by_kind, list_items
 
 
 @pytest.fixture(params=[(256, 1024), (256, 2560)], ids=["one cell", "three cells"])
@@ -62,13 +62,16 @@ def test_a_slides_imported_labels_teach_their_kind(project_folder, tmp_path, are
     labels, file = discs((256, 256)), tmp_path / "outlines.geojson"
     file.write_text("only its digest is used")
     source = source_of(picture(labels))
-    lazy = Computed(labels.shape, np.uint32, lambda box: labels[box.slices])
-    stored = store_imported(lazy, file, are_nuclei, source, project_folder, unwatched)
+    lazy = ComputedArray(labels.shape, np.uint32, lambda box: labels[box.slices])
+    stored = store_imported(lazy, file, are_nuclei, source, project_folder, ignore_progress)
     imported = Corrections.of_prediction(Prediction.of_slide(stored), None, source, None, "")
     segmented = Corrections.of_segmentation(result_of(source_of(picture(labels, 1)), labels))
     for corrections in (imported, segmented):
         corrections.approve([1])
         corrections.close()
-    items = items_of(project_folder, Reading())
-    assert (len(of_kind(items, "glands")[0]), of_kind(items, "glands")[1]) == (taught, "glands")
-    assert len(of_kind(items, "nuclei")[0]) == 1
+    items = list_items(project_folder, ReadOptions())
+    assert (len(filter_by_kind(items, "glands")[0]), filter_by_kind(items, "glands")[1]) == (
+        taught,
+        "glands",
+    )
+    assert len(filter_by_kind(items, "nuclei")[0]) == 1

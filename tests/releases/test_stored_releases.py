@@ -13,7 +13,7 @@ from napari_cmdnet import export_labels, import_labels, load_model, measure, ope
 from napari_cmdnet.batch import FORMATS
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections
-from napari_cmdnet.formats.region_files import path_in_project, read_regions, regions_of
+from napari_cmdnet.formats.region_files import find_regions, path_in_project, read_regions
 from napari_cmdnet.images.readers.opening import open_image
 from napari_cmdnet.models.card import without_image_names
 from napari_cmdnet.project.folder import Project
@@ -107,7 +107,7 @@ def test_a_projects_corrections_and_regions_are_found_from_the_image(study_0_2_0
     np.testing.assert_array_equal(corrections.labels[0][...], expected(study_0_2_0, stem))
     corrections.close()
     drawn = path_in_project(project.path, image.identity)
-    (region,), _ = regions_of(None, image.shape, drawn, image.bounds)
+    (region,), _ = find_regions(None, image.shape, drawn, image.bounds)
     assert set(region.vertices) == REGION
 
 

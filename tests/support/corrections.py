@@ -13,15 +13,15 @@ from napari_cmdnet.inference.segmentation import Segmentation
 from napari_cmdnet.labels import zarr_store
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.labels.result import Maps, ResultArrays
-from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.models.card import PostProcessing
 
 PITCH = 128
-LABELLING = Labelling(core_threshold=0.5, contour_threshold=0.5, min_core_area=10, min_area=50)
+LABELLING = PostProcessing(core_threshold=0.5, contour_threshold=0.5, min_core_area=10, min_area=50)
 
 
 def discs(shape, radius=40, box=None, shift=0):
     """A disc in the middle of each square of PITCH pixels, numbered from 1 in raster order."""
-    rows, columns = (axis - shift for axis in np.ogrid[(box or Box.of(shape)).slices])
+    rows, columns = (axis - shift for axis in np.ogrid[(box or Box.from_shape(shape)).slices])
     inside = (rows % PITCH - 64) ** 2 + (columns % PITCH - 64) ** 2 < radius**2
     inside &= (rows >= 0) & (columns >= 0)
     numbers = rows // PITCH * -(-shape[1] // PITCH) + columns // PITCH + 1
@@ -61,7 +61,7 @@ def provenance_of(source, grid_shape, model="synthetic", regions=None):
 
 def result_of(source, labels, path=None, **details):
     """`labels`, on the model's grid, as a result in memory or, as for a slide, on disk."""
-    provenance, whole = provenance_of(source, labels.shape, **details), Box.of(labels.shape)
+    provenance, whole = provenance_of(source, labels.shape, **details), Box.from_shape(labels.shape)
 
     def fill(arrays):
         arrays.write_maps(whole, maps_of(labels))
@@ -72,7 +72,7 @@ def result_of(source, labels, path=None, **details):
     if path is None:
         arrays = fill(ResultArrays(labels.shape, None))
     else:
-        with zarr_store.producing(path, provenance, None) as arrays:
+        with zarr_store.writing_result(path, provenance, None) as arrays:
             fill(arrays)
     job = SimpleNamespace(source=source, provenance=provenance)
     return Segmentation(provenance.grid, arrays, arrays.count, job)

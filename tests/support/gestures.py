@@ -7,8 +7,8 @@ from qtpy.QtGui import QMouseEvent
 from qtpy.QtWidgets import QApplication
 
 from napari_cmdnet.inference.job import Job
-from napari_cmdnet.plugin.model.outputs import Output
-from napari_cmdnet.plugin.model.result_layers import LABELS, contents
+from napari_cmdnet.plugin.model.outputs import SegmentationLayers
+from napari_cmdnet.plugin.model.result_layers import LABELS, layer_contents
 from napari_cmdnet.plugin.model.workspace import Workspace
 from support.corrections import result_of
 from support.window import canvas_of, on_canvas
@@ -53,7 +53,7 @@ def show_output(viewer, result):
     workspace = Workspace.of(viewer)
     chosen, model = workspace.input, workspace.model
     job = Job(replace(result.job.source, pixel_size=(0.5, 0.5)), model, model.card.labelling)
-    output = Output(chosen, chosen.frame(viewer), job, result)
-    list(output.showing(viewer, LABELS, contents(result, "glands", maps=False)[LABELS]))
+    output = SegmentationLayers(chosen, chosen.frame(viewer), job, result)
+    list(output.show_in_steps(viewer, LABELS, layer_contents(result, "glands", maps=False)[LABELS]))
     workspace.add_output(output)
     return output

@@ -7,9 +7,9 @@ from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.inference.labeller import Labeller, renumber
 from napari_cmdnet.inference.tiling import Area
 from napari_cmdnet.labels.result import Maps, ResultArrays
-from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.models.card import PostProcessing
 
-PLAIN = Labelling(core_threshold=0.8, contour_threshold=0.3, min_core_area=5, min_area=20)
+PLAIN = PostProcessing(core_threshold=0.8, contour_threshold=0.3, min_core_area=5, min_area=20)
 
 
 def label_in_tiles(maps, boxes, labelling=PLAIN, sparse=False):
@@ -26,7 +26,7 @@ def label_in_tiles(maps, boxes, labelling=PLAIN, sparse=False):
 
 
 def label_whole(maps, labelling=PLAIN):
-    return label_in_tiles(maps, [Box.of(maps.object.shape)], labelling)
+    return label_in_tiles(maps, [Box.from_shape(maps.object.shape)], labelling)
 
 
 def certain(mask):

@@ -14,8 +14,8 @@ def sampled_pixels(job):
     Taps that fall past the features are NaN.
     """
     network, mirror = job.model.network(), job.model.card.mirror
-    stride, whole = network.rate_stride, Box.of(job.grid.shape)
-    canvas = whole.coarser(network.alignment).finer(network.alignment).grown(mirror)
+    stride, whole = network.rate_stride, Box.from_shape(job.grid.shape)
+    canvas = whole.coarser(network.alignment).finer(network.alignment).expanded(mirror)
     with torch.no_grad():
         rate = network(torch.from_numpy(job.read(canvas)).permute(2, 0, 1)[None]).rate
     cells = np.indices(rate.shape[2:]) - mirror // stride

@@ -66,7 +66,7 @@ def virtual_scene(shape, boxes, reads):
     """Rectangular glands by label, on a plane of any size. Each box read goes to `reads`."""
 
     def read(box):
-        assert box & Box.of(shape) == box
+        assert box & Box.from_shape(shape) == box
         reads.append(box)
         labels = np.zeros(box.shape, np.uint32)
         for label, gland in boxes.items():
@@ -78,5 +78,5 @@ def virtual_scene(shape, boxes, reads):
 
 
 def mask_of_change(change, shape=SHAPE):
-    assert change.box & Box.of(shape) == change.box
-    return rle.to_mask(rle.union(change.runs), Box.of(shape))
+    assert change.box & Box.from_shape(shape) == change.box
+    return rle.to_mask(rle.union(change.runs), Box.from_shape(shape))

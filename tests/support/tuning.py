@@ -4,7 +4,7 @@ import numpy as np
 import tifffile
 import torch
 
-from napari_cmdnet.models.card import ASCNetLayout
+from napari_cmdnet.models.card import ASCNetArchitecture
 from napari_cmdnet.models.model import build_network, load_model, save_model
 from support.nuclei import nuclei_field
 
@@ -12,7 +12,7 @@ from support.nuclei import nuclei_field
 def untrained_model(path):
     """It finds nothing, at the image's own size."""
     card = load_model("nuclei").card.changed(
-        name="tiny", architecture=ASCNetLayout(depth=3, width=8), terms="For tests only."
+        name="tiny", architecture=ASCNetArchitecture(depth=3, width=8), terms="For tests only."
     )
     with torch.random.fork_rng():
         torch.manual_seed(0)

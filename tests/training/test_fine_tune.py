@@ -20,10 +20,10 @@ from napari_cmdnet.core.errors import (
 )
 from napari_cmdnet.editing import tools
 from napari_cmdnet.editing.corrections import Corrections
-from napari_cmdnet.images.image import as_image
+from napari_cmdnet.images.readers.opening import as_image
 from napari_cmdnet.training import holdout, trainer, tuning_run
 from napari_cmdnet.training.crops import CropSampler
-from napari_cmdnet.training.datasets import Reading, items_of
+from napari_cmdnet.training.datasets import ReadOptions, list_items
 from napari_cmdnet.training.fine_tune import fine_tune
 from napari_cmdnet.training.progress import TrainingMonitor
 from napari_cmdnet.training.recipes import NEW_KIND, Augmentation
@@ -175,7 +175,7 @@ def test_a_project_teaches_what_was_approved_and_deleted(project_folder):
     corrections.approve([1])
     corrections.apply(tools.delete(corrections.scene(), [(192, 320)]))
     corrections.close()
-    (item,) = items_of(project_folder, Reading())
+    (item,) = list_items(project_folder, ReadOptions())
     annotation = item.load()
     assert annotation.count == 1
     assert annotation.known[(truth == 1) | (truth == 6)].all()

@@ -23,13 +23,13 @@ from napari_cmdnet.core.errors import (
     TrainingError,
 )
 from napari_cmdnet.formats.datasets import scoring_pairs
-from napari_cmdnet.models.card import CMDNetLayout, DeepLabLayout, Standardised
+from napari_cmdnet.models.card import CMDNetArchitecture, DeepLabArchitecture, Standardised
 from napari_cmdnet.models.model import build_network, bundled_names
 from napari_cmdnet.training.augment import add_artifacts, add_blank_areas
 from napari_cmdnet.training.crops import Batch, CropSampler
-from napari_cmdnet.training.datasets import Item
+from napari_cmdnet.training.datasets import TrainingItem
 from napari_cmdnet.training.destination import Destination
-from napari_cmdnet.training.distillation import Teacher, recording
+from napari_cmdnet.training.distillation import Teacher, record_features
 from napari_cmdnet.training.pretrained import load_encoder
 from napari_cmdnet.training.progress import TrainingMonitor
 from napari_cmdnet.training.recipe_files import read_recipe
@@ -41,7 +41,7 @@ from napari_cmdnet.training.recipes import (
     TrainingRecipe,
 )
 from napari_cmdnet.training.samples import Sample
-from napari_cmdnet.training.sources import source_of, split_by_case
+from napari_cmdnet.training.sources import list_data_source, split_by_case
 from napari_cmdnet.training.trainer import RecipeTrainer
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -183,7 +183,7 @@ def test_imitation_holds_a_network_to_its_parent(recipe):
     for weight in (0, 100):
         recipe.write_text(f"{FURTHER}imitation = {weight}".replace("steps = 4", "steps = 30"))
         network = train(recipe, overwrite=True).model.network()
-        with recording(network) as features:
+        with record_features(network) as features:
             network(pixels)
         distances.append(teacher.distance(pixels, features))
     assert distances[1] < distances[0] / 4
@@ -285,7 +285,7 @@ def test_each_bundled_model_has_a_recipe_that_gives_its_card():
 
 def test_folds_share_out_whole_cases():
     names = [f"{grade}_GT20018{case:02}-1.jpg" for case in range(10) for grade in ("low", "high")]
-    items, held = [Item(name, name, name, None) for name in names], []
+    items, held = [TrainingItem(name, name, name, None) for name in names], []
     for fold in range(5):
         source = split_by_case("", items, DatasetConfig(fold=fold))
         sides = [{i.name.split("_")[1] for i in s} for s in (source.training, source.validation)]
@@ -309,7 +309,7 @@ def test_glas_loads_as_downloaded_and_its_test_images_are_never_trained_on(tmp_p
     write_pictures(tmp_path, [f"{name}{end}.bmp" for name in patients for end in ("", "_anno")])
     rows = "".join(f"{name},{patient}, benign, healthy\n" for name, patient in patients.items())
     (tmp_path / "Grade.csv").write_text(f"name, patient ID, grade (GlaS), grade\n{rows}")
-    source = source_of(Data(folder=str(tmp_path)), "glands")
+    source = list_data_source(Data(folder=str(tmp_path)), "glands")
     assert sorted((stems(source.training), stems(source.validation))) == [
         ["train_1", "train_3", "train_5"],
         ["train_2", "train_4", "train_6"],
@@ -317,21 +317,23 @@ def test_glas_loads_as_downloaded_and_its_test_images_are_never_trained_on(tmp_p
     assert stems(image for image, _ in scoring_pairs(tmp_path)) == ["testA_1", "testB_1"]
     assert stems(image for image, _ in scoring_pairs(tmp_path / "testB")) == ["testB_1"]
     with pytest.raises(InputError, match="only test images"):
-        source_of(Data(folder=str(tmp_path), validation_folder=str(tmp_path / "testA")), "glands")
+        list_data_source(
+            Data(folder=str(tmp_path), validation_folder=str(tmp_path / "testA")), "glands"
+        )
 
 
 def test_crag_loads_as_downloaded(tmp_path):
     for part, name in (("train", "train_1.png"), ("valid", "test_1.png")):
         for kind in ("Images", "Annotation", "Overlay"):
             write_pictures(tmp_path / part / kind, [name])
-    source = source_of(Data(folder=str(tmp_path)), "glands")
+    source = list_data_source(Data(folder=str(tmp_path)), "glands")
     assert stems(source.training + source.validation) == ["train_1"]
     assert source.training[0].load().count == 1
     assert scoring_pairs(tmp_path) == [
         (tmp_path / "valid/Images/test_1.png", tmp_path / "valid/Annotation/test_1.png")
     ]
     with pytest.raises(InputError, match="only test images"):
-        source_of(Data(folder=str(tmp_path / "valid")), "glands")
+        list_data_source(Data(folder=str(tmp_path / "valid")), "glands")
 
 
 def test_crops_keep_pixels_and_targets_together_within_one_sample():
@@ -397,7 +399,9 @@ def resnet_weights(width, blocks):
     return {name: torch.rand(shape, generator=generator) for name, shape in shapes.items()}
 
 
-@pytest.mark.parametrize("layout", [CMDNetLayout(width=4), DeepLabLayout(width=4, adaptive=(4,))])
+@pytest.mark.parametrize(
+    "layout", [CMDNetArchitecture(width=4), DeepLabArchitecture(width=4, adaptive=(4,))]
+)
 def test_an_encoder_is_fetched_from_the_hub(tmp_path, monkeypatch, layout):
     def download(repository, name):
         if not (path := tmp_path / repository).exists():

@@ -14,8 +14,8 @@ from napari_cmdnet.training import holdout
 from napari_cmdnet.training.augment import jitter_colours
 from napari_cmdnet.training.crops import CropSampler
 from napari_cmdnet.training.folding import fold_batch_norm, unfold_batch_norm
-from napari_cmdnet.training.loop import Budget, Group, fit
-from napari_cmdnet.training.loss import segmentation_loss, targets_of
+from napari_cmdnet.training.loop import Budget, ParameterGroup, fit
+from napari_cmdnet.training.loss import make_targets, segmentation_loss
 from napari_cmdnet.training.recipes import Augmentation
 from napari_cmdnet.training.samples import Annotation, Sample, dilate_by_disk, to_sample
 
@@ -57,7 +57,7 @@ def test_unknown_pixels_get_no_gradient_and_do_not_change_the_loss():
 
 def test_touching_objects_get_a_heavy_contour():
     labels = np.repeat([[0] * 10 + [1] * 10 + [2] * 10], 4, 0)
-    inside, contour, weight = targets_of(labels, labels < 2, radius=1)
+    inside, contour, weight = make_targets(labels, labels < 2, radius=1)
     assert np.array_equal(inside, labels > 0)
     assert np.flatnonzero(contour[0]).tolist() == [9, 10, 19, 20]
     assert weight[0, [5, 10, 19, 20]].tolist() == [1, 1, 4, 0]
@@ -156,7 +156,7 @@ class Toy:
         return (self.bias - 1).square().mean()
 
     def fit(self, steps=100, loss=None, anchor=0, **more):
-        groups = [Group([self.bias], 0.1, anchor=anchor)]
+        groups = [ParameterGroup([self.bias], 0.1, anchor=anchor)]
         fitted = fit(self.network, loss or self.loss, groups, Budget(steps=steps), **more)
         return fitted, float(fitted.network.units[-1].conv.bias.mean())
 
@@ -175,7 +175,7 @@ def test_the_loop_trains_from_scratch_with_batch_statistics():
     fitted = fit(
         toy.network,
         lambda: segmentation_loss(toy.network(x).logits, target, weight),
-        [Group(list(toy.network.parameters()), 0.03)],
+        [ParameterGroup(list(toy.network.parameters()), 0.03)],
         Budget(steps=250),
     )
     assert not fitted.network.training

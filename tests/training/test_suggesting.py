@@ -9,7 +9,7 @@ from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.images.image import Image
-from napari_cmdnet.training.suggesting import Candidate, Place, choose, suggest
+from napari_cmdnet.training.suggesting import Candidate, Place, select_candidates, suggest
 
 
 def candidates(*groups):
@@ -27,7 +27,7 @@ def candidates(*groups):
 
 
 def chosen(groups, count):
-    return [candidate.place.name for candidate in choose(candidates(*groups), count)]
+    return [candidate.place.name for candidate in select_candidates(candidates(*groups), count)]
 
 
 def test_suggestions_are_uncertain_typical_and_unlike_each_other():

@@ -14,8 +14,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from napari_cmdnet.core.errors import StorageError
-from napari_cmdnet.core.files import writing
-from napari_cmdnet.formats.datasets import folded
+from napari_cmdnet.core.files import reporting_write_errors
+from napari_cmdnet.formats.datasets import fold_name
 from napari_cmdnet.images.readers.opening import stem_of
 from napari_cmdnet.labels.provenance import Provenance
 
@@ -31,8 +31,8 @@ Owners = list[Provenance | None]
 def unique_stems(paths: list[Path]) -> list[tuple[str, ...]]:
     """Return possible stems for each file's outputs, best first. No two files share one."""
     candidates = [_candidate_stems(path) for path in paths]
-    uses = Counter(folded(stem) for stems in candidates for stem in stems)
-    return [tuple(stem for stem in stems if uses[folded(stem)] == 1) for stems in candidates]
+    uses = Counter(fold_name(stem) for stems in candidates for stem in stems)
+    return [tuple(stem for stem in stems if uses[fold_name(stem)] == 1) for stems in candidates]
 
 
 def _candidate_stems(path: Path) -> list[str]:
@@ -102,13 +102,13 @@ def claiming(out: Path, image: Path, check: Callable[[], None]) -> Iterator[None
 
     `check` is called while waiting for the lock, and may raise to stop.
     """
-    stem = folded(_candidate_stems(image)[0])
+    stem = fold_name(_candidate_stems(image)[0])
     stem_hash = hashlib.sha256(os.fsencode(stem)).hexdigest()[:16]
     lock_path = out / f".{stem_hash}.lock"
     lock = FileLock(lock_path)
     while not lock.is_locked:
         check()
-        with writing(out), suppress(Timeout):
+        with reporting_write_errors(out), suppress(Timeout):
             lock.acquire(_WAIT_SECONDS)
     try:
         yield

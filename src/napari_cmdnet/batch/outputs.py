@@ -16,7 +16,7 @@ from pathlib import Path
 from napari_cmdnet.batch.output_names import Owners, choose_stem, claiming, is_same_model
 from napari_cmdnet.batch.plan import FORMATS, Item, Request
 from napari_cmdnet.core.errors import CmdnetError
-from napari_cmdnet.core.files import writing
+from napari_cmdnet.core.files import reporting_write_errors
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.readers.opening import SCENE_ENDING
@@ -128,7 +128,7 @@ class OutputSet:
         """
         existing = self._existing(stem)
         owners = [earlier for name, earlier in existing.items() if earlier or name in self.formats]
-        unfinished = zarr_store.partial_of(_output_path(self.request.out, stem, "zarr"))
+        unfinished = zarr_store.partial_path(_output_path(self.request.out, stem, "zarr"))
         if zarr_store.is_result(unfinished):
             begun = zarr_store.ZarrResult(unfinished).provenance
             if not self._is_given_up(begun):
@@ -176,7 +176,7 @@ class OutputSet:
         if any(earlier and earlier.digest != run.digest for earlier in existing.values()):
             return ["It replaces this model's earlier result."]
         other_models = [
-            earlier.model_in_words
+            earlier.model_description
             for stem in self.item.stems
             for earlier in _find_outputs(self.request.out, stem + self._ending).values()
             if earlier and earlier.image_identity == run.image_identity
@@ -272,7 +272,7 @@ def _is_same_file(earlier: Provenance, run: Provenance) -> bool:
 def _move_aside(path: Path, made_by: Provenance) -> None:
     """Move an outdated output to where it is kept, but neither measured nor taken for current."""
     target = path.parent / OUTDATED / made_by.digest / path.name
-    with writing(target):
+    with reporting_write_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.is_dir():  # the same run's, from an earlier change of the image
             shutil.rmtree(target)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from napari_cmdnet.batch.output_names import unique_stems
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.core.files import writing
+from napari_cmdnet.core.files import reporting_write_errors
 from napari_cmdnet.formats import exports
-from napari_cmdnet.formats.sample_sheet import Manifest, Row
+from napari_cmdnet.formats.sample_sheet import Manifest, ManifestRow
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.inference.job import Settings
 from napari_cmdnet.measurement import batch_outputs
-from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.models.card import PostProcessing
 
 FORMATS = {
     **exports.FORMATS,
@@ -21,7 +21,7 @@ FORMATS = {
         for name in ("tiff", "tiff-full")
     },
     "geojson": replace(exports.FORMATS["geojson"], write=batch_outputs.write_geojson),
-    "csv": exports.Format(".csv", batch_outputs.write_csv, batch_outputs.csv_provenance),
+    "csv": exports.BatchFormat(".csv", batch_outputs.write_csv, batch_outputs.csv_provenance),
 }
 """What a batch can write, by name: the export formats, with writers that also measure, and CSV."""
 
@@ -37,7 +37,7 @@ class Request:
     """The folder for the outputs."""
     model: str
     """A bundled model's name or an absolute path."""
-    labelling: Labelling
+    labelling: PostProcessing
     settings: Settings = field(default_factory=Settings)
     pixel_size: PixelSize | None = None
     """It overrides what a file states, and a manifest overrides it."""
@@ -62,13 +62,13 @@ class Item:
     """Names for its outputs, best first. No other item of the batch has any of them."""
     share: float
     """Its share of the batch's work, judged by file size."""
-    row: Row | None = None
+    row: ManifestRow | None = None
     """What the manifest says of it."""
 
 
 def plan(paths: list[Path], request: Request, manifest: Manifest | None = None) -> list[Item]:
     """Make the folder for the outputs, and return an item for each path."""
-    with writing(request.out):
+    with reporting_write_errors(request.out):
         request.out.mkdir(parents=True, exist_ok=True)
     sizes = [size_on_disk(path) + 1 for path in paths]  # never all 0
     total = sum(sizes)

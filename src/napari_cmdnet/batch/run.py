@@ -15,17 +15,17 @@ from napari_cmdnet.batch.outputs import OutputSet, UpdateResult, recorded_runs
 from napari_cmdnet.batch.plan import Item, Request, size_on_disk
 from napari_cmdnet.core.errors import Cancelled, CmdnetError, reporting_memory
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.core.text import counted
-from napari_cmdnet.images.image import Image, as_image
+from napari_cmdnet.core.text import format_count
+from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.pixel_size import PixelSize
-from napari_cmdnet.images.readers.opening import open_slide
+from napari_cmdnet.images.readers.opening import as_image, open_slide
 from napari_cmdnet.images.slide import Slide
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.regions import with_image_file
 from napari_cmdnet.labels.provenance import Notes
-from napari_cmdnet.measurement.specimen import name_of
+from napari_cmdnet.measurement.specimen import image_file_name
 from napari_cmdnet.models.model import load_model
-from napari_cmdnet.project.earlier_identities import as_recorded
+from napari_cmdnet.project.earlier_identities import with_recorded_identity
 
 # In bytes. Smaller files gain nothing, and two larger ones may not fit in memory.
 _WORTH_READING_AHEAD = range(1 << 20, 1 << 29)
@@ -55,7 +55,7 @@ class Outcome:
 
     def __str__(self) -> str:
         failed = "FAILED. " if self.status == "failed" else ""
-        line = f"{name_of(self.path.name, str(self.path))}: {failed}{self.message}"
+        line = f"{image_file_name(self.path.name, str(self.path))}: {failed}{self.message}"
         if self.outputs:
             names = [path.name for path in self.outputs]
             line += f" -> {_list_first(names, _MAX_OUTPUTS_LISTED)}"
@@ -183,7 +183,7 @@ def _process_image(item: Item, request: Request, image: Image, monitor: Monitor)
     stated_size = image.pixel_size
     pixel_size, size_source = _choose_pixel_size(item, request, stated_size)
     image = replace(as_image(image, channel=request.channel), pixel_size=pixel_size)
-    image = as_recorded(image, item.path, recorded_runs(request.out))
+    image = with_recorded_identity(image, item.path, recorded_runs(request.out))
     job = Job(
         source=next(image.planes()),
         model=load_model(request.model),
@@ -199,9 +199,9 @@ def _process_image(item: Item, request: Request, image: Image, monitor: Monitor)
     counts = [update.count for update in updates if update.count is not None]
     if not counts:
         return Outcome(item.path, "skipped", f"already done {size_text}", outputs)
-    message = counted(sum(counts), job.model.card.objects) + _describe_regions(job.notes)
+    message = format_count(sum(counts), job.model.card.objects) + _describe_regions(job.notes)
     if len(updates) > 1:
-        message += f" in {counted(len(counts), 'planes')}"
+        message += f" in {format_count(len(counts), 'planes')}"
     remarks = tuple(dict.fromkeys(remark for update in updates for remark in update.remarks))
     return Outcome(item.path, "done", f"{message} {size_text}", outputs, remarks)
 

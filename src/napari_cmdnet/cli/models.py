@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from napari_cmdnet.cli import common
 from napari_cmdnet.cli.common import printable, progress_bar, warn
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.text import format_count
 
 if TYPE_CHECKING:
     from napari_cmdnet.evaluation.evaluate import Evaluation
@@ -110,8 +110,8 @@ def _print_images(result: "Evaluation") -> None:
 def _print_summary(result: "Evaluation") -> None:
     """Print the scores and errors over all images."""
     pooled = result.pooled
-    images = counted(len(result.images), "images")
-    found = counted(pooled.predicted, "objects")
+    images = format_count(len(result.images), "images")
+    found = format_count(pooled.predicted, "objects")
     print(f"{images}: {found} found, {pooled.true:,} true")
     print(f"{'':<18}{'pooled':>9}{'per image':>11}")
     for title, name, style in _SCORE_ROWS:

@@ -56,7 +56,7 @@ def segment(
     from napari_cmdnet.batch.cluster import run_on_cluster
     from napari_cmdnet.formats.datasets import list_images
     from napari_cmdnet.formats.sample_sheet import read_manifest
-    from napari_cmdnet.images.pixel_size import given
+    from napari_cmdnet.images.pixel_size import check_pixel_size
     from napari_cmdnet.inference.job import Settings
     from napari_cmdnet.models.model import load_model
 
@@ -74,7 +74,7 @@ def segment(
         settings=Settings().changed(
             device=device, tta=tta, precision=precision, tile_size=tile_size
         ),
-        pixel_size=None if pixel_size is None else given(pixel_size),
+        pixel_size=None if pixel_size is None else check_pixel_size(pixel_size),
         channel=channel,
         formats=tuple(formats or ()),
         read_regions=regions,
@@ -143,14 +143,14 @@ def measure(
 ) -> None:
     """Write tables of glands and images, and a quality page."""
     from napari_cmdnet.formats.sample_sheet import read_manifest
-    from napari_cmdnet.images.pixel_size import given
+    from napari_cmdnet.images.pixel_size import check_pixel_size
     from napari_cmdnet.measurement.cohort import Cohort
     from napari_cmdnet.measurement.report import write_report
 
     def log(line: str) -> None:
         print(printable(line))
 
-    size = None if pixel_size is None else given(pixel_size)
+    size = None if pixel_size is None else check_pixel_size(pixel_size)
     sheet = read_manifest(manifest) if manifest else None
     cohort = Cohort.at(source, project, images, regions, model)
     with progress_bar("Measuring") as monitor:

@@ -98,12 +98,12 @@ class LazyArray(ABC):
         return [range(side)[part] for side, part in zip(self.shape, explicit, strict=True)]
 
 
-def box_of(rows: slice, columns: slice) -> Box:
+def box_from_slices(rows: slice, columns: slice) -> Box:
     """Return the box that two slices select. Both must state their start and stop."""
     return Box(rows.start, columns.start, rows.stop, columns.stop)
 
 
-class Computed(LazyArray):
+class ComputedArray(LazyArray):
     """A plane whose values come from a function of a box."""
 
     def __init__(self, shape: Shape, dtype: DTypeLike, read: Callable[[Box], Pixels]) -> None:
@@ -111,10 +111,10 @@ class Computed(LazyArray):
         self.read = read
 
     def _read(self, slices: tuple[slice, ...]) -> Pixels:
-        return self.read(box_of(*slices))
+        return self.read(box_from_slices(*slices))
 
 
-class Planes(LazyArray):
+class PlaneStack(LazyArray):
     """Planes of one shape, stacked in raster order along new first axes of `stack_shape`."""
 
     def __init__(self, planes: Sequence[Sliceable], stack_shape: tuple[int, ...]) -> None:
@@ -129,7 +129,7 @@ class Planes(LazyArray):
         return blocks.reshape(*indices.shape, *blocks.shape[1:])
 
 
-class Stacked(LazyArray):
+class ChannelStack(LazyArray):
     """Arrays of one shape, stacked as channels along a new last axis."""
 
     def __init__(self, arrays: Sequence[Sliceable]) -> None:
@@ -142,7 +142,7 @@ class Stacked(LazyArray):
         return np.stack([np.asarray(channel[slices[:-1]]) for channel in channels], -1)
 
 
-def cell_of(key: ChunkKey) -> Box:
+def chunk_extent(key: ChunkKey) -> Box:
     """Return the pixels of the chunk at `key`, for chunks of shape `CHUNK`."""
     row, column = key
     return Box(row, column, row + 1, column + 1).finer(CHUNK[0])
@@ -192,7 +192,7 @@ class ChunkedArray(LazyArray):
         super().__init__(shape, dtype)
         self.chunk = chunk
         self.chunks: Chunks = {} if chunks is None else chunks
-        self.box = Box.of(shape)
+        self.box = Box.from_shape(shape)
         self._locks = [threading.Lock() for _ in range(_LOCK_COUNT)]
 
     def __deepcopy__(self, memo: dict[int, object]) -> "ChunkedArray":
@@ -224,7 +224,7 @@ class ChunkedArray(LazyArray):
         return result
 
     def _read(self, slices: tuple[slice, ...]) -> Pixels:
-        return self.read(box_of(*slices))
+        return self.read(box_from_slices(*slices))
 
     def write(self, box: Box, values: Pixels) -> None:
         """Store `values`, which have the shape of `box`."""
@@ -261,7 +261,7 @@ def level_shapes(shape: Shape) -> list[Shape]:
     """Return the shapes of a pyramid's levels, halving until one is at most two chunks a side."""
     shapes = [shape]
     while max(shapes[-1]) > 2 * max(CHUNK):
-        shapes.append(Box.of(shapes[-1]).coarser(2).shape)
+        shapes.append(Box.from_shape(shapes[-1]).coarser(2).shape)
     return shapes
 
 
@@ -271,7 +271,7 @@ def _first_at(position: _Position, level: int) -> _Position:
     return (position - factor // 2 + factor - 1) // factor
 
 
-def sampled(box: Box, values: Pixels, level: int) -> tuple[Box, Pixels]:
+def downsample_block(box: Box, values: Pixels, level: int) -> tuple[Box, Pixels]:
     """Downsample `values`, which fill `box` at level 0, to a box of `level` and its values."""
     factor = 1 << level
     coarse = Box(*(_first_at(edge, level) for edge in box))
@@ -283,10 +283,10 @@ def sampled(box: Box, values: Pixels, level: int) -> tuple[Box, Pixels]:
 def write(pyramid: Pyramid, box: Box, values: Pixels) -> None:
     """Store `values`, which fill `box` at level 0, in every level of a pyramid."""
     for level, array in enumerate(pyramid):
-        array.write(*sampled(box, values, level))
+        array.write(*downsample_block(box, values, level))
 
 
-def runs_at(runs: Runs, level: int) -> tuple[Runs, NDArray[np.intp]]:
+def downsample_runs(runs: Runs, level: int) -> tuple[Runs, NDArray[np.intp]]:
     """Downsample runs to `level`. Also return the index of the run that each came from."""
     factor = 1 << level
     coarse = _first_at(runs, level)
@@ -297,7 +297,7 @@ def runs_at(runs: Runs, level: int) -> tuple[Runs, NDArray[np.intp]]:
 
 def copy_labels(labels: Sliceable, target: Pyramid, progress: Progress) -> int:
     """Fill an empty pyramid from a plane of its shape, and return the highest label."""
-    whole = Box.of(labels.shape)
+    whole = Box.from_shape(labels.shape)
     blocks = [block & whole for block in whole.tiles(_COPY_BLOCK_SIDE, _COPY_BLOCK_SIDE)]
     highest = 0
     for done, block in enumerate(blocks):

@@ -13,7 +13,7 @@ from napari_cmdnet.core import rle
 from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.core.label_index import label_runs
-from napari_cmdnet.core.progress import Progress, unwatched
+from napari_cmdnet.core.progress import Progress, ignore_progress
 from napari_cmdnet.core.rle import ROW, START, Runs, components
 
 Polygon = list[NDArray[np.number]]
@@ -34,11 +34,11 @@ class Outlines:
     the image's pixels.
     """
 
-    def __init__(self, labels: Sliceable, grid: Grid, progress: Progress = unwatched) -> None:
+    def __init__(self, labels: Sliceable, grid: Grid, progress: Progress = ignore_progress) -> None:
         self._labels = labels
         self._grid = grid
         self._progress = progress
-        whole = Box.of(grid.shape)
+        whole = Box.from_shape(grid.shape)
         self._bands = [band & whole for band in whole.tiles(_BAND_HEIGHT, max(whole.right, 1))]
         # A label's pieces may lie far apart, so only a first pass can tell when it is complete.
         self._last_band: dict[int, int] = {}
@@ -79,8 +79,8 @@ class Outlines:
         order = np.lexsort((runs[:, ROW], labels))  # stable, so each row stays in order
         runs = runs[order]
         labels = labels[order]
-        is_cut_by_tile = (labels[1:] == labels[:-1]) & rle.touch_next(runs)
-        runs, kept = rle.joined(runs, is_cut_by_tile)
+        is_cut_by_tile = (labels[1:] == labels[:-1]) & rle.touches_next(runs)
+        runs, kept = rle.join_runs(runs, is_cut_by_tile)
         distinct, firsts = np.unique(labels[kept], return_index=True)
         is_exact = self._grid.shape == self._grid.image_shape
         step = np.array(self._grid.step[::-1])
@@ -95,7 +95,7 @@ class Outlines:
             yield label, polygons
 
 
-def rings_round(runs: Runs) -> list[NDArray[np.int32]]:
+def trace_rings(runs: Runs) -> list[NDArray[np.int32]]:
     """Trace the shells and holes of one object, along the edges of its pixels."""
     corners, rings = _trace_corners(runs)
     return [corners[first:end] for _, first, end in rings.tolist()]

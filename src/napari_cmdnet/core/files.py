@@ -18,19 +18,19 @@ def is_stray(name: str) -> bool:
     return name.startswith("._") or name.lower() in (".ds_store", "thumbs.db", "desktop.ini")
 
 
-def refuse_newer(version: object, known: int, path: Path) -> None:
+def check_format_version(version: object, known: int, path: Path) -> None:
     """Raise `StorageError` if the format `version` of the file at `path` is above `known`."""
     if isinstance(version, int) and version > known:
         raise StorageError(f"{path} was written by a newer napari-cmdnet. Upgrade to open it.")
 
 
-def temporary_beside(path: Path) -> Path:
+def temporary_sibling(path: Path) -> Path:
     """Return a random hidden name in the folder of `path`, from which a rename is atomic."""
     return path.with_name(f".{secrets.token_hex(8)}.tmp")
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def reporting_write_errors(path: Path) -> Iterator[None]:
     """Turn an `OSError` in the block into a `StorageError` that names `path`."""
     try:
         yield
@@ -66,14 +66,14 @@ def make_folder(folder: Path, durable: bool = True) -> None:
 
 
 @contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary path to write to, which replaces `path` atomically if all goes well.
 
     A `durable` file also survives a power cut, at the cost of waiting for the disk.
     """
-    temporary = temporary_beside(path)
+    temporary = temporary_sibling(path)
     try:
-        with writing(path):
+        with reporting_write_errors(path):
             make_folder(path.parent, durable)
             yield temporary
             if durable:
@@ -114,5 +114,13 @@ def _link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:
-        with replacing(target, durable=False) as temporary:
+        with atomic_write(target, durable=False) as temporary:
             shutil.copyfile(source, temporary)
+
+
+def is_zarr(path: Path) -> bool:
+    """Tell whether a path is a Zarr store, or a group or array in one."""
+    markers = ("zarr.json", ".zgroup", ".zarray")
+    with suppress(OSError):
+        return any((path / marker).is_file() for marker in markers)
+    return False

@@ -21,7 +21,7 @@ class Box(NamedTuple):
     right: int
 
     @classmethod
-    def of(cls, shape: tuple[int, ...]) -> "Box":
+    def from_shape(cls, shape: tuple[int, ...]) -> "Box":
         """Return the box that covers an array whose first two axes are rows and columns."""
         return cls(0, 0, shape[0], shape[1])
 
@@ -53,7 +53,7 @@ class Box(NamedTuple):
         """Return this box translated down by `rows` and right by `columns`."""
         return Box(self.top + rows, self.left + columns, self.bottom + rows, self.right + columns)
 
-    def grown(self, margin: int) -> "Box":
+    def expanded(self, margin: int) -> "Box":
         """Return this box with `margin` more pixels on each side."""
         return Box(self.top - margin, self.left - margin, self.bottom + margin, self.right + margin)
 
@@ -120,4 +120,4 @@ class Grid(NamedTuple):
             bottom=ceil(bottom / step_y),
             right=ceil(right / step_x),
         )
-        return on_grid & Box.of(self.shape)
+        return on_grid & Box.from_shape(self.shape)

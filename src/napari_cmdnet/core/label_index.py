@@ -23,11 +23,11 @@ def label_runs(labels: NDArray[np.integer], box: Box) -> tuple[Runs, NDArray[np.
     values = np.require(labels, np.uint32, ["C", "W"]).ravel()
     if not values.any():
         return np.empty((0, 3), np.int32), np.empty(0, np.uint32)
-    runs, begins = rle.split(rle.of_box(box), values)
+    runs, begins = rle.split(rle.from_box(box), values)
     return runs, values[begins]
 
 
-def note_boxes(boxes: dict[int, Box], runs: Runs, labels: NDArray[np.integer]) -> None:
+def update_bboxes(boxes: dict[int, Box], runs: Runs, labels: NDArray[np.integer]) -> None:
     """Add or widen each label's entry in `boxes`, so that it holds the label's runs."""
     distinct, edges = _bounding_boxes(runs, labels)
     for label, box in zip(distinct.tolist(), map(Box._make, edges.tolist()), strict=True):

@@ -39,11 +39,11 @@ class Monitor:
         )
 
 
-def unwatched(share: float) -> None:
+def ignore_progress(share: float) -> None:
     """Ignore a report of progress. This is the default wherever a `Progress` is optional."""
 
 
-def progress_of(monitor: Monitor) -> Progress:
+def progress_callback(monitor: Monitor) -> Progress:
     """Return a callback that reports to a monitor, and raises once the monitor is cancelled."""
 
     def progress(share: float) -> None:
@@ -66,7 +66,9 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count(), thread_name_prefix="cmdnet-band")
 
 
-def in_bands(work: Callable[[int, int], object], count: int, threads: int | None = None) -> None:
+def parallel_bands(
+    work: Callable[[int, int], object], count: int, threads: int | None = None
+) -> None:
     """Call `work(start, stop)` on equal slices of `range(count)` at once, and wait for all.
 
     There is one slice for each of `threads`, or by default for each core.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from napari_cmdnet.core.contours import Polygon
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Grid
-from napari_cmdnet.core.progress import Progress, unwatched
+from napari_cmdnet.core.progress import Progress, ignore_progress
 from napari_cmdnet.core.rle import Indices, Runs
 
 MAX_CROSSINGS = 400_000_000
@@ -23,8 +23,8 @@ Points = NDArray[np.float64]
 """An (n, 2) array of (x, y)."""
 
 
-def scan(
-    polygons: list[Polygon], grid: Grid, even_odd: bool, progress: Progress = unwatched
+def rasterize_polygons(
+    polygons: list[Polygon], grid: Grid, even_odd: bool, progress: Progress = ignore_progress
 ) -> tuple[Runs, NDArray[np.int64]]:
     """Rasterize each polygon on a grid, leaving out what lies past the grid's edge.
 

@@ -8,7 +8,7 @@ In order: measures, conversions, packed values, set operations, dilation and con
 """
 
 from math import isqrt
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -20,14 +20,13 @@ Runs = NDArray[np.int32]
 ROW, START, STOP = range(3)
 """The columns of `Runs`."""
 
-NONE: Runs = np.empty((0, 3), np.int32)
+EMPTY: Runs = np.empty((0, 3), np.int32)
 """The set without pixels."""
-COMPACT = 1 << 22
+COMPACT_AREA = 1 << 22
 """The area, in pixels, of the largest box that is cheap to read whole."""
 
 Indices = NDArray[np.int64]
 _Keys = NDArray[np.int64]
-_Value = TypeVar("_Value", bound=np.generic)
 _FAR_KEY = 2**62
 _CLUSTER_SIDE = 1024
 
@@ -45,7 +44,7 @@ def area(runs: Runs) -> int:
     return int(lengths(runs).sum(dtype=np.int64))
 
 
-def bounds(runs: Runs) -> Box:
+def bbox(runs: Runs) -> Box:
     """Return the bounding box of one run or more."""
     top, left, _ = runs.min(0).tolist()
     last_row, _, right = runs.max(0).tolist()
@@ -68,7 +67,7 @@ def contains(runs: Runs, points: NDArray[np.floating]) -> NDArray[np.bool_]:
 # Conversions
 
 
-def of_box(box: Box) -> Runs:
+def from_box(box: Box) -> Runs:
     """Return the pixels of a box, as one run for each row."""
     height = box.shape[0] if box.area else 0
     runs = np.empty((height, 3), np.int32)
@@ -78,14 +77,14 @@ def of_box(box: Box) -> Runs:
     return runs
 
 
-def of_mask(mask: NDArray[np.bool_], top: int = 0, left: int = 0) -> Runs:
+def from_mask(mask: NDArray[np.bool_], top: int = 0, left: int = 0) -> Runs:
     """Return the true pixels of a mask whose first pixel lies at (`top`, `left`)."""
     height, width = mask.shape
-    rows = of_box(Box(top, left, top + height, left + width))
+    rows = from_box(Box(top, left, top + height, left + width))
     return split(rows, mask.ravel())[0]
 
 
-def of_points(points: NDArray[np.floating]) -> Runs:
+def from_points(points: NDArray[np.floating]) -> Runs:
     """Return the pixels that are nearest to (n, 2) points of (row, column)."""
     rows, columns = np.rint(points).astype(np.int32).T
     return union(np.stack((rows, columns, columns + 1), 1))
@@ -101,10 +100,7 @@ def to_mask(runs: Runs, box: Box) -> NDArray[np.bool_]:
     return mask
 
 
-mask_of = to_mask
-
-
-def moved(runs: Runs, rows: int, columns: int) -> Runs:
+def translate(runs: Runs, rows: int, columns: int) -> Runs:
     """Return the runs translated down by `rows` and right by `columns`."""
     return runs + np.array([rows, columns, columns], np.int32)
 
@@ -116,7 +112,7 @@ def clusters(runs: Runs) -> list[Runs]:
     """
     if not len(runs):
         return []
-    if bounds(runs).area <= COMPACT:
+    if bbox(runs).area <= COMPACT_AREA:
         return [runs]
     # Cut each run at the edges of a grid of squares, then group the pieces by square.
     first_columns = runs[:, START] // _CLUSTER_SIDE
@@ -182,7 +178,7 @@ def split(runs: Runs, packed: NDArray[np.generic]) -> tuple[Runs, Indices]:
 
 
 @njit(nogil=True, cache=True)
-def take(flat: NDArray[_Value], begins: Indices, counts: NDArray[np.int32]) -> NDArray[_Value]:
+def take(flat: NDArray[Any], begins: Indices, counts: NDArray[np.int32]) -> NDArray[Any]:
     """Pack the stretches of `flat` that have these beginnings and lengths."""
     packed = np.empty(counts.sum(), flat.dtype)
     offset = 0
@@ -221,12 +217,12 @@ def raster_order(runs: Runs) -> NDArray[np.intp]:
     return np.argsort(_keys(runs)[0], kind="stable")
 
 
-def touch_next(runs: Runs) -> NDArray[np.bool_]:
+def touches_next(runs: Runs) -> NDArray[np.bool_]:
     """Tell for each run but the last whether the next one starts where it stops."""
     return (runs[:-1, ROW] == runs[1:, ROW]) & (runs[:-1, STOP] == runs[1:, START])
 
 
-def joined(runs: Runs, with_next: NDArray[np.bool_]) -> tuple[Runs, NDArray[np.bool_]]:
+def join_runs(runs: Runs, with_next: NDArray[np.bool_]) -> tuple[Runs, NDArray[np.bool_]]:
     """Join each run that `with_next` marks to the run after it.
 
     Returns:
@@ -249,15 +245,15 @@ def union(*sets: Runs) -> Runs:
     starts, stops = _keys(runs)
     reached = np.maximum.accumulate(stops)
     runs[:, STOP] += (reached - stops).astype(np.int32)
-    return joined(runs, starts[1:] <= reached[:-1])[0]
+    return join_runs(runs, starts[1:] <= reached[:-1])[0]
 
 
-def both(first: Runs, second: Runs) -> Runs:
+def intersect(first: Runs, second: Runs) -> Runs:
     """Return the pixels of `first` that are also in the set `second`."""
-    return shared(first, second)[0]
+    return intersect_indexed(first, second)[0]
 
 
-def shared(first: Runs, second: Runs) -> tuple[Runs, Indices, Indices]:
+def intersect_indexed(first: Runs, second: Runs) -> tuple[Runs, Indices, Indices]:
     """Intersect `first` with the set `second`, and tell where each resulting run comes from.
 
     Returns:
@@ -266,12 +262,12 @@ def shared(first: Runs, second: Runs) -> tuple[Runs, Indices, Indices]:
     return _clip_to_intervals(first, *_keys(second))
 
 
-def without(first: Runs, second: Runs) -> Runs:
+def subtract(first: Runs, second: Runs) -> Runs:
     """Return the pixels of `first` that are not in `second`."""
-    return outside(first, second)[0]
+    return subtract_indexed(first, second)[0]
 
 
-def outside(first: Runs, second: Runs) -> tuple[Runs, Indices]:
+def subtract_indexed(first: Runs, second: Runs) -> tuple[Runs, Indices]:
     """Subtract `second` from `first`, and tell where each resulting run comes from.
 
     Returns:
@@ -299,22 +295,19 @@ def _clip_to_intervals(runs: Runs, starts: _Keys, stops: _Keys) -> tuple[Runs, I
 # Dilation
 
 
-def grown(runs: Runs, margin: int = 1) -> Runs:
+def dilate_square(runs: Runs, margin: int = 1) -> Runs:
     """Dilate by a square of side 2 × `margin` + 1. The default adds the 8-connected neighbours."""
     wide = runs + np.array([0, -margin, margin], np.int32)
-    return union(*(moved(wide, rows, 0) for rows in range(-margin, margin + 1)))
+    return union(*(translate(wide, rows, 0) for rows in range(-margin, margin + 1)))
 
 
-def grown_round(runs: Runs, radius: int = 1) -> Runs:
+def dilate_disk(runs: Runs, radius: int = 1) -> Runs:
     """Dilate by a disk. The default radius adds the 4-connected neighbours."""
     copies = []
     for rows in range(-radius, radius + 1):
         half_width = isqrt(radius**2 - rows**2)
         copies.append(runs + np.array([rows, -half_width, half_width], np.int32))
     return union(*copies)
-
-
-beside = grown_round
 
 
 # Connected components
@@ -354,7 +347,7 @@ def components(runs: Runs) -> tuple[NDArray[np.int32], int]:
     return parent, count
 
 
-class Pieces:
+class Components:
     """The 4-connected components of a set.
 
     Attributes:
@@ -366,30 +359,30 @@ class Pieces:
 
     def __init__(self, runs: Runs) -> None:
         self.runs = runs
-        self.names, self.count = components(runs)
-        self.areas = np.bincount(self.names, weights=lengths(runs), minlength=self.count)
+        self.labels, self.count = components(runs)
+        self.areas = np.bincount(self.labels, weights=lengths(runs), minlength=self.count)
 
-    def meeting(self, other: Runs) -> NDArray[np.bool_]:
+    def overlapping(self, other: Runs) -> NDArray[np.bool_]:
         """Tell for each component whether it shares a pixel with the set `other`."""
-        _, overlapped_runs, _ = shared(self.runs, other)
-        return np.bincount(self.names[overlapped_runs], minlength=self.count) > 0
+        _, overlapped_runs, _ = intersect_indexed(self.runs, other)
+        return np.bincount(self.labels[overlapped_runs], minlength=self.count) > 0
 
-    def chosen(self, which: NDArray[np.bool_]) -> Runs:
+    def select(self, which: NDArray[np.bool_]) -> Runs:
         """Return the pixels of the components that `which` marks."""
-        return self.runs[which[self.names]]
+        return self.runs[which[self.labels]]
 
     def largest(self) -> Runs:
         """Return the pixels of the largest component, or none if the set is empty."""
-        return self.runs[self.names == self.areas.argmax()] if self.count else NONE
+        return self.runs[self.labels == self.areas.argmax()] if self.count else EMPTY
 
 
-def surroundings(runs: Runs) -> Pieces:
+def background_components(runs: Runs) -> Components:
     """Return the components of a set's background: 0 is the outside, and the others are holes."""
-    frame = of_box(bounds(runs).grown(1))
-    return Pieces(without(frame, runs))
+    frame = from_box(bbox(runs).expanded(1))
+    return Components(subtract(frame, runs))
 
 
 def holes(runs: Runs) -> Runs:
     """Return the background pixels that a set encloses."""
-    background = surroundings(runs)
-    return background.runs[background.names > 0]
+    background = background_components(runs)
+    return background.runs[background.labels > 0]

@@ -25,7 +25,7 @@ _ENDINGS = {
 }
 
 
-def counted(count: int, plural: str) -> str:
+def format_count(count: int, plural: str) -> str:
     """Format a count with its noun, as in "1 gland" and "2,400 glands".
 
     The noun is given in the plural, because that is how models name their objects.

@@ -19,7 +19,6 @@ _MAX_THREADS = 8
 
 _Tile = TypeVar("_Tile")
 _Result = TypeVar("_Result")
-Report = Progress
 
 
 def check_size(shape: Shape) -> None:
@@ -49,7 +48,7 @@ def read_labels(labels: Sliceable, box: Box, name: str = "The array") -> NDArray
     """Return a box of a plane of labels, with zeros past its edge. Errors call the plane `name`."""
     if isinstance(labels, ChunkedArray):
         return labels.read(box)
-    inside = box & Box.of(labels.shape)
+    inside = box & Box.from_shape(labels.shape)
     values = checked_labels(np.asarray(labels[inside.slices]), name)
     if inside == box:
         return np.ascontiguousarray(values)
@@ -58,7 +57,7 @@ def read_labels(labels: Sliceable, box: Box, name: str = "The array") -> NDArray
     return window
 
 
-def over_tiles(
+def map_tiles(
     work: Callable[[_Tile], _Result], tiles: Sequence[_Tile], report: Progress
 ) -> list[_Result]:
     """Call `work` on each tile in a pool of threads, and return the results in order.
@@ -77,7 +76,7 @@ def over_tiles(
     return results
 
 
-def nearest(
+def nearest_indices(
     box: Box, shape: Shape, other: Shape, stride: int = 1
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Return the indices for nearest-neighbour resampling between two planes of one extent.

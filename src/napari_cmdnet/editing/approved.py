@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from napari_cmdnet.core.arrays import Pixels
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.corrections import ProjectLike, saved_corrections
-from napari_cmdnet.editing.state import State
+from napari_cmdnet.editing.state import CorrectionState
 from napari_cmdnet.editing.supervision_mask import cells_with_context, known_boxes, known_mask
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.project.folder import Subject
+from napari_cmdnet.project.folder import ImageRecord
 from napari_cmdnet.project.imported_slides import strip_import_digest
 from napari_cmdnet.project.training_pixels import REMEDY, PixelStore
 
@@ -38,11 +38,11 @@ class ApprovedRegion:
     """In label pixels: a whole ordinary image, or a cell with its context."""
     cell: Box
     """The part that is this region's own. No pixel is `known` in two regions."""
-    state: State
+    state: CorrectionState
     store: PixelStore
 
     @property
-    def subject(self) -> Subject:
+    def subject(self) -> ImageRecord:
         """The image's name, identity, path and shape, and what kind of object is outlined."""
         subject = self.state.subject
         return subject.changed(objects=strip_import_digest(subject.objects))
@@ -85,7 +85,7 @@ class ApprovedRegion:
         """The mask to learn from: what is `checked`, as far as the project has its pixels."""
         known = self.checked.copy()
         for gap in self.store.missing(self.box):
-            near_gap = gap.grown(_GAP_MARGIN) & self.box
+            near_gap = gap.expanded(_GAP_MARGIN) & self.box
             known[near_gap.within(self.box)] = False
         return known
 
@@ -130,7 +130,7 @@ def approved_regions(
     return sorted(regions, key=lambda region: region.id)
 
 
-def _regions_of_image(state: State, folder: Path) -> list[ApprovedRegion]:
+def _regions_of_image(state: CorrectionState, folder: Path) -> list[ApprovedRegion]:
     """Return a region for each cell of an image that has known pixels."""
     store = PixelStore(folder, state.grid.shape)
     boxes = known_boxes(state)

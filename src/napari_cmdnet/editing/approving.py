@@ -7,12 +7,12 @@ from numpy.typing import ArrayLike
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.change import NothingChanged
 from napari_cmdnet.editing.corrections import Corrections
-from napari_cmdnet.editing.regions import corners_of, in_image, union_outline
-from napari_cmdnet.editing.review_scores import Doubt
-from napari_cmdnet.editing.state import State
+from napari_cmdnet.editing.regions import box_to_polygon, grid_to_image, union_outline
+from napari_cmdnet.editing.review_scores import ReviewItem
+from napari_cmdnet.editing.state import CorrectionState
 
 
-def toggle_at(corrections: Corrections, point: ArrayLike) -> None:
+def toggle_approval(corrections: Corrections, point: ArrayLike) -> None:
     """Approve or withdraw what lies at a (row, column) point, in label pixels.
 
     An approved gland is withdrawn first, then the approved regions there. If there is neither, the
@@ -40,10 +40,10 @@ def approve_box(corrections: Corrections, box: Box) -> None:
     """Approve a box of label pixels as a region, unless all of it is approved already."""
     if corrections.approved_outline.covers(shapely.box(*box)):
         raise NothingChanged("That is already approved.")
-    corrections.approve_region(in_image(corners_of(box), corrections.grid))
+    corrections.approve_region(grid_to_image(box_to_polygon(box), corrections.grid))
 
 
-def approve_doubt(corrections: Corrections, item: Doubt) -> None:
+def approve_review_item(corrections: Corrections, item: ReviewItem) -> None:
     """Approve what is now at an item of the review queue: a gland, or else the background."""
     if item.label and corrections.bounds(item.label):
         label = item.label
@@ -55,7 +55,7 @@ def approve_doubt(corrections: Corrections, item: Doubt) -> None:
         approve_box(corrections, _free_box(corrections, item))
 
 
-def is_settled(state: State, item: Doubt) -> bool:
+def is_settled(state: CorrectionState, item: ReviewItem) -> bool:
     """Return whether the user has approved, corrected or erased an item of the review queue."""
     if item.label and state.gland(item.label).is_trusted:
         return True
@@ -64,17 +64,17 @@ def is_settled(state: State, item: Doubt) -> bool:
     return bool(state.regions) and bool(state.in_approved_region(item.place)[0])
 
 
-def _free_box(state: State, miss: Doubt) -> Box:
+def _free_box(state: CorrectionState, miss: ReviewItem) -> Box:
     """Return the part of a possible miss's box, round its peak, that holds no gland."""
     rows, columns = np.nonzero(state.overlay.read(miss.box))
     if not len(rows):
         return miss.box
     row, column = miss.place
     gaps = np.maximum(abs(rows + miss.box.top - row), abs(columns + miss.box.left - column))
-    return _pixel_box(row, column).grown(int(gaps.min()) - 1) & miss.box
+    return _pixel_box(row, column).expanded(int(gaps.min()) - 1) & miss.box
 
 
-def _label_at(state: State, row: int, column: int) -> int:
+def _label_at(state: CorrectionState, row: int, column: int) -> int:
     return int(state.overlay.read(_pixel_box(row, column))[0, 0])
 
 

@@ -34,7 +34,7 @@ class Change:
         old = before[first_pixels]
         new = after[first_pixels]
         differ = old != new
-        return cls(rle.moved(runs[differ], box.top, box.left), old[differ], new[differ])
+        return cls(rle.translate(runs[differ], box.top, box.left), old[differ], new[differ])
 
     @classmethod
     def concatenate(cls, changes: "list[Change]") -> "Change":
@@ -48,14 +48,14 @@ class Change:
     @cached_property
     def box(self) -> Box:
         """The bounding box of the changed pixels."""
-        return rle.bounds(self.runs)
+        return rle.bbox(self.runs)
 
     @cached_property
     def boxes(self) -> list[Box]:
         """Boxes that together hold the changed pixels, each small enough to read whole."""
-        if self.box.area <= rle.COMPACT:
+        if self.box.area <= rle.COMPACT_AREA:
             return [self.box]
-        return [rle.bounds(part) for part in rle.clusters(self.runs)]
+        return [rle.bbox(part) for part in rle.clusters(self.runs)]
 
     @property
     def area(self) -> int:
@@ -79,9 +79,9 @@ class Change:
             box: The part of the plane that `labels` holds, by default all of it. Runs are clipped
                 to it.
         """
-        box = box or Box.of(labels.shape)
+        box = box or Box.from_shape(labels.shape)
         height, width = box.shape
-        runs = rle.moved(self.runs, -box.top, -box.left)
+        runs = rle.translate(self.runs, -box.top, -box.left)
         runs[:, START:] = runs[:, START:].clip(0, width)
         inside = (runs[:, ROW] >= 0) & (runs[:, ROW] < height)
         inside &= runs[:, START] < runs[:, STOP]

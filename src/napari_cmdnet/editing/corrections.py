@@ -20,18 +20,25 @@ from napari_cmdnet.core.errors import InputError, StorageError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.change import Change, NothingChanged
 from napari_cmdnet.editing.entries import Entry, GlandStatus, Region, Step
-from napari_cmdnet.editing.history import Changed, History
+from napari_cmdnet.editing.history import EditSummary, History
 from napari_cmdnet.editing.journal_writer import InUse, JournalWriter
 from napari_cmdnet.editing.merge_prediction import Adoption, as_prediction, plan_adoption
-from napari_cmdnet.editing.painting import storable
+from napari_cmdnet.editing.painting import to_uint32_labels
 from napari_cmdnet.editing.pixel_copier import PixelCopier
 from napari_cmdnet.editing.regions import region_to_approve
-from napari_cmdnet.editing.subjects import subject_of
+from napari_cmdnet.editing.subjects import describe_image
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.segmentation import Segmentation
 from napari_cmdnet.project.autosave import wait_for_saves
-from napari_cmdnet.project.folder import JOURNAL, SUBJECT, Project, Subject, last_saved, read_record
+from napari_cmdnet.project.folder import (
+    IMAGE_RECORD,
+    JOURNAL,
+    ImageRecord,
+    Project,
+    last_saved,
+    read_record,
+)
 from napari_cmdnet.project.predictions import Prediction, run_folder
 
 ProjectLike = str | Path | Project | None
@@ -45,13 +52,13 @@ class Corrections(History):
     written until the first edit.
     """
 
-    changed = Signal(Changed)
+    changed = Signal(EditSummary)
     """Emitted after each edit, undo and redo, on the thread that made it."""
     saving_changed = Signal()
     """Emitted from any thread, when `save_error` changes or all has been saved."""
 
     def __init__(
-        self, folder: Path, subject: Subject, first: Prediction | None, read_only: bool = False
+        self, folder: Path, subject: ImageRecord, first: Prediction | None, read_only: bool = False
     ) -> None:
         """Replay the journal in `folder` on `first`, or with None on the stored first run."""
         self.read_only = read_only
@@ -103,7 +110,7 @@ class Corrections(History):
             path: The image's file, which is recorded so that it can be found again.
             name: What to call the labels in messages, and the image if it is not given.
         """
-        prediction = Prediction.of_labels(storable(np.asarray(labels), name))
+        prediction = Prediction.of_labels(to_uint32_labels(np.asarray(labels), name))
         return cls.of_prediction(prediction, project, source, path, name)
 
     @classmethod
@@ -120,7 +127,7 @@ class Corrections(History):
 
         `objects` says what labels without a provenance outline. The rest is as in `of_labels`.
         """
-        subject, kind = subject_of(first, source, name, objects)
+        subject, kind = describe_image(first, source, name, objects)
         folder = Project.at(project).folder_for(subject.identity, kind)
         wait_for_saves()
         is_new = last_saved(folder) is None
@@ -133,7 +140,7 @@ class Corrections(History):
     def open(cls, folder: Path, read_only: bool = False) -> "Corrections":
         """Open one of the folders of `Project.corrected()`. It needs neither image nor viewer."""
         wait_for_saves()
-        subject = read_record(Subject, folder / SUBJECT)
+        subject = read_record(ImageRecord, folder / IMAGE_RECORD)
         return cls(folder, subject, first=None, read_only=read_only)
 
     @property

@@ -8,7 +8,9 @@ FAR = 1e6
 """Stands for an infinite distance."""
 
 
-def depth(mask: NDArray[np.bool_], edge_is_outside: bool = False) -> NDArray[np.float32]:
+def distance_transform(
+    mask: NDArray[np.bool_], edge_is_outside: bool = False
+) -> NDArray[np.float32]:
     """Return each pixel's distance to the nearest one outside the mask, to within 3%.
 
     Args:
@@ -48,11 +50,11 @@ def chamfer(field: NDArray[np.float32]) -> None:
 
 def binary_closing(mask: NDArray[np.bool_], radius: float) -> NDArray[np.bool_]:
     """Fill every gap that a disk of this radius cannot enter."""
-    dilated = depth(~mask) <= radius
-    return mask | (depth(dilated) > radius + 0.5)
+    dilated = distance_transform(~mask) <= radius
+    return mask | (distance_transform(dilated) > radius + 0.5)
 
 
-def opened(mask: NDArray[np.bool_], radius: float) -> NDArray[np.bool_]:
+def binary_opening(mask: NDArray[np.bool_], radius: float) -> NDArray[np.bool_]:
     """Remove the parts into which a disk of this radius does not fit."""
     return ~binary_closing(~mask, radius)
 

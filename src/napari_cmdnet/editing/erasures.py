@@ -35,7 +35,7 @@ class Erasures:
 
     def add(self, shape: Shape, runs: Runs) -> None:
         """Record pixels that were erased in labels of `shape`."""
-        self._erasures += [_Erasure(shape, rle.bounds(part), part) for part in rle.clusters(runs)]
+        self._erasures += [_Erasure(shape, rle.bbox(part), part) for part in rle.clusters(runs)]
 
     def truncate(self, count: int) -> None:
         """Forget all but the first `count` erasures, as undo needs."""
@@ -67,7 +67,9 @@ class Erasures:
             part = Box(*edges[:, number].tolist()) & box
             if part.area:
                 read = partial(_paint_ones, erasure.runs)
-                erased[part.within(box)] |= regions.resampled(read, erasure.shape, shape, part)
+                erased[part.within(box)] |= regions.resample_labels(
+                    read, erasure.shape, shape, part
+                )
         return erased > 0
 
     def _box_edges(self, shape: Shape) -> NDArray[np.int64]:
@@ -75,7 +77,7 @@ class Erasures:
         edges = self._edge_cache.get(shape, np.empty((4, 0), np.int64))
         uncached = self._erasures[edges.shape[1] :]
         if uncached:
-            boxes = [regions.rescaled(erasure.box, erasure.shape, shape) for erasure in uncached]
+            boxes = [regions.rescale_box(erasure.box, erasure.shape, shape) for erasure in uncached]
             edges = np.ascontiguousarray(np.hstack((edges, np.transpose(boxes))))
             self._edge_cache[shape] = edges
         return edges

@@ -35,16 +35,18 @@ def labels_under(scene: Scene, runs: Runs) -> tuple[Runs, Labels, NDArray[np.int
     Returns:
         The pieces, the label under each (0 included), and the index in `runs` that each came from.
     """
-    pieces = [rle.NONE]
+    pieces = [rle.EMPTY]
     piece_labels: list[Labels] = [np.empty(0, label_dtype(scene))]
     sources: list[NDArray[np.intp]] = [np.empty(0, np.intp)]
     for strip in _group_by_strip(runs[:, ROW]):
-        box = rle.bounds(runs[strip]) & scene.box
+        box = rle.bbox(runs[strip]) & scene.box
         if not box.area:
             continue
         labels = scene.labels(box)
         present = constant_runs(labels)
-        overlaps, own, other = rle.shared(runs[strip], rle.moved(present, box.top, box.left))
+        overlaps, own, other = rle.intersect_indexed(
+            runs[strip], rle.translate(present, box.top, box.left)
+        )
         pieces.append(overlaps)
         piece_labels.append(labels[present[other, ROW], present[other, START]])
         sources.append(strip[own])
@@ -56,7 +58,7 @@ def read_gland(scene: Scene, label: int) -> Runs:
     if scene.pixels:
         return scene.pixels(label)
     box = scene.bounds(label)
-    runs, run_labels, _ = labels_under(scene, rle.of_box(box) if box else rle.NONE)
+    runs, run_labels, _ = labels_under(scene, rle.from_box(box) if box else rle.EMPTY)
     return runs[run_labels == label]
 
 
@@ -116,7 +118,7 @@ def make_change(scene: Scene, assignments: Sequence[tuple[Runs, ArrayLike]], hin
         hint: The message of the `NothingChanged` that is raised if no pixel would change.
     """
     dtype = label_dtype(scene)
-    all_runs = [rle.NONE]
+    all_runs = [rle.EMPTY]
     all_labels: list[Labels] = [np.empty(0, dtype)]
     for pixels, label in assignments:
         all_runs.append(pixels)

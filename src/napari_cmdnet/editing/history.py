@@ -11,12 +11,12 @@ from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.change import Change
 from napari_cmdnet.editing.entries import UNREVIEWED, Entry, GlandStatus, Step
 from napari_cmdnet.editing.regions import outline_boxes, union_outline
-from napari_cmdnet.editing.state import State
-from napari_cmdnet.project.folder import Subject
+from napari_cmdnet.editing.state import CorrectionState
+from napari_cmdnet.project.folder import ImageRecord
 from napari_cmdnet.project.predictions import Prediction
 
 
-class Changed(NamedTuple):
+class EditSummary(NamedTuple):
     """What one edit, undo or redo did."""
 
     name: str
@@ -30,10 +30,10 @@ class Changed(NamedTuple):
     """A new run came or went: read all again, `labels`, `grid` and `scene()` included."""
 
 
-class History(State):
+class History(CorrectionState):
     """A state with undo and redo, which are themselves entries. It writes nothing to disk."""
 
-    def __init__(self, subject: Subject, prediction: Prediction) -> None:
+    def __init__(self, subject: ImageRecord, prediction: Prediction) -> None:
         super().__init__(subject, prediction)
         self.runs = {prediction.id: prediction}
         """Every prediction that the journal names, by its id."""
@@ -83,13 +83,13 @@ class History(State):
         self._undo_stack.append((entry, take_back))
         return entry
 
-    def play_and_describe(self, entry: Entry) -> Changed:
+    def play_and_describe(self, entry: Entry) -> EditSummary:
         """Play an entry, and return what it did for those who show or measure the labels."""
         old_regions = set(self.regions)
         played = self.play(entry)
         step = played.step
         if step.kind == "new run":
-            return Changed(
+            return EditSummary(
                 step.name, self.overlay.box, labels=frozenset(), changes=(), everything=True
             )
 
@@ -104,7 +104,7 @@ class History(State):
             boxes += outline_boxes(union_outline(polygons, self.grid))
         if not changes:
             boxes += step.boxes.values()
-        return Changed(step.name, _enclosing_box(boxes), labels, changes, everything=False)
+        return EditSummary(step.name, _enclosing_box(boxes), labels, changes, everything=False)
 
     def make_step(self, name: str, glands: dict[int, GlandStatus]) -> Step:
         """Return the step that gives glands these statuses, with where they lie now."""

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from napari_cmdnet.core.errors import StorageError
-from napari_cmdnet.core.files import make_folder, writing
+from napari_cmdnet.core.files import make_folder, reporting_write_errors
 from napari_cmdnet.editing.entries import Entry
 from napari_cmdnet.project import journal
 from napari_cmdnet.project.autosave import Saver
-from napari_cmdnet.project.folder import JOURNAL, SUBJECT, Project, Subject, write_record
+from napari_cmdnet.project.folder import IMAGE_RECORD, JOURNAL, ImageRecord, Project, write_record
 from napari_cmdnet.project.predictions import RECORD, Prediction, run_folder
 
 _ABANDONED_SECONDS = 24 * 3600
@@ -29,7 +29,7 @@ class InUse(StorageError):
 class _PendingWrite(NamedTuple):
     """The arguments of one call of `JournalWriter.add`."""
 
-    subject: Subject
+    subject: ImageRecord
     predictions: list[Prediction]
     entries: list[Entry]
     superseded: Collection[str]
@@ -50,7 +50,7 @@ class JournalWriter:
         self.saver = Saver(report)
         self._end = self.contents.end
         self._lock = FileLock(folder / "lock", thread_local=False)
-        self._saved_subject: Subject | None = None
+        self._saved_subject: ImageRecord | None = None
         self._pending: list[_PendingWrite] = []
 
     def warning(self) -> str | None:
@@ -86,7 +86,7 @@ class JournalWriter:
 
     def add(
         self,
-        subject: Subject,
+        subject: ImageRecord,
         predictions: list[Prediction],
         entries: list[Entry],
         superseded: Collection[str] = (),
@@ -143,7 +143,7 @@ class JournalWriter:
         subject = batch[-1].subject
         if subject != self._saved_subject:
             Project(self.folder.parent.parent).create()
-            write_record(subject, self.folder / SUBJECT)
+            write_record(subject, self.folder / IMAGE_RECORD)
             self._saved_subject = subject
         encoded = [entry.to_bytes() for pending in batch for entry in pending.entries]
         self._end = journal.append(self._path, self._end, encoded)
@@ -155,7 +155,7 @@ class JournalWriter:
         """Take the lock, check that the journal is as it was read, and back up a damaged one."""
         if self._lock.is_locked:
             return
-        with writing(self.folder):
+        with reporting_write_errors(self.folder):
             make_folder(self.folder)
             try:
                 self._lock.acquire(timeout=0)

@@ -15,7 +15,7 @@ from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.editing import regions, tools
 from napari_cmdnet.editing.change import Change, NothingChanged
 from napari_cmdnet.editing.entries import Entry, Step
-from napari_cmdnet.editing.state import State
+from napari_cmdnet.editing.state import CorrectionState
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.segmentation import Segmentation
 from napari_cmdnet.labels.enlarging import enlarge_labels
@@ -42,11 +42,11 @@ def as_prediction(segmentation: Segmentation) -> Prediction:
         return Prediction.of_slide(arrays)
     # Not `segmentation.labels`: a layer may be painting on that array.
     grid = segmentation.grid
-    labels = enlarge_labels(arrays.labels[0], grid, Box.of(grid.image_shape))
+    labels = enlarge_labels(arrays.labels[0], grid, Box.from_shape(grid.image_shape))
     return Prediction.of_labels(labels, segmentation.provenance, arrays)
 
 
-def prediction_of_region(job: Job, slide_folder: Path | None, monitor: Monitor) -> Prediction:
+def predict_region(job: Job, slide_folder: Path | None, monitor: Monitor) -> Prediction:
     """Run a job that segments a region again, and return its prediction.
 
     Args:
@@ -68,7 +68,9 @@ def prediction_of_region(job: Job, slide_folder: Path | None, monitor: Monitor) 
     return Prediction.of_slide(ZarrResult(folder / ZARR), folder.name)
 
 
-def plan_adoption(state: State, prediction: Prediction, monitor: Monitor | None = None) -> Adoption:
+def plan_adoption(
+    state: CorrectionState, prediction: Prediction, monitor: Monitor | None = None
+) -> Adoption:
     """Work out the one step that merges a new prediction into corrected labels.
 
     A run of regions replaces the glands that reach into them; any other replaces them all. It only
@@ -90,12 +92,12 @@ def plan_adoption(state: State, prediction: Prediction, monitor: Monitor | None 
 class _Planner:
     """Makes the changes of an adoption on a draft of the labels, and collects them."""
 
-    def __init__(self, old: State, prediction: Prediction, monitor: Monitor) -> None:
+    def __init__(self, old: CorrectionState, prediction: Prediction, monitor: Monitor) -> None:
         self.prediction = prediction
         self.monitor = monitor
         self.old = old
         """The corrected labels before the adoption."""
-        self.fresh = State(old.subject, prediction)
+        self.fresh = CorrectionState(old.subject, prediction)
         """The new prediction alone."""
         self.draft = old.snapshot()
         """The labels with the changes so far."""
@@ -133,7 +135,7 @@ class _Planner:
     def replace_regions(self, polygons: list[NDArray[np.float64]]) -> Step:
         """Swap the glands that reach into polygons of image pixels, but for the kept ones."""
 
-        def labels_in_polygons(state: State) -> set[int]:
+        def labels_in_polygons(state: CorrectionState) -> set[int]:
             outline = regions.union_outline(polygons, state.grid)
             return _labels_in_outline(state, outline, self.monitor)
 
@@ -144,7 +146,9 @@ class _Planner:
         self._add_fresh(fresh_labels)
         return Step(kind="new run", name="Segment region again", run=self.prediction.id)
 
-    def _read_gland(self, state: State, label: int) -> tuple[Box, NDArray[np.bool_]] | None:
+    def _read_gland(
+        self, state: CorrectionState, label: int
+    ) -> tuple[Box, NDArray[np.bool_]] | None:
         """Return a gland of `state` as a box and a mask on the draft's grid, or None if gone."""
         self.monitor.check()
         own_box = state.bounds(label)
@@ -152,8 +156,10 @@ class _Planner:
             return None
         source = state.grid.shape
         target = self.draft.grid.shape
-        box = regions.rescaled(own_box, source, target).grown(_GLAND_MARGIN) & Box.of(target)
-        return box, regions.resampled(state.overlay.read, source, target, box) == label
+        box = regions.rescale_box(own_box, source, target).expanded(_GLAND_MARGIN) & Box.from_shape(
+            target
+        )
+        return box, regions.resample_labels(state.overlay.read, source, target, box) == label
 
     def _add_fresh(self, labels: set[int]) -> None:
         """Add these fresh glands under new labels, as far as there is room for them."""
@@ -192,12 +198,14 @@ class _Planner:
             self.changes.append(change)
 
 
-def _labels_in_mask(state: State, box: Box, mask: NDArray[np.bool_]) -> set[int]:
+def _labels_in_mask(state: CorrectionState, box: Box, mask: NDArray[np.bool_]) -> set[int]:
     """Return the labels that have a pixel in a mask of `box`."""
     return set(np.unique(state.overlay.read(box)[mask]).tolist()) - {0}
 
 
-def _labels_in_outline(state: State, outline: shapely.Geometry, monitor: Monitor) -> set[int]:
+def _labels_in_outline(
+    state: CorrectionState, outline: shapely.Geometry, monitor: Monitor
+) -> set[int]:
     """Return the labels that have a pixel in an outline, which is read tile by tile."""
     labels: set[int] = set()
     for box in regions.outline_boxes(outline):

@@ -14,9 +14,16 @@ from numba import njit
 from numpy.typing import NDArray
 
 from napari_cmdnet.core import rle
-from napari_cmdnet.core.arrays import CHUNK, ChunkedArray, Pixels, Pyramid, cell_of, level_shapes
+from napari_cmdnet.core.arrays import (
+    CHUNK,
+    ChunkedArray,
+    Pixels,
+    Pyramid,
+    chunk_extent,
+    level_shapes,
+)
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.core.label_index import note_boxes
+from napari_cmdnet.core.label_index import update_bboxes
 from napari_cmdnet.core.rle import ROW, START, STOP, Runs
 from napari_cmdnet.editing.change import Change
 from napari_cmdnet.editing.scene import Labels
@@ -45,7 +52,7 @@ class Overlay:
             ChunkedArray(shape, np.uint32, CHUNK, _LevelChunks(self, level))
             for level, shape in enumerate(shapes)
         ]
-        self.box = Box.of(record.shape)
+        self.box = Box.from_shape(record.shape)
         self._changes: dict[ChunkKey, list[tuple[int, Change]]] = {}
         """The changes in each chunk of level 0, with their places in the order of all."""
         self._push_count = 0
@@ -65,7 +72,7 @@ class Overlay:
     def push(self, change: Change) -> None:
         """Lay a change over the labels."""
         with self._lock:
-            note_boxes(self._known_boxes, change.runs, change.after)
+            update_bboxes(self._known_boxes, change.runs, change.after)
             self._touched |= change.touched
             self._push_count += 1
             for key in _chunk_keys(change):
@@ -102,13 +109,13 @@ class Overlay:
         """Return every pixel of a label. Only the chunks that may hold it are read."""
         box = self.extent(label) or Box(0, 0, 0, 0)
         plane = self.levels[0]
-        parts = [rle.NONE]
+        parts = [rle.EMPTY]
         for cell in plane.cells(box):
             key = plane.key(cell)
-            if box.area <= rle.COMPACT or self._may_hold(key, label):
+            if box.area <= rle.COMPACT_AREA or self._may_hold(key, label):
                 part = cell & box
                 mask = self.chunk(0, key)[part.within(cell)] == label
-                parts.append(rle.of_mask(mask, part.top, part.left))
+                parts.append(rle.from_mask(mask, part.top, part.left))
         return rle.union(*parts)
 
     def bounds(self, label: int) -> Box | None:
@@ -116,21 +123,21 @@ class Overlay:
         if label not in self._touched:
             return self.extent(label)
         runs = self.pixels_of(label)
-        return rle.bounds(runs) if len(runs) else None
+        return rle.bbox(runs) if len(runs) else None
 
     def compact_boxes(self, label: int) -> list[Box]:
         """Return boxes that together hold a label, each small enough to read whole."""
         box = self.extent(label)
         if box is None:
             return []
-        if box.area <= rle.COMPACT:
+        if box.area <= rle.COMPACT_AREA:
             return [box]
-        return [rle.bounds(part) for part in rle.clusters(self.pixels_of(label))]
+        return [rle.bbox(part) for part in rle.clusters(self.pixels_of(label))]
 
     def warm_up(self) -> None:
         """Load the kernels, and the prediction."""
         corner = Box(0, 0, 1, 1)
-        one_pixel = rle.of_mask(np.ones((1, 1), bool))
+        one_pixel = rle.from_mask(np.ones((1, 1), bool))
         paint_runs(self.read(corner), corner, one_pixel, np.ones(1, np.uint32))
 
     def copy(self) -> "Overlay":
@@ -163,7 +170,7 @@ class Overlay:
             np.add(chunk, np.uint32(self.offset), out=chunk, where=chunk > 0)
         with self._lock:
             for change in self._changes_in(level, key):
-                paint_runs(chunk, cell_of(key), change.runs, change.after, level)
+                paint_runs(chunk, chunk_extent(key), change.runs, change.after, level)
             self._cache[level, key] = chunk
             if len(self._cache) > _CACHED_CHUNKS:
                 self._cache.popitem(last=False)
@@ -195,7 +202,7 @@ class Overlay:
             for key in {_key_at_level(fine, level) for fine in fine_keys}:
                 chunk = self._cache.get((level, key))
                 if chunk is not None:
-                    paint_runs(chunk, cell_of(key), change.runs, labels, level)
+                    paint_runs(chunk, chunk_extent(key), change.runs, labels, level)
 
 
 class _LevelChunks:
@@ -305,7 +312,7 @@ class _PatchedChunks:
         self._patches = patches
 
     def get(self, key: ChunkKey, /) -> Pixels:
-        cell = cell_of(key)
+        cell = chunk_extent(key)
         chunk = self._base.read(cell)
         for plane, box in self._patches:
             part = box & cell

@@ -10,20 +10,20 @@ from napari_cmdnet.core.tiles import checked_labels
 from napari_cmdnet.editing.change import Change
 from napari_cmdnet.editing.overlay import paint_runs
 from napari_cmdnet.editing.scene import Labels
-from napari_cmdnet.editing.state import State
+from napari_cmdnet.editing.state import CorrectionState
 
 _STRIP_ROWS = 512
 _HIGHEST_LABEL = 2**32 - 1
 
 
-def storable(values: Pixels, name: str) -> NDArray[np.uint32]:
+def to_uint32_labels(values: Pixels, name: str) -> NDArray[np.uint32]:
     """Convert labels to the journal's uint32, or raise an `InputError` that calls them `name`."""
     if values.dtype.itemsize > 4 and values.max(initial=0) > _HIGHEST_LABEL:
         raise InputError(f"{name} has labels above {_HIGHEST_LABEL:,}. Number them from 1.")
     return checked_labels(values, name)
 
 
-def difference(labels: ChunkedArray, copy: Labels, box: Box, within: Box) -> Change | None:
+def find_painted_change(labels: ChunkedArray, copy: Labels, box: Box, within: Box) -> Change | None:
     """Return the change that makes `labels` equal to a painted copy, or None if they are equal.
 
     Args:
@@ -38,11 +38,13 @@ def difference(labels: ChunkedArray, copy: Labels, box: Box, within: Box) -> Cha
         before = labels.read(part)
         after = copy[part.within(box)]
         if not np.array_equal(before, after):
-            changes.append(Change.between(before, storable(after, "The layer"), part))
+            changes.append(Change.between(before, to_uint32_labels(after, "The layer"), part))
     return Change.concatenate(changes) if changes else None
 
 
-def in_window(state: State, change: Change, window: Box, is_fill: bool) -> Change:
+def adjust_window_stroke(
+    state: CorrectionState, change: Change, window: Box, is_fill: bool
+) -> Change:
     """Adjust a stroke to what the user meant, who saw only a window of a slide.
 
     A label that is not in the window may belong to a far gland, so it becomes a new one. A fill
@@ -71,12 +73,12 @@ def in_window(state: State, change: Change, window: Box, is_fill: bool) -> Chang
     return Change(change.runs, change.before, after)
 
 
-def transplanted(state: State, change: Change, origin: ChunkedArray) -> Change:
+def transfer_stroke(state: CorrectionState, change: Change, origin: ChunkedArray) -> Change:
     """Carry a stroke over to `state` from `origin`, which numbers the same objects otherwise.
 
     Each painted label becomes the one that it overlaps most near the stroke, or else a new one.
     """
-    box = change.box.grown(2) & origin.box
+    box = change.box.expanded(2) & origin.box
     original = origin.read(box)
     before = state.overlay.read(box)
     run_labels = change.after.copy()

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from napari_cmdnet.core.files import link_tree
 from napari_cmdnet.core.geometry import Box, Shape
-from napari_cmdnet.editing.history import Changed
-from napari_cmdnet.editing.state import State
+from napari_cmdnet.editing.history import EditSummary
+from napari_cmdnet.editing.state import CorrectionState
 from napari_cmdnet.editing.supervision_mask import cells_with_context, known_boxes
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.project.autosave import Saver
@@ -29,7 +29,7 @@ class PixelCopier:
         """The boxes that edits have queued, each with the shape of the labels at the time."""
         self._read_errors: dict[tuple[Shape, Box], str] = {}
 
-    def warning(self, state: State) -> str | None:
+    def warning(self, state: CorrectionState) -> str | None:
         """Say why pixels are missing round something that is still approved or corrected."""
         errors = self._read_errors.copy()  # the saver's thread changes them
         if not errors:
@@ -42,7 +42,7 @@ class PixelCopier:
                 )
         return None
 
-    def copy_all(self, state: State, source: ImageSource) -> None:
+    def copy_all(self, state: CorrectionState, source: ImageSource) -> None:
         """Queue the pixels round everything that is approved, corrected or erased."""
         snapshot = state.snapshot()
 
@@ -52,7 +52,9 @@ class PixelCopier:
 
         self.saver.add(copy)
 
-    def copy_changed(self, state: State, source: ImageSource, changed: Changed) -> None:
+    def copy_changed(
+        self, state: CorrectionState, source: ImageSource, changed: EditSummary
+    ) -> None:
         """Queue the pixels round one step. A class alone trains nothing, so it copies nothing."""
         if changed.everything:
             self.copy_all(state, source)
@@ -89,6 +91,6 @@ class PixelCopier:
             self._read_errors.pop((shape, box), None)
 
 
-def _training_boxes(state: State) -> list[Box]:
+def _training_boxes(state: CorrectionState) -> list[Box]:
     """List the boxes that training reads."""
     return list(cells_with_context(state, known_boxes(state)).values())

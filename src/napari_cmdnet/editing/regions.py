@@ -11,8 +11,8 @@ import numpy as np
 import shapely
 from numpy.typing import ArrayLike, NDArray
 
-from napari_cmdnet.core.arrays import Computed
-from napari_cmdnet.core.contours import rings_round
+from napari_cmdnet.core.arrays import ComputedArray
+from napari_cmdnet.core.contours import trace_rings
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Grid, Shape
 from napari_cmdnet.core.rle import Runs
@@ -24,7 +24,7 @@ MAX_APPROVED_PIXELS = 1 << 26
 """The area of the largest approved region, since all of it is copied into the project."""
 
 
-def region_of(stroke: ArrayLike) -> NDArray[np.float64]:
+def stroke_to_polygon(stroke: ArrayLike) -> NDArray[np.float64]:
     """Turn a stroke into a polygon.
 
     A stroke that comes back round is the polygon itself. Any other spans a rectangle.
@@ -39,13 +39,13 @@ def region_of(stroke: ArrayLike) -> NDArray[np.float64]:
     return np.array([(top, left), (top, right), (bottom, right), (bottom, left)])
 
 
-def corners_of(box: Box) -> NDArray[np.float64]:
+def box_to_polygon(box: Box) -> NDArray[np.float64]:
     """Return the polygon along the outer edges of a box's pixels."""
     top, left, bottom, right = box
     return np.array([(top, left), (top, right), (bottom, right), (bottom, left)]) - 0.5
 
 
-def in_image(points: ArrayLike, grid: Grid) -> NDArray[np.float64]:
+def grid_to_image(points: ArrayLike, grid: Grid) -> NDArray[np.float64]:
     """Convert (row, column) points from grid pixels to image pixels."""
     return (np.asarray(points, float) + 0.5) * grid.step - 0.5
 
@@ -53,7 +53,7 @@ def in_image(points: ArrayLike, grid: Grid) -> NDArray[np.float64]:
 def region_to_approve(vertices: ArrayLike | None, grid: Grid) -> Region:
     """Check a polygon of image pixels, and give it an id. None stands for the whole image."""
     if vertices is None:
-        vertices = corners_of(Box.of(grid.image_shape))
+        vertices = box_to_polygon(Box.from_shape(grid.image_shape))
     points = np.asarray(vertices, float)
     if points.ndim != 2 or points.shape[1] != 2 or not np.isfinite(points).all():
         raise InputError("A region is a list of (row, column) vertices.")
@@ -72,7 +72,7 @@ def union_outline(polygons: Iterable[ArrayLike], grid: Grid) -> shapely.Geometry
     """Join polygons of image pixels into one valid outline, clipped to the grid."""
     parts = (shapely.Polygon((np.asarray(polygon) + 0.5) / grid.step) for polygon in polygons)
     valid = [shapely.make_valid(part, method="structure", keep_collapsed=False) for part in parts]
-    return shapely.union_all(valid).intersection(shapely.box(*Box.of(grid.shape)))
+    return shapely.union_all(valid).intersection(shapely.box(*Box.from_shape(grid.shape)))
 
 
 def outline_boxes(outline: shapely.Geometry) -> list[Box]:
@@ -100,12 +100,12 @@ def rasterize_outline(outline: shapely.Geometry, box: Box) -> NDArray[np.bool_]:
     return mask
 
 
-def traced(runs: Runs) -> list[NDArray[np.float64]]:
+def trace_outlines(runs: Runs) -> list[NDArray[np.float64]]:
     """Return closed lines of (row, column) round a set of pixels, good enough to draw."""
     if not len(runs):
         return []
     lines = []
-    for corners in rings_round(runs):
+    for corners in trace_rings(runs):
         # Each corner is cut by half a pixel, which turns stairs into slopes.
         half_steps = np.sign(np.diff(corners, axis=0)) / 2
         points = np.stack((corners[:-1] + half_steps, corners[1:] - half_steps), 1).reshape(-1, 2)
@@ -115,14 +115,14 @@ def traced(runs: Runs) -> list[NDArray[np.float64]]:
     return lines
 
 
-def rescaled(box: Box, source: Shape, target: Shape) -> Box:
+def rescale_box(box: Box, source: Shape, target: Shape) -> Box:
     """Return the box in a plane of shape `target` that a box of `source` reaches if resampled."""
     if source == target:
         return box
-    return Grid(source, target).covering(box.grown(1))
+    return Grid(source, target).covering(box.expanded(1))
 
 
-def resampled(
+def resample_labels(
     read: Callable[[Box], NDArray[np.uint32]], source: Shape, target: Shape, box: Box
 ) -> NDArray[np.uint32]:
     """Read one box of labels as if their plane had another shape.
@@ -135,4 +135,4 @@ def resampled(
     """
     if source == target:
         return read(box)
-    return enlarge_labels(Computed(source, np.uint32, read), Grid(target, source), box)
+    return enlarge_labels(ComputedArray(source, np.uint32, read), Grid(target, source), box)

@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.core import rle
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.core.label_index import note_boxes
+from napari_cmdnet.core.label_index import update_bboxes
 from napari_cmdnet.core.progress import Monitor, core_count
 from napari_cmdnet.core.rle import ROW, START, Runs
 from napari_cmdnet.editing import glands, review_features, review_scores
 from napari_cmdnet.editing.change import Change
 from napari_cmdnet.editing.review_features import Patch
 from napari_cmdnet.editing.review_kernels import RIM
-from napari_cmdnet.editing.review_scores import Doubt
+from napari_cmdnet.editing.review_scores import ReviewItem
 from napari_cmdnet.editing.scene import Scene, encode_labels
 
 # These sizes are in lattice pixels.
@@ -40,7 +40,7 @@ _SEARCH_SHARE = 0.15
 """The part of the progress bar that finding the glands takes."""
 
 Records = NDArray[np.void]
-"""Items as one structured array, with the fields of `Doubt`, since a slide has very many."""
+"""Items as one structured array, with the fields of `ReviewItem`, since a slide has very many."""
 
 
 class ReviewQueue:
@@ -85,15 +85,15 @@ class ReviewQueue:
     def rescore(self, scene: Scene, *changes: Change) -> None:
         """Follow edits, or their undoing, which `scene` already shows. Reads only near them."""
         stride = lattice_stride(scene)
-        changed = rle.union(rle.NONE, *(change.runs for change in changes))
-        _, neighbours, _ = glands.labels_under(scene, rle.grown(changed, RIM * stride))
+        changed = rle.union(rle.EMPTY, *(change.runs for change in changes))
+        _, neighbours, _ = glands.labels_under(scene, rle.dilate_square(changed, RIM * stride))
         labels = set(glands.unique_labels(neighbours))
         labels.update(*(change.touched for change in changes))
         boxes = {}
         for label in labels:
             runs = glands.read_gland(scene, label)
             if len(runs):
-                boxes[label] = rle.bounds(runs)
+                boxes[label] = rle.bbox(runs)
         cells = _cells_near(changed, stride, scene.box.coarser(stride))
 
         records = self._records
@@ -104,14 +104,14 @@ class ReviewQueue:
         kept = records.view(as_bytes)[is_current]
         self._records = np.insert(kept, indices, fresh.view(as_bytes)).view(records.dtype)
 
-    def first(self, skip: Callable[[Doubt], bool] = lambda item: False) -> Doubt | None:
+    def first(self, skip: Callable[[ReviewItem], bool] = lambda item: False) -> ReviewItem | None:
         """Return the most doubtful item that `skip` lets through, or None if there is none."""
         return next((item for item in self if not skip(item)), None)
 
-    def __iter__(self) -> Iterator[Doubt]:
+    def __iter__(self) -> Iterator[ReviewItem]:
         for record in self._records:
             label, score, (row, column), box, reason = record.item()
-            yield Doubt(
+            yield ReviewItem(
                 label=label,
                 score=score,
                 place=(int(row), int(column)),
@@ -128,7 +128,7 @@ def lattice_stride(scene: Scene) -> int:
     return max(round(scene.maps.step), 1) if scene.maps else 1
 
 
-def _to_records(scene: Scene, items: Iterable[Doubt]) -> Records:
+def _to_records(scene: Scene, items: Iterable[ReviewItem]) -> Records:
     label_type = "u8" if glands.label_dtype(scene) == np.uint64 else "i8"
     fields = [
         ("label", label_type),
@@ -168,7 +168,7 @@ def _find_glands(scene: Scene, monitor: Monitor) -> dict[int, Box]:
     tiles = [tile & scene.box for tile in scene.box.tiles(_TILE, _TILE)]
     for done, tile in enumerate(tiles, 1):
         monitor.check()
-        note_boxes(boxes, *encode_labels(scene.labels(tile), tile))
+        update_bboxes(boxes, *encode_labels(scene.labels(tile), tile))
         monitor.progress(done / len(tiles))
     return boxes
 
@@ -178,14 +178,14 @@ def _cells_near(changed: Runs, stride: int, lattice: Box) -> list[Box]:
     strips = changed[:, ROW] // (_CELL * stride)
     cells: set[Box] = set()
     for strip in np.unique(strips):
-        near = rle.bounds(changed[strips == strip]).grown(_CELL_MARGIN * stride).coarser(stride)
+        near = rle.bbox(changed[strips == strip]).expanded(_CELL_MARGIN * stride).coarser(stride)
         cells.update((near & lattice).tiles(_CELL, _CELL))
     return sorted(cells)
 
 
 def _score(
     scene: Scene, boxes: dict[int, Box], cells: list[Box], monitor: Monitor
-) -> Iterator[Doubt]:
+) -> Iterator[ReviewItem]:
     """Score the glands in these boxes, and the misses of these cells.
 
     What lies close together is read once, as a common patch.
@@ -209,12 +209,12 @@ def _score(
         monitor.check()
         label = labels[index]
         own_stride = stride * ceil(sides[index] / _LARGE_GLAND)
-        patch = Patch.of(scene, boxes[label].coarser(own_stride).grown(RIM), own_stride)
+        patch = Patch.of(scene, boxes[label].coarser(own_stride).expanded(RIM), own_stride)
         yield from _score_glands(scene, patch, {label: boxes[label]}, np.array([patch.box]))
 
     for cell in cells:
         monitor.check()
-        window = cell.grown(_CELL_MARGIN)
+        window = cell.expanded(_CELL_MARGIN)
         patch = common.part(window) if common else Patch.of(scene, window, stride)
         yield from _score_misses(scene, patch, cell)
 
@@ -231,7 +231,7 @@ def _read_together(
     scene: Scene, windows: NDArray[np.int64], cells: list[Box], stride: int
 ) -> Patch | None:
     """Read one patch round these windows and cells, or return None if they lie too far apart."""
-    edges = np.array([*windows.tolist(), *(cell.grown(_CELL_MARGIN) for cell in cells)])
+    edges = np.array([*windows.tolist(), *(cell.expanded(_CELL_MARGIN) for cell in cells)])
     if not len(edges):
         return None
     box = Box(*edges.min(0)[:2].tolist(), *edges.max(0)[2:].tolist())
@@ -240,26 +240,26 @@ def _read_together(
 
 def _score_glands(
     scene: Scene, patch: Patch, boxes: dict[int, Box], windows: NDArray[np.int64]
-) -> Iterator[Doubt]:
+) -> Iterator[ReviewItem]:
     """Score glands of a patch, given their boxes in label pixels and their lattice windows."""
     features, places = review_features.measure_glands(patch, list(boxes), windows)
     scores, reasons = review_scores.score_glands(features, with_maps=scene.maps is not None)
     results = zip(boxes.items(), scores, reasons, places.tolist(), strict=True)
     for (label, box), score, reason, (row, column) in results:
         if row >= 0:
-            yield Doubt(label, score, (row, column), box, reason)
+            yield ReviewItem(label, score, (row, column), box, reason)
             continue
         runs = glands.read_gland(scene, label)
         if len(runs):  # a speck between the lattice's pixels
             first_pixel = int(runs[0, ROW]), int(runs[0, START])
-            yield Doubt(label, score=1, place=first_pixel, box=box, reason=review_scores.FALSE)
+            yield ReviewItem(label, score=1, place=first_pixel, box=box, reason=review_scores.FALSE)
 
 
-def _score_misses(scene: Scene, patch: Patch, cell: Box) -> Iterator[Doubt]:
+def _score_misses(scene: Scene, patch: Patch, cell: Box) -> Iterator[ReviewItem]:
     """Score the possible misses of a patch whose peak lies in `cell`."""
     top, left, bottom, right = cell.finer(patch.stride)
-    for features, (row, column), box in review_features.miss_signs(scene, patch):
+    for features, (row, column), box in review_features.measure_misses(scene, patch):
         if top <= row < bottom and left <= column < right:
             score = review_scores.score_miss(features)
             if score > _MIN_MISS_SCORE:
-                yield Doubt(0, score, (row, column), box & scene.box, review_scores.MISSED)
+                yield ReviewItem(0, score, (row, column), box & scene.box, review_scores.MISSED)

@@ -13,11 +13,11 @@ from scipy import ndimage
 
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing import distance
-from napari_cmdnet.editing.review_kernels import GLAND_SIGNS as GLAND_SIGNS
+from napari_cmdnet.editing.review_kernels import GLAND_FEATURES as GLAND_FEATURES
 from napari_cmdnet.editing.review_kernels import RIM, edge_share, measure_windows
 from napari_cmdnet.editing.scene import Labels, Scene
 
-MISS_SIGNS = (
+MISS_FEATURES = (
     "peak",  # the object probability at its peak
     "mean",  # its mean object probability
     "size",  # the log of its area
@@ -93,7 +93,7 @@ def _read_lattice(
     """Read a box of the lattice, in tiles so that a coarse lattice takes little memory."""
     side = max(_READ_SIDE // stride, 1)
     result = None
-    for relative_tile in Box.of(box.shape).tiles(side, side):
+    for relative_tile in Box.from_shape(box.shape).tiles(side, side):
         tile = relative_tile.moved(box.top, box.left) & box
         values = read(tile.finer(stride) & scene.box)[::stride, ::stride]
         if result is None:
@@ -114,7 +114,7 @@ def measure_glands(
         boxes: Shape (glands, 4): a box of the lattice round each, with a margin of `RIM`.
 
     Returns:
-        A row of `GLAND_SIGNS` for each gland, and the row and column of its label pixel of most
+        A row of `GLAND_FEATURES` for each gland, and the row and column of its label pixel of most
         doubt. Those are negative for a gland that falls between the lattice's pixels.
     """
     dtype = np.uint32 if patch.labels.dtype == np.uint32 else np.int64  # each type is compiled anew
@@ -133,18 +133,18 @@ def measure_glands(
     return features, np.where(places < 0, -1, (places + near_corner[:2]) * patch.stride)
 
 
-def gland_signs(patch: Patch, label: int) -> tuple[list[float], Place] | None:
+def measure_gland(patch: Patch, label: int) -> tuple[list[float], Place] | None:
     """Measure the one gland that a patch was cut for. Return None if it is off the lattice."""
     features, places = measure_glands(patch, [label], np.array([patch.box], np.int64))
     row, column = places[0].tolist()
     return (features[0].tolist(), (row, column)) if row >= 0 else None
 
 
-def miss_signs(scene: Scene, patch: Patch) -> Iterator[tuple[list[float], Place, Box]]:
+def measure_misses(scene: Scene, patch: Patch) -> Iterator[tuple[list[float], Place, Box]]:
     """Find and measure the blobs of object probability that have no label. It needs maps.
 
     Yields:
-        The `MISS_SIGNS` of each blob, its peak, and its box in label pixels.
+        The `MISS_FEATURES` of each blob, its peak, and its box in label pixels.
     """
     assert scene.maps is not None
     assert patch.objects is not None
@@ -152,13 +152,13 @@ def miss_signs(scene: Scene, patch: Patch) -> Iterator[tuple[list[float], Place,
     likely = patch.objects >= _MISS_THRESHOLD
     if np.count_nonzero(likely & background) < _MIN_MISS_AREA:
         return
-    to_gland = distance.depth(background)
+    to_gland = distance.distance_transform(background)
     likely &= to_gland > _MISS_CLEARANCE
     if np.count_nonzero(likely) < _MIN_MISS_AREA:
         return
     if scene.maps.labels:  # what the model had labelled, the user has removed on purpose
         predicted = _read_lattice(scene, scene.maps.labels, patch.box, patch.stride)
-        likely &= distance.depth(predicted == 0) > _MISS_CLEARANCE
+        likely &= distance.distance_transform(predicted == 0) > _MISS_CLEARANCE
 
     blobs, _ = ndimage.label(likely)
     areas = np.bincount(blobs.ravel())
@@ -166,11 +166,11 @@ def miss_signs(scene: Scene, patch: Patch) -> Iterator[tuple[list[float], Place,
     for blob in np.flatnonzero(areas[1:] >= _MIN_MISS_AREA) + 1:
         rows, columns = blob_slices[blob - 1]
         box = Box(rows.start, columns.start, rows.stop, columns.stop)
-        box = box.grown(1).moved(patch.box.top, patch.box.left) & patch.box
+        box = box.expanded(1).moved(patch.box.top, patch.box.left) & patch.box
         where = box.within(patch.box)
         mask = blobs[where] == blob
         objects = patch.objects[where]
-        to_rim = distance.depth(mask).clip(max=max(mask.shape))
+        to_rim = distance.distance_transform(mask).clip(max=max(mask.shape))
         # A local measure, so that every window that holds the peak agrees on it.
         peak = int(np.where(mask, to_rim.clip(max=2 * RIM) * (objects + 64.0), 0).argmax())
         bordering = np.count_nonzero(to_gland[where][mask] <= _MISS_CLEARANCE + 1)

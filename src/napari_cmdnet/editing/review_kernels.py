@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from napari_cmdnet.editing.distance import FAR, chamfer, deepest_saddle
 from napari_cmdnet.editing.scene import Labels
 
-GLAND_SIGNS = (
+GLAND_FEATURES = (
     "unsure",  # low object probability inside it
     "smallness",  # small area
     "at_edge",  # how much of it lies along the plane's edge
@@ -64,9 +64,9 @@ def measure_windows(
         scale: The model's pixels per lattice pixel, or 0 if the maps are blank.
 
     Returns:
-        A row of `GLAND_SIGNS` for each gland, and its pixel of most doubt, or -1 if it has none.
+        A row of `GLAND_FEATURES` for each gland, and its pixel of most doubt, or -1 if it has none.
     """
-    features = np.zeros((len(wanted), len(GLAND_SIGNS)))
+    features = np.zeros((len(wanted), len(GLAND_FEATURES)))
     places = np.full((len(wanted), 2), -1)
     for gland in range(len(wanted)):
         top, left, bottom, right = windows[gland]

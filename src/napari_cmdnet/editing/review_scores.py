@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.editing.review_features import GLAND_SIGNS, MISS_SIGNS
+from napari_cmdnet.editing.review_features import GLAND_FEATURES, MISS_FEATURES
 
 FALSE = "may not be a gland"
 MERGED = "a boundary may run through it"
@@ -83,7 +83,7 @@ _MIN_FAULT_SCORE = 0.1
 """Below this score the reason is `FINE`."""
 
 
-class Doubt(NamedTuple):
+class ReviewItem(NamedTuple):
     """One item of the review queue: a gland, or a place where one may have been missed."""
 
     label: int
@@ -103,13 +103,13 @@ class Doubt(NamedTuple):
 
 
 def score_glands(features: NDArray[np.float64], with_maps: bool) -> tuple[list[float], list[str]]:
-    """Return the score and the reason for each row of `GLAND_SIGNS`."""
-    return _score(features, GLAND_SIGNS, WITH_MAPS if with_maps else SHAPE_ONLY)
+    """Return the score and the reason for each row of `GLAND_FEATURES`."""
+    return _score(features, GLAND_FEATURES, WITH_MAPS if with_maps else SHAPE_ONLY)
 
 
 def score_miss(features: list[float]) -> float:
-    """Return the score of a possible miss, from its `MISS_SIGNS`."""
-    scores, _ = _score(np.array([features]), MISS_SIGNS, MISSES)
+    """Return the score of a possible miss, from its `MISS_FEATURES`."""
+    scores, _ = _score(np.array([features]), MISS_FEATURES, MISSES)
     return scores[0]
 
 

@@ -94,7 +94,7 @@ class Scene:
     @property
     def box(self) -> Box:
         """The whole plane."""
-        return Box.of(self.shape)
+        return Box.from_shape(self.shape)
 
     @classmethod
     def of_arrays(
@@ -111,12 +111,12 @@ class Scene:
             raise InputError(
                 f"Labels must be one plane of integers, not {labels.dtype} of shape {labels.shape}."
             )
-        runs, run_labels = encode_labels(labels, Box.of(labels.shape))
+        runs, run_labels = encode_labels(labels, Box.from_shape(labels.shape))
         first_free = max(int(run_labels.max(initial=0)) + 1, next_label)
 
         def bounds(label: int) -> Box | None:
             own = runs[run_labels == label]
-            return rle.bounds(own) if len(own) else None
+            return rle.bbox(own) if len(own) else None
 
         return cls(
             shape=(labels.shape[0], labels.shape[1]),
@@ -135,7 +135,7 @@ def encode_labels(labels: Labels, box: Box) -> tuple[Runs, Labels]:
     runs = constant_runs(labels)
     run_labels = labels[runs[:, ROW], runs[:, START]]
     is_foreground = run_labels != 0
-    return rle.moved(runs[is_foreground], box.top, box.left), run_labels[is_foreground]
+    return rle.translate(runs[is_foreground], box.top, box.left), run_labels[is_foreground]
 
 
 def constant_runs(plane: Labels, *others: Labels) -> Runs:

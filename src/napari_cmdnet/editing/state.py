@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from napari_cmdnet.core.arrays import Pyramid
 from napari_cmdnet.core.geometry import Box, Grid
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.editing.entries import UNREVIEWED, Entry, GlandStatus, Region
 from napari_cmdnet.editing.erasures import Erasures
 from napari_cmdnet.editing.overlay import Overlay, overlay_maps
@@ -17,18 +17,18 @@ from napari_cmdnet.editing.scene import ModelMaps, Scene
 from napari_cmdnet.labels.label_set import LabelSet, recorded_bounds
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.labels.result import ResultArrays
-from napari_cmdnet.project.folder import Subject
+from napari_cmdnet.project.folder import ImageRecord
 from napari_cmdnet.project.predictions import Prediction
 
 
-class State:
+class CorrectionState:
     """The corrected labels of one image, with the status of each gland and the approved regions.
 
     It is for reading: `Corrections` changes it. Give other threads a `snapshot`. Boxes and points
     are in label pixels, which `grid` relates to the image's.
     """
 
-    def __init__(self, subject: Subject, prediction: Prediction) -> None:
+    def __init__(self, subject: ImageRecord, prediction: Prediction) -> None:
         self.subject = subject
         """The image that the labels belong to."""
         self.overlay = Overlay(prediction)
@@ -154,12 +154,12 @@ class State:
         }
         parts = [f"{count:,} {what}" for what, count in counts.items() if count]
         if self.regions:
-            parts.append(counted(len(self.regions), "approved regions"))
+            parts.append(format_count(len(self.regions), "approved regions"))
         return ", ".join(parts)
 
-    def snapshot(self) -> "State":
+    def snapshot(self) -> "CorrectionState":
         """Return a cheap copy that later edits do not reach."""
-        twin = State(self.subject, self.predictions[0])
+        twin = CorrectionState(self.subject, self.predictions[0])
         twin.overlay = self.overlay.copy()
         twin.predictions = self.predictions
         twin.glands = self.glands.copy()

@@ -16,7 +16,7 @@ _CLICK_TOLERANCE = 3.0
 _NOT_POINTS = "A stroke must be one or more (row, column) points."
 
 
-def points_of(stroke: ArrayLike) -> Points:
+def checked_points(stroke: ArrayLike) -> Points:
     """Check a stroke, and return it with shape (n, 2) and without immediate repeats."""
     try:
         points = np.atleast_2d(np.asarray(stroke, np.float64))
@@ -26,14 +26,14 @@ def points_of(stroke: ArrayLike) -> Points:
         raise InputError(_NOT_POINTS)
     if not (np.abs(points) < 2**30).all():
         raise InputError("A stroke has a point that is NaN, infinite or far outside any image.")
-    along = travelled(points)
+    along = arc_lengths(points)
     if along[-1] > MAX_LENGTH:
         raise InputError(f"A stroke may be at most {MAX_LENGTH:,} pixels long.")
     has_moved = np.append(True, np.diff(along) > 1e-3)
     return points[has_moved]
 
 
-def travelled(points: Points) -> NDArray[np.float64]:
+def arc_lengths(points: Points) -> NDArray[np.float64]:
     """Return the distance along the stroke to each point, starting at 0."""
     step_lengths = np.hypot(*np.diff(points, axis=0).T)
     return np.append(0, np.cumsum(step_lengths))
@@ -44,15 +44,15 @@ def is_click(points: Points) -> bool:
     return bool(np.ptp(points, axis=0).max() <= _CLICK_TOLERANCE)
 
 
-def dense(points: Points, spacing: float = SPACING) -> Points:
+def resample_line(points: Points, spacing: float = SPACING) -> Points:
     """Resample a stroke evenly, at most `spacing` apart, along straight lines."""
-    along = travelled(points)
+    along = arc_lengths(points)
     count = int(np.ceil(along[-1] / spacing)) + 1
     positions = np.linspace(0, along[-1], count)
     return np.stack([np.interp(positions, along, axis) for axis in points.T], 1)
 
 
-def curved(points: Points, closed: bool = False) -> Points:
+def resample_curve(points: Points, closed: bool = False) -> Points:
     """Resample a stroke evenly along a smooth curve, which if `closed` returns to its start.
 
     A quick hand leaves few points, and glands are round.
@@ -60,10 +60,10 @@ def curved(points: Points, closed: bool = False) -> Points:
     from scipy.interpolate import CubicHermiteSpline
 
     if closed:
-        points = points_of(np.concatenate((points, points[:1])))
+        points = checked_points(np.concatenate((points, points[:1])))
     if len(points) < 3:
-        return dense(points)
-    along = travelled(points)
+        return resample_line(points)
+    along = arc_lengths(points)
     steps = np.diff(points, axis=0)
     step_lengths = np.diff(along)[:, None]
 
@@ -77,7 +77,7 @@ def curved(points: Points, closed: bool = False) -> Points:
     tangents = (weighted[:-1] + weighted[1:]) / (weights[:-1] + weights[1:])
 
     spline = CubicHermiteSpline(along, points, tangents)
-    return dense(spline(np.linspace(0, along[-1], int(along[-1]) + 2)))
+    return resample_line(spline(np.linspace(0, along[-1], int(along[-1]) + 2)))
 
 
 def inner_stretches(marked: NDArray[np.bool_]) -> list[tuple[int, int]]:

@@ -4,11 +4,11 @@ import hashlib
 
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.project.folder import Subject
+from napari_cmdnet.project.folder import ImageRecord
 from napari_cmdnet.project.predictions import Prediction
 
 
-def kind_of(objects: str) -> str:
+def folder_kind(objects: str) -> str:
     """Turn a kind of object, such as "glands", into a word that is safe in a folder's name.
 
     The glands and the nuclei of one image are corrected apart.
@@ -17,9 +17,9 @@ def kind_of(objects: str) -> str:
     return objects if is_plain else hashlib.sha256(objects.encode()).hexdigest()[:12]
 
 
-def subject_of(
+def describe_image(
     first: Prediction, source: ImageSource | None, name: str, objects: str | None = None
-) -> tuple[Subject, str]:
+) -> tuple[ImageRecord, str]:
     """Describe the image of a prediction, and name the kind of its corrections.
 
     Args:
@@ -43,14 +43,14 @@ def subject_of(
         identity = provenance.image_identity
         name = provenance.image
         objects = provenance.objects
-        kind = f"{kind_of(objects)}-slide" if record.is_slide else kind_of(objects)
+        kind = f"{folder_kind(objects)}-slide" if record.is_slide else folder_kind(objects)
     else:
         digest = hashlib.sha256(repr(record.shape).encode())
         digest.update(first.labels[0][...].data)
         identity = source.identity if source else digest.hexdigest()[:32]
         objects = objects or "objects"
         kind = f"labels{digest.hexdigest()[:12]}"
-    subject = Subject(
+    subject = ImageRecord(
         identity=identity,
         name=name,
         shape=record.image_shape,

@@ -14,11 +14,11 @@ from pydantic import JsonValue
 
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.evaluation.matching import Matching, Side
-from napari_cmdnet.evaluation.scores import Scores, scores_of
-from napari_cmdnet.formats.datasets import left_out_beside, scoring_pairs
+from napari_cmdnet.evaluation.matching import LabelRuns, Matching
+from napari_cmdnet.evaluation.scores import Scores, score_matching
+from napari_cmdnet.formats.datasets import scoring_pairs, unpaired_warnings
 from napari_cmdnet.formats.masks import read_label_image
-from napari_cmdnet.images.image import as_image
+from napari_cmdnet.images.readers.opening import as_image
 from napari_cmdnet.inference.segment import segment
 from napari_cmdnet.models.model import DEFAULT_MODEL, Model
 
@@ -27,7 +27,7 @@ PIXEL_MEASURES = ("pixel_dice", "pixel_precision", "pixel_recall")
 ERRORS = ("count_error", "median_area_error")
 
 
-class Errors(NamedTuple):
+class CountAndAreaErrors(NamedTuple):
     """How far one image's count and median area are from the truth, cut objects included."""
 
     count_error: int
@@ -39,7 +39,7 @@ class Errors(NamedTuple):
     """As a share of the true median: -1 if nothing is found, None if there is nothing to find."""
 
     @classmethod
-    def of(cls, matching: Matching) -> "Errors":
+    def of(cls, matching: Matching) -> "CountAndAreaErrors":
         """Compare the two sides of a matching."""
         predicted_median = _median_area(matching.predicted)
         true_median = _median_area(matching.truth)
@@ -52,7 +52,7 @@ class Errors(NamedTuple):
         )
 
 
-def _median_area(objects: Side) -> float | None:
+def _median_area(objects: LabelRuns) -> float | None:
     return float(median(objects.areas.tolist())) if objects.count else None
 
 
@@ -65,7 +65,7 @@ class Evaluation:
 
     images: dict[str, Scores]
     """Each image's scores, by its file's name."""
-    errors: dict[str, Errors] = field(default_factory=dict)
+    errors: dict[str, CountAndAreaErrors] = field(default_factory=dict)
     """Each image's errors in count and area, likewise."""
     left_out: tuple[str, ...] = ()
     """Sentences that name the images without an annotation, and the reverse."""
@@ -148,7 +148,7 @@ def evaluate(
     """
     pairs = scoring_pairs(Path(folder).expanduser())
     monitor = monitor or Monitor()
-    scoring: dict[str, Future[tuple[Scores, Errors]]] = {}
+    scoring: dict[str, Future[tuple[Scores, CountAndAreaErrors]]] = {}
     # Each image is scored while the next is segmented.
     with ThreadPoolExecutor(1) as scorer:
         for index, (path, annotation) in enumerate(pairs):
@@ -170,11 +170,11 @@ def evaluate(
     errors = {}
     for name, future in scoring.items():
         scores[name], errors[name] = future.result()
-    return Evaluation(scores, errors, left_out=tuple(left_out_beside(pairs)))
+    return Evaluation(scores, errors, left_out=tuple(unpaired_warnings(pairs)))
 
 
 def _score_image(
     predicted: NDArray[np.integer], truth: NDArray[np.integer]
-) -> tuple[Scores, Errors]:
+) -> tuple[Scores, CountAndAreaErrors]:
     matching = Matching(predicted, truth)
-    return scores_of(matching), Errors.of(matching)
+    return score_matching(matching), CountAndAreaErrors.of(matching)

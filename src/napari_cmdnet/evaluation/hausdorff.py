@@ -11,9 +11,9 @@ from numba import njit
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from napari_cmdnet.core.progress import in_bands
+from napari_cmdnet.core.progress import parallel_bands
 from napari_cmdnet.core.rle import ROW, START, STOP
-from napari_cmdnet.evaluation.matching import Integers, Side
+from napari_cmdnet.evaluation.matching import Integers, LabelRuns
 
 _INFINITY = 1 << 62
 _SAMPLED_LINES = 8
@@ -36,7 +36,7 @@ class ObjectLines(NamedTuple):
     """The top, left, bottom and right of each object, the far ends excluded."""
 
     @classmethod
-    def from_runs(cls, objects: Side) -> "ObjectLines":
+    def from_runs(cls, objects: LabelRuns) -> "ObjectLines":
         """Sort the runs of a label image by object, and index them."""
         order = np.argsort(objects.owners, kind="stable")
         runs = objects.runs[order]
@@ -80,7 +80,7 @@ def hausdorff_distances(
     def fill_band(start: int, stop: int) -> None:
         _fill_distances(own, other, guesses, is_alone, by_top, boxes, tops, squares, start, stop)
 
-    in_bands(fill_band, len(partners))
+    parallel_bands(fill_band, len(partners))
     return np.sqrt(squares)
 
 

@@ -25,7 +25,7 @@ Integers = NDArray[np.int64]
 _Value = TypeVar("_Value", bound=np.integer)
 
 
-class Side:
+class LabelRuns:
     """The objects of one label image as runs, numbered from 0 in the order of their labels.
 
     Attributes:
@@ -58,7 +58,7 @@ class Side:
         run_values = values[self.owners]
         is_painted = run_values > 0
         runs = self.runs[is_painted]
-        begins = rle.positions(runs, Box.of(self.shape))
+        begins = rle.positions(runs, Box.from_shape(self.shape))
         rle.fill(picture.ravel(), begins, rle.lengths(runs), run_values[is_painted])
 
 
@@ -163,14 +163,14 @@ def mistakes(matching: Matching) -> Mistakes:
     return Mistakes(picture, counts)
 
 
-def pieces_of(labels: Sliceable, name: str) -> Side:
+def connected_pieces(labels: Sliceable, name: str) -> LabelRuns:
     """Return each 8-connected piece of a label as an object, in raster order.
 
     `name` is what an error calls the labels.
     """
     runs, run_labels = _read_runs(labels, name)
     height, width = labels.shape
-    return Side((height, width), runs, _label_pieces(runs, run_labels))
+    return LabelRuns((height, width), runs, _label_pieces(runs, run_labels))
 
 
 def _as_sliceable(labels: ArrayLike | Sliceable) -> Sliceable:
@@ -228,12 +228,12 @@ def _label_pieces(runs: Runs, labels: NDArray[np.uint32]) -> Integers:
 
 def _objects_inside(
     shape: Shape, runs: Runs, labels: NDArray[np.integer], inside: NDArray[np.bool_] | None
-) -> Side:
+) -> LabelRuns:
     """Group runs by their labels, cut to the mask `inside` if there is one."""
     if inside is not None:
-        runs, sources, _ = _intersect(runs, rle.of_mask(inside))
+        runs, sources, _ = _intersect(runs, rle.from_mask(inside))
         labels = labels[sources]
-    return Side(shape, runs, labels)
+    return LabelRuns(shape, runs, labels)
 
 
 @njit(nogil=True, cache=True)

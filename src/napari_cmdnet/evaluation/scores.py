@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.evaluation.hausdorff import ObjectLines, hausdorff_distances
-from napari_cmdnet.evaluation.matching import Matching, Side
+from napari_cmdnet.evaluation.matching import LabelRuns, Matching
 
 
 @dataclass(frozen=True)
@@ -91,10 +91,10 @@ def score(
         truth: Likewise, of the same shape. Separate pieces of one label are separate objects.
         hausdorff: If False, the Hausdorff distance is left at 0, which saves time.
     """
-    return scores_of(Matching(predicted, truth), hausdorff)
+    return score_matching(Matching(predicted, truth), hausdorff)
 
 
-def scores_of(matching: Matching, hausdorff: bool = True) -> Scores:
+def score_matching(matching: Matching, hausdorff: bool = True) -> Scores:
     """Score two label images that are already matched; see `score`."""
     predicted = matching.predicted
     truth = matching.truth
@@ -121,7 +121,7 @@ def _dice_sums(matching: Matching) -> tuple[float, float]:
     if not (predicted.count and truth.count):
         return 0.0, 0.0
 
-    def weighted_sum(own: Side, other: Side) -> float:
+    def weighted_sum(own: LabelRuns, other: LabelRuns) -> float:
         partners, overlaps = matching.partners(of_truth=own is truth)
         dice = 2 * overlaps / (own.areas + other.areas[partners])
         return float(own.areas @ dice)
@@ -141,7 +141,7 @@ def _hausdorff_sums(matching: Matching) -> tuple[float, float]:
         return float(predicted.areas.sum() * diagonal), float(truth.areas.sum() * diagonal)
     lines = {side: ObjectLines.from_runs(side) for side in (predicted, truth)}
 
-    def weighted_sum(own: Side, other: Side) -> float:
+    def weighted_sum(own: LabelRuns, other: LabelRuns) -> float:
         partners, overlaps = matching.partners(of_truth=own is truth)
         partners = np.where(overlaps > 0, partners, -1)
         return float(own.areas @ hausdorff_distances(lines[own], lines[other], partners))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.core.files import replacing
+from napari_cmdnet.core.files import atomic_write
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
@@ -38,7 +38,7 @@ def table_writer(path: Path) -> Iterator[Callable[["DataFrame"], None]]:
     The file appears only if the block ends without an error.
     """
     with (
-        replacing(path) as temporary,
+        atomic_write(path) as temporary,
         temporary.open("w", encoding=ENCODING, errors="replace", newline="") as file,
     ):
         has_header = False
@@ -54,7 +54,7 @@ def table_writer(path: Path) -> Iterator[Callable[["DataFrame"], None]]:
         yield add_rows
 
 
-def as_text(value: object) -> object:
+def escape_formula(value: object) -> object:
     """Put an apostrophe before text that a spreadsheet would take for a formula."""
     if isinstance(value, str) and _FORMULA.match(value) and not _NEGATIVE_NUMBER.fullmatch(value):
         return f"'{value}"
@@ -98,5 +98,7 @@ def _format_cell(value: object) -> str:
     if isinstance(value, float):
         return _FLOAT_FORMAT % value
     line = io.StringIO()
-    csv.writer(line).writerow([as_text(value), ""])  # a row's only cell is quoted if it is empty
+    csv.writer(line).writerow(
+        [escape_formula(value), ""]
+    )  # a row's only cell is quoted if it is empty
     return line.getvalue().removesuffix("," + _LINE_END)

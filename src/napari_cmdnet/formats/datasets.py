@@ -8,10 +8,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.images.readers.dicom import is_dicom
-from napari_cmdnet.images.readers.listing import LeftOut, Listing, slides_among
-from napari_cmdnet.images.readers.opening import SUFFIXES, TIFFS, ZARR, is_image_folder, stem_of
+from napari_cmdnet.images.readers.listing import LeftOut, Listing, find_slides
+from napari_cmdnet.images.readers.opening import (
+    SUFFIXES,
+    TIFF_SUFFIXES,
+    ZARR_SUFFIX,
+    is_image_folder,
+    stem_of,
+)
 from napari_cmdnet.labels.zarr_store import PARTIAL, is_result
 
 OUTPUT_ENDING = "_cmdnet"
@@ -67,23 +73,23 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
     return list_images(paths).slides
 
 
-def results_in(path: Path) -> list[Path]:
+def find_results(path: Path) -> list[Path]:
     """List our label TIFFs and Zarr results, finished or not: those in a folder, or this one."""
-    is_folder = path.is_dir() and path.suffix.lower() not in (ZARR, PARTIAL)
+    is_folder = path.is_dir() and path.suffix.lower() not in (ZARR_SUFFIX, PARTIAL)
     return [
         entry
         for entry in (_entries(path) if is_folder else [path])
-        if is_result(entry) or (entry.suffix.lower() in TIFFS and _is_output(entry))
+        if is_result(entry) or (entry.suffix.lower() in TIFF_SUFFIXES and _is_output(entry))
     ]
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """Normalise a file's name, so that those which macOS or Windows take to be one are equal."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def _folded_stem(path: Path) -> str:
-    return folded(stem_of(path))
+    return fold_name(stem_of(path))
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -128,7 +134,7 @@ def _without_annotations(paths: list[Path]) -> list[Path]:
 
 def _list_pictures(paths: Iterable[Path]) -> Listing:
     """List the images and annotations among `paths`, without what this plugin wrote."""
-    return slides_among(
+    return find_slides(
         path for path in paths if path.suffix.lower() != PARTIAL and not _is_output(path)
     )
 
@@ -191,7 +197,7 @@ def labelled_pairs(folder: Path) -> Pairs:
     return pairs
 
 
-def left_out_beside(pairs: Pairs) -> list[str]:
+def unpaired_warnings(pairs: Pairs) -> list[str]:
     """Return sentences that name the files without a partner in the folder of these pairs."""
     image, annotation = pairs[0]
     folder = image.parent
@@ -209,7 +215,7 @@ def left_out_beside(pairs: Pairs) -> list[str]:
             listed = ", ".join(names[:_MAX_NAMES_IN_MESSAGE])
             if len(names) > _MAX_NAMES_IN_MESSAGE:
                 listed += ", …"
-            sentences.append(f"Left out {counted(len(names), kind)} {reason}: {listed}.")
+            sentences.append(f"Left out {format_count(len(names), kind)} {reason}: {listed}.")
     return sentences
 
 
@@ -284,7 +290,7 @@ def _is_test_image(image: Path) -> bool:
     return is_crag_test or _glas_split(image) in ("testa", "testb")
 
 
-def patients_in(folder: Path) -> dict[str, str]:
+def read_patients(folder: Path) -> dict[str, str]:
     """Map image stems to patients, if GlaS's table of grades is in the folder or its parent."""
     candidates = (place / name for place in (folder, folder.parent) for name in _GLAS_GRADE_TABLES)
     table = next((path for path in candidates if path.is_file()), None)

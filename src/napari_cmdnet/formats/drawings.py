@@ -10,13 +10,13 @@ from numba import njit
 from numpy.typing import NDArray
 
 from napari_cmdnet.core import rle
-from napari_cmdnet.core.arrays import LazyArray, Sliceable, box_of
+from napari_cmdnet.core.arrays import LazyArray, Sliceable, box_from_slices
 from napari_cmdnet.core.contours import Polygon
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Grid, Shape
 from napari_cmdnet.core.label_index import label_runs
-from napari_cmdnet.core.progress import Progress, unwatched
-from napari_cmdnet.core.rasterize import scan
+from napari_cmdnet.core.progress import Progress, ignore_progress
+from napari_cmdnet.core.rasterize import rasterize_polygons
 from napari_cmdnet.core.rle import ROW, START, STOP, Runs
 from napari_cmdnet.labels.label_set import ExportRecord
 
@@ -62,7 +62,7 @@ class Drawing:
 
     def runs(self, grid: Grid) -> Runs:
         """Return the grid pixels whose centres it covers. Those of two polygons may overlap."""
-        return scan(self.polygons, grid, even_odd=False)[0]
+        return rasterize_polygons(self.polygons, grid, even_odd=False)[0]
 
 
 @dataclass
@@ -230,14 +230,14 @@ class RunLabels(LazyArray):
 
     def has_overlaps(self) -> bool:
         """Tell whether any pixel lies in two runs."""
-        starts = rle.positions(self._runs, Box.of(self.shape))
+        starts = rle.positions(self._runs, Box.from_shape(self.shape))
         stops = starts + rle.lengths(self._runs)
         starts.sort()
         stops.sort()
         return bool((starts[1:] < stops[:-1]).any())
 
     def _read(self, slices: tuple[slice, ...]) -> NDArray[np.uint32]:
-        box = box_of(*slices)
+        box = box_from_slices(*slices)
         first, end = np.searchsorted(self._rows, np.array((box.top, box.bottom), np.int32))
         runs = self._runs[first:end]
         (inside,) = np.nonzero((runs[:, START] < box.right) & (runs[:, STOP] > box.left))
@@ -260,10 +260,10 @@ class DrawnLabels(RunLabels):
         shapes: list[Drawing],
         grid: Grid,
         even_odd: bool = False,
-        progress: Progress = unwatched,
+        progress: Progress = ignore_progress,
     ) -> None:
         polygons = [polygon for shape in shapes for polygon in shape.polygons]
-        runs, runs_per_polygon = scan(polygons, grid, even_odd, progress)
+        runs, runs_per_polygon = rasterize_polygons(polygons, grid, even_odd, progress)
         polygons_per_shape = [len(shape.polygons) for shape in shapes]
         shape_of_polygon = np.arange(len(shapes), dtype=np.int32).repeat(polygons_per_shape)
         shape_of_run = shape_of_polygon.repeat(runs_per_polygon)
@@ -308,14 +308,14 @@ def _assign_labels(shapes: list[Drawing]) -> list[int]:
 
 
 def label_binary_mask(
-    plane: Sliceable, progress: Progress = unwatched
+    plane: Sliceable, progress: Progress = ignore_progress
 ) -> tuple[RunLabels, int] | None:
     """Label the connected components of a mask, reading a band of rows at a time.
 
     Returns:
         The labels and their number, or None if the plane has more than one value besides 0.
     """
-    whole = Box.of(plane.shape)
+    whole = Box.from_shape(plane.shape)
     runs_by_band = []
     values: set[int] = set()
     for cell in whole.tiles(_BAND_ROWS, whole.right):

@@ -10,10 +10,10 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.arrays import ComputedArray
 from napari_cmdnet.core.errors import InputError, reporting_memory
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.core.progress import Monitor, Progress, progress_of, unwatched
+from napari_cmdnet.core.progress import Monitor, Progress, ignore_progress, progress_callback
 from napari_cmdnet.core.tiles import checked_labels
 from napari_cmdnet.formats.registry import (
     EXPORT_FORMATS,
@@ -60,7 +60,7 @@ def export_labels(
     path = Path(path).expanduser()
     label_format = export_format(path)
     labels = replace(label_set(source), with_names=with_names)
-    progress = progress_of(monitor or Monitor())
+    progress = progress_callback(monitor or Monitor())
     _write(label_format, path, labels, progress, full_resolution)
 
 
@@ -87,11 +87,11 @@ def _write(
 ) -> None:
     """Write labels at the image's resolution or, by default for a large slide, at their own."""
     grid = labels.grid
-    image_pixels = Box.of(grid.image_shape).area
-    is_small = image_pixels <= max(SMALL_SLIDE_PIXELS, Box.of(grid.shape).area)
+    image_pixels = Box.from_shape(grid.image_shape).area
+    is_small = image_pixels <= max(SMALL_SLIDE_PIXELS, Box.from_shape(grid.shape).area)
     if grid.shape != grid.image_shape and (full_resolution or is_small):
         enlarge = partial(enlarge_labels, labels.labels, grid)
-        labels = replace(labels, labels=Computed(grid.image_shape, np.uint32, enlarge))
+        labels = replace(labels, labels=ComputedArray(grid.image_shape, np.uint32, enlarge))
     if label_format is TIFF and image_pixels <= SMALL_SLIDE_PIXELS:
         # From memory it becomes a plain TIFF. ImageJ cannot open a tiled one.
         labels = replace(labels, labels=np.asarray(labels.labels))
@@ -99,7 +99,7 @@ def _write(
 
 
 @dataclass(frozen=True)
-class Format:
+class BatchFormat:
     """One kind of output that a batch can write for each image."""
 
     ending: str
@@ -110,16 +110,16 @@ class Format:
     """What an existing output was made from; None if it is not ours, or holds a user's work."""
 
 
-def _batch_format(label_format: LabelFormat, full_resolution: bool = False) -> Format:
+def _batch_format(label_format: LabelFormat, full_resolution: bool = False) -> BatchFormat:
     """Describe the output of a batch that exports in this format."""
 
     def write(path: Path, result: Exportable, provenance: Provenance) -> None:
         is_result = label_format is TIFF  # of the exports, only these are measured later
         labels = replace(label_set(result), provenance=provenance, is_result=is_result)
-        _write(label_format, path, labels, unwatched, full_resolution)
+        _write(label_format, path, labels, ignore_progress, full_resolution)
 
     ending = f"_full{label_format.ending}" if full_resolution else label_format.ending
-    return Format(ending=ending, write=write, provenance=label_format.provenance)
+    return BatchFormat(ending=ending, write=write, provenance=label_format.provenance)
 
 
 def _result_provenance(path: Path) -> Provenance | None:
@@ -137,7 +137,7 @@ FORMATS = {
     TIFF.name: _batch_format(TIFF),
     f"{TIFF.name}-full": _batch_format(TIFF, full_resolution=True),
     # A batch's Zarr is the whole result, with its maps, and not an export of its labels.
-    OME_ZARR.name: Format(ending=zarr_store.SUFFIX, write=None, provenance=_result_provenance),
+    OME_ZARR.name: BatchFormat(ending=zarr_store.SUFFIX, write=None, provenance=_result_provenance),
     **{entry.name: _batch_format(entry) for entry in EXPORT_FORMATS if entry.has_outlines},
 }
 """The label outputs of a batch, by the name that `--format` takes."""

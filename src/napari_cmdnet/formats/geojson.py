@@ -18,8 +18,8 @@ import orjson
 
 from napari_cmdnet.core.contours import Outlines, Polygon
 from napari_cmdnet.core.errors import CmdnetError, InputError
-from napari_cmdnet.core.files import is_stray, replacing
-from napari_cmdnet.core.progress import Progress, unwatched
+from napari_cmdnet.core.files import atomic_write, is_stray
+from napari_cmdnet.core.progress import Progress, ignore_progress
 from napari_cmdnet.formats.drawings import (
     Drawing,
     Drawings,
@@ -58,11 +58,11 @@ _WITH_AREA = ("Polygon", "MultiPolygon")
 _WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
 
 
-def write_geojson(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
+def write_geojson(path: Path, labels: LabelSet, progress: Progress = ignore_progress) -> None:
     """Write labels as a FeatureCollection: one line with the record, then one for each object."""
     record = labels.record(path, qupath_origin(labels.bounds))
     header = json.dumps({"type": "FeatureCollection", **record}).encode()
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
         file.write(header.removesuffix(b"}") + _END_OF_HEADER)
         for number, feature in enumerate(_features(labels, progress)):
             if number:
@@ -126,7 +126,7 @@ def geojson_record(path: Path) -> FileRecord:
 
 
 def read_geojson(
-    path: Path, progress: Progress = unwatched, nuclei: bool = False, image_name: str = ""
+    path: Path, progress: Progress = ignore_progress, nuclei: bool = False, image_name: str = ""
 ) -> Drawings:
     """Read a FeatureCollection, a Feature, a geometry, or a list of those.
 

@@ -13,8 +13,8 @@ from roifile import ROI_OPTIONS, ROI_SUBTYPE, ROI_TYPE, ImagejRoi
 
 from napari_cmdnet.core.contours import Outlines, Polygon
 from napari_cmdnet.core.errors import CmdnetError, InputError
-from napari_cmdnet.core.files import replacing
-from napari_cmdnet.core.progress import Progress, unwatched
+from napari_cmdnet.core.files import atomic_write
+from napari_cmdnet.core.progress import Progress, ignore_progress
 from napari_cmdnet.formats import geojson
 from napari_cmdnet.formats.drawings import (
     Drawing,
@@ -28,7 +28,7 @@ from napari_cmdnet.formats.drawings import (
 )
 from napari_cmdnet.formats.geojson import zip_entries
 from napari_cmdnet.labels.label_set import FileRecord, LabelSet, as_file_record, export_record
-from napari_cmdnet.labels.provenance import KEY
+from napari_cmdnet.labels.provenance import PROVENANCE_KEY
 
 _MOVE, _LINE, _CLOSE = 0, 1, 4
 """Steps of Java's paths, of which a composite ROI is made; 2 and 3 are curves of those degrees."""
@@ -39,11 +39,11 @@ _MAX_COMMENT_BYTES = (1 << 16) - 1
 _BYTES_PER_VERTEX = 12
 
 
-def write_rois(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
+def write_rois(path: Path, labels: LabelSet, progress: Progress = ignore_progress) -> None:
     """Write labels as a ZIP with one ROI for each object."""
     comment = _zip_comment(labels.record(path, qupath_origin(labels.bounds)))
     with (
-        replacing(path) as temporary,
+        atomic_write(path) as temporary,
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         archive.comment = comment  # not an entry, because other readers take each for a ROI
@@ -73,7 +73,7 @@ def _zip_comment(record: FileRecord) -> bytes:
     omissions: list[FileRecord] = [{"notes": {}}, {"regions": [], "ignored": []}]
     for emptied in omissions:
         if len(json.dumps(record)) > _MAX_COMMENT_BYTES:
-            record = {**record, KEY: as_file_record(record[KEY]) | emptied}
+            record = {**record, PROVENANCE_KEY: as_file_record(record[PROVENANCE_KEY]) | emptied}
     return json.dumps(record).encode()
 
 
@@ -130,7 +130,9 @@ def zipped_suffix(path: Path) -> str | None:
     return None
 
 
-def read_rois(path: Path, progress: Progress = unwatched, **_unused_options: object) -> Drawings:
+def read_rois(
+    path: Path, progress: Progress = ignore_progress, **_unused_options: object
+) -> Drawings:
     """Read one .roi file, or a ZIP of them."""
     drawings = Drawings(path, even_odd=True)
     vertices = 0

@@ -9,18 +9,19 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import Computed
+from napari_cmdnet.core.arrays import ComputedArray
 from napari_cmdnet.core.errors import InputError, reporting_memory
+from napari_cmdnet.core.files import is_zarr
 from napari_cmdnet.core.geometry import Box, Grid, Shape
-from napari_cmdnet.core.progress import Monitor, progress_of
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.progress import Monitor, progress_callback
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.formats.drawings import Drawing, Drawings, DrawnLabels, label_binary_mask
 from napari_cmdnet.formats.exports import SMALL_SLIDE_PIXELS
 from napari_cmdnet.formats.label_images import LabelArray, LabelImage, load_if_small
 from napari_cmdnet.formats.ome_zarr import METADATA_FILES, find_label_group
 from napari_cmdnet.formats.registry import import_format
 from napari_cmdnet.images.image import Image
-from napari_cmdnet.images.readers.opening import is_zarr, open_image
+from napari_cmdnet.images.readers.opening import open_image
 from napari_cmdnet.labels.enlarging import enlarge_labels
 from napari_cmdnet.labels.label_set import z_and_t
 from napari_cmdnet.labels.zarr_store import is_result
@@ -30,7 +31,7 @@ _JPEG_SUFFIXES = (".jpg", ".jpeg")
 
 
 @dataclass(frozen=True)
-class Target:
+class ImportTarget:
     """The image plane that labels are imported for."""
 
     grid: Grid
@@ -79,14 +80,14 @@ class ImportedLabels:
     """Of the image that we exported these labels from, if the file says."""
 
     def __str__(self) -> str:
-        what = "the labels" if self.count is None else counted(self.count, "objects")
+        what = "the labels" if self.count is None else format_count(self.count, "objects")
         return " ".join((f"Imported {what}.", *self.notes))
 
 
 @reporting_memory()
 def import_labels(
     path: str | os.PathLike[str],
-    shape: Shape | str | os.PathLike[str] | Image | Target | None = None,
+    shape: Shape | str | os.PathLike[str] | Image | ImportTarget | None = None,
     monitor: Monitor | None = None,
     *,
     nuclei: bool = False,
@@ -116,7 +117,7 @@ def import_labels(
     label_format = import_format(path)
     if not label_format.has_outlines:
         return _import_label_image(path, target, monitor)
-    progress = progress_of(monitor.part(0, 0.8))
+    progress = progress_callback(monitor.part(0, 0.8))
     image_name = target.name if target else ""
     drawings = label_format.read_outlines(path, progress, nuclei=nuclei, image_name=image_name)
     return _import_drawings(drawings, target, nuclei, monitor.part(0.8, 0.2))
@@ -133,28 +134,28 @@ def resolve_label_path(path: Path) -> Path:
 
 
 def _as_target(
-    image: Shape | str | os.PathLike[str] | Image | Target | None, scene: int | None
-) -> Target | None:
+    image: Shape | str | os.PathLike[str] | Image | ImportTarget | None, scene: int | None
+) -> ImportTarget | None:
     if isinstance(image, str | os.PathLike):
         image = open_image(Path(image), scene)
     if isinstance(image, Image):
-        return Target.from_image(image)
-    if image is None or isinstance(image, Target):
+        return ImportTarget.from_image(image)
+    if image is None or isinstance(image, ImportTarget):
         return image
     shape = (image[0], image[1])
-    return Target(Grid(shape, shape))
+    return ImportTarget(Grid(shape, shape))
 
 
 def _import_drawings(
-    drawings: Drawings, target: Target | None, nuclei: bool, monitor: Monitor
+    drawings: Drawings, target: ImportTarget | None, nuclei: bool, monitor: Monitor
 ) -> ImportedLabels:
     """Rasterize the shapes that lie on the target's plane."""
     _move_onto_target(drawings, target)
     if target is None:
         extent = drawings.image_shape or _extent(drawings.shapes)
-        target = Target(Grid(extent, extent))
+        target = ImportTarget(Grid(extent, extent))
     shapes = _shapes_on_plane(drawings.shapes, target)
-    drawn = DrawnLabels(shapes, target.grid, drawings.even_odd, progress_of(monitor))
+    drawn = DrawnLabels(shapes, target.grid, drawings.even_odd, progress_callback(monitor))
     count = len(drawn.shapes)
 
     left_out = {
@@ -163,20 +164,21 @@ def _import_drawings(
         "on other planes": len(drawings.shapes) - len(shapes),
         "outside the image or thinner than a pixel": len(shapes) - count,
     }
-    notes = [f"Left out {counted(n, 'shapes')} {why}." for why, n in left_out.items() if n]
+    notes = [f"Left out {format_count(n, 'shapes')} {why}." for why, n in left_out.items() if n]
     if notes and not count:
         raise InputError(" ".join((f"{drawings.path.name} has no object for this image.", *notes)))
     labels = load_if_small(drawn, SMALL_SLIDE_PIXELS)
     if drawings.with_nucleus:
         taken = "nucleus" if nuclei else "whole cell"
         notes.append(
-            f"Of {counted(drawings.with_nucleus, 'cells')} with a nucleus, the {taken} was taken."
+            f"Of {format_count(drawings.with_nucleus, 'cells')} with a nucleus, "
+            f"the {taken} was taken."
         )
     if count > 1 and drawn.has_overlaps():
         notes.append("Where shapes overlap, the smaller is on top.")
         hidden = count - _count_objects(labels) if isinstance(labels, np.ndarray) else 0
         if hidden:
-            notes.append(f"That hides {counted(hidden, 'shapes')} altogether.")
+            notes.append(f"That hides {format_count(hidden, 'shapes')} altogether.")
             count -= hidden
     return ImportedLabels(
         labels=labels,
@@ -190,7 +192,7 @@ def _import_drawings(
     )
 
 
-def _move_onto_target(drawings: Drawings, target: Target | None) -> None:
+def _move_onto_target(drawings: Drawings, target: ImportTarget | None) -> None:
     """Bring the shapes into the image's pixels, or refuse them if they are of another image."""
     if target is None:
         drawings.move_onto_image(None)
@@ -209,7 +211,7 @@ def _move_onto_target(drawings: Drawings, target: Target | None) -> None:
     drawings.move_onto_image(bounds)
 
 
-def _shapes_on_plane(shapes: list[Drawing], target: Target) -> list[Drawing]:
+def _shapes_on_plane(shapes: list[Drawing], target: ImportTarget) -> list[Drawing]:
     """Select the shapes of the target's plane. Those drawn on a single image fit any plane."""
     first = (0, 0)  # for which QuPath names no plane
     planes = {shape.plane or first for shape in shapes}
@@ -227,24 +229,26 @@ def _extent(shapes: list[Drawing]) -> Shape:
     return bottom, right
 
 
-def _import_label_image(path: Path, target: Target | None, monitor: Monitor) -> ImportedLabels:
+def _import_label_image(
+    path: Path, target: ImportTarget | None, monitor: Monitor
+) -> ImportedLabels:
     """Read a label image or a binary mask, and bring it onto the target's grid."""
     file = LabelImage(path, SMALL_SLIDE_PIXELS)
     values = file.plane(target.index, target.stack_shape) if target else file.plane(None, ())
     shape = (values.shape[0], values.shape[1])
     stated_shape = file.record.get("image_shape")
-    target = target or Target(Grid(stated_shape or shape, shape))
+    target = target or ImportTarget(Grid(stated_shape or shape, shape))
     grid = target.grid
     notes = []
     if stated_shape:
         _check_shape(path, stated_shape, grid.image_shape)
-        covered = Box.of(grid.image_shape)
+        covered = Box.from_shape(grid.image_shape)
     else:
         covered = _part_covered(path, shape, target)
         if shape != covered.shape:
             factor = covered.shape[1] / shape[1]
             notes.append(f"The file is {factor:.3g} times coarser than the slide.")
-    components = None if file.record else label_binary_mask(values, progress_of(monitor))
+    components = None if file.record else label_binary_mask(values, progress_callback(monitor))
     if components:
         values, count = components
         if count > 1:
@@ -260,9 +264,9 @@ def _import_label_image(path: Path, target: Target | None, monitor: Monitor) -> 
     )
 
 
-def _part_covered(path: Path, shape: Shape, target: Target) -> Box:
+def _part_covered(path: Path, shape: Shape, target: ImportTarget) -> Box:
     """Tell what a label image of this shape shows: the whole image, or its bounds as in QuPath."""
-    parts = [Box.of(target.grid.image_shape)]
+    parts = [Box.from_shape(target.grid.image_shape)]
     if target.bounds:
         parts.append(target.bounds)
     for part in parts:
@@ -283,7 +287,7 @@ def _is_reduced_slide(shape: Shape, image_shape: Shape) -> bool:
     """Tell whether `shape` is that of a large slide at a lower resolution."""
     factor = image_shape[1] / shape[1]
     same_proportions = abs(image_shape[0] / factor - shape[0]) <= 1 + shape[0] / shape[1]
-    return Box.of(image_shape).area > SMALL_SLIDE_PIXELS and factor > 1 and same_proportions
+    return Box.from_shape(image_shape).area > SMALL_SLIDE_PIXELS and factor > 1 and same_proportions
 
 
 def _resample_to_grid(values: LabelArray, covered: Box, grid: Grid) -> LabelArray:
@@ -293,8 +297,8 @@ def _resample_to_grid(values: LabelArray, covered: Box, grid: Grid) -> LabelArra
     if part.shape != values.shape:
         file_grid = Grid(part.shape, (values.shape[0], values.shape[1]))
         resize = partial(enlarge_labels, load_if_small(values, SMALL_SLIDE_PIXELS), file_grid)
-        values = Computed(part.shape, np.uint32, resize)
-    if part == Box.of(grid.shape):
+        values = ComputedArray(part.shape, np.uint32, resize)
+    if part == Box.from_shape(grid.shape):
         return values
 
     def read_padded(box: Box) -> NDArray[np.uint32]:
@@ -304,7 +308,7 @@ def _resample_to_grid(values: LabelArray, covered: Box, grid: Grid) -> LabelArra
             labels[inside.within(box)] = values[inside.within(part)]
         return labels
 
-    return Computed(grid.shape, np.uint32, read_padded)
+    return ComputedArray(grid.shape, np.uint32, read_padded)
 
 
 def _check_shape(path: Path, shape: Shape, image_shape: Shape) -> None:

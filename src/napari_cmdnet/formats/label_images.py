@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import Computed, LazyArray, Sliceable
+from napari_cmdnet.core.arrays import ComputedArray, LazyArray, Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.tiles import checked_labels
@@ -14,7 +14,7 @@ from napari_cmdnet.formats.mask_checks import checked_mask
 from napari_cmdnet.formats.masks import plane_of_labels, read_values
 from napari_cmdnet.formats.ome_zarr import zarr_record
 from napari_cmdnet.formats.tiff import tiff_record, tiled_pixel_count
-from napari_cmdnet.images.readers.opening import TIFFS, open_image
+from napari_cmdnet.images.readers.opening import TIFF_SUFFIXES, open_image
 from napari_cmdnet.labels.label_set import ExportRecord, export_record
 from napari_cmdnet.labels.zarr_store import is_result, open_finished
 
@@ -86,10 +86,10 @@ class LabelImage:
         """Whether it is opened as a slide is, and not decoded whole."""
         if self.path.is_dir():
             return True
-        is_tiff = self.path.suffix.lower() in TIFFS
+        is_tiff = self.path.suffix.lower() in TIFF_SUFFIXES
         return is_tiff and tiled_pixel_count(self.path) > self._max_pixels
 
-    def _lazy_plane(self, index: tuple[int, ...] | None) -> Computed:
+    def _lazy_plane(self, index: tuple[int, ...] | None) -> ComputedArray:
         """Open the plane at `index`, or the only one that the file has."""
         name = self.path.name
         image = open_image(self.path)
@@ -107,12 +107,12 @@ class LabelImage:
         def read(box: Box) -> NDArray[np.uint32]:
             return checked_labels(source.read(level, box)[..., 0], str(self.path))
 
-        return Computed(level.shape, np.uint32, read)
+        return ComputedArray(level.shape, np.uint32, read)
 
 
 def read_export_record(path: Path) -> ExportRecord:
     """Read what a TIFF or Zarr that we exported says about itself. Empty for any other file."""
-    record = tiff_record(path) if path.suffix.lower() in TIFFS else zarr_record(path)
+    record = tiff_record(path) if path.suffix.lower() in TIFF_SUFFIXES else zarr_record(path)
     return export_record(record, path)
 
 

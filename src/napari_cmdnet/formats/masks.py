@@ -12,7 +12,7 @@ from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.tiles import checked_labels
 from napari_cmdnet.formats.mask_checks import checked_mask
 from napari_cmdnet.images.readers import pillow
-from napari_cmdnet.images.readers.opening import PICTURES, is_tiff, reading
+from napari_cmdnet.images.readers.opening import PICTURE_SUFFIXES, is_tiff, reporting_read_errors
 
 MAX_LABEL_PIXELS = 1 << 30
 """In a file that is read whole."""
@@ -84,7 +84,7 @@ def _read_tiff(path: Path) -> Pixels:
 
 
 def _read_picture(path: Path) -> Pixels:
-    with pillow.opened(path) as picture:
+    with pillow.open_with_pillow(path) as picture:
         if picture.format == "JPEG":
             raise ValueError(_LOSSY)
         values = pillow.stored_values(picture, path)
@@ -159,7 +159,7 @@ def _orient_like_image(labels: NDArray[np.uint32], path: Path, image: Path) -> N
     own_orientation = _exif_orientation(path)
     if orientation == own_orientation or own_orientation != 1:
         return labels
-    with pillow.opened(image) as picture:
+    with pillow.open_with_pillow(image) as picture:
         width, height = picture.size
     if orientation not in _UNDO_ORIENTATION or width == height:
         raise InputError(
@@ -172,7 +172,7 @@ def _orient_like_image(labels: NDArray[np.uint32], path: Path, image: Path) -> N
 
 def _exif_orientation(path: Path) -> int:
     """Return a picture's EXIF orientation, or 1, which is upright, if it states no valid one."""
-    with reading(path):
-        is_picture = path.suffix.lower() in PICTURES and not is_tiff(path)
+    with reporting_read_errors(path):
+        is_picture = path.suffix.lower() in PICTURE_SUFFIXES and not is_tiff(path)
         orientation = pillow.exif_orientation(path) if is_picture else 1
     return orientation if 1 <= orientation <= 8 else 1

@@ -11,10 +11,9 @@ from pydantic import JsonValue
 
 from napari_cmdnet.core.arrays import CHUNK, ChunkedArray, copy_labels, level_shapes
 from napari_cmdnet.core.errors import InputError, StorageError
-from napari_cmdnet.core.files import temporary_beside, writing
+from napari_cmdnet.core.files import is_zarr, reporting_write_errors, temporary_sibling
 from napari_cmdnet.core.geometry import Shape
-from napari_cmdnet.core.progress import Progress, unwatched
-from napari_cmdnet.images.readers.opening import is_zarr
+from napari_cmdnet.core.progress import Progress, ignore_progress
 from napari_cmdnet.labels.label_set import EXPORT_KEY, FileRecord, LabelSet, as_file_record
 from napari_cmdnet.labels.zarr_chunks import ZarrChunks
 
@@ -23,16 +22,16 @@ METADATA_FILES = (*_GROUP_METADATA_FILES, ".zarray")
 _IDENTITY_TRANSFORMS = [("scale", [1, 1]), ("translation", [0, 0]), ("identity", [])]
 
 
-def write_label_zarr(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
+def write_label_zarr(path: Path, labels: LabelSet, progress: Progress = ignore_progress) -> None:
     """Write one plane of labels as a pyramid. Only an earlier export at `path` is replaced."""
     if labels.stack_shape:
         raise InputError("An OME-Zarr export holds one plane. Export a stack as TIFF.")
     if path.exists() and not zarr_record(path):
         raise StorageError(f"{path} exists and is not an export of labels. Choose another name.")
-    temporary = temporary_beside(path)
-    outdated = temporary_beside(path)
+    temporary = temporary_sibling(path)
+    outdated = temporary_sibling(path)
     try:
-        with writing(path):
+        with reporting_write_errors(path):
             _write_store(temporary, labels, labels.record(path), progress)
             if path.exists():
                 path.rename(outdated)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.core.files import refuse_newer, replacing
+from napari_cmdnet.core.files import atomic_write, check_format_version
 from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.formats.drawings import Drawing, qupath_origin
 from napari_cmdnet.formats.geojson import (
@@ -58,7 +58,7 @@ def may_have_regions(image: Path | None, project: Path) -> bool:
     return any(image.parent.glob(glob.escape(stem_of(image)) + SCENE_ENDING.format("*")))
 
 
-def regions_of(
+def find_regions(
     image: Path | None,
     shape: Shape,
     in_project: Path | None = None,
@@ -107,7 +107,7 @@ def read_regions(path: Path, shape: Shape, bounds: Box | None = None) -> Regions
         for number, drawing in enumerate(_region_shapes(path, bounds), 1)
         for piece in _split_at_holes(drawing.geometry)
     )
-    on_image = tuple(region for region in regions if _overlaps(region, Box.of(shape)))
+    on_image = tuple(region for region in regions if _overlaps(region, Box.from_shape(shape)))
     if bounds and any(_overlaps(region, bounds) for region in regions if region not in on_image):
         # QuPath shows several scenes of this slide as one image, and these are on another.
         includes_any = any(not region.ignore for region in regions)
@@ -131,7 +131,7 @@ def write_regions(path: Path, regions: Iterable[NamedRegion], bounds: Box | None
         "type": "FeatureCollection",
         "features": [_feature(region, origin) for region in regions],
     }
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_text(json.dumps(document))
 
 
@@ -212,7 +212,7 @@ def _is_label_export(path: Path) -> bool:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     version = head.partition(f'"{REGIONS_KEY}": '.encode())[2].partition(b",")[0]
     if version.isdigit():
-        refuse_newer(int(version), FORMAT_VERSION, path)
+        check_format_version(int(version), FORMAT_VERSION, path)
     return f'"{EXPORT_KEY}"'.encode() in head
 
 

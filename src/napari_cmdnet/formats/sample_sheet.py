@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.images.pixel_size import PixelSize, given
+from napari_cmdnet.images.pixel_size import PixelSize, check_pixel_size
 from napari_cmdnet.images.readers.opening import stem_of
 
 MAX_BYTES = 50 << 20
@@ -39,7 +39,7 @@ _NOT_STATED = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 
 
 @dataclass(frozen=True)
-class Row:
+class ManifestRow:
     """What a manifest says about one image."""
 
     file: str
@@ -62,7 +62,7 @@ class _Fit(NamedTuple):
 
 class _Match(NamedTuple):
     fit: _Fit
-    row: Row
+    row: ManifestRow
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,10 @@ class Manifest:
     path: Path
     columns: tuple[str, ...]
     """The names of the columns other than the file and the pixel size."""
-    rows: dict[str, Row]
+    rows: dict[str, ManifestRow]
     """By `_path_key` of the file."""
 
-    def rows_for(self, images: Sequence[Path]) -> list[Row | None]:
+    def rows_for(self, images: Sequence[Path]) -> list[ManifestRow | None]:
         """Find each image's row: the one that says most of its path, with or without extension.
 
         A row with other folders, as from another computer, goes only to the image it fits best.
@@ -90,7 +90,7 @@ class Manifest:
             if match:
                 fits_by_line[match.row.line].append(match.fit)
 
-        def row_for(image: Path) -> Row | None:
+        def row_for(image: Path) -> ManifestRow | None:
             match = matches[image]
             if match is None:
                 return None
@@ -123,7 +123,9 @@ class Manifest:
         ]
 
 
-def _best_match(image: Path, by_name: Mapping[str, list[tuple[list[str], Row]]]) -> _Match | None:
+def _best_match(
+    image: Path, by_name: Mapping[str, list[tuple[list[str], ManifestRow]]]
+) -> _Match | None:
     """Return the row that fits an image best, or None if none fits or two fit equally well.
 
     `by_name` gives, for each file name, the rows that have it, each after its folders.
@@ -176,7 +178,7 @@ def read_manifest(path: Path) -> Manifest:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
 
     header = _find_header(path, text)
-    rows: dict[str, Row] = {}
+    rows: dict[str, ManifestRow] = {}
     for line, cells in _read_lines(path, text, header.delimiter):
         if line <= header.line or not any(cells):
             continue
@@ -217,7 +219,7 @@ class _Header:
         if repeats_size or repeats_name:
             raise InputError(f"{path}, line {line}: two columns have the same meaning. Keep one.")
 
-    def parse_row(self, line: int, cells: list[str]) -> Row:
+    def parse_row(self, line: int, cells: list[str]) -> ManifestRow:
         """Interpret the cells of one line. Missing ones at its end count as empty."""
         where = f"{self.path}, line {line}"
         cells = cells + [""] * (len(self.headings) - len(cells))
@@ -235,7 +237,9 @@ class _Header:
             axis: _parse_microns(cells[index], self.headings[index], where)
             for axis, index in self._size_columns.items()
         }
-        return Row(file=file, columns=columns, pixel_size=_pixel_size(sizes, where), line=line)
+        return ManifestRow(
+            file=file, columns=columns, pixel_size=_pixel_size(sizes, where), line=line
+        )
 
     def _value(self, cell: str) -> str:
         """Turn a decimal comma into a point. Spreadsheets that write them use semicolons."""
@@ -315,6 +319,6 @@ def _pixel_size(sizes: dict[str, float | None], where: str) -> PixelSize | None:
         return None
     size = (stated["y"], stated["x"]) if len(stated) > 1 else next(iter(stated.values()))
     try:
-        return given(size)
+        return check_pixel_size(size)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None

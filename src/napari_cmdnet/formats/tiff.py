@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.core import arrays
 from napari_cmdnet.core.arrays import CHUNK, Sliceable
-from napari_cmdnet.core.files import replacing
+from napari_cmdnet.core.files import atomic_write
 from napari_cmdnet.core.geometry import Box, Shape
-from napari_cmdnet.core.progress import Progress, core_count, in_bands, unwatched
+from napari_cmdnet.core.progress import Progress, core_count, ignore_progress, parallel_bands
 from napari_cmdnet.labels.label_set import FileRecord, LabelSet, as_file_record
 
 _ZLIB_LEVEL = 1
@@ -38,9 +38,9 @@ class _PageOptions(TypedDict):
     resolutionunit: str | None
 
 
-def write_label_tiff(path: Path, labels: LabelSet, progress: Progress = unwatched) -> None:
+def write_label_tiff(path: Path, labels: LabelSet, progress: Progress = ignore_progress) -> None:
     """Write labels that are in memory as a plain TIFF, and lazy ones as a tiled pyramid."""
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         if isinstance(labels.labels, np.ndarray):
             tifffile.imwrite(
                 temporary,
@@ -132,7 +132,7 @@ class _CompressedTiles:
     """
 
     def __init__(self, labels: Sliceable, progress: Progress) -> None:
-        whole = Box.of(labels.shape)
+        whole = Box.from_shape(labels.shape)
         self._cells = list(whole.tiles(*CHUNK))
         self._filled: dict[Box, bytes] = {}
         """The tiles that hold any label."""
@@ -157,13 +157,13 @@ class _CompressedTiles:
         """Go on to the next level, which has this shape."""
         finer = self._filled
         self._filled = {}
-        self._cells = list(Box.of(shape).tiles(*CHUNK))
+        self._cells = list(Box.from_shape(shape).tiles(*CHUNK))
 
         def downsample(cell: Box) -> _Tile:
             tile = np.zeros(CHUNK, self.dtype)
             for part in cell.finer(2).tiles(*CHUNK):
                 if part in finer:
-                    box, samples = arrays.sampled(part, _decompress(finer[part]), 1)
+                    box, samples = arrays.downsample_block(part, _decompress(finer[part]), 1)
                     tile[box.within(cell)] = samples
             return tile
 
@@ -179,7 +179,7 @@ class _CompressedTiles:
                     self._filled[cell] = _compress(tile)
 
         if cells:
-            in_bands(fill_band, len(cells))
+            parallel_bands(fill_band, len(cells))
 
 
 def _compress(tile: _Tile) -> bytes:

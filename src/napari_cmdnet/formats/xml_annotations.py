@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.core.progress import Progress, unwatched
+from napari_cmdnet.core.progress import Progress, ignore_progress
 from napari_cmdnet.formats.drawings import (
     Drawing,
     Drawings,
@@ -26,7 +26,9 @@ _FREEHAND, _RECTANGLE, _ELLIPSE = "0", "1", "2"
 """ImageScope's types of region. The others are arrows, rulers and counters."""
 
 
-def read_xml(path: Path, progress: Progress = unwatched, **_unused_options: object) -> Drawings:
+def read_xml(
+    path: Path, progress: Progress = ignore_progress, **_unused_options: object
+) -> Drawings:
     """Read the annotations of either program, which the root element tells apart."""
     drawings = Drawings(path)
     try:

@@ -90,7 +90,7 @@ def _read_despeckled(
     source: ImageSource, level: Level, box: Box, low: float, high: float
 ) -> tuple[Pixels, Pixels | None]:
     """Return the colours of a box, without values outside `low` to `high`, and any alpha."""
-    wider = box.grown(1) & Box.of(level.shape)
+    wider = box.expanded(1) & Box.from_shape(level.shape)
     pixels, alpha = split_alpha(source.read(level, wider))
     inside = box.within(wider)
     return despeckled(pixels, low, high)[inside], None if alpha is None else alpha[inside]

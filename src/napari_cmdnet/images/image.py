@@ -2,20 +2,18 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from napari_cmdnet.core.arrays import LazyArray, Pixels, Sliceable, box_of
+from napari_cmdnet.core.arrays import LazyArray, Pixels, Sliceable, box_from_slices
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Shape
+from napari_cmdnet.images.channels import are_stains
 from napari_cmdnet.images.pixel_size import PixelSize
-from napari_cmdnet.images.readers.channels import are_stains
 from napari_cmdnet.images.source import ImageSource, Level
 
 MAX_PIXELS_IN_MEMORY = 1 << 28
@@ -189,40 +187,6 @@ class Image:
         return slice(0, count)
 
 
-def as_image(
-    image: object, axes: str | None = None, channel: int | None = None, scene: int | None = None
-) -> Image:
-    """Make an `Image` of whatever the user gives as one.
-
-    Args:
-        image: A path, an `Image`, a Pillow image, an array of any library, or a list of arrays that
-            form a pyramid.
-        axes: A letter for each axis, in place of those that are stated or inferred.
-        channel: The one channel to use.
-        scene: Which of a file's scenes to open, counted from 1.
-    """
-    if isinstance(image, Image):
-        result = image
-    elif isinstance(image, str | os.PathLike):
-        from napari_cmdnet.images.readers.opening import open_image
-
-        result = open_image(Path(image), scene)
-    elif scene is not None:
-        raise InputError("An array has no scenes. Leave out scene=, or give the slide's path.")
-    else:
-        import PIL.Image
-
-        if isinstance(image, PIL.Image.Image):
-            from napari_cmdnet.images.readers.pillow import in_rgb
-
-            image = in_rgb(image)
-        levels = pyramid_levels(image)
-        result = Image(levels, axes.upper() if axes else infer_axes(levels[-1]))
-    if channel is not None:
-        result = replace(result, channel=channel)
-    return replace(result, axes=axes.upper()) if axes else result
-
-
 def pyramid_levels(image: object) -> list[Sliceable]:
     """Check an array or a list of arrays from the user, and return it as levels, finest first."""
     arrays = list(image) if isinstance(image, Sequence) else [image]
@@ -293,7 +257,7 @@ def displayed_levels(image: Image, channel: int | None) -> tuple[list[Sliceable]
     return list(levels), finest.is_rgb
 
 
-def image_behind(array: object) -> Image | None:
+def image_of_level(array: object) -> Image | None:
     """Return the image that a lazy array from `displayed_levels` shows, or None for any other."""
     return array.image if isinstance(array, _DisplayedLevel) else None
 
@@ -307,7 +271,7 @@ class _DisplayedLevel(LazyArray):
         self._stride = stride
         stored = image.plane((0,) * len(image.stack_shape)).levels[level]
         self._stack_shape = [side for side in image.stack_shape if side > 1]
-        self._whole = Box.of(stored.shape)
+        self._whole = Box.from_shape(stored.shape)
         self.plane_shape = self._whole.coarser(stride).shape
         self.is_rgb = stored.channels > 2
         colour_shape = (stored.channels,) if self.is_rgb else ()
@@ -318,7 +282,7 @@ class _DisplayedLevel(LazyArray):
         stack_axes = len(self._stack_shape)
         stride = self._stride
         tile_side = max(_READ_SIDE // stride, 1)
-        box = box_of(*slices[stack_axes : stack_axes + 2])
+        box = box_from_slices(*slices[stack_axes : stack_axes + 2])
         colour = slices[-1] if self.is_rgb else 0
         result = np.empty([part.stop - part.start for part in slices], self.dtype)
         for place in np.ndindex(result.shape[:stack_axes]):

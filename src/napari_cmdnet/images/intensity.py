@@ -40,7 +40,7 @@ def brightness(pixels: Pixels) -> NDArray[np.float32]:
 
 def inside_frame(pixels: Pixels) -> Box:
     """Return the box that is left without any bars of one colour along the image's edges."""
-    whole = Box.of(pixels.shape)
+    whole = Box.from_shape(pixels.shape)
     edges = pixels[0], pixels[:, 0], pixels[-1], pixels[:, -1]
     if not any((edge == edge[0]).all() for edge in edges):
         return whole

@@ -9,8 +9,8 @@ PixelSize = tuple[float, float]
 """Micrometres per pixel, along y and x."""
 
 # In µm: what light microscopes and scanners give. A screen's 72 or 96 dpi lies far outside.
-SMALLEST = 0.02
-LARGEST = 10.0
+MIN_PIXEL_SIZE = 0.02
+MAX_PIXEL_SIZE = 10.0
 # The highest setting that flatbed scanners offer is 19,200 dpi, or 1.32 µm. Centimetres, and
 # pyramids, are the mark of software that knows the scale, so they are believed past 9,600 dpi.
 _MAX_FLATBED_DPI = 19_250
@@ -43,10 +43,10 @@ def in_microns(sizes: Sequence[float | None], units: Sequence[str | None]) -> Pi
 
 def plausible(size: PixelSize | None) -> PixelSize | None:
     """Return the size if a microscope can have given it, or else None."""
-    return size if size and min(size) >= SMALLEST and max(size) <= LARGEST else None
+    return size if size and min(size) >= MIN_PIXEL_SIZE and max(size) <= MAX_PIXEL_SIZE else None
 
 
-def stated(sizes: Sequence[float | None], units: Sequence[str | None]) -> PixelSize | None:
+def from_metadata(sizes: Sequence[float | None], units: Sequence[str | None]) -> PixelSize | None:
     """Convert the (y, x) sizes that a file or layer states to µm. Return None if implausible."""
     return plausible(in_microns(sizes, units))
 
@@ -58,12 +58,12 @@ def from_density(
 
     Photo editors, printers and flatbed scanners write such a tag into any picture.
     """
-    size = stated([1 / count if count else None for count in counts], [unit] * 2)
+    size = from_metadata([1 / count if count else None for count in counts], [unit] * 2)
     dpi_limit = _MAX_FLATBED_DPI if unit == "inch" and not is_pyramid else _MAX_OPTICAL_DPI
     return size if size and _MICRONS_PER_UNIT["inch"] / max(size) > dpi_limit else None
 
 
-def given(pixel_size: float | Sequence[float]) -> PixelSize:
+def check_pixel_size(pixel_size: float | Sequence[float]) -> PixelSize:
     """Check a pixel size that the user gave, as one number or as (y, x)."""
     try:
         if isinstance(pixel_size, float | int | Real | str):
@@ -74,9 +74,9 @@ def given(pixel_size: float | Sequence[float]) -> PixelSize:
         raise InputError(
             f"The pixel size must be a number of micrometres, or two as (y, x), not {pixel_size!r}."
         ) from None
-    if not (SMALLEST <= y <= LARGEST and SMALLEST <= x <= LARGEST):
+    if not (MIN_PIXEL_SIZE <= y <= MAX_PIXEL_SIZE and MIN_PIXEL_SIZE <= x <= MAX_PIXEL_SIZE):
         raise InputError(
-            f"A pixel size of {pixel_size} µm is outside the supported {SMALLEST:g} to "
-            f"{LARGEST:g} µm. A 20× scan has about 0.5 µm per pixel."
+            f"A pixel size of {pixel_size} µm is outside the supported {MIN_PIXEL_SIZE:g} to "
+            f"{MAX_PIXEL_SIZE:g} µm. A 20× scan has about 0.5 µm per pixel."
         )
     return y, x

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.core.arrays import Pixels
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.core.progress import in_bands
+from napari_cmdnet.core.progress import parallel_bands
 
 _PIXELS_PER_READ = 1 << 24
 _PIXELS_PER_THREAD = 1 << 19
@@ -92,7 +92,7 @@ def resample(
             x = columns.indices - box.left
             _resample(pixels, y, part.weights, x, columns.weights, affine, result[top:])
 
-    in_bands(resample_band, height, threads=None if pixel_count > _PIXELS_PER_THREAD else 1)
+    parallel_bands(resample_band, height, threads=None if pixel_count > _PIXELS_PER_THREAD else 1)
     return result
 
 

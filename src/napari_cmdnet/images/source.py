@@ -125,7 +125,7 @@ class ImageSource:
     @cached_property
     def content(self) -> Box:
         """The box inside any frame of one colour. In a large image, no frame is looked for."""
-        whole = Box.of(self.shape)
+        whole = Box.from_shape(self.shape)
         if whole.area > _SAMPLE_ALL_BELOW:
             return whole
         return inside_frame(self.read(self.levels[0], whole))
@@ -177,7 +177,7 @@ class ImageSource:
     def _is_coarsest_large(self) -> bool:
         """Whether releases up to 0.2.0 only sampled the coarsest level."""
         limit = _DIGEST_ALL_BELOW if len(self.levels) == 1 else _SAMPLE_ALL_BELOW
-        return Box.of(self.levels[-1].shape).area > limit
+        return Box.from_shape(self.levels[-1].shape).area > limit
 
     def _earlier_samples(self) -> Iterator[Pixels]:
         """Yield the samples of the finest and the coarsest level, which 0.2.0 digested."""
@@ -187,7 +187,7 @@ class ImageSource:
     def _digest_of_whole(self) -> str:
         """Digest samples of a pyramid's finest level, then all of the coarsest."""
         coarsest = self.levels[-1]
-        whole = Box.of(coarsest.shape)
+        whole = Box.from_shape(coarsest.shape)
         if whole.area <= _SAMPLE_ALL_BELOW or isinstance(coarsest.array, np.ndarray):
             strips = self._strips(whole)
         else:
@@ -223,7 +223,7 @@ class ImageSource:
 
     def _samples(self, level: Level, part: Box | None = None) -> Iterator[Pixels]:
         """Read a level or a part of it: all of it in strips or, if large, a lattice of blocks."""
-        whole = part or Box.of(level.shape)
+        whole = part or Box.from_shape(level.shape)
         if whole.area <= _SAMPLE_ALL_BELOW:
             boxes = self._strips(whole)
         else:

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Shape
-from napari_cmdnet.images.readers.unscanned import BLACK, is_lit, read_scanned
 from napari_cmdnet.images.resampling import resample, triangle_taps
 from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.images.unscanned import BLACK, is_lit, read_scanned
 
 Mask = NDArray[np.bool_]
 Colours = NDArray[np.float32]
@@ -112,10 +112,10 @@ def _label_patches(mask: Mask, pixel_area: float) -> tuple[NDArray[np.int32], ND
     return patches, np.bincount(patches.ravel()) * pixel_area
 
 
-def colours_at(source: ImageSource, shape: Shape, box: Box | None = None) -> Colours:
+def resized_colours(source: ImageSource, shape: Shape, box: Box | None = None) -> Colours:
     """Resize an image to `shape` as RGB, with unscanned parts white. `box` picks a part of that."""
     level = source.level_for(shape)
-    box = box or Box.of(shape)
+    box = box or Box.from_shape(shape)
     height, width = level.shape
     rows = triangle_taps(np.arange(box.top, box.bottom), height / shape[0], height)
     columns = triangle_taps(np.arange(box.left, box.right), width / shape[1], width)
@@ -123,7 +123,7 @@ def colours_at(source: ImageSource, shape: Shape, box: Box | None = None) -> Col
     return resample(read, rows, columns, scale=(1, 1, 1), shift=(0, 0, 0))
 
 
-def shape_at(source: ImageSource, microns: float) -> Shape:
+def shape_at_pixel_size(source: ImageSource, microns: float) -> Shape:
     """Return an image's shape at a pixel size of `microns`, but never more than its own."""
     sizes = source.pixel_size or (USUAL_PIXEL_SIZE,) * 2
     height, width = (
@@ -144,10 +144,12 @@ class Overview:
 
     def __init__(self, source: ImageSource) -> None:
         extent = np.multiply(source.shape, source.pixel_size or USUAL_PIXEL_SIZE)  # in µm
-        shape = shape_at(source, max(_OVERVIEW_PIXEL_SIZE, extent.max() / _MAX_OVERVIEW_SIDE))
+        shape = shape_at_pixel_size(
+            source, max(_OVERVIEW_PIXEL_SIZE, extent.max() / _MAX_OVERVIEW_SIDE)
+        )
         self.pixel_area = float(np.prod(extent / shape)) / 1e6
         try:
-            self.colours = colours_at(source, shape)
+            self.colours = resized_colours(source, shape)
         except InputError:
             if source.intensity.floor >= 0:
                 raise

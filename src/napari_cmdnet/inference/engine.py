@@ -108,7 +108,7 @@ class _Engine:
     def _segment_cells(self, wanted: Cells, covered: Cells) -> Cells:
         """Segment the wanted cells that are not yet covered, and return the cells of the tiles."""
         shape = self.arrays.shape
-        whole = Box.of(shape)
+        whole = Box.from_shape(shape)
         has_maps = cell_mask(self.arrays.done, shape)
         stored_tiles = plan_tiles(wanted, covered | ~has_maps, self.predictor.tile_size, halo=0)
         stored_tiles = [tile & whole for tile in stored_tiles]

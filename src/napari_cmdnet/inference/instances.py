@@ -15,7 +15,7 @@ from napari_cmdnet.core.rle import ROW, START, STOP, Runs
 from napari_cmdnet.inference import object_filter
 from napari_cmdnet.inference.stitching import Foreground
 from napari_cmdnet.inference.watershed import flood
-from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.models.card import PostProcessing
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Instances:
 
 
 def find_instances(
-    foreground: Foreground, labelling: Labelling, unit: float, shape: Shape
+    foreground: Foreground, labelling: PostProcessing, unit: float, shape: Shape
 ) -> Instances:
     """Return the objects in a foreground.
 
@@ -71,7 +71,7 @@ def find_instances(
     return instances
 
 
-def _grow_cores(foreground: Foreground, labelling: Labelling, unit: float) -> Instances:
+def _grow_cores(foreground: Foreground, labelling: PostProcessing, unit: float) -> Instances:
     """Share the foreground out among its cores, and vet the objects if the labelling says so."""
     pixel_labels = _seeds(foreground, labelling, unit)
     flood(foreground.runs, rle.offsets(foreground.runs), foreground.contour, pixel_labels)
@@ -83,13 +83,13 @@ def _grow_cores(foreground: Foreground, labelling: Labelling, unit: float) -> In
         runs = runs[is_kept]
         labels = labels[is_kept]
         # Where a cut was undone, an object has two runs that touch.
-        goes_on = rle.touch_next(runs) & (labels[1:] == labels[:-1])
-        runs, is_first = rle.joined(runs, goes_on)
+        goes_on = rle.touches_next(runs) & (labels[1:] == labels[:-1])
+        runs, is_first = rle.join_runs(runs, goes_on)
         labels = labels[is_first]
     return Instances.from_labels(runs, labels)
 
 
-def _seeds(foreground: Foreground, labelling: Labelling, unit: float) -> NDArray[np.int32]:
+def _seeds(foreground: Foreground, labelling: PostProcessing, unit: float) -> NDArray[np.int32]:
     """Return a label for each pixel, packed: that of its core if this is large enough, or 0."""
     pixel_count = len(foreground.contour)
     if pixel_count >= 2**31:
@@ -116,11 +116,11 @@ def _smooth(instances: Instances, radius: float, shape: Shape) -> Instances:
     all_labels = []
     count = 0
     for runs in np.split(instances.runs, np.flatnonzero(np.diff(instances.owners)) + 1):
-        box = rle.bounds(runs).grown(1) & Box.of(shape)
+        box = rle.bbox(runs).expanded(1) & Box.from_shape(shape)
         # Repeating the edge keeps an object that the image cuts from shrinking away from it.
         mask = np.pad(rle.to_mask(runs, box), reach, "edge")
         votes = fftconvolve(mask.astype(np.float32), disk.astype(np.float32), "valid")
-        smooth_runs = rle.of_mask(votes > disk.sum() / 2, box.top, box.left)
+        smooth_runs = rle.from_mask(votes > disk.sum() / 2, box.top, box.left)
         labels, piece_count = rle.components(smooth_runs)
         all_runs.append(smooth_runs)
         all_labels.append(labels + count)
@@ -137,7 +137,7 @@ def _fill_holes(instances: Instances) -> Instances:
     owners = instances.owners
     with_next = (runs[1:, ROW] == runs[:-1, ROW]) & (owners[1:] == owners[:-1])
     (before_gap,) = np.nonzero(with_next)
-    spans, starts_line = rle.joined(runs, with_next)
+    spans, starts_line = rle.join_runs(runs, with_next)
 
     # Objects stand one under another, with an empty line around each, so no two gaps meet.
     lines = np.cumsum(starts_line, dtype=np.int32) + owners
@@ -153,5 +153,5 @@ def _fill_holes(instances: Instances) -> Instances:
     gap_labels, count = rle.components(gaps)
     with_next[before_gap] = np.bincount(gap_labels, leaks, count)[gap_labels] == 0
 
-    filled, is_first = rle.joined(runs, with_next)
+    filled, is_first = rle.join_runs(runs, with_next)
     return Instances(filled, owners[is_first])

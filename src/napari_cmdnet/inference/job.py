@@ -12,16 +12,16 @@ from pydantic import Field
 from napari_cmdnet.core.errors import InputError, PixelSizeNeeded
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.images import bit_depth
-from napari_cmdnet.images.readers.unscanned import read_scanned
 from napari_cmdnet.images.resampling import resample, triangle_taps
 from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.images.unscanned import read_scanned
 from napari_cmdnet.labels.provenance import Notes, Provenance
 from napari_cmdnet.models.card import (
     AtPixelSize,
     FixedColours,
     FixedShape,
-    Labelling,
     Native,
+    PostProcessing,
     Record,
 )
 from napari_cmdnet.models.model import Model
@@ -50,7 +50,7 @@ class Job:
 
     source: ImageSource
     model: Model
-    labelling: Labelling
+    labelling: PostProcessing
     settings: Settings = field(default_factory=Settings)
     regions: tuple[Polygon, ...] | None = None
     """If given, only objects that reach into one of these are found."""
@@ -111,7 +111,9 @@ class Job:
 
     def fits_in_memory(self, planes: int) -> bool:
         """Return whether the results of so many planes like this one may be held in memory."""
-        plane_pixels = max(Box.of(self.grid.image_shape).area, Box.of(self.grid.shape).area)
+        plane_pixels = max(
+            Box.from_shape(self.grid.image_shape).area, Box.from_shape(self.grid.shape).area
+        )
         return planes * plane_pixels <= MAX_RESULT_PIXELS
 
     def read(self, box: Box) -> NDArray[np.float32]:

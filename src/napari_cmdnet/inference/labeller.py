@@ -9,7 +9,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from napari_cmdnet.core import rle
-from napari_cmdnet.core.arrays import ChunkedArray, Pyramid, runs_at
+from napari_cmdnet.core.arrays import ChunkedArray, Pyramid, downsample_runs
 from napari_cmdnet.core.errors import Cancelled
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.rle import ROW, START, STOP, Runs
@@ -17,7 +17,7 @@ from napari_cmdnet.inference.instances import Instances, find_instances
 from napari_cmdnet.inference.stitching import Foreground, Stitcher
 from napari_cmdnet.inference.tiling import Area
 from napari_cmdnet.labels.result import Maps, ResultArrays
-from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.models.card import PostProcessing
 
 
 class Labeller:
@@ -27,7 +27,9 @@ class Labeller:
     must start them in that order. Stitching and numbering go by turn, so that labels repeat.
     """
 
-    def __init__(self, arrays: ResultArrays, area: Area, labelling: Labelling, unit: float) -> None:
+    def __init__(
+        self, arrays: ResultArrays, area: Area, labelling: PostProcessing, unit: float
+    ) -> None:
         """Prepare to paint into `arrays`. `unit` is a grid pixel's side in `labelling`'s units."""
         self.stitcher = Stitcher(area)
         self._painter = _Painter(arrays.labels)
@@ -108,7 +110,7 @@ class _Painter:
     def paint(self, runs: Runs, labels: NDArray[np.uint32]) -> None:
         """Paint each run with its label. Any number of threads may do so at once."""
         for level, array in enumerate(self._pyramid):
-            level_runs, sources = runs_at(runs, level)
+            level_runs, sources = downsample_runs(runs, level)
             if len(level_runs):
                 self._paint_level(array, level_runs, labels[sources])
 
@@ -120,10 +122,10 @@ class _Painter:
         for band in np.split(order, band_starts):
             starts = runs[band, START]
             stops = runs[band, STOP]
-            for chunk_box in array.cells(rle.bounds(runs[band])):
+            for chunk_box in array.cells(rle.bbox(runs[band])):
                 inside = band[(starts < chunk_box.right) & (stops > chunk_box.left)]
                 if len(inside):
-                    local_runs = rle.moved(runs[inside], -chunk_box.top, -chunk_box.left)
+                    local_runs = rle.translate(runs[inside], -chunk_box.top, -chunk_box.left)
                     with array.editing(chunk_box) as chunk:
                         # Read under the chunk's lock, the table has every label in the chunk.
                         _paint_chunk(chunk, local_runs, labels[inside], self._areas)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from napari_cmdnet.core import rle
 from napari_cmdnet.core.rle import ROW, START, STOP, Runs
 from napari_cmdnet.labels.result import CERTAIN
-from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.models.card import PostProcessing
 
 
 def merge_weak_cuts(
@@ -21,13 +21,13 @@ def merge_weak_cuts(
     begins: NDArray[np.int64],
     labels: NDArray[np.int32],
     contour: NDArray[np.uint8],
-    labelling: Labelling,
+    labelling: PostProcessing,
 ) -> NDArray[np.int32]:
     """Return new labels, shared by neighbours whose border has too little contour on average."""
     first, second, totals, counts = _contacts(runs, begins, labels, contour).T
     pairs, pair_of_contact = np.unique(first << 32 | second, return_inverse=True)
     means = np.bincount(pair_of_contact, totals) / np.bincount(pair_of_contact, counts)
-    weak_pairs = pairs[means < labelling.least_border * CERTAIN]
+    weak_pairs = pairs[means < labelling.min_border_contour * CERTAIN]
     if not len(weak_pairs):
         return labels
     new_labels = _union_find(weak_pairs >> 32, weak_pairs & 0xFFFFFFFF, labels.max() + 1)
@@ -39,7 +39,7 @@ def is_kept(
     begins: NDArray[np.int64],
     labels: NDArray[np.int32],
     probability: NDArray[np.uint8],
-    labelling: Labelling,
+    labelling: PostProcessing,
     unit: float,
 ) -> NDArray[np.bool_]:
     """Return for each run whether its object is likely on average, or too large to be all wrong.
@@ -47,7 +47,7 @@ def is_kept(
     `unit` is the side of a grid pixel in the labelling's units.
     """
     totals, areas = _sum_likely_pixels(begins, rle.lengths(runs), labels, probability)
-    is_likely: NDArray[np.bool_] = totals >= labelling.least_mean * CERTAIN * areas
+    is_likely: NDArray[np.bool_] = totals >= labelling.min_mean_probability * CERTAIN * areas
     is_large: NDArray[np.bool_] = areas > labelling.trusted_area / unit**2
     return (is_likely | is_large)[labels]
 

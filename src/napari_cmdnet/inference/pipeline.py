@@ -44,7 +44,7 @@ def run_to_disk(
     if arrays is None or arrays.provenance.digest != job.provenance.digest:
         area = _choose_area(job, monitor, skip_glass)
         rate_stride = engine.predictor_of(job).network.rate_stride
-        with zarr_store.producing(path, job.provenance, rate_stride) as arrays:
+        with zarr_store.writing_result(path, job.provenance, rate_stride) as arrays:
             started(arrays)
             arrays.count = engine.run(job, arrays, area, monitor)
     return arrays, arrays.count or 0
@@ -79,6 +79,6 @@ def _choose_area(job: Job, monitor: Monitor, skip_glass: bool) -> Area:
 def _run_and_renumber(job: Job, arrays: ResultArrays, area: Area, monitor: Monitor) -> int:
     """Fill arrays in memory, and number the objects in raster order. Return how many there are."""
     count = engine.run(job, arrays, area, monitor)
-    with arrays.labels[0].editing(Box.of(arrays.shape)) as labels:
+    with arrays.labels[0].editing(Box.from_shape(arrays.shape)) as labels:
         renumber(labels, count)
     return count

@@ -19,7 +19,7 @@ from napari_cmdnet.inference import devices
 from napari_cmdnet.inference.tiling import CELL, halo_for
 from napari_cmdnet.labels.result import CERTAIN, Maps
 from napari_cmdnet.models.model import Model
-from napari_cmdnet.networks.base import Output
+from napari_cmdnet.networks.base import NetworkOutput
 from napari_cmdnet.networks.cpu_memory import Arena
 from napari_cmdnet.networks.frozen import freeze
 
@@ -46,12 +46,12 @@ class Window:
 
 def canvas_for(shape: Shape, alignment: int, mirror: int) -> Box:
     """Return all that a network may see of a grid: padded to its alignment, and then mirrored."""
-    return Box.of(shape).coarser(alignment).finer(alignment).grown(mirror)
+    return Box.from_shape(shape).coarser(alignment).finer(alignment).expanded(mirror)
 
 
 def extent_for(box: Box, halo: int, canvas: Box) -> Box:
     """Return what the network must see to predict `box`: its cells and a halo around them."""
-    return box.coarser(CELL).finer(CELL).grown(halo) & canvas
+    return box.coarser(CELL).finer(CELL).expanded(halo) & canvas
 
 
 @lru_cache(3)
@@ -259,7 +259,7 @@ class Predictor:
         x = x.rot90(turns, (2, 3)) if turns else x
         x = x.flip(3) if flip else x
         with self._arena_for(x).in_use():
-            output: Output = self.network(x.contiguous(memory_format=torch.channels_last))
+            output: NetworkOutput = self.network(x.contiguous(memory_format=torch.channels_last))
         rate = None if output.rate is None else undo(output.rate)
         return undo(output.logits).float().sigmoid_(), rate
 

@@ -12,7 +12,7 @@ from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.labeller import renumber
 from napari_cmdnet.inference.tiling import Area, cell_mask, dilate_cells
 from napari_cmdnet.labels.result import ResultArrays
-from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.models.card import PostProcessing
 
 # Once maps of more grid pixels than this are kept, they are all dropped.
 _KEPT_PIXELS = 1 << 26
@@ -27,7 +27,7 @@ class Preview:
         self.job = job
         self._arrays: ResultArrays | None = None
 
-    def labels(self, box: Box, labelling: Labelling, monitor: Monitor) -> NDArray[np.uint32]:
+    def labels(self, box: Box, labelling: PostProcessing, monitor: Monitor) -> NDArray[np.uint32]:
         """Return the labels in `box` of the grid, running the network only where it is needed."""
         job = replace(self.job, labelling=labelling)
         shape = job.grid.shape

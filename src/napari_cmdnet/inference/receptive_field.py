@@ -77,7 +77,7 @@ def receptive_field(job: Job, pixel: ArrayLike, monitor: Monitor | None = None) 
     card = job.model.card
     row, column = np.floor(np.add(pixel, 0.5) / grid.step).astype(int).tolist()
     centre = Box(row, column, row + 1, column + 1)
-    whole = Box.of(grid.shape)
+    whole = Box.from_shape(grid.shape)
     if not (centre & whole).area:
         raise InputError("That point is outside the image.")
 

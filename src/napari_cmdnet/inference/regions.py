@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.core.rle import ROW, START, STOP, Runs
-from napari_cmdnet.formats.region_files import Regions, regions_of
+from napari_cmdnet.formats.region_files import Regions, find_regions
 from napari_cmdnet.inference.job import Job, Polygon
 from napari_cmdnet.inference.tiling import CELL, Area, Cells, cell_mask, dilate_cells
 
@@ -47,7 +47,7 @@ def with_image_file(job: Job, path: Path, read_regions: bool = True) -> Job:
     source = job.source
     named: Regions = ()
     if read_regions:
-        named = regions_of(path, source.shape, bounds=source.bounds, scene=source.scene)[0]
+        named = find_regions(path, source.shape, bounds=source.bounds, scene=source.scene)[0]
     if named:
         included = tuple(np.array(region.vertices) for region in named if not region.ignore)
         ignored = tuple(np.array(region.vertices) for region in named if region.ignore)
@@ -97,7 +97,7 @@ def _outline(
         parts = (shapely.Polygon((polygon + 0.5) / grid.step) for polygon in polygons)
         return shapely.union_all([shapely.make_valid(part, method="structure") for part in parts])
 
-    outline = shapely.box(*Box.of(grid.shape))
+    outline = shapely.box(*Box.from_shape(grid.shape))
     if regions is not None:
         outline = union_of(regions).intersection(outline)
     if outline.area == 0:
@@ -118,7 +118,7 @@ def _cells_centred_in(outline: "Geometry", margin: float, grid: Grid) -> Cells:
 
     cells = cell_mask([], grid.shape)
     top, left, bottom, right = (int(edge) for edge in outline.bounds)
-    extent = Box(top, left, bottom + 1, right + 1).coarser(CELL) & Box.of(cells.shape)
+    extent = Box(top, left, bottom + 1, right + 1).coarser(CELL) & Box.from_shape(cells.shape)
     rows, columns = (index * CELL + CELL / 2 for index in np.ogrid[extent.slices])
     buffered = outline.buffer(margin)
     shapely.prepare(buffered)

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 from napari_cmdnet.core.errors import InputError, reporting_memory
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.images import pixel_size as pixel_sizes
-from napari_cmdnet.images.image import Image, as_image
-from napari_cmdnet.images.readers.opening import SCENE_ENDING, open_slide, stem_of
+from napari_cmdnet.images.image import Image
+from napari_cmdnet.images.readers.opening import SCENE_ENDING, as_image, open_slide, stem_of
 from napari_cmdnet.inference import pipeline
 from napari_cmdnet.inference.job import MAX_RESULT_PIXELS, Job, Settings
 from napari_cmdnet.inference.regions import checked_polygon, with_image_file
@@ -31,7 +31,7 @@ from napari_cmdnet.labels import zarr_store
 from napari_cmdnet.labels.provenance import Notes
 from napari_cmdnet.labels.zarr_store import ZarrResult
 from napari_cmdnet.models.model import DEFAULT_MODEL, Model, load_model
-from napari_cmdnet.project.earlier_identities import as_in_project
+from napari_cmdnet.project.earlier_identities import with_project_identity
 from napari_cmdnet.project.folder import result_path
 
 
@@ -82,7 +82,7 @@ def segment(
     """
     path = Path(image).expanduser() if isinstance(image, str | os.PathLike) else None
     slide = open_slide(path) if path else None
-    given_size = None if pixel_size is None else pixel_sizes.given(pixel_size)
+    given_size = None if pixel_size is None else pixel_sizes.check_pixel_size(pixel_size)
     loaded_model = load_model(model)
     settings = Settings().changed(
         device=str(device), tile_size=tile_size, tta=tta, precision=precision
@@ -108,7 +108,7 @@ def segment(
         opened = slide.open(number) if slide else as_image(image, axes, scene=number)
         described = as_image(opened, axes, channel)
         described = replace(described, pixel_size=given_size or described.pixel_size)
-        described = as_in_project(described, path)
+        described = with_project_identity(described, path)
         return segment_image(described, job_for(described), monitor, out)
 
     destination = None if out is None else Path(out)

@@ -10,11 +10,18 @@ from typing import NoReturn, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import Computed, LazyArray, Pixels, Planes, Pyramid, Sliceable
+from napari_cmdnet.core.arrays import (
+    ComputedArray,
+    LazyArray,
+    Pixels,
+    PlaneStack,
+    Pyramid,
+    Sliceable,
+)
 from napari_cmdnet.core.errors import InputError, StorageError, reporting_memory
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.stored_maps import relabel_stored
 from napari_cmdnet.labels.enlarging import enlarge_labels, enlarge_map
@@ -146,13 +153,13 @@ class Segmentation:
         """Read the whole image now or, for a result on disk, wherever it is sliced later."""
         shape = self.grid.image_shape
         if self.path:
-            return Computed(shape, dtype, read)
+            return ComputedArray(shape, dtype, read)
         with reporting_memory():
-            return read(Box.of(shape))
+            return read(Box.from_shape(shape))
 
     def __repr__(self) -> str:
         height, width = self.grid.image_shape
-        return f"<Segmentation: {counted(self.count, 'objects')} in {width} × {height} pixels>"
+        return f"<Segmentation: {format_count(self.count, 'objects')} in {width} × {height} pixels>"
 
 
 class StackSegmentation:
@@ -218,14 +225,14 @@ class StackSegmentation:
 
     def stacked(self, planes: Sequence[Sliceable]) -> Pixels | LazyArray:
         """Join one array for each plane into a stack, which is lazy if the result is on disk."""
-        stack = Planes(planes, self.stack_shape)
+        stack = PlaneStack(planes, self.stack_shape)
         if self.path:
             return stack
         with reporting_memory():
             return np.asarray(stack)
 
 
-def _offset_labels(labels: ResultLabels, offset: int) -> Computed:
+def _offset_labels(labels: ResultLabels, offset: int) -> ComputedArray:
     """Return a lazy plane in which every label but 0 is higher by `offset`."""
 
     def read(box: Box) -> NDArray[np.uint32]:
@@ -233,7 +240,7 @@ def _offset_labels(labels: ResultLabels, offset: int) -> Computed:
         return np.add(values, np.uint32(offset), out=np.zeros_like(values), where=values > 0)
 
     height, width = labels.shape
-    return Computed((height, width), np.uint32, read)
+    return ComputedArray((height, width), np.uint32, read)
 
 
 Result = Segmentation | StackSegmentation
@@ -275,7 +282,7 @@ class SceneSegmentations:
         return SceneSegmentations([scene.relabel(monitor, **labelling) for scene in self.scenes])
 
     def __repr__(self) -> str:
-        objects = counted(self.count, "objects")
+        objects = format_count(self.count, "objects")
         return f"<SceneSegmentations: {objects} in {len(self.scenes)} scenes>"
 
 

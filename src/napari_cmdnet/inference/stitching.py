@@ -12,7 +12,7 @@ from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.rle import ROW, START, Runs
 from napari_cmdnet.inference.tiling import CELL, Area, Cells
 from napari_cmdnet.labels.result import CERTAIN, Maps
-from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.models.card import PostProcessing
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Foreground:
         return cls(np.empty((0, 3), np.int32), np.empty(0, np.uint8), np.empty(0, np.uint8))
 
     @classmethod
-    def from_maps(cls, box: Box, maps: Maps, labelling: Labelling) -> Self:
+    def from_maps(cls, box: Box, maps: Maps, labelling: PostProcessing) -> Self:
         """Threshold the maps of the tile `box`."""
         mask = maps.object > _to_byte(labelling.object_threshold)
-        runs = rle.of_mask(mask, box.top, box.left)
+        runs = rle.from_mask(mask, box.top, box.left)
         begins = rle.positions(runs, box)
         counts = rle.lengths(runs)
         return cls(
@@ -44,7 +44,7 @@ class Foreground:
             contour=rle.take(maps.contour.ravel(), begins, counts),
         )
 
-    def is_core(self, labelling: Labelling) -> NDArray[np.bool_]:
+    def is_core(self, labelling: PostProcessing) -> NDArray[np.bool_]:
         """Return whether each pixel is sure enough to seed an object, packed."""
         is_object = self.object > _to_byte(labelling.core_threshold)
         return is_object & (self.contour <= _to_byte(labelling.contour_threshold))
@@ -73,7 +73,7 @@ class Foreground:
         )
         raster_keys = merged.runs[:, ROW].astype(np.int64) << 32 | merged.runs[:, START]
         merged = merged.select(np.argsort(raster_keys, kind="stable"))
-        runs, _ = rle.joined(merged.runs, rle.touch_next(merged.runs))
+        runs, _ = rle.join_runs(merged.runs, rle.touches_next(merged.runs))
         return Foreground(runs, merged.object, merged.contour)
 
 

@@ -9,8 +9,8 @@ from napari_cmdnet.inference.labeller import Labeller
 from napari_cmdnet.inference.regions import region_area
 from napari_cmdnet.inference.tiling import Area, cell_mask, plan_tiles
 from napari_cmdnet.labels.provenance import Provenance
-from napari_cmdnet.labels.zarr_store import ZarrResult, producing
-from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.labels.zarr_store import ZarrResult, writing_result
+from napari_cmdnet.models.card import PostProcessing
 
 _TILE_SIZE = 2048
 # Results of releases 0.1.0 and 0.2.0 do not record their unit. Those releases' models are known
@@ -25,16 +25,16 @@ _UNITS_OF_EARLIER_MODELS = {
 }
 
 
-def relabel_stored(earlier: ZarrResult, labelling: Labelling, monitor: Monitor) -> ZarrResult:
+def relabel_stored(earlier: ZarrResult, labelling: PostProcessing, monitor: Monitor) -> ZarrResult:
     """Replace a result on disk by one with the same maps, labelled under other thresholds."""
     unit = _labelling_unit(earlier.provenance)
     if not earlier.is_whole:
         raise InputError(f"{earlier.path} has lost files. Segment the image again.")
     area = _stored_area(earlier)
-    whole = Box.of(earlier.shape)
+    whole = Box.from_shape(earlier.shape)
     tiles = [tile & whole for tile in plan_tiles(area.wanted, ~area.wanted, _TILE_SIZE, halo=0)]
     provenance = earlier.provenance.changed(labelling=labelling)
-    with producing(earlier.path, provenance, earlier.rate_stride) as arrays:
+    with writing_result(earlier.path, provenance, earlier.rate_stride) as arrays:
         labeller = Labeller(arrays, area, labelling, unit)
         for turn, tile in enumerate(tiles):
             monitor.check()

@@ -56,13 +56,13 @@ class Area:
     @classmethod
     def whole(cls, shape: Shape) -> "Area":
         """Return the area that covers a grid of this shape."""
-        cells = cell_mask([Box.of(shape)], shape)
+        cells = cell_mask([Box.from_shape(shape)], shape)
         return cls(wanted=cells, allowed=cells)
 
 
 def cell_mask(boxes: Iterable[Box], shape: Shape) -> Cells:
     """Mark the cells that these boxes touch, on a grid of this shape."""
-    cells = np.zeros(Box.of(shape).coarser(CELL).shape, bool)
+    cells = np.zeros(Box.from_shape(shape).coarser(CELL).shape, bool)
     for box in boxes:
         cells[box.coarser(CELL).slices] = True
     return cells
@@ -94,9 +94,9 @@ def tissue_area(job: Job, monitor: Monitor) -> Area:
 def _textured_cells(job: Job, monitor: Monitor) -> Cells:
     """Mark the cells that are not of one colour, judged by a few samples of a coarse level."""
     source = job.source
-    all_cells = Box.of(job.grid.shape).coarser(CELL)
+    all_cells = Box.from_shape(job.grid.shape).coarser(CELL)
     sample_side = CELL // _SAMPLES_PER_CELL
-    sample_shape = Box.of(job.grid.shape).coarser(sample_side).shape
+    sample_shape = Box.from_shape(job.grid.shape).coarser(sample_side).shape
     level = source.level_for(sample_shape)
     # The level's pixels per sample, along each axis.
     steps = [level.shape[axis] * sample_side / job.grid.shape[axis] for axis in (0, 1)]
@@ -133,7 +133,7 @@ def _range_per_cell(samples: NDArray[np.float32]) -> NDArray[np.float32]:
 
 def _fill_lumens(tissue: Cells) -> Cells:
     """Add the holes in the tissue that are small enough to be lumens."""
-    glass = rle.of_mask(~tissue)
+    glass = rle.from_mask(~tissue)
     labels, count = rle.components(glass)
     height, width = tissue.shape
     at_edge = (glass[:, ROW] == 0) | (glass[:, ROW] == height - 1)
@@ -141,7 +141,7 @@ def _fill_lumens(tissue: Cells) -> Cells:
     is_enclosed = np.bincount(labels, at_edge, count) == 0
     is_small = np.bincount(labels, rle.lengths(glass), count) <= _LARGEST_LUMEN_CELLS
     lumens = glass[(is_enclosed & is_small)[labels]]
-    return tissue | rle.to_mask(lumens, Box.of(tissue.shape))
+    return tissue | rle.to_mask(lumens, Box.from_shape(tissue.shape))
 
 
 def halo_for(tile_size: int, halo: int) -> int:
@@ -167,7 +167,7 @@ def plan_tiles(wanted: Cells, forbidden: Cells, tile_size: int, halo: int) -> li
     wanted = wanted & ~forbidden
     if not wanted.any():
         return []
-    extent = _bbox(wanted, Box.of(wanted.shape))
+    extent = _bbox(wanted, Box.from_shape(wanted.shape))
     max_side = max(tile_size // CELL, 1)
     if max(extent.shape) <= max_side:
         blocks: Iterable[Box] = [extent]

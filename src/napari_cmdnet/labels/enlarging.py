@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.core.arrays import Pixels, Sliceable
 from napari_cmdnet.core.geometry import Box, Grid
-from napari_cmdnet.core.progress import in_bands
+from napari_cmdnet.core.progress import parallel_bands
 from napari_cmdnet.images.resampling import Taps, resample, source_box, triangle_taps
 
 _PIXELS_PER_THREAD = 1 << 20
@@ -62,7 +62,7 @@ def enlarge_labels(labels: Sliceable, grid: Grid, box: Box) -> NDArray[np.uint32
         _vote(window, window_rows, band.weights, window_columns, columns.weights, result[start:])
 
     threads = None if box.area > _PIXELS_PER_THREAD else 1
-    in_bands(enlarge_band, len(result), threads)
+    parallel_bands(enlarge_band, len(result), threads)
     return result
 
 

@@ -15,11 +15,16 @@ from pydantic import JsonValue, PositiveFloat, PositiveInt, ValidationError
 
 from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import CmdnetError
-from napari_cmdnet.core.files import refuse_newer
+from napari_cmdnet.core.files import check_format_version
 from napari_cmdnet.core.geometry import Box, Grid, Shape
 from napari_cmdnet.core.progress import Progress
 from napari_cmdnet.images.readers.opening import open_image
-from napari_cmdnet.labels.provenance import KEY, Provenance, damaged_record, parse_provenance
+from napari_cmdnet.labels.provenance import (
+    PROVENANCE_KEY,
+    Provenance,
+    damaged_record,
+    parse_provenance,
+)
 from napari_cmdnet.models.card import Record
 
 FORMAT_VERSION = 2
@@ -114,11 +119,11 @@ class LabelSet:
         )
         record: FileRecord = {EXPORT_KEY: export.model_dump(mode="json")}
         if self.provenance is not None:
-            provenance = self.provenance.seen_from(path if self.is_result else None)
+            provenance = self.provenance.with_portable_path(path if self.is_result else None)
             if not (self.is_result or self.with_names):
                 notes = provenance.notes.changed(columns={})
                 provenance = provenance.changed(image="", notes=notes)
-            record[KEY] = provenance.model_dump(mode="json")
+            record[PROVENANCE_KEY] = provenance.model_dump(mode="json")
         return record
 
 
@@ -144,12 +149,12 @@ def export_record(record: FileRecord, path: Path) -> ExportRecord:
     fields = record.get(EXPORT_KEY)
     if not isinstance(fields, dict):
         return {}
-    refuse_newer(fields.get("format_version"), FORMAT_VERSION, path)
+    check_format_version(fields.get("format_version"), FORMAT_VERSION, path)
     try:
         export = _Export.model_validate(fields)
     except ValidationError as error:
         raise damaged_record(path, error) from None
-    identity = as_file_record(record.get(KEY)).get("image_identity")
+    identity = as_file_record(record.get(PROVENANCE_KEY)).get("image_identity")
     return ExportRecord(
         corrected=export.corrected,
         image_shape=export.image_shape,
@@ -162,9 +167,9 @@ def export_record(record: FileRecord, path: Path) -> ExportRecord:
 def batch_provenance(record: FileRecord, path: Path) -> Provenance | None:
     """Return what the file at `path` was made from, if it holds only a model's prediction."""
     export = export_record(record, path)
-    if not export or export["corrected"] or KEY not in record:
+    if not export or export["corrected"] or PROVENANCE_KEY not in record:
         return None
-    return parse_provenance(record[KEY], path)
+    return parse_provenance(record[PROVENANCE_KEY], path)
 
 
 def recorded_bounds(provenance: Provenance) -> Box | None:

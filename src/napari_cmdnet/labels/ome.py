@@ -81,7 +81,7 @@ def create_image(
     axes: list[JsonValue] = [{"name": axis, "type": "space", **unit} for axis in "yx"]
     if channels:
         axes.insert(0, {"name": "c", "type": "channel"})
-    shapes = level_shapes(Box.of(grid.shape).coarser(stride).shape)
+    shapes = level_shapes(Box.from_shape(grid.shape).coarser(stride).shape)
     datasets: list[JsonValue] = [
         {
             "path": str(level),

@@ -20,16 +20,16 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, ValidationError, field_serializer
 
 from napari_cmdnet.core.errors import StorageError
-from napari_cmdnet.core.files import refuse_newer
+from napari_cmdnet.core.files import check_format_version
 from napari_cmdnet.core.geometry import Box, Grid
-from napari_cmdnet.models.card import Labelling, Record, first_fault
+from napari_cmdnet.models.card import PostProcessing, Record, describe_first_error
 
 FORMAT_VERSION = 3
 """2 added `labelling.vetting`, and paths that start from the result.
 
 3 added `reading`, `labelling_unit`, and the notes `scene`, `bounds` and `tissue_version`.
 """
-KEY = "cmdnet"
+PROVENANCE_KEY = "cmdnet"
 """The key under which every output format keeps its provenance."""
 _HOME = "~/"
 
@@ -57,7 +57,7 @@ class PackedMask(Record):
         packed = zlib.compress(np.packbits(mask).tobytes())
         return cls(shape=mask.shape, bits=base64.b64encode(packed).decode())
 
-    def unpacked(self) -> NDArray[np.bool_]:
+    def to_dense(self) -> NDArray[np.bool_]:
         """Return the mask as an array."""
         try:
             packed = zlib.decompress(base64.b64decode(self.bits))
@@ -109,7 +109,7 @@ class Provenance(Record):
     tta: bool
     """Whether test-time augmentation was used."""
     precision: str
-    labelling: Labelling
+    labelling: PostProcessing
     labelling_unit: PositiveFloat | None = None
     """The side of a grid pixel in the units of `labelling`. Formats 1 and 2 did not record it."""
     regions: tuple[Vertices, ...] | None = None
@@ -136,7 +136,7 @@ class Provenance(Record):
         return f"{name}_{weights}"
 
     @property
-    def model_in_words(self) -> str:
+    def model_description(self) -> str:
         """The model's name and the start of its SHA-256, as new weights may have an old name."""
         return f"'{self.model}' ({self.model_sha256[:8]})"
 
@@ -165,7 +165,7 @@ class Provenance(Record):
             del fields["labelling"]["vetting"]
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
-    def seen_from(self, result: Path | None) -> Self:
+    def with_portable_path(self, result: Path | None) -> Self:
         """Return a copy with the image's path as a file at `result` stores it, or with no path."""
         return self._convert_path(lambda image: to_portable_path(image, result) if result else None)
 
@@ -183,7 +183,7 @@ class Provenance(Record):
 def parse_provenance(fields: object, path: Path) -> Provenance:
     """Validate the provenance that was stored in the file at `path`, and resolve its image path."""
     if isinstance(fields, dict):
-        refuse_newer(fields.get("format_version"), FORMAT_VERSION, path)
+        check_format_version(fields.get("format_version"), FORMAT_VERSION, path)
     try:
         provenance = Provenance.model_validate(fields)
     except ValidationError as error:
@@ -193,7 +193,7 @@ def parse_provenance(fields: object, path: Path) -> Provenance:
 
 def damaged_record(path: Path, error: ValidationError) -> StorageError:
     """Return the error to raise for a file whose record is not valid."""
-    return StorageError(f"The record in {path} is damaged: {first_fault(error)}.")
+    return StorageError(f"The record in {path} is damaged: {describe_first_error(error)}.")
 
 
 def to_portable_path(image: str, result: Path) -> str:

@@ -45,7 +45,7 @@ class ResultArrays:
         self.contour = self._pyramid("contour", shape, np.uint8)
         self.rate: Pyramid | None = None
         if rate_stride:
-            rate_shape = Box.of(shape).coarser(rate_stride).shape
+            rate_shape = Box.from_shape(shape).coarser(rate_stride).shape
             self.rate = self._pyramid("rate", rate_shape, np.float32)
 
     def _pyramid(self, name: str, shape: Shape, dtype: DTypeLike) -> Pyramid:

@@ -11,9 +11,9 @@ import imagecodecs
 import numpy as np
 from numpy.typing import DTypeLike
 
-from napari_cmdnet.core.arrays import CHUNK, Pixels, cell_of
+from napari_cmdnet.core.arrays import CHUNK, Pixels, chunk_extent
 from napari_cmdnet.core.errors import StorageError
-from napari_cmdnet.core.files import replacing
+from napari_cmdnet.core.files import atomic_write
 
 ZSTD_LEVEL = 1
 
@@ -58,7 +58,7 @@ class ZarrChunks:
                 return None
             reason = getattr(error, "strerror", None) or error
             raise StorageError(
-                f"Cannot read {path}, which holds {cell_of(key)}: {reason}. "
+                f"Cannot read {path}, which holds {chunk_extent(key)}: {reason}. "
                 "Restore it from a backup, or delete this result and segment again."
             ) from error
         return chunk
@@ -68,11 +68,11 @@ class ZarrChunks:
         # imagecodecs takes any buffer, whatever its stubs say, and `tobytes` would copy.
         data = imagecodecs.zstd_encode(values, level=ZSTD_LEVEL)  # type: ignore[arg-type]
         try:
-            with replacing(self._path(key), durable=False) as temporary:
+            with atomic_write(self._path(key), durable=False) as temporary:
                 temporary.write_bytes(data)
         except StorageError as error:
             raise StorageError(
-                f"{error} That is {cell_of(key)} of the result. "
+                f"{error} That is {chunk_extent(key)} of the result. "
                 "Finished tiles are kept: run again to go on from there."
             ) from error
 

@@ -20,10 +20,10 @@ from pydantic import JsonValue, NonNegativeInt, PositiveInt, ValidationError
 
 from napari_cmdnet.core.arrays import CHUNK, ChunkedArray, Pyramid, level_shapes
 from napari_cmdnet.core.errors import InputError, StorageError
-from napari_cmdnet.core.files import link_tree, replacing, sync_folder, writing
+from napari_cmdnet.core.files import atomic_write, link_tree, reporting_write_errors, sync_folder
 from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.labels.provenance import (
-    KEY,
+    PROVENANCE_KEY,
     PackedMask,
     Provenance,
     damaged_record,
@@ -78,7 +78,7 @@ class ZarrResult(ResultArrays):
             raise damaged_record(path, error) from None
         self.count = contents.count
         """The number of objects; None until the run has finished."""
-        self._written = {folder: mask.unpacked() for folder, mask in contents.chunks.items()}
+        self._written = {folder: mask.to_dense() for folder, mask in contents.chunks.items()}
         self._chunk_grids: dict[str, Shape] = {}
         self._log_lock = threading.Lock()
         super().__init__(self.provenance.grid_shape, contents.rate_stride)
@@ -95,12 +95,12 @@ class ZarrResult(ResultArrays):
         """Store the maps of a box, and log it so that an interrupted run can resume."""
         super().write_maps(box, maps)
         log_path = self.path / _LOG
-        with self._log_lock, writing(log_path), log_path.open("a") as log:
+        with self._log_lock, reporting_write_errors(log_path), log_path.open("a") as log:
             log.write(" ".join(map(str, box)) + "\n")
 
     def finish(self) -> None:
         """Record the count and which chunks exist, and remove the marks of an unfinished run."""
-        with writing(self.path):
+        with reporting_write_errors(self.path):
             self._written = {folder: self._present(folder) for folder in self._chunk_grids}
             contents = _Contents(
                 rate_stride=self.rate_stride,
@@ -120,7 +120,7 @@ class ZarrResult(ResultArrays):
 
     def _level(self, folder: str, shape: Shape, dtype: DTypeLike) -> ChunkedArray:
         """Open the array whose chunks are in this subfolder."""
-        self._chunk_grids[folder] = Box.of(shape).coarser(CHUNK[0]).shape
+        self._chunk_grids[folder] = Box.from_shape(shape).coarser(CHUNK[0]).shape
         chunks = ZarrChunks(
             folder=lambda: self.path / folder,
             dtype=dtype,
@@ -166,29 +166,31 @@ def finished_result(path: Path) -> ZarrResult | None:
     return result if result.count is not None and result.is_whole else None
 
 
-def partial_of(path: Path) -> Path:
+def partial_path(path: Path) -> Path:
     """Return the folder that holds the result for `path` until its run has finished."""
     return path.with_name(path.name + PARTIAL)
 
 
 @contextmanager
-def producing(path: Path, provenance: Provenance, rate_stride: int | None) -> Iterator[ZarrResult]:
+def writing_result(
+    path: Path, provenance: Provenance, rate_stride: int | None
+) -> Iterator[ZarrResult]:
     """Open a result for writing, with empty labels and all the maps that an earlier run has left.
 
     The caller sets its `count`. It then replaces `path`, which is untouched until then.
     Another model's result at `path` is not lost: it gets a name of its own beside it.
     """
-    partial = partial_of(path)
+    partial = partial_path(path)
     outdated = path.with_name(f".{path.name}.old")
     with _locked(path):
         _refuse_foreign_folders(path, partial)
-        with writing(partial):
+        with reporting_write_errors(partial):
             partial.mkdir(exist_ok=True)
             (partial / _CLAIM).touch()
             result = _prepare(partial, path, provenance, rate_stride)
         yield result
         result.finish()
-        with writing(path):
+        with reporting_write_errors(path):
             _keep_if_by_another_model(path, provenance)
             if path.exists():
                 shutil.rmtree(outdated, ignore_errors=True)
@@ -205,7 +207,7 @@ def _locked(path: Path) -> Iterator[None]:
     The lock lies beside the result, so that it holds while the result is renamed.
     """
     file = path.with_name(f".{path.name}.lock")
-    with writing(path):
+    with reporting_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(file).acquire(_LOCK_SECONDS)
@@ -295,7 +297,7 @@ def _keep_if_by_another_model(path: Path, provenance: Provenance) -> None:
     kept = path.rename(next(candidate for candidate in candidates if not candidate.exists()))
     logging.getLogger(__name__).warning(
         "The result of the model %s that was in %s is now %s.",
-        earlier.model_in_words,
+        earlier.model_description,
         path,
         kept.name,
     )
@@ -314,16 +316,16 @@ def _logged_boxes(path: Path) -> list[Box]:
 def _read_record(path: Path) -> dict[str, JsonValue] | None:
     try:
         metadata = json.loads((path / _METADATA).read_bytes())
-        return dict(metadata["attributes"][KEY])
+        return dict(metadata["attributes"][PROVENANCE_KEY])
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 def _write_record(path: Path, provenance: Provenance, contents: _Contents) -> None:
     metadata = json.loads((path / _METADATA).read_bytes())
-    metadata["attributes"][KEY] = {
-        "provenance": provenance.seen_from(path).model_dump(mode="json"),
+    metadata["attributes"][PROVENANCE_KEY] = {
+        "provenance": provenance.with_portable_path(path).model_dump(mode="json"),
         **contents.model_dump(mode="json"),
     }
-    with replacing(path / _METADATA) as temporary:
+    with atomic_write(path / _METADATA) as temporary:
         temporary.write_text(json.dumps(metadata), "utf-8")

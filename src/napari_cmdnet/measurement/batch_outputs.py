@@ -12,7 +12,7 @@ from napari_cmdnet.formats.exports import FORMATS, export_labels, label_set
 from napari_cmdnet.inference.segmentation import Result
 from napari_cmdnet.labels.provenance import Provenance, parse_provenance
 from napari_cmdnet.measurement.measurement import Measurement
-from napari_cmdnet.measurement.region_stats import tally
+from napari_cmdnet.measurement.region_stats import compute_region_stats
 from napari_cmdnet.measurement.specimen import Specimen
 
 _RECORD_COLUMN = "cmdnet_record"
@@ -49,7 +49,7 @@ def write_csv(path: Path, result: Result, provenance: Provenance) -> None:
 
     planes = _measure_planes(result, provenance)
     table = objects_table([PlaneRows.from_measurement(plane) for plane in planes])
-    stored = provenance.seen_from(None)  # a table is for sharing, so it names no folder
+    stored = provenance.with_portable_path(None)  # a table is for sharing, so it names no folder
     record = stored.model_dump_json(exclude={"notes": {"regions", "tissue", "values"}})
     if len(table):
         column = {_RECORD_COLUMN: [record] + [""] * (len(table) - 1)}
@@ -78,8 +78,8 @@ def _values_to_note(result: Result) -> list[list[float | None]]:
     if not 0 < result.count <= _MAX_NOTED_OBJECTS:
         return []
     values = np.full((result.count, 2), np.nan)
-    for specimen in Specimen.of_result(result):
-        stats = tally(specimen.labels, specimen.maps)
+    for specimen in Specimen.from_result(result):
+        stats = compute_region_stats(specimen.labels, specimen.maps)
         values[stats.labels - 1] = np.column_stack((stats.confidence, stats.mean_rate))
     noted = values.round(6).astype(object)
     noted[np.isnan(values)] = None  # JSON has no NaN
@@ -89,9 +89,11 @@ def _values_to_note(result: Result) -> list[list[float | None]]:
 def _measure_planes(result: Result, provenance: Provenance) -> list[Measurement]:
     """Measure each plane with this run's notes: a result on disk may have an earlier run's."""
     measurements = []
-    for stored in Specimen.of_result(result):
+    for stored in Specimen.from_result(result):
         specimen = Specimen.from_run(
             provenance, stored.levels, plane=stored.plane, maps=stored.maps, source=stored.source
         )
-        measurements.append(Measurement.of(replace(specimen, columns=provenance.notes.columns)))
+        measurements.append(
+            Measurement.from_specimen(replace(specimen, columns=provenance.notes.columns))
+        )
     return measurements

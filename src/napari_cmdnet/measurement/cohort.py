@@ -8,7 +8,7 @@ import numpy as np
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.formats import region_files
-from napari_cmdnet.formats.datasets import results_in
+from napari_cmdnet.formats.datasets import find_results
 from napari_cmdnet.formats.imports import import_labels
 from napari_cmdnet.formats.masks import read_values
 from napari_cmdnet.inference.segmentation import open_result
@@ -63,7 +63,7 @@ class Cohort:
             if folder and not folder.expanduser().exists():
                 raise InputError(f"There is no folder or result {folder}.")
         wait_for_saves()
-        in_project = is_project(path) or (not results_in(path) and (path / "results").is_dir())
+        in_project = is_project(path) or (not find_results(path) and (path / "results").is_dir())
         cohort = cls(
             path=path,
             project=Project.at(path if in_project else project),
@@ -115,7 +115,7 @@ class Cohort:
             state = Corrections.open(member.path, read_only=True)
             return [self._attach_image(Specimen.from_state(state), member, found)]
         if member.path.is_dir():
-            specimens = Specimen.of_result(open_result(member.path))
+            specimens = Specimen.from_result(open_result(member.path))
         else:
             specimens = _read_tiff_planes(member)
         specimens = [self._attach_image(specimen, member, found) for specimen in specimens]
@@ -146,7 +146,7 @@ class Cohort:
         if not self.read_regions:
             return replace(specimen, regions=())
         drawn = region_files.path_in_project(self.project.path, identity)
-        regions, file = region_files.regions_of(
+        regions, file = region_files.find_regions(
             path, specimen.image_shape, drawn, specimen.bounds, specimen.scene
         )
         return replace(specimen, regions=regions) if file else specimen
@@ -159,7 +159,7 @@ def _filter_by_model(members: list[Member], model: str) -> list[Member]:
         if any(model == run.model or run.model_sha256.startswith(model) for run in member.runs)
     ]
     if members and not matching:
-        models = sorted({run.model_in_words for member in members for run in member.runs})
+        models = sorted({run.model_description for member in members for run in member.runs})
         raise InputError(
             f"No result is by the model '{model}'. They are by: {', '.join(models) or 'no model'}."
         )

@@ -11,7 +11,7 @@ from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.tiles import read_labels
 from napari_cmdnet.editing import regions
 from napari_cmdnet.evaluation.matching import Matching, Mistakes, mistakes
-from napari_cmdnet.evaluation.scores import Scores, scores_of
+from napari_cmdnet.evaluation.scores import Scores, score_matching
 from napari_cmdnet.measurement.measurement import Measurement
 
 MAX_PIXELS = 1 << 25
@@ -51,16 +51,18 @@ def compare_with_reference(measured: Measurement, reference: Sliceable, view: Bo
         )
     if not len(analysed):
         raise InputError("The regions leave nothing to compare.")
-    box = rle.bounds(analysed)
+    box = rle.bbox(analysed)
     is_partial = box.area > MAX_PIXELS
     if is_partial:
         box &= grid.covering(view)
     if not 0 < box.area <= MAX_PIXELS:
         raise InputError("That is too much to compare at once. Zoom in on the part to compare.")
 
-    shape = Box.of(reference.shape).shape
-    truth = regions.resampled(lambda part: read_labels(reference, part), shape, grid.shape, box)
-    matching = Matching(read_labels(specimen.labels, box), truth, rle.mask_of(analysed, box))
-    scores = scores_of(matching)
+    shape = Box.from_shape(reference.shape).shape
+    truth = regions.resample_labels(
+        lambda part: read_labels(reference, part), shape, grid.shape, box
+    )
+    matching = Matching(read_labels(specimen.labels, box), truth, rle.to_mask(analysed, box))
+    scores = score_matching(matching)
     hausdorff = scores.hausdorff * float(np.mean(grid.step))
     return Comparison(scores, hausdorff, mistakes(matching), box, is_partial)

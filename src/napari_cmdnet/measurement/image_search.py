@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from napari_cmdnet.core.errors import CmdnetError
-from napari_cmdnet.images.image import Image, as_image
-from napari_cmdnet.images.readers.opening import SUFFIXES, stem_of
+from napari_cmdnet.images.image import Image
+from napari_cmdnet.images.readers.opening import SUFFIXES, as_image, stem_of
 from napari_cmdnet.measurement.members import Member
-from napari_cmdnet.project.earlier_identities import reopen
+from napari_cmdnet.project.earlier_identities import open_by_identity
 from napari_cmdnet.project.predictions import RECORD, run_folder
 
 
@@ -67,7 +67,7 @@ def _match_file(member: Member, path: Path) -> FoundImage | None:
         with suppress(CmdnetError):
             if found := _match_plane(member, path, as_image(path, channel=channel, scene=scene)):
                 return found
-    image = reopen(path, member.identity, channel, member.index)
+    image = open_by_identity(path, member.identity, channel, member.index)
     return _match_plane(member, path, image) if image else None
 
 

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.editing.state import State
+from napari_cmdnet.editing.state import CorrectionState
 from napari_cmdnet.formats.region_files import Regions
 from napari_cmdnet.formats.sample_sheet import read_manifest
-from napari_cmdnet.images.pixel_size import given
+from napari_cmdnet.images.pixel_size import check_pixel_size
 from napari_cmdnet.inference.regions import checked_polygon
 from napari_cmdnet.inference.segmentation import Result, SceneSegmentations
 from napari_cmdnet.labels.provenance import NamedRegion
@@ -29,7 +29,7 @@ MAX_PLANES = 100_000
 PathLike = str | os.PathLike[str]
 Polygons = Mapping[str, ArrayLike] | Iterable[ArrayLike]
 """Polygons of (row, column) vertices, by name or in a list."""
-InMemory = Result | SceneSegmentations | State | Sliceable
+InMemory = Result | SceneSegmentations | CorrectionState | Sliceable
 """What can be measured without a path."""
 
 
@@ -64,7 +64,7 @@ def measure(
         monitor: For progress and cancelling.
     """
     monitor = monitor or Monitor()
-    size = None if pixel_size is None else given(pixel_size)
+    size = None if pixel_size is None else check_pixel_size(pixel_size)
     sheet = None if manifest is None else read_manifest(Path(manifest))
     region_file, polygons = _parse_regions(regions, ignore)
     overrides = Overrides(size, sheet, polygons, region_file)
@@ -98,12 +98,12 @@ def measure(
 
 def _to_specimens(source: InMemory) -> list[Specimen]:
     """Return a specimen for each plane of corrections, a segmentation or an array."""
-    if isinstance(source, State):
+    if isinstance(source, CorrectionState):
         return [Specimen.from_state(source.snapshot(), getattr(source, "source", None))]
     if isinstance(source, SceneSegmentations):
-        return [specimen for scene in source.scenes for specimen in Specimen.of_result(scene)]
+        return [specimen for scene in source.scenes for specimen in Specimen.from_result(scene)]
     if isinstance(source, Result):
-        return Specimen.of_result(source)
+        return Specimen.from_result(source)
     if not hasattr(source, "shape"):
         raise InputError(
             f"Expected a segmentation, an array of labels or a folder, not {type(source).__name__}."

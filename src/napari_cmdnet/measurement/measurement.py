@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.core import rle
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.core.progress import Monitor, progress_of
-from napari_cmdnet.core.tiles import TILE, over_tiles
+from napari_cmdnet.core.progress import Monitor, progress_callback
+from napari_cmdnet.core.tiles import TILE, map_tiles
 from napari_cmdnet.editing import regions
 from napari_cmdnet.formats.exports import SMALL_SLIDE_PIXELS
 from napari_cmdnet.images.tissue import TISSUE_VERSION, Overview
-from napari_cmdnet.measurement.region_stats import RegionStats, tally
+from napari_cmdnet.measurement.region_stats import RegionStats, compute_region_stats
 from napari_cmdnet.measurement.specimen import Specimen
 from napari_cmdnet.measurement.zones import TileCoverage, Zones, boxes_overlapping
 
@@ -41,11 +41,11 @@ class Tissue(NamedTuple):
         """
         notes = specimen.notes
         if notes.tissue and (notes.tissue_version == TISSUE_VERSION or not specimen.source):
-            mask = notes.tissue.unpacked()
+            mask = notes.tissue.to_dense()
         elif specimen.source:
             mask = Overview(replace(specimen.source, pixel_size=specimen.pixel_size)).tissue()
         else:  # a slide is mostly glass, so its whole area is no estimate of its tissue
-            is_slide = Box.of(specimen.image_shape).area > SMALL_SLIDE_PIXELS
+            is_slide = Box.from_shape(specimen.image_shape).area > SMALL_SLIDE_PIXELS
             return cls(None, UNKNOWN if is_slide and specimen.runs else ASSUMED)
         return cls(None if mask.all() else mask, DETECTED)
 
@@ -62,17 +62,19 @@ class Measurement:
     """By tile. It is empty where the whole image is tissue and is analysed."""
 
     @classmethod
-    def of(cls, specimen: Specimen, monitor: Monitor | None = None) -> "Measurement":
+    def from_specimen(cls, specimen: Specimen, monitor: Monitor | None = None) -> "Measurement":
         """Read all of a specimen's pixels, a tile at a time."""
         monitor = monitor or Monitor()
         measured = cls(
             specimen=specimen,
-            stats=tally(specimen.labels, specimen.maps, report=progress_of(monitor.part(0, 0.7))),
+            stats=compute_region_stats(
+                specimen.labels, specimen.maps, report=progress_callback(monitor.part(0, 0.7))
+            ),
             tissue=Tissue.from_specimen(specimen),
             zones=Zones(specimen),
             coverage={},
         )
-        return measured._count_coverage(Box.of(specimen.grid.shape), monitor.part(0.7, 0.3))
+        return measured._count_coverage(Box.from_shape(specimen.grid.shape), monitor.part(0.7, 0.3))
 
     def updated(
         self,
@@ -92,7 +94,9 @@ class Measurement:
         new = replace(self, specimen=specimen)
         stale = Box(0, 0, 0, 0)
         if box and box.area and specimen.state:
-            stale = regions.rescaled(box.grown(2), specimen.state.grid.shape, specimen.grid.shape)
+            stale = regions.rescale_box(
+                box.expanded(2), specimen.state.grid.shape, specimen.grid.shape
+            )
             if specimen.state.grid != specimen.grid:  # neighbours vote on enlarged outlines
                 is_near = boxes_overlapping(self.stats.boxes, stale)
                 changed = {*changed, *self.stats.labels[is_near].tolist()}
@@ -102,7 +106,7 @@ class Measurement:
         if is_resized or specimen.regions != self.specimen.regions:
             tissue = Tissue.from_specimen(specimen) if is_resized else self.tissue
             new = replace(new, tissue=tissue, zones=Zones(specimen), coverage={})
-            stale = Box.of(specimen.grid.shape)
+            stale = Box.from_shape(specimen.grid.shape)
         return new._count_coverage(stale, monitor or Monitor())
 
     @property
@@ -128,8 +132,8 @@ class Measurement:
         """Return a copy in which the tiles that `stale` touches are counted again."""
         if self._is_all_tissue_and_analysed:
             return self
-        whole = Box.of(self.specimen.grid.shape)
+        whole = Box.from_shape(self.specimen.grid.shape)
         tiles = [tile & whole for tile in (stale & whole).tiles(TILE, TILE)]
         count = partial(self.zones.count_coverage, self.specimen.labels, self.tissue.mask)
-        counts = over_tiles(count, tiles, progress_of(monitor))
+        counts = map_tiles(count, tiles, progress_callback(monitor))
         return replace(self, coverage=self.coverage | dict(zip(tiles, counts, strict=True)))

@@ -10,15 +10,15 @@ from typing import NamedTuple
 from napari_cmdnet.core.errors import CmdnetError, StorageError
 from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.core.tiles import TILE
-from napari_cmdnet.formats.datasets import OUTPUT_ENDING, results_in
+from napari_cmdnet.formats.datasets import OUTPUT_ENDING, find_results
 from napari_cmdnet.formats.tiff import tiff_record
 from napari_cmdnet.images.readers.opening import stem_of
 from napari_cmdnet.inference.segmentation import PLANE_ENDING, open_result
 from napari_cmdnet.labels import zarr_store
 from napari_cmdnet.labels.label_set import export_record
-from napari_cmdnet.labels.provenance import KEY, Notes, Provenance, parse_provenance
-from napari_cmdnet.measurement.specimen import name_of, name_with_scene
-from napari_cmdnet.project.folder import SUBJECT, Project, Subject, read_record
+from napari_cmdnet.labels.provenance import PROVENANCE_KEY, Notes, Provenance, parse_provenance
+from napari_cmdnet.measurement.specimen import image_file_name, name_with_scene
+from napari_cmdnet.project.folder import IMAGE_RECORD, ImageRecord, Project, read_record
 from napari_cmdnet.project.predictions import RECORD, Prediction, run_folder
 
 _DAMAGED = "{} is damaged, or was saved by another program."
@@ -59,7 +59,7 @@ class Member:
     @property
     def file_name(self) -> str:
         """The name of the image's file."""
-        return name_of(self.image.name, str(self.image) if self.has_path else None)
+        return image_file_name(self.image.name, str(self.image) if self.has_path else None)
 
     @property
     def name(self) -> str:
@@ -74,11 +74,11 @@ class Member:
     @property
     def is_small(self) -> bool:
         """Whether several images of this size fit in memory at once."""
-        return Box.of(self.shape).area <= TILE**2
+        return Box.from_shape(self.shape).area <= TILE**2
 
     def __str__(self) -> str:
         what = f"the corrections {self.path.name}" if self.is_corrections else self.path.name
-        return f"{what} by {self.runs[0].model_in_words}" if self.runs else what
+        return f"{what} by {self.runs[0].model_description}" if self.runs else what
 
 
 class Failure(NamedTuple):
@@ -116,7 +116,7 @@ class Inventory:
             self.failures.append(Failure(path.name, _DAMAGED.format(path)))
         found: list[Member] = []
         last_written: dict[str, int] = {}
-        for path in results_in(folder):
+        for path in find_results(folder):
             try:
                 member = self._read_result(path, in_project)
             except CmdnetError as error:
@@ -155,12 +155,12 @@ class Inventory:
             export = export_record(record, path)
             if not export:
                 raise StorageError(_DAMAGED.format(path))
-            if KEY not in record:
+            if PROVENANCE_KEY not in record:
                 self.left_out.append(
                     f"{path.name} is left out: it does not say which image it is of."
                 )
                 return None
-            run = parse_provenance(record[KEY], path)
+            run = parse_provenance(record[PROVENANCE_KEY], path)
             is_edited = bool(export["corrected"])
         if not run.image:  # an export keeps its image's name to itself
             run = run.changed(image=stem_of(path)[: -len(OUTPUT_ENDING)] or path.name)
@@ -191,7 +191,7 @@ def _fill_in_image_paths(members: list[Member]) -> list[Member]:
 
 def _read_corrections(folder: Path) -> Member:
     """Read the records of one image's corrections, without playing their journal."""
-    subject = read_record(Subject, folder / SUBJECT)
+    subject = read_record(ImageRecord, folder / IMAGE_RECORD)
     run_names = sorted(record.parent.name for record in run_folder(folder).glob(f"*/{RECORD}"))
     provenances = [
         Prediction.stored(run_folder(folder, name)).record.provenance
@@ -226,4 +226,4 @@ def _results_without_record(folder: Path) -> Iterator[Path]:
 
 def _image_path(name: str, path: str | None) -> Path:
     """Return the image's path or else its name. A path from Windows keeps its folders here."""
-    return Path(path.replace("\\", "/") if path else name_of(name, None))
+    return Path(path.replace("\\", "/") if path else image_file_name(name, None))

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from napari_cmdnet.core.errors import Cancelled, CmdnetError, InputError
-from napari_cmdnet.core.progress import Monitor, progress_of
-from napari_cmdnet.core.text import counted
-from napari_cmdnet.core.tiles import over_tiles
+from napari_cmdnet.core.progress import Monitor, progress_callback
+from napari_cmdnet.core.text import format_count
+from napari_cmdnet.core.tiles import map_tiles
 from napari_cmdnet.formats.region_files import Regions
 from napari_cmdnet.formats.sample_sheet import Manifest
 from napari_cmdnet.images.pixel_size import PixelSize
@@ -22,7 +22,7 @@ from napari_cmdnet.measurement.measurement import Measurement
 from napari_cmdnet.measurement.members import Failure, Member
 from napari_cmdnet.measurement.object_rows import ObjectRows
 from napari_cmdnet.measurement.plane_rows import PlaneRows
-from napari_cmdnet.measurement.quality import QualityResult, judge
+from napari_cmdnet.measurement.quality import QualityResult, assess_quality
 from napari_cmdnet.measurement.specimen import Specimen
 from napari_cmdnet.measurement.zones import MIN_SEGMENTED_SHARE, require_regions
 
@@ -107,7 +107,7 @@ class Pipeline:
             # Members that are measured side by side report no progress of their own.
             member_monitor = group_monitor if len(group) == 1 else Monitor(cancel=monitor.cancel)
             work = partial(self._measure_member, cohort, member_monitor, keep_going)
-            outcomes = over_tiles(work, group, progress_of(group_monitor))
+            outcomes = map_tiles(work, group, progress_callback(group_monitor))
             cohort.failures += [outcome for outcome in outcomes if isinstance(outcome, Failure)]
             measured = [outcome for outcome in outcomes if isinstance(outcome, MeasuredMember)]
             has_rows |= any(outcome.planes for outcome in measured)
@@ -157,9 +157,9 @@ class Pipeline:
     def _measure_plane(
         self, specimen: Specimen, monitor: Monitor
     ) -> tuple[PlaneRows, QualityResult | None]:
-        measured = Measurement.of(specimen, monitor)
+        measured = Measurement.from_specimen(specimen, monitor)
         rows = ObjectRows(measured)
-        check = judge(measured, rows, monitor) if self._check_quality else None
+        check = assess_quality(measured, rows, monitor) if self._check_quality else None
         quality_columns = check.columns() if check else None
         return PlaneRows.from_measurement(measured, rows, quality_columns, self._paths), check
 
@@ -207,7 +207,7 @@ def _warn_of_mixed_models(images: pd.DataFrame) -> list[str]:
         uses = Counter(zip(rows["model"], rows["model_sha256"], strict=True))
         if len(uses) > 1:
             models = (
-                f"{model or 'none'} ({digest[:8] or 'no file'}) in {counted(count, 'images')}"
+                f"{model or 'none'} ({digest[:8] or 'no file'}) in {format_count(count, 'images')}"
                 for (model, digest), count in uses.most_common(5)
             )
             warnings.append(

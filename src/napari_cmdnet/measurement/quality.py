@@ -13,9 +13,9 @@ from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.core.tiles import TILE, nearest, read_labels
+from napari_cmdnet.core.tiles import TILE, nearest_indices, read_labels
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.images.tissue import Colours, Overview, colours_at, shape_at
+from napari_cmdnet.images.tissue import Colours, Overview, resized_colours, shape_at_pixel_size
 from napari_cmdnet.measurement.measurement import Measurement
 from napari_cmdnet.measurement.object_rows import ObjectRows
 from napari_cmdnet.measurement.specimen import name_with_scene
@@ -102,7 +102,7 @@ class QualityResult:
         return {"flags": "; ".join(self.flags), "sharpness": self.sharpness, "ink_mm2": self.ink}
 
 
-def judge(measured: Measurement, rows: ObjectRows, monitor: Monitor) -> QualityResult:
+def assess_quality(measured: Measurement, rows: ObjectRows, monitor: Monitor) -> QualityResult:
     """Check one plane. Blur and ink are looked for only in a brightfield image that is at hand."""
     specimen = measured.specimen
     sharpness = np.nan
@@ -140,13 +140,15 @@ def _sharpness_and_ink(
     """Return the sharpness that a fifth of the tissue falls short of, and the ink's area in mm²."""
     is_ink = _detect_ink(overview.colours) & analysed
     tissue = overview.tissue() & analysed & ~is_ink
-    shape = shape_at(source, _SHARPNESS_MICRONS)
+    shape = shape_at_pixel_size(source, _SHARPNESS_MICRONS)
     values = []
     for patch in _sample_patches(shape, tissue):
         monitor.check()
-        squares = _sharpness_of_squares(colours_at(source, shape, patch))
-        tissue_in_patch = tissue[np.ix_(*nearest(patch, shape, tissue.shape))]
-        square_centres = np.ix_(*nearest(Box.of(squares.shape), squares.shape, patch.shape))
+        squares = _sharpness_of_squares(resized_colours(source, shape, patch))
+        tissue_in_patch = tissue[np.ix_(*nearest_indices(patch, shape, tissue.shape))]
+        square_centres = np.ix_(
+            *nearest_indices(Box.from_shape(squares.shape), squares.shape, patch.shape)
+        )
         values += squares[tissue_in_patch[square_centres]].tolist()
     values = [value for value in values if not np.isnan(value)]
     sharpness = float(np.quantile(values, _BLURRED_SHARE)) if values else np.nan
@@ -155,11 +157,11 @@ def _sharpness_and_ink(
 
 def _sample_patches(shape: Shape, tissue: NDArray[np.bool_]) -> list[Box]:
     """Return a whole field as one patch, or for a slide an even spread over the tissue."""
-    whole = Box.of(shape)
+    whole = Box.from_shape(shape)
     if whole.area <= _MAX_PATCHES * _PATCH_SIDE**2:
         return [whole]
     cells = whole.coarser(_PATCH_SIDE)
-    on_tissue = np.argwhere(tissue[np.ix_(*nearest(cells, cells.shape, tissue.shape))])
+    on_tissue = np.argwhere(tissue[np.ix_(*nearest_indices(cells, cells.shape, tissue.shape))])
     picks = np.random.default_rng(0).permutation(len(on_tissue))[:_MAX_PATCHES]
     return [
         Box(y, x, y + 1, x + 1).finer(_PATCH_SIDE) & whole for y, x in on_tissue[picks].tolist()
@@ -214,7 +216,7 @@ def _draw_thumbnail(measured: Measurement) -> bytes:
     colours = np.full((height, width, 3), _BLANK_GREY, np.float32)
     if specimen.source:
         with suppress(InputError):  # a damaged image, or a standardised one, which has no white
-            colours = colours_at(specimen.source, (height, width))
+            colours = resized_colours(specimen.source, (height, width))
 
     fine_enough = [level for level in specimen.levels if level.shape[1] >= width]
     labels = _downsample(fine_enough[-1] if fine_enough else specimen.labels, (height, width))
@@ -242,8 +244,8 @@ def _overlay_opacity(labels: NDArray[np.uint32]) -> NDArray[np.float32]:
 
 def _downsample(labels: Sliceable, shape: Shape) -> NDArray[np.uint32]:
     """Resize labels of any size by nearest neighbours, reading a tile at a time."""
-    whole = Box.of(labels.shape)
-    rows, columns = nearest(Box.of(shape), shape, whole.shape)
+    whole = Box.from_shape(labels.shape)
+    rows, columns = nearest_indices(Box.from_shape(shape), shape, whole.shape)
     sample = np.zeros(shape, np.uint32)
     for tile in whole.tiles(TILE, TILE):
         tile &= whole

@@ -6,8 +6,8 @@ from html import escape
 from pathlib import Path
 
 from napari_cmdnet.core.errors import StorageError
-from napari_cmdnet.core.files import replacing
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.files import atomic_write
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.measurement import quality
 from napari_cmdnet.measurement.quality import QualityResult
 
@@ -60,9 +60,9 @@ def write_page(
         left_out: A sentence for each result that was not measured.
     """
     flagged = sum(bool(check.flags) for check in checks)
-    images = counted(len(checks), "images")
+    images = format_count(len(checks), "images")
     with (
-        replacing(path) as temporary,
+        atomic_write(path) as temporary,
         temporary.open("w", encoding="utf-8", errors="replace") as file,
     ):
         file.write(f"{_START}{_HEAD}<h1>{flagged:,} of {images} flagged</h1>\n")

@@ -11,7 +11,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import NDArray
 
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.core.files import replacing
+from napari_cmdnet.core.files import atomic_write
 from napari_cmdnet.measurement.rates import LengthUnit, RateStatistics
 
 MAX_POINTS = 5000
@@ -69,7 +69,7 @@ def save_plots(path: Path, fields: list[RateStatistics], unit: LengthUnit) -> No
         raise InputError(f"Plots are saved as .png or .svg, not as {path.name}.")
     figure = Figure(figsize=(4, 5), facecolor="white")
     draw_plots(figure, fields, unit, "black")
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         figure.savefig(temporary, format=kind, dpi=300)
 
 

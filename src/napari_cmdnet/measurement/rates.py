@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Grid
-from napari_cmdnet.core.progress import Progress, unwatched
-from napari_cmdnet.core.tiles import TILE, nearest, over_tiles, read_labels
+from napari_cmdnet.core.progress import Progress, ignore_progress
+from napari_cmdnet.core.tiles import TILE, map_tiles, nearest_indices, read_labels
 from napari_cmdnet.labels.result import ResultArrays
-from napari_cmdnet.measurement.region_stats import box_around, tally
+from napari_cmdnet.measurement.region_stats import box_around, compute_region_stats
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -73,7 +73,7 @@ def rate_statistics(
     arrays: ResultArrays,
     grid: Grid,
     labels: Sliceable,
-    report: Progress = unwatched,
+    report: Progress = ignore_progress,
 ) -> RateStatistics:
     """Gather the statistics of a rate field. Only what the network has seen is counted.
 
@@ -88,12 +88,12 @@ def rate_statistics(
         raise InputError(f"{name} has no rate field.")
     rate = arrays.rate[0]
     stride = arrays.rate_stride
-    labels_shape = Box.of(labels.shape).shape
+    labels_shape = Box.from_shape(labels.shape).shape
     bin_width = stride * float(np.mean(grid.step)) / _FINE_BINS_PER_CELL
 
     def count_cells(cells: Box) -> NDArray[np.int64]:
         """Count the cells in each fine bin, by turns outside and inside objects."""
-        rows, columns = nearest(cells.finer(stride), grid.shape, labels_shape)
+        rows, columns = nearest_indices(cells.finer(stride), grid.shape, labels_shape)
         cell_centres = slice(stride // 2, None, stride)
         rows, columns = rows[cell_centres], columns[cell_centres]
         box = box_around(rows, columns)
@@ -101,14 +101,14 @@ def rate_statistics(
         bins = (rate.read(cells) / bin_width).clip(0, _FINE_BINS - 1).astype(np.int64)
         return np.bincount((2 * bins + is_inside).ravel())
 
-    seen = {(box & Box.of(grid.shape)).coarser(stride) for box in arrays.done}
+    seen = {(box & Box.from_shape(grid.shape)).coarser(stride) for box in arrays.done}
     tiles = [tile & box for box in seen for tile in box.tiles(TILE // stride, TILE // stride)]
     cell_counts = np.zeros(2 * _FINE_BINS)
-    for counts in over_tiles(count_cells, tiles, lambda share: report(share / 2)):
+    for counts in map_tiles(count_cells, tiles, lambda share: report(share / 2)):
         cell_counts[: len(counts)] += counts
     edges, binned = _merge_bins(cell_counts.reshape(-1, 2) * np.prod(grid.step) * stride**2)
 
-    stats = tally(labels, arrays, report=lambda share: report(0.5 + share / 2))
+    stats = compute_region_stats(labels, arrays, report=lambda share: report(0.5 + share / 2))
     stats = stats.select(np.isfinite(stats.mean_rate))
     step = np.divide(grid.image_shape, labels_shape)
     areas = stats.pixels * step.prod()

@@ -17,9 +17,9 @@ from napari_cmdnet.core.arrays import ChunkedArray, Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.label_index import label_runs
-from napari_cmdnet.core.progress import Progress, unwatched
+from napari_cmdnet.core.progress import Progress, ignore_progress
 from napari_cmdnet.core.rle import ROW, START, STOP, Runs
-from napari_cmdnet.core.tiles import TILE, check_size, nearest, over_tiles, read_labels
+from napari_cmdnet.core.tiles import TILE, check_size, map_tiles, nearest_indices, read_labels
 from napari_cmdnet.labels.result import CERTAIN, ResultArrays
 from napari_cmdnet.measurement import kernels as k
 
@@ -82,7 +82,7 @@ class RegionStats:
         is_stale = np.isin(self.labels, changed_labels)
         for earlier in self.boxes[is_stale].tolist():
             box = box | Box(*earlier) if box.area else Box(*earlier)
-        fresh = tally(labels, maps, box)
+        fresh = compute_region_stats(labels, maps, box)
         is_kept = np.concatenate((~is_stale, np.isin(fresh.labels, changed_labels)))
         all_labels = np.concatenate((self.labels, fresh.labels))
         rows = np.flatnonzero(is_kept)
@@ -99,11 +99,11 @@ class _Parts(NamedTuple):
     corner_counts: k.Sums
 
 
-def tally(
+def compute_region_stats(
     labels: Sliceable,
     maps: ResultArrays | None = None,
     box: Box | None = None,
-    report: Progress = unwatched,
+    report: Progress = ignore_progress,
 ) -> RegionStats:
     """Sum over the pixels of each object. An object may be in several pieces.
 
@@ -113,7 +113,7 @@ def tally(
         box: Read only this part of the labels.
         report: Is told the share of the work that is done.
     """
-    whole = Box.of(labels.shape)
+    whole = Box.from_shape(labels.shape)
     check_size(whole.shape)
     box = whole if box is None else box & whole
     total = 0
@@ -131,7 +131,7 @@ def tally(
 
     tiles = [tile & box for tile in box.tiles(TILE, TILE)]
     sum_tile = partial(_sum_tile, labels, maps, count_objects)
-    by_tile = [parts for parts in over_tiles(sum_tile, tiles, report) if parts]
+    by_tile = [parts for parts in map_tiles(sum_tile, tiles, report) if parts]
     if not by_tile:
         return RegionStats(np.zeros((0, k.COLUMNS), np.int64))
     if len(by_tile) == 1:
@@ -148,7 +148,7 @@ def _sum_tile(
     labels: Sliceable, maps: ResultArrays | None, count_objects: Callable[[int], None], tile: Box
 ) -> _Parts | None:
     """Sum over the objects in one tile. `count_objects` may refuse before memory is spent."""
-    extent = tile.grown(k.HALO)
+    extent = tile.expanded(k.HALO)
     window = read_labels(labels, extent)
     runs, run_labels = _runs_inside_halo(window)
     if not len(runs):
@@ -158,7 +158,7 @@ def _sum_tile(
     sums = k.sum_shapes(window, extent.top, extent.left, runs, offsets)
 
     # An object's hull is that of the first and last pixels of its runs.
-    ends = rle.moved(runs, extent.top, extent.left)[:, [ROW, START, ROW, STOP]]
+    ends = rle.translate(runs, extent.top, extent.left)[:, [ROW, START, ROW, STOP]]
     ends[:, 3] -= 1
     points = np.ascontiguousarray(ends).reshape(-1, 2)
     corners, corner_counts, hull_pixels = k.convex_hulls(points, 2 * offsets)
@@ -168,7 +168,9 @@ def _sum_tile(
         return _Parts(sums, corners, corner_counts)
 
     def sum_map(plane: ChunkedArray, stride: int, fixed_point: int = 0) -> k.Sums:
-        rows, columns = nearest(extent, Box.of(labels.shape).shape, maps.shape, stride)
+        rows, columns = nearest_indices(
+            extent, Box.from_shape(labels.shape).shape, maps.shape, stride
+        )
         box = box_around(rows, columns)
         values = plane.read(box)
         if fixed_point:
@@ -189,7 +191,7 @@ def box_around(rows: NDArray[np.int64], columns: NDArray[np.int64]) -> Box:
 def _runs_inside_halo(window: NDArray[np.uint32]) -> tuple[Runs, NDArray[np.integer]]:
     """Return the runs of a window without its margin, and their labels, sorted by label."""
     height, width = window.shape
-    runs, run_labels = label_runs(window, Box.of(window.shape))
+    runs, run_labels = label_runs(window, Box.from_shape(window.shape))
     runs[:, START:] = runs[:, START:].clip(k.HALO, width - k.HALO)
     rows = runs[:, ROW]
     is_inside = (rows >= k.HALO) & (rows < height - k.HALO) & (rle.lengths(runs) > 0)

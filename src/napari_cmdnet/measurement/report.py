@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.formats.csv import table_writer
 from napari_cmdnet.formats.sample_sheet import Manifest
 from napari_cmdnet.images.pixel_size import PixelSize
@@ -47,7 +47,7 @@ class Report:
         if "flags" in images:
             parts.append(f"{(images['flags'] != '').sum():,} flagged")
         totals = images.groupby("objects")["count"].sum().items()
-        counts = " and ".join(counted(count, str(objects)) for objects, count in totals)
+        counts = " and ".join(format_count(count, str(objects)) for objects, count in totals)
         names = ", ".join(path.name for path in self.files)
         return f"{', '.join(parts)}; {counts} counted -> {names}"
 
@@ -121,7 +121,7 @@ def _progress_line(outcome: MeasuredMember) -> str:
     count = sum(plane.image["count"] for plane in outcome.planes)
     visible = sum(plane.image["visible_count"] for plane in outcome.planes)
     review = outcome.planes[0].trailing["review"]
-    return f"{member.name}: {count:,} counted of {counted(visible, member.objects)}, {review}"
+    return f"{member.name}: {count:,} counted of {format_count(visible, member.objects)}, {review}"
 
 
 def _warn_of_unchecked_images(checks: list[QualityResult]) -> list[str]:

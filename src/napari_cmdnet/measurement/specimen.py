@@ -9,12 +9,12 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import Computed, Sliceable
+from napari_cmdnet.core.arrays import ComputedArray, Sliceable
 from napari_cmdnet.core.geometry import Box, Grid, Shape
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.editing.merge_prediction import plan_adoption
-from napari_cmdnet.editing.state import State
-from napari_cmdnet.editing.subjects import kind_of, subject_of
+from napari_cmdnet.editing.state import CorrectionState
+from napari_cmdnet.editing.subjects import describe_image, folder_kind
 from napari_cmdnet.formats.exports import SMALL_SLIDE_PIXELS
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.source import ImageSource
@@ -46,7 +46,7 @@ class Specimen:
     """The network's probabilities and rates."""
     runs: tuple[Provenance, ...] = ()
     """The run that made the labels, then those that replaced regions of them."""
-    state: State | None = None
+    state: CorrectionState | None = None
     """The user's corrections; a snapshot, if they may still change."""
     is_edited: bool = False
     """Whether a user has worked on the labels."""
@@ -76,7 +76,7 @@ class Specimen:
         """Make a specimen of labels, with the name, pixel size and regions in their record."""
         notes = provenance.notes
         return cls(
-            name=name_of(provenance.image, notes.image_path),
+            name=image_file_name(provenance.image, notes.image_path),
             levels=_add_full_size_level(levels, provenance.image_shape),
             image_shape=provenance.image_shape,
             pixel_size=provenance.pixel_size,
@@ -91,7 +91,7 @@ class Specimen:
         )
 
     @classmethod
-    def of_result(cls, result: Segmentation | StackSegmentation) -> list["Specimen"]:
+    def from_result(cls, result: Segmentation | StackSegmentation) -> list["Specimen"]:
         """Make a specimen of each plane of a segmentation."""
 
         def from_plane(
@@ -118,7 +118,7 @@ class Specimen:
         return specimens
 
     @classmethod
-    def from_state(cls, state: State, source: ImageSource | None = None) -> "Specimen":
+    def from_state(cls, state: CorrectionState, source: ImageSource | None = None) -> "Specimen":
         """Make a specimen of corrected labels."""
         subject = state.subject
         first_run = state.provenance
@@ -126,7 +126,7 @@ class Specimen:
         notes = first_run.notes if first_run else Notes()
         path = subject.path or notes.image_path
         without_labels = cls(
-            name=name_of(subject.name, path),
+            name=image_file_name(subject.name, path),
             levels=(),
             image_shape=subject.shape,
             pixel_size=subject.pixel_size,
@@ -138,7 +138,7 @@ class Specimen:
         )
         return without_labels.with_state(state)
 
-    def with_state(self, state: State) -> "Specimen":
+    def with_state(self, state: CorrectionState) -> "Specimen":
         """Return a copy whose labels are those of the corrections.
 
         Labels that were corrected apart from their run, as a TIFF's are, keep its record.
@@ -168,7 +168,7 @@ class Specimen:
     @property
     def grid(self) -> Grid:
         """How the pixels of `labels` lie on the image."""
-        return Grid(self.image_shape, Box.of(self.labels.shape).shape)
+        return Grid(self.image_shape, Box.from_shape(self.labels.shape).shape)
 
     @property
     def notes(self) -> Notes:
@@ -200,7 +200,7 @@ class Specimen:
         return self.runs[0].image_identity if self.runs else ""
 
 
-def name_of(name: str, path: str | None) -> str:
+def image_file_name(name: str, path: str | None) -> str:
     """Return the name of an image's file, and not what its layer or scene was called."""
     if not path:
         return re.sub(r", scene \d+$", "", name)
@@ -245,10 +245,10 @@ def apply_saved_corrections(specimen: Specimen, project: Project) -> Specimen:
 
 def _find_corrections(project: Project, run: Provenance, labels: Sliceable) -> Corrections | None:
     """Open the latest corrections of the run's image and kind of object that have any edit."""
-    kind = kind_of(run.objects)
+    kind = folder_kind(run.objects)
     kinds = {kind, f"{kind}-slide"}
     if isinstance(labels, np.ndarray):  # the TIFF itself may have been opened and corrected
-        kinds.add(subject_of(Prediction.of_labels(labels), None, "")[1])
+        kinds.add(describe_image(Prediction.of_labels(labels), None, "")[1])
     for folder in project.corrected(run.image_identity):
         if folder.name.partition("-")[2] in kinds:
             corrections = Corrections.open(folder, read_only=True)
@@ -257,19 +257,22 @@ def _find_corrections(project: Project, run: Provenance, labels: Sliceable) -> C
     return None
 
 
-def _offset_labels(labels: Sliceable, offset: int) -> Computed:
+def _offset_labels(labels: Sliceable, offset: int) -> ComputedArray:
     """Raise a plane's labels lazily, as a stack numbers them on from the plane before."""
 
     def read(box: Box) -> NDArray[np.uint32]:
         values = labels[box.slices]
         return np.where(values > 0, values + np.uint32(offset), values)
 
-    return Computed(Box.of(labels.shape).shape, np.uint32, read)
+    return ComputedArray(Box.from_shape(labels.shape).shape, np.uint32, read)
 
 
 def _add_full_size_level(levels: Sequence[Sliceable], image_shape: Shape) -> Sequence[Sliceable]:
     """Put labels of the image's size before a small slide's, so it measures as its TIFF does."""
-    grid = Grid(image_shape, Box.of(levels[0].shape).shape)
-    if grid.shape == image_shape or Box.of(image_shape).area > SMALL_SLIDE_PIXELS:
+    grid = Grid(image_shape, Box.from_shape(levels[0].shape).shape)
+    if grid.shape == image_shape or Box.from_shape(image_shape).area > SMALL_SLIDE_PIXELS:
         return levels
-    return [Computed(image_shape, np.uint32, partial(enlarge_labels, levels[0], grid)), *levels]
+    return [
+        ComputedArray(image_shape, np.uint32, partial(enlarge_labels, levels[0], grid)),
+        *levels,
+    ]

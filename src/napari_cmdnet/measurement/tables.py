@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from napari_cmdnet.core.errors import StorageError
-from napari_cmdnet.core.files import writing
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.files import reporting_write_errors
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.formats.csv import ENCODING, write_table
 from napari_cmdnet.measurement import quality_page
 from napari_cmdnet.measurement.object_rows import to_dataframe
@@ -76,7 +76,7 @@ class Tables:
         return list(tables)
 
     def __repr__(self) -> str:
-        counts = (counted(len(table), name) for name, table in vars(self).items())
+        counts = (format_count(len(table), name) for name, table in vars(self).items())
         return f"<Tables: {', '.join(counts)}>"
 
 
@@ -139,7 +139,7 @@ def remove_stale(folder: Path, written: list[Path]) -> list[str]:
         ours.append(folder / quality_page.NAME)
     stale = [path for path in ours if path not in written]
     for path in stale:
-        with writing(path):
+        with reporting_write_errors(path):
             path.unlink()
     return [f"{path.name} was from an earlier run, and has been removed." for path in stale]
 

@@ -13,7 +13,7 @@ from napari_cmdnet.core.arrays import Pixels, Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Grid, Shape
 from napari_cmdnet.core.rle import ROW, Runs
-from napari_cmdnet.core.tiles import nearest, read_labels
+from napari_cmdnet.core.tiles import nearest_indices, read_labels
 from napari_cmdnet.formats.drawings import Drawing
 from napari_cmdnet.formats.region_files import Regions, read_regions
 from napari_cmdnet.labels.provenance import Vertices
@@ -43,7 +43,7 @@ class Zones:
 
     def __init__(self, specimen: Specimen) -> None:
         grid = specimen.grid
-        whole = rle.of_box(Box.of(grid.shape))
+        whole = rle.from_box(Box.from_shape(grid.shape))
         ignored = [region.vertices for region in specimen.regions if region.ignore]
         polygons_by_name: dict[str, list[Vertices]] = {}
         for region in specimen.regions:
@@ -58,7 +58,7 @@ class Zones:
         self.analysed = rle.union(*segmented) if segmented else whole
         """What was both requested and segmented."""
         if self.requested is not None:
-            self.analysed = rle.both(self.analysed, self.requested)
+            self.analysed = rle.intersect(self.analysed, self.requested)
         self.is_whole = rle.area(self.analysed) == rle.area(whole)
         """Whether every pixel is analysed."""
         self.segmented_share = _area_share(self.analysed, requested)
@@ -97,7 +97,7 @@ class Zones:
         """Return the analysed area as a mask of a coarser shape that covers the same image."""
         if self.is_whole:
             return np.ones(mask_shape, bool)
-        rows, columns = nearest(Box.of(mask_shape), mask_shape, labels_shape)
+        rows, columns = nearest_indices(Box.from_shape(mask_shape), mask_shape, labels_shape)
         return rle.contains(self.analysed, np.stack(np.meshgrid(rows, columns, indexing="ij"), 2))
 
     def count_coverage(
@@ -116,7 +116,7 @@ class Zones:
         is_object = values > 0
         is_tissue = None
         if tissue is not None:
-            rows, columns = nearest(tile, Box.of(labels.shape).shape, tissue.shape)
+            rows, columns = nearest_indices(tile, Box.from_shape(labels.shape).shape, tissue.shape)
             is_tissue = tissue[rows[0] : rows[-1] + 1, columns][rows - rows[0]] | is_object
 
         counts = np.zeros((len(self.all), 2), np.int64)
@@ -157,14 +157,18 @@ def _zone_runs(
     included: Iterable[Vertices] | None, ignored: Iterable[Vertices], grid: Grid
 ) -> Runs:
     """Rasterize the included polygons, or all for None, less the ignored ones."""
-    runs = rle.of_box(Box.of(grid.shape)) if included is None else _polygon_runs(included, grid)
-    return rle.without(runs, _polygon_runs(ignored, grid))
+    runs = (
+        rle.from_box(Box.from_shape(grid.shape))
+        if included is None
+        else _polygon_runs(included, grid)
+    )
+    return rle.subtract(runs, _polygon_runs(ignored, grid))
 
 
 def _polygon_runs(polygons: Iterable[Vertices], grid: Grid) -> Runs:
     """Rasterize the union of polygons. A `Drawing` takes (x, y) from the corner of a pixel."""
     rings = [[np.array(polygon)[:, ::-1] + 0.5 - _NUDGE] for polygon in polygons]
-    return rle.union(Drawing(rings).runs(grid)) if rings else rle.NONE
+    return rle.union(Drawing(rings).runs(grid)) if rings else rle.EMPTY
 
 
 def _area_share(part: Runs, whole: Runs) -> float:
@@ -172,7 +176,7 @@ def _area_share(part: Runs, whole: Runs) -> float:
 
 
 def _bbox_or_empty(runs: Runs) -> Box:
-    return rle.bounds(runs) if len(runs) else Box(0, 0, 0, 0)
+    return rle.bbox(runs) if len(runs) else Box(0, 0, 0, 0)
 
 
 def _runs_in_rows(runs: Runs, box: Box) -> Runs:
@@ -183,11 +187,11 @@ def _runs_in_rows(runs: Runs, box: Box) -> Runs:
 
 def _restrict(runs: Runs, zone: Runs) -> Runs:
     """Intersect runs with a much larger zone, of which only the rows that matter are read."""
-    return rle.both(runs, _runs_in_rows(zone, _bbox_or_empty(runs)))
+    return rle.intersect(runs, _runs_in_rows(zone, _bbox_or_empty(runs)))
 
 
 def _clip_to_tile(runs: Runs, tile: Box) -> Runs:
-    return rle.both(_runs_in_rows(runs, tile), rle.of_box(tile))
+    return rle.intersect(_runs_in_rows(runs, tile), rle.from_box(tile))
 
 
 def _values_under(runs: Runs, values: Pixels, tile: Box) -> Pixels:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from packaging.version import Version
 
 from napari_cmdnet.core.errors import InputError, ModelError
-from napari_cmdnet.core.files import replacing
+from napari_cmdnet.core.files import atomic_write
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.images.sample import sample_image
 from napari_cmdnet.models.card import Card, FixedColours, FixedShape, without_image_names
@@ -96,7 +96,7 @@ def export_model(
     description = _describe_package(card, model.sha256, list(expected), files, OPSET)
     # JSON is valid YAML.
     files["rdf.yaml"] = json.dumps(description, indent=1, ensure_ascii=False).encode()
-    with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+    with atomic_write(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         for name, data in files.items():
             archive.writestr(name, data, zipfile.ZIP_DEFLATED, compresslevel=1)
         monitor.check()
@@ -224,9 +224,9 @@ def _write_readme(card: Card) -> str:
     vetting = ""
     if steps.vetting:
         vetting = (
-            f"\n   Two are joined if their border's mean contour is < {steps.least_border:g}."
+            f"\n   Two are joined if their border's mean contour is < {steps.min_border_contour:g}."
             f"\n   One of up to {steps.trusted_area:g} {unit} is dropped if its mean object, where "
-            f"that is > 0.5, is < {steps.least_mean:g}."
+            f"that is > 0.5, is < {steps.min_mean_probability:g}."
         )
     holes = ", and holes are filled" if steps.fill_holes else ""
     papers = "\n".join(f"- {citation}" for citation in _CITATIONS)

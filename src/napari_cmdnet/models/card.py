@@ -34,17 +34,17 @@ class Record(BaseModel):
         try:
             return self.model_validate({**dict(self), **changes})
         except ValidationError as error:
-            raise InputError(f"Invalid setting: {first_fault(error)}.") from None
+            raise InputError(f"Invalid setting: {describe_first_error(error)}.") from None
 
 
-def first_fault(error: ValidationError) -> str:
+def describe_first_error(error: ValidationError) -> str:
     """Describe the first of pydantic's errors in one line, as "path.to.field: message"."""
     first = error.errors()[0]
     field = ".".join(str(part) for part in first["loc"])
     return f"{field}: {first['msg']}" if field else first["msg"]
 
 
-class HostLayout(Record):
+class CMDCArchitecture(Record):
     """The switches of a network that takes constrained multi-scale dense connections (CMDC)."""
 
     encoder: bool = True
@@ -61,7 +61,7 @@ class HostLayout(Record):
     """Whether contours are predicted. Without them, objects that touch merge."""
 
 
-class CMDNetLayout(HostLayout):
+class CMDNetArchitecture(CMDCArchitecture):
     """The backbone and sizes of a CMD-Net."""
 
     kind: Literal["cmdnet"] = "cmdnet"
@@ -98,7 +98,7 @@ class CMDNetLayout(HostLayout):
         return self
 
 
-class UNetLayout(HostLayout):
+class UNetArchitecture(CMDCArchitecture):
     """The sizes of a U-Net."""
 
     kind: Literal["unet"] = "unet"
@@ -106,7 +106,7 @@ class UNetLayout(HostLayout):
     adaptive: tuple[Literal[1, 2, 4, 8, 16], ...] = ()
 
 
-class FCNLayout(HostLayout):
+class FCNArchitecture(CMDCArchitecture):
     """The sizes of an FCN-8s."""
 
     kind: Literal["fcn8s"] = "fcn8s"
@@ -116,7 +116,7 @@ class FCNLayout(HostLayout):
     adaptive: tuple[Literal[1, 2, 4, 8, 16], ...] = ()
 
 
-class DeepLabLayout(HostLayout):
+class DeepLabArchitecture(CMDCArchitecture):
     """The sizes of a DeepLabV3."""
 
     kind: Literal["deeplabv3"] = "deeplabv3"
@@ -126,7 +126,7 @@ class DeepLabLayout(HostLayout):
     adaptive: tuple[Literal[4, 8, 16], ...] = ()
 
 
-class ASCNetLayout(Record):
+class ASCNetArchitecture(Record):
     """The sizes of an ASCNet, or of one of its paper's plain CNNs."""
 
     kind: Literal["ascnet"] = "ascnet"
@@ -143,7 +143,13 @@ class ASCNetLayout(Record):
         return self
 
 
-Layout = CMDNetLayout | UNetLayout | FCNLayout | DeepLabLayout | ASCNetLayout
+Architecture = (
+    CMDNetArchitecture
+    | UNetArchitecture
+    | FCNArchitecture
+    | DeepLabArchitecture
+    | ASCNetArchitecture
+)
 """A network's kind and sizes. The fields become the arguments of the network's class."""
 
 
@@ -182,7 +188,7 @@ class Standardised(Record):
     kind: Literal["standardised"] = "standardised"
 
 
-class Labelling(Record):
+class PostProcessing(Record):
     """The settings that turn probabilities into objects.
 
     Cores, the sure insides of objects, are the seeds of a watershed. Areas and lengths are in
@@ -206,12 +212,12 @@ class Labelling(Record):
     """Whether neighbours with a weak border are joined, and low-confidence objects dropped."""
 
     @property
-    def least_border(self) -> float:
+    def min_border_contour(self) -> float:
         """The mean contour probability along a border, below which vetting joins its two sides."""
         return 1.5 * self.contour_threshold
 
     @property
-    def least_mean(self) -> float:
+    def min_mean_probability(self) -> float:
         """The mean object probability, below which vetting drops an object."""
         return 1 - 0.7 * (1 - self.core_threshold)
 
@@ -242,14 +248,14 @@ class Card(Record):
     summary: str
     objects: str
     """What it finds, in the plural: "glands"."""
-    architecture: Layout = Field(discriminator="kind")
+    architecture: Architecture = Field(discriminator="kind")
     sizing: AtPixelSize | Native | FixedShape = Field(discriminator="kind")
     normalisation: FixedColours | Standardised = Field(discriminator="kind")
     mirror: int = Field(default=0, ge=0, le=256, multiple_of=32)
     """Model pixels by which the image is mirrored past its edge."""
     halo: int = Field(ge=0, le=512, multiple_of=32)
     """Model pixels that a tile reads around itself."""
-    labelling: Labelling
+    labelling: PostProcessing
     training_data: str
     scores: tuple[Score, ...] = ()
     limits: str = ""

@@ -14,8 +14,8 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
 from napari_cmdnet.core.errors import ModelError
-from napari_cmdnet.core.files import replacing
-from napari_cmdnet.models.card import FORMAT_VERSION, Card, HostLayout, first_fault
+from napari_cmdnet.core.files import atomic_write
+from napari_cmdnet.models.card import FORMAT_VERSION, Card, CMDCArchitecture, describe_first_error
 
 if TYPE_CHECKING:
     from napari_cmdnet.networks.base import Network
@@ -123,7 +123,7 @@ def save_model(network: "Network", card: Card, path: Path) -> Model:
         tensor = tensor.detach().cpu().contiguous()
         fits_half = tensor.is_floating_point() and tensor.half().float().equal(tensor.float())
         tensors[name] = tensor.half() if fits_half else tensor
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(save(tensors, metadata={_CARD_KEY: card.model_dump_json()}))
     return load_model(path)
 
@@ -146,7 +146,7 @@ def _load_cached(path: Path, stamp: tuple[int, int]) -> Model:
         is_newer = fields["format_version"] > FORMAT_VERSION
         card = None if is_newer else Card.model_validate(fields)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        reason = first_fault(error) if isinstance(error, ValidationError) else error
+        reason = describe_first_error(error) if isinstance(error, ValidationError) else error
         raise ModelError(f"The card of {path} is invalid: {reason}.") from None
     if card is None:
         raise ModelError(f"{path} was saved by a newer napari-cmdnet. Upgrade to use it.")
@@ -225,7 +225,7 @@ def _instantiate(card: Card) -> "Network":
 
     arguments = dict(card.architecture)
     kind = arguments.pop("kind")
-    if not isinstance(card.architecture, HostLayout):
+    if not isinstance(card.architecture, CMDCArchitecture):
         return ASCNet(**arguments)
     connections = Connections(*(arguments.pop(name) for name in Connections._fields))
     classes = {"cmdnet": CMDNet, "unet": UNet, "fcn8s": FCN8s, "deeplabv3": DeepLabV3}

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from napari_cmdnet.networks.base import Network, Output
-from napari_cmdnet.networks.layers import AdaptiveConvBlock, RateNet, Unit
+from napari_cmdnet.networks.base import Network, NetworkOutput
+from napari_cmdnet.networks.layers import AdaptiveConvBlock, ConvBlock, RateNet
 
 
 class ASCNet(Network):
@@ -41,15 +41,17 @@ class ASCNet(Network):
             is_hidden = index < depth - 1
             options = {"norm": is_hidden, "relu": is_hidden, "bias": True}
             if dilations:
-                self.units.append(Unit(inputs, outputs, 3, dilation=dilations[index], **options))
+                self.units.append(
+                    ConvBlock(inputs, outputs, 3, dilation=dilations[index], **options)
+                )
             else:
                 self.units.append(AdaptiveConvBlock(inputs, outputs, **options))
 
-    def describing_layer(self) -> nn.Module:
+    def embedding_layer(self) -> nn.Module:
         """Return the last hidden layer."""
         return self.units[-2]
 
-    def forward(self, image: Tensor) -> Output:
+    def forward(self, image: Tensor) -> NetworkOutput:
         """Compute the rate field from the image, and apply each layer with it."""
         rate = self.rate(image) if self.rate else None
         x = image

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from napari_cmdnet.networks.layers import MaxPool, Unit
+from napari_cmdnet.networks.layers import ConvBlock, MaxPool
 
 LAYER_NORM_EPSILON = 1e-6
 _CONVNEXT_EXPANSION = 4
@@ -68,7 +68,7 @@ class Backbone(ABC):
         """Translate the name of one of the stages' tensors into the name that timm gives it."""
 
     @abstractmethod
-    def settled_parameters(self, stages: nn.ModuleList) -> list[nn.Parameter]:
+    def fixed_parameters(self, stages: nn.ModuleList) -> list[nn.Parameter]:
         """List the parameters that fine-tuning leaves, because they cost time and gain little."""
 
     def level_at_stride(self, stride: int) -> int:
@@ -83,11 +83,11 @@ class ResidualBlock(nn.Module):
         self, in_channels: int, out_channels: int, stride: int = 1, dilation: int = 1
     ) -> None:
         super().__init__()
-        self.first = Unit(in_channels, out_channels, 3, stride=stride, dilation=dilation)
-        self.second = Unit(out_channels, out_channels, 3, dilation=dilation)
+        self.first = ConvBlock(in_channels, out_channels, 3, stride=stride, dilation=dilation)
+        self.second = ConvBlock(out_channels, out_channels, 3, dilation=dilation)
         self.shortcut: nn.Module = nn.Identity()
         if in_channels != out_channels:
-            self.shortcut = Unit(in_channels, out_channels, 1, stride=stride, relu=False)
+            self.shortcut = ConvBlock(in_channels, out_channels, 1, stride=stride, relu=False)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the block. Inference may write the output over `x`."""
@@ -123,7 +123,7 @@ class ResNet(Backbone):
 
     def build_stages(self) -> list[nn.Module]:
         """Make a 7×7 stem, and a stage of residual blocks for each number in `blocks`."""
-        stages: list[nn.Module] = [Unit(3, self.width, 7, stride=2)]
+        stages: list[nn.Module] = [ConvBlock(3, self.width, 7, stride=2)]
         for index, count in enumerate(self.blocks):
             inputs, outputs = self.widths[index : index + 2]
             is_dilated = self.dilated and index == len(self.blocks) - 1
@@ -143,7 +143,7 @@ class ResNet(Backbone):
             name = re.sub(pattern, replacement, name)
         return name
 
-    def settled_parameters(self, stages: nn.ModuleList) -> list[nn.Parameter]:
+    def fixed_parameters(self, stages: nn.ModuleList) -> list[nn.Parameter]:
         """List the stem's parameters and the deepest stage's kernels."""
         stem, *_, deepest = stages
         kernels = [parameter for parameter in deepest.parameters() if parameter.ndim > 1]
@@ -220,7 +220,7 @@ class ConvNeXt(Backbone):
         name = re.sub(r"\.(fc\d)\.", r".mlp.\1.", f"stages.{name}")
         return name.replace("stages.0.downsample", "stem")
 
-    def settled_parameters(self, stages: nn.ModuleList) -> list[nn.Parameter]:
+    def fixed_parameters(self, stages: nn.ModuleList) -> list[nn.Parameter]:
         """List the first stage's parameters, and those of the later depthwise convolutions."""
         first, *later = stages
         parameters = list(first.parameters())

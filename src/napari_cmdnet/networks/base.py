@@ -9,7 +9,7 @@ from torch import Tensor, nn
 _NO_CONTOUR_LOGIT = -8.0
 
 
-class Output(NamedTuple):
+class NetworkOutput(NamedTuple):
     """What a network returns for a batch of images."""
 
     logits: Tensor
@@ -41,12 +41,12 @@ class Network(nn.Module):
     object_diameter: ClassVar[int] = 32
     """The smallest size, in its own pixels, at which it tells touching objects apart well."""
 
-    def _make_output(self, logits: Tensor, rate: Tensor | None) -> Output:
+    def _make_output(self, logits: Tensor, rate: Tensor | None) -> NetworkOutput:
         """Bundle the results, adding an empty contour channel if the network predicts none."""
         if not self.has_contour:
             no_contour = torch.full_like(logits, _NO_CONTOUR_LOGIT)
             logits = torch.cat((logits, no_contour), dim=1)
-        return Output(logits, rate)
+        return NetworkOutput(logits, rate)
 
     def round_to_half(self) -> None:
         """Round the kernels to what half precision holds, which halves the model's file."""
@@ -56,18 +56,18 @@ class Network(nn.Module):
                 if rounded.isfinite().all():
                     parameter.data.copy_(rounded)
 
-    def describing_layer(self) -> nn.Module:
+    def embedding_layer(self) -> nn.Module:
         """Return the layer whose mean output best describes a picture as a whole."""
         raise NotImplementedError
 
-    def imitated_layers(self) -> list[nn.Module]:
+    def distillation_layers(self) -> list[nn.Module]:
         """Return the layers whose outputs are distilled from a teacher of the same architecture."""
-        return [self.describing_layer()]
+        return [self.embedding_layer()]
 
     def encoder_parameters(self) -> list[nn.Parameter]:
         """Return the parameters of the encoder, or none if the network has no encoder."""
         return []
 
-    def settled_parameters(self) -> list[nn.Parameter]:
+    def fixed_parameters(self) -> list[nn.Parameter]:
         """Return the parameters that fine-tuning leaves, as they cost much time and gain little."""
         return []

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from napari_cmdnet.networks import cmdc
 from napari_cmdnet.networks.backbones import ResNet
-from napari_cmdnet.networks.cmdc_network import Host
-from napari_cmdnet.networks.layers import MaxPool, Unit, upsample
+from napari_cmdnet.networks.cmdc_network import CMDCNetwork
+from napari_cmdnet.networks.layers import ConvBlock, MaxPool, upsample
 
 _UNET_LEVELS = 5
 _VGG_WIDTH_FACTORS = (1, 2, 4, 8, 8)
@@ -24,12 +24,12 @@ _DEEPLAB_STRIDE = 16
 _DEEPLAB_DILATIONS = (6, 12, 18)
 
 
-def _make_head(width: int, contour: bool) -> Unit:
+def _make_head(width: int, contour: bool) -> ConvBlock:
     """Make the 1×1 convolution that turns features into logits."""
-    return Unit(width, 2 if contour else 1, 1, norm=False, relu=False)
+    return ConvBlock(width, 2 if contour else 1, 1, norm=False, relu=False)
 
 
-class UNet(Host):
+class UNet(CMDCNetwork):
     """U-Net (Ronneberger, Fischer and Brox), with padded convolutions and batch norm."""
 
     def __init__(
@@ -59,10 +59,12 @@ class UNet(Host):
 
 
 def _double_conv(in_channels: int, out_channels: int) -> nn.Sequential:
-    return nn.Sequential(Unit(in_channels, out_channels, 3), Unit(out_channels, out_channels, 3))
+    return nn.Sequential(
+        ConvBlock(in_channels, out_channels, 3), ConvBlock(out_channels, out_channels, 3)
+    )
 
 
-class FCN8s(Host):
+class FCN8s(CMDCNetwork):
     """FCN-8s (Long, Shelhamer and Darrell) on VGG-16 with batch norm.
 
     `head_width` is the width of VGG's two fully connected layers. The score maps have
@@ -87,9 +89,9 @@ class FCN8s(Host):
         ]
         self.encoder = cmdc.DenseEncoder(stages, widths, connections)
         self.scores = nn.Sequential(
-            Unit(widths[-1], head_width, 7),
-            Unit(head_width, head_width, 1),
-            Unit(head_width, score_width, 1, norm=False, relu=False),
+            ConvBlock(widths[-1], head_width, 7),
+            ConvBlock(head_width, head_width, 1),
+            ConvBlock(head_width, score_width, 1, norm=False, relu=False),
         )
         decoder_widths = dict.fromkeys((2, 3, 4), score_width)
         design = cmdc.DecoderDesign(
@@ -109,12 +111,12 @@ class FCN8s(Host):
 
 
 def _vgg_stage(in_channels: int, out_channels: int, depth: int) -> nn.Sequential:
-    first = Unit(in_channels, out_channels, 3)
-    rest = [Unit(out_channels, out_channels, 3) for _ in range(depth - 1)]
+    first = ConvBlock(in_channels, out_channels, 3)
+    rest = [ConvBlock(out_channels, out_channels, 3) for _ in range(depth - 1)]
     return nn.Sequential(first, *rest, MaxPool())
 
 
-class DeepLabV3(Host):
+class DeepLabV3(CMDCNetwork):
     """DeepLabV3 (Chen, Papandreou, Schroff and Adam) on a ResNet, at output stride 16.
 
     It has no decoder but bilinear upsampling. CMDC acts on the first two doublings of that.
@@ -165,10 +167,10 @@ class AtrousPyramid(nn.Module):
 
     def __init__(self, in_channels: int, width: int) -> None:
         super().__init__()
-        self.pooled = Unit(in_channels, width, 1, norm=False)
-        self.branches = nn.ModuleList([Unit(in_channels, width, 1)])
+        self.pooled = ConvBlock(in_channels, width, 1, norm=False)
+        self.branches = nn.ModuleList([ConvBlock(in_channels, width, 1)])
         for dilation in _DEEPLAB_DILATIONS:
-            self.branches.append(Unit(in_channels, width, 3, dilation=dilation))
+            self.branches.append(ConvBlock(in_channels, width, 3, dilation=dilation))
         # The pooled branch is one level coarser than the others.
         self.fuse = cmdc.Fuse([(width, 1), *[(width, 0)] * len(self.branches)], width)
 

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from napari_cmdnet.networks.layers import (
-    Unit,
+    ConvBlock,
     add_upsampled,
-    affine_of,
+    batch_norm_affine,
     max_pool,
     multiply_by_upsampled,
     upsample,
@@ -95,7 +95,9 @@ class Fuse(nn.Module):
         self.parts = nn.ModuleList()
         for index, (width, _) in enumerate(inputs):
             has_bias = linear and index == len(inputs) - 1
-            self.parts.append(Unit(width, out_channels, 1, norm=False, relu=False, bias=has_bias))
+            self.parts.append(
+                ConvBlock(width, out_channels, 1, norm=False, relu=False, bias=has_bias)
+            )
         self.finish = nn.Sequential()
         if not linear:
             self.finish = nn.Sequential(nn.BatchNorm2d(out_channels), nn.ReLU(inplace=True))
@@ -115,16 +117,16 @@ class Fuse(nn.Module):
                 total = add_upsampled(total, part(x), factor)
         return self.finish(total)
 
-    def conv_blocks(self) -> list[Unit]:
+    def conv_blocks(self) -> list[ConvBlock]:
         """Return the 1×1 convolution of each input."""
-        return [part for part in self.parts if isinstance(part, Unit)]
+        return [part for part in self.parts if isinstance(part, ConvBlock)]
 
     def fold(self) -> None:
         """Fold the batch norm into the convolutions, and move the ReLU into the last of them."""
         norm = self.finish[0] if self.finish else None
         if not isinstance(norm, nn.BatchNorm2d):
             return
-        scale, shift = affine_of(norm)
+        scale, shift = batch_norm_affine(norm)
         *others, last = self.conv_blocks()
         for part in others:
             part.fold_affine(scale, None)
@@ -143,8 +145,8 @@ class ChannelAttention(nn.Module):
         super().__init__()
         self.cell = ATTENTION_CELL // stride
         self.mix = nn.Sequential(
-            Unit(width, width // 4, 1, norm=False),
-            Unit(width // 4, width, 1, norm=False, relu=False),
+            ConvBlock(width, width // 4, 1, norm=False),
+            ConvBlock(width // 4, width, 1, norm=False, relu=False),
         )
 
     def forward(self, x: Tensor) -> Tensor:

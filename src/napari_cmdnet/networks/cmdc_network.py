@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from napari_cmdnet.networks.backbones import Backbone
-from napari_cmdnet.networks.base import Network, Output
+from napari_cmdnet.networks.base import Network, NetworkOutput
 from napari_cmdnet.networks.cmdc import DenseDecoder, DenseEncoder
-from napari_cmdnet.networks.layers import AdaptiveConvBlock, RateNet, Unit
+from napari_cmdnet.networks.layers import AdaptiveConvBlock, ConvBlock, RateNet
 
 # The rate field of the pass in progress, so that a network's blocks need not hand it down.
 _shared_rate: ContextVar[Tensor] = ContextVar("rate")
 
 
-class Host(Network):
+class CMDCNetwork(Network):
     """An encoder and a decoder with dense connections, and optionally adaptive convolutions.
 
     A subclass builds `encoder` and `decoder`, calls `make_adaptive` and defines `compute_logits`.
@@ -54,11 +54,11 @@ class Host(Network):
         self.rate_stride = self.rate_stride or self._shared_rate_stride
         self.floats_per_pixel += 32 // self._shared_rate_stride**2
 
-    def describing_layer(self) -> nn.Module:
+    def embedding_layer(self) -> nn.Module:
         """Return the encoder's fourth stage."""
         return self.encoder.stages[3]
 
-    def imitated_layers(self) -> list[nn.Module]:
+    def distillation_layers(self) -> list[nn.Module]:
         """Return the encoder's third and fourth stages, and every stage of the decoder."""
         return [self.encoder.stages[2], self.encoder.stages[3], *self.decoder]
 
@@ -70,7 +70,7 @@ class Host(Network):
         """Return the logits, and the subclass's own rate field if it has one."""
         raise NotImplementedError
 
-    def forward(self, image: Tensor) -> Output:
+    def forward(self, image: Tensor) -> NetworkOutput:
         """Run the network. A subclass's own rate field is reported in place of the shared one."""
         if self.rate is None:
             return self._make_output(*self.compute_logits(image))
@@ -91,7 +91,7 @@ class SharedRateBlock(nn.Module):
         rate_pooling: Pixels of the rate field per pixel of this layer.
     """
 
-    def __init__(self, block: Unit, rate_pooling: int) -> None:
+    def __init__(self, block: ConvBlock, rate_pooling: int) -> None:
         super().__init__()
         conv = block.conv
         self.rate_pooling = rate_pooling
@@ -118,7 +118,7 @@ def _downsample(x: Tensor, factor: int) -> Tensor:
 def _replace_convolutions(parent: nn.Module, rate_pooling: int) -> None:
     """Put a `SharedRateBlock` in place of each plain, unstrided 3×3 block below `parent`."""
     for name, child in parent.named_children():
-        if type(child) is not Unit:
+        if type(child) is not ConvBlock:
             _replace_convolutions(child, rate_pooling)
         elif child.conv.kernel_size == (3, 3) and child.conv.stride == (1, 1):
             setattr(parent, name, SharedRateBlock(child, rate_pooling))

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from napari_cmdnet.networks import cmdc
 from napari_cmdnet.networks.backbones import BACKBONES, Backbone
-from napari_cmdnet.networks.cmdc_network import Host
-from napari_cmdnet.networks.layers import AdaptiveConvBlock, RateNet, Unit
+from napari_cmdnet.networks.cmdc_network import CMDCNetwork
+from napari_cmdnet.networks.layers import AdaptiveConvBlock, ConvBlock, RateNet
 
 _CONTEXT_STRIDE = 8
 _CONTEXT_DEPTH = 3
@@ -17,7 +17,7 @@ _DECODER = cmdc.DecoderDesign(
     upsample=cmdc.transposed_conv,
     skip="projected",
     join="fuse",
-    block=partial(Unit, kernel_size=3),
+    block=partial(ConvBlock, kernel_size=3),
 )
 
 
@@ -37,7 +37,7 @@ class ScaleContext(nn.Module):
         return x, rate
 
 
-class CMDNet(Host):
+class CMDNet(CMDCNetwork):
     """The paper's own network, on either backbone. Level 0 is the backbone's first stage.
 
     Args:
@@ -92,20 +92,20 @@ class CMDNet(Host):
         parts = [*enumerate(self.encoder.stages), *enumerate(self.decoder), (0, self.heads)]
         self.make_adaptive(adaptive, ((stride << level, part) for level, part in parts))
 
-    def describing_layer(self) -> nn.Module:
+    def embedding_layer(self) -> nn.Module:
         """Return the encoder's stage at stride 16."""
         return self._encoder_stage(16)
 
-    def imitated_layers(self) -> list[nn.Module]:
+    def distillation_layers(self) -> list[nn.Module]:
         """Return the encoder's stages at strides 8 and 16, and every stage of the decoder."""
         return [self._encoder_stage(8), self._encoder_stage(16), *self.decoder]
 
     def _encoder_stage(self, stride: int) -> nn.Module:
         return self.encoder.stages[self.backbone.level_at_stride(stride)]
 
-    def settled_parameters(self) -> list[nn.Parameter]:
+    def fixed_parameters(self) -> list[nn.Parameter]:
         """Return the parameters that the backbone wants left as they are."""
-        return self.backbone.settled_parameters(self.encoder.stages)
+        return self.backbone.fixed_parameters(self.encoder.stages)
 
     def compute_logits(self, image: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the logits from all of the decoder's levels, and the context's rate field."""
@@ -126,8 +126,10 @@ def _make_heads(stride: int, contour: bool) -> nn.Sequential:
     branches = 2 if contour else 1
     # The object and contour branches are the two groups of the second convolution.
     heads = nn.Sequential(
-        Unit(2 * _BRANCH_WIDTH, branches * _BRANCH_WIDTH, 3),
-        Unit(branches * _BRANCH_WIDTH, 4 * branches, 1, groups=branches, norm=False, relu=False),
+        ConvBlock(2 * _BRANCH_WIDTH, branches * _BRANCH_WIDTH, 3),
+        ConvBlock(
+            branches * _BRANCH_WIDTH, 4 * branches, 1, groups=branches, norm=False, relu=False
+        ),
         nn.PixelShuffle(2),
     )
     if stride > 2:

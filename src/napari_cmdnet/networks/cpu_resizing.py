@@ -14,7 +14,7 @@ from numba.extending import overload
 from numpy.typing import NDArray
 from torch import Tensor
 
-from napari_cmdnet.core.progress import in_bands
+from napari_cmdnet.core.progress import parallel_bands
 from napari_cmdnet.networks.cpu_memory import empty
 
 # Below this, waking a second thread costs more than it saves.
@@ -73,7 +73,7 @@ def _run(kernel: Callable[..., None], x: Tensor, y: Tensor, *settings: int) -> N
     threads = min(torch.get_num_threads(), useful_threads)
     channels = x.shape[1]
     for source, target in zip(_as_rows(x), _as_rows(y), strict=True):
-        in_bands(partial(kernel, source, target, channels, *settings), len(target), threads)
+        parallel_bands(partial(kernel, source, target, channels, *settings), len(target), threads)
 
 
 def _as_rows(x: Tensor) -> NDArray[_Element]:

@@ -11,7 +11,7 @@ from napari_cmdnet.networks import cpu_memory
 from napari_cmdnet.networks.backbones import LAYER_NORM_EPSILON, ConvNeXtBlock
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.cmdc import Fuse
-from napari_cmdnet.networks.layers import AdaptiveConvBlock, RateNet, Unit, affine_of
+from napari_cmdnet.networks.layers import AdaptiveConvBlock, ConvBlock, RateNet, batch_norm_affine
 from napari_cmdnet.networks.torch_compat import FusedConvolution, can_fuse_convolutions
 
 # From this size on, adding into zeroed memory of our own beats letting torch allocate the output.
@@ -23,7 +23,7 @@ def freeze(network: Network, device: torch.device, dtype: torch.dtype) -> Networ
     """Return a copy for inference: without batch norm, in `dtype`, and fused on the CPU."""
     network = copy.deepcopy(network).eval()
     for module in list(network.modules()):
-        if isinstance(module, Unit | Fuse):
+        if isinstance(module, ConvBlock | Fuse):
             module.fold()
     network.requires_grad_(False)
     _convert(network, device, dtype)
@@ -38,7 +38,7 @@ def _convert(parent: nn.Module, device: torch.device, dtype: torch.dtype) -> Non
             _convert(child, device, torch.float32)
         elif isinstance(child, AdaptiveConvBlock):
             child.to(device, torch.float32 if device.type == "cpu" else dtype)
-        elif isinstance(child, Unit) and has_onednn and can_fuse_convolutions():
+        elif isinstance(child, ConvBlock) and has_onednn and can_fuse_convolutions():
             setattr(parent, name, FusedConvBlock(child, dtype))
         elif isinstance(child, ConvNeXtBlock) and has_onednn:
             setattr(parent, name, FusedConvNeXtBlock(child, dtype))
@@ -58,7 +58,7 @@ class ScaleAndShift(nn.Module):
 
     def __init__(self, norm: nn.BatchNorm2d) -> None:
         super().__init__()
-        scale, shift = affine_of(norm)
+        scale, shift = batch_norm_affine(norm)
         self.scale = nn.Parameter(scale.view(-1, 1, 1), requires_grad=False)
         self.shift = nn.Parameter(shift.view(-1, 1, 1), requires_grad=False)
 
@@ -70,7 +70,7 @@ class ScaleAndShift(nn.Module):
 class FusedConvBlock(nn.Module):
     """A folded convolution block as one oneDNN call, on weights that are already in its layout."""
 
-    def __init__(self, block: Unit, dtype: torch.dtype) -> None:
+    def __init__(self, block: ConvBlock, dtype: torch.dtype) -> None:
         super().__init__()
         self.convolve = FusedConvolution(block.conv, dtype, relu=block.relu)
         self.stride = block.conv.stride[0]

@@ -10,7 +10,7 @@ from napari_cmdnet.networks import cpu_resizing
 from napari_cmdnet.networks.asc import adaptive_conv
 
 
-class Unit(nn.Module):
+class ConvBlock(nn.Module):
     """Convolution, batch norm, residual sum and ReLU; all but the first are optional.
 
     The convolution is padded, so that only the stride changes the size. By default it has a bias
@@ -59,7 +59,7 @@ class Unit(nn.Module):
     def fold(self) -> None:
         """Fold the batch norm, with its running statistics, into the convolution."""
         if isinstance(self.norm, nn.BatchNorm2d):
-            self.fold_affine(*affine_of(self.norm))
+            self.fold_affine(*batch_norm_affine(self.norm))
             self.norm = nn.Identity()
 
     def fold_affine(self, scale: Tensor, shift: Tensor | None) -> None:
@@ -72,7 +72,7 @@ class Unit(nn.Module):
             conv.bias = nn.Parameter(shift)
 
 
-class AdaptiveConvBlock(Unit):
+class AdaptiveConvBlock(ConvBlock):
     """A 3×3 block with the adaptive-scale convolution: its taps lie `rate` pixels apart."""
 
     def __init__(
@@ -102,7 +102,7 @@ class RateNet(nn.Sequential):
 
     def __init__(self, in_channels: int, initial_rate: float = 3.0) -> None:
         widths = (in_channels, 8, 4, 1)
-        blocks = [Unit(inputs, outputs, 3, norm=False) for inputs, outputs in pairwise(widths)]
+        blocks = [ConvBlock(inputs, outputs, 3, norm=False) for inputs, outputs in pairwise(widths)]
         super().__init__(*blocks)
         # Positive biases keep these narrow ReLU layers alive at the start of training.
         for block, bias in zip(blocks, (0.1, 0.1, initial_rate), strict=True):
@@ -131,7 +131,7 @@ class MaxPool(nn.Module):
         return max_pool(x, self.size, stride=2)
 
 
-def affine_of(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
+def batch_norm_affine(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
     """Return the scale and shift per channel that a trained batch norm amounts to."""
     assert norm.running_var is not None
     assert norm.running_mean is not None

@@ -64,7 +64,7 @@ def insert_unselected(layers: LayerList, index: int, layer: Layer) -> None:
         layers._activate_on_insert = was_activating
 
 
-def read_again(layer: Layer) -> None:
+def reread_lazy_layer(layer: Layer) -> None:
     """Redraw a lazy layer whose pixels have changed.
 
     `refresh` alone is not enough, because napari caches a pyramid's coarsest level.

@@ -16,7 +16,7 @@ from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.readers.opening import open_slide, stem_of
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.labels.zarr_store import ZarrResult, is_result
-from napari_cmdnet.project.folder import SUBJECT, Project, Subject, read_record
+from napari_cmdnet.project.folder import IMAGE_RECORD, ImageRecord, Project, read_record
 
 
 class _StoredWork(NamedTuple):
@@ -32,17 +32,17 @@ class _StoredWork(NamedTuple):
         return cls(run.image_identity, run.image_shape, run.image, run.notes.image_path)
 
 
-def as_recorded(image: Image, path: Path | None, runs: Iterable[Provenance]) -> Image:
+def with_recorded_identity(image: Image, path: Path | None, runs: Iterable[Provenance]) -> Image:
     """Return the image at `path`, under its earlier identity if one of these runs is of it."""
     return _choose_identity(image, path, map(_StoredWork.from_provenance, runs))
 
 
-def as_in_project(image: Image, path: Path | None, project: Path | None = None) -> Image:
+def with_project_identity(image: Image, path: Path | None, project: Path | None = None) -> Image:
     """Return the image at `path`, under its earlier identity if the project holds work on it."""
     return _choose_identity(image, path, _work_in_project(image, project))
 
 
-def reopen(
+def open_by_identity(
     path: Path, identity: str, channel: int | None = None, plane: tuple[int, ...] = ()
 ) -> Image | None:
     """Open whichever scene at `path` has an identity, or return None if none has it any more.
@@ -104,7 +104,7 @@ def _work_in_project(image: Image, folder: Path | None) -> Iterator[_StoredWork]
         project = Project.at(folder)
         for corrections in project.corrected():
             with suppress(CmdnetError):
-                subject = read_record(Subject, corrections / SUBJECT)
+                subject = read_record(ImageRecord, corrections / IMAGE_RECORD)
                 yield _StoredWork(subject.identity, subject.shape, subject.name, subject.path)
         for result in filter(is_result, project.path.glob("results/*")):
             with suppress(CmdnetError):

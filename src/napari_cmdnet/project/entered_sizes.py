@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from napari_cmdnet.core.files import writing
+from napari_cmdnet.core.files import reporting_write_errors
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.project.folder import (
-    SUBJECT,
+    IMAGE_RECORD,
+    ImageRecord,
     Project,
-    Subject,
     Versioned,
     read_record,
     write_record,
@@ -32,23 +32,23 @@ def entered_pixel_size(project: Project, identity: str) -> PixelSize | None:
     return record.pixel_size
 
 
-def keep_entered_size(project: Project, identity: str, pixel_size: PixelSize | None) -> None:
+def save_entered_size(project: Project, identity: str, pixel_size: PixelSize | None) -> None:
     """Save what was entered for an image, or with None forget it."""
     path = _path(project, identity)
     if pixel_size:
         write_record(_EnteredSize(pixel_size=pixel_size), path)
     else:
-        with writing(path):
+        with reporting_write_errors(path):
             path.unlink(missing_ok=True)
 
 
-def resize_corrections(project: Project, image: Image, pixel_size: PixelSize) -> None:
+def set_corrections_pixel_size(project: Project, image: Image, pixel_size: PixelSize) -> None:
     """Give this pixel size to all saved corrections of an image, of any plane and kind."""
     for plane in image.planes():
         for folder in project.corrected(plane.identity):
-            subject = read_record(Subject, folder / SUBJECT)
+            subject = read_record(ImageRecord, folder / IMAGE_RECORD)
             if subject.pixel_size != pixel_size:
-                write_record(subject.changed(pixel_size=pixel_size), folder / SUBJECT)
+                write_record(subject.changed(pixel_size=pixel_size), folder / IMAGE_RECORD)
 
 
 def _path(project: Project, identity: str) -> Path:

@@ -12,10 +12,10 @@ from platformdirs import user_data_path
 from pydantic import Field, ValidationError
 
 from napari_cmdnet.core.errors import StorageError
-from napari_cmdnet.core.files import refuse_newer, replacing
+from napari_cmdnet.core.files import atomic_write, check_format_version
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.labels.zarr_store import SUFFIX
-from napari_cmdnet.models.card import Record, first_fault
+from napari_cmdnet.models.card import Record, describe_first_error
 from napari_cmdnet.project.journal import end_mark_path
 
 FORMAT_VERSION = 1
@@ -25,7 +25,7 @@ PROJECT_VARIABLE = "CMDNET_PROJECT"
 MARKER = "project.json"
 """The file that marks a folder as a project."""
 # The files in the folder of each set of corrections.
-SUBJECT = "image.json"
+IMAGE_RECORD = "image.json"
 JOURNAL = "journal.bin"
 
 _CHOSEN_PROJECT = "chosen-project.txt"
@@ -45,7 +45,7 @@ class Versioned(Record):
 _Stored = TypeVar("_Stored", bound=Versioned)
 
 
-class Subject(Versioned):
+class ImageRecord(Versioned):
     """The image that a set of corrections belongs to."""
 
     identity: str = Field(pattern=r"^[0-9a-z]+$")
@@ -137,7 +137,7 @@ def default_project() -> Path:
 def remember_project(folder: Path) -> None:
     """Make a folder the default project from now on, unless the environment names one."""
     if not os.environ.get(PROJECT_VARIABLE):
-        with replacing(_user_folder() / _CHOSEN_PROJECT) as temporary:
+        with atomic_write(_user_folder() / _CHOSEN_PROJECT) as temporary:
             temporary.write_bytes(os.fsencode(folder))
 
 
@@ -194,14 +194,14 @@ def read_record(
         raise StorageError(f"{path} is damaged: {error}. {remedy}") from None
     if isinstance(fields, dict):
         newest_known = kind.model_fields["format_version"].default
-        refuse_newer(fields.get("format_version"), newest_known, path)
+        check_format_version(fields.get("format_version"), newest_known, path)
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        raise StorageError(f"{path} is damaged: {first_fault(error)}. {remedy}") from None
+        raise StorageError(f"{path} is damaged: {describe_first_error(error)}. {remedy}") from None
 
 
 def write_record(record: Versioned, path: Path) -> None:
     """Write a record as JSON, replacing any earlier file atomically."""
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_text(record.model_dump_json(indent=1) + "\n", "utf-8")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from napari_cmdnet.core import arrays
-from napari_cmdnet.core.arrays import Computed, Pixels, Sliceable, copy_labels
+from napari_cmdnet.core.arrays import ComputedArray, Pixels, Sliceable, copy_labels
 from napari_cmdnet.core.files import is_stray
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.progress import Progress
@@ -16,10 +16,10 @@ from napari_cmdnet.labels import zarr_store
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.labels.result import CERTAIN
 from napari_cmdnet.labels.zarr_store import ZarrResult
-from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.models.card import PostProcessing
 from napari_cmdnet.project.predictions import IMPORTED
 
-_UNUSED_THRESHOLDS = Labelling(
+_UNUSED_THRESHOLDS = PostProcessing(
     core_threshold=0.5, contour_threshold=0.5, min_core_area=0, min_area=0
 )
 """A provenance must have thresholds, though no model made these labels."""
@@ -65,7 +65,7 @@ def store_imported(
     path = project / "imports" / f"{provenance.digest}{zarr_store.SUFFIX}"
     if existing := zarr_store.finished_result(path):
         return existing
-    with zarr_store.producing(path, provenance, None) as result:
+    with zarr_store.writing_result(path, provenance, None) as result:
 
         def read_and_write_map(box: Box) -> Pixels:
             """Read labels, and make the object map certain wherever there is one."""
@@ -74,7 +74,7 @@ def store_imported(
                 arrays.write(result.object, box, (values > 0) * np.uint8(CERTAIN))
             return values
 
-        plane = Computed(shape, np.uint32, read_and_write_map)
+        plane = ComputedArray(shape, np.uint32, read_and_write_map)
         result.count = copy_labels(plane, result.labels, progress)
     return result
 

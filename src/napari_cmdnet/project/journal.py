@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from napari_cmdnet.core.errors import StorageError
-from napari_cmdnet.core.files import refuse_newer, replacing, writing
+from napari_cmdnet.core.files import atomic_write, check_format_version, reporting_write_errors
 
 FORMAT_VERSION = 1
 _SIGNATURE = b"cmdnet journal\n"
@@ -54,7 +54,7 @@ def read_journal(path: Path) -> Contents:
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) < len(_FILE_HEADER) or not data.startswith(_SIGNATURE):
         raise StorageError(f"{path} is damaged: it does not begin as a journal does. {remedy}")
-    refuse_newer(data[len(_SIGNATURE)], FORMAT_VERSION, path)
+    check_format_version(data[len(_SIGNATURE)], FORMAT_VERSION, path)
 
     entries, end, remainder = _parse_entries(data)
     # After a power cut, some file systems fill the part that was never written with zeros.
@@ -70,10 +70,10 @@ def append(path: Path, end: int, entries: list[bytes]) -> int:
     """
     data = b"".join(_entry_header(len(entry), zlib.crc32(entry)) + entry for entry in entries)
     if end == 0:
-        with replacing(path) as temporary:
+        with atomic_write(path) as temporary:
             temporary.write_bytes(_FILE_HEADER + data)
         return len(_FILE_HEADER) + len(data)
-    with writing(path), path.open("rb+") as file:
+    with reporting_write_errors(path), path.open("rb+") as file:
         if file.seek(0, os.SEEK_END) < end:
             raise StorageError(f"{path} was cut short by another program.")
         file.truncate(end)
@@ -91,7 +91,7 @@ def end_mark_path(path: Path) -> Path:
 
 def write_end_mark(path: Path, end: int) -> None:
     """Record that the first `end` bytes of the journal at `path` are on disk."""
-    with replacing(end_mark_path(path), durable=False) as temporary:
+    with atomic_write(end_mark_path(path), durable=False) as temporary:
         temporary.write_text(f"{end}\n")
 
 

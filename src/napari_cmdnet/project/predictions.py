@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import CHUNK, ChunkedArray, Pixels, Pyramid, cell_of
+from napari_cmdnet.core.arrays import CHUNK, ChunkedArray, Pixels, Pyramid, chunk_extent
 from napari_cmdnet.core.errors import StorageError
-from napari_cmdnet.core.files import link_tree, replacing, writing
+from napari_cmdnet.core.files import atomic_write, link_tree, reporting_write_errors
 from napari_cmdnet.core.geometry import Box, Grid, Shape
 from napari_cmdnet.core.label_index import LabelIndex
 from napari_cmdnet.labels.provenance import FORMAT_VERSION, Provenance
@@ -137,10 +137,10 @@ class Prediction:
 
     def chunk(self, level: int, key: tuple[int, int]) -> NDArray[np.uint32]:
         """Return a copy of one chunk of labels, and index it if `find_box` can use that."""
-        labels = self.labels[level].read(cell_of(key))
+        labels = self.labels[level].read(chunk_extent(key))
         if level == 0 and self.has_whole_objects:
             with self._lock:
-                self.index.note(key, labels, cell_of(key))
+                self.index.note(key, labels, chunk_extent(key))
         return labels
 
     def find_box(self, label: int) -> Box | None:
@@ -151,15 +151,15 @@ class Prediction:
         """
         boxes = self.index.boxes
         while not self._is_fully_indexed and 0 < label <= self.record.highest_label:
-            plane = Box.of(self.record.shape)
+            plane = Box.from_shape(self.record.shape)
             seen = boxes.get(label) if self.has_whole_objects else None
-            unread = self._unindexed_chunks(seen.grown(1) & plane if seen else plane)
+            unread = self._unindexed_chunks(seen.expanded(1) & plane if seen else plane)
             if not unread:
                 self._is_fully_indexed = seen is None
                 break
             for key in unread:
                 with self._lock:
-                    self.index.note(key, self.labels[0].read(cell_of(key)), cell_of(key))
+                    self.index.note(key, self.labels[0].read(chunk_extent(key)), chunk_extent(key))
                 if self.has_whole_objects and label in boxes:
                     break
         return boxes.get(label)
@@ -255,7 +255,7 @@ def write_plane(path: Path, values: Pixels) -> None:
     import tifffile
 
     has_channels = values.ndim == 3 and values.shape[2] > 1
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         tifffile.imwrite(
             temporary,
             values,
@@ -292,7 +292,7 @@ def _link_result(result: ZarrResult, folder: Path) -> None:
     target = folder / ZARR
     if result.path == target:
         return
-    with writing(folder):
+    with reporting_write_errors(folder):
         link_tree(result.path, target)
     if ZarrResult(target).provenance.digest != result.provenance.digest:
         shutil.rmtree(target, ignore_errors=True)

@@ -84,7 +84,7 @@ class PixelStore:
 
     def _tiles(self, box: Box) -> list[tuple[Path, Box]]:
         """List the file and the extent of each tile that a box touches."""
-        whole = Box.of(self.shape)
+        whole = Box.from_shape(self.shape)
         tiles = (box & whole).tiles(_TILE, _TILE)
         return [(self.folder / f"{tile.top}-{tile.left}.tif", tile & whole) for tile in tiles]
 

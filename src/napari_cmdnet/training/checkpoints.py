@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from napari_cmdnet.core.errors import StorageError
-from napari_cmdnet.core.files import replacing
+from napari_cmdnet.core.files import atomic_write
 from napari_cmdnet.models.card import Record
 from napari_cmdnet.models.model import Model
 from napari_cmdnet.training.loop import LoopState
@@ -111,7 +111,7 @@ def save_checkpoint(state: LoopState, path: Path) -> None:
         "best_tensors": len(state.best_tensors),
         "best_score": state.best_score,
     }
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(save(tensors, {_METADATA_KEY: json.dumps(record)}))
 
 

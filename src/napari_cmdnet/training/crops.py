@@ -16,7 +16,7 @@ from torch import Tensor
 
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, round_up
-from napari_cmdnet.training.loss import targets_of
+from napari_cmdnet.training.loss import make_targets
 from napari_cmdnet.training.memory import require_memory
 from napari_cmdnet.training.recipes import Augmentation
 from napari_cmdnet.training.samples import Sample
@@ -160,7 +160,7 @@ def _pack(sample: Sample, contour_radius: int) -> Tensor:
     trust = sample.known.astype(np.float32)
     if sample.presumed is not None:
         trust[sample.presumed] = _PRESUMED_WEIGHT
-    targets = targets_of(sample.labels, trust, contour_radius)
+    targets = make_targets(sample.labels, trust, contour_radius)
     return torch.from_numpy(np.dstack((sample.pixels, *targets))).half()
 
 
@@ -174,7 +174,7 @@ def central_crop(sample: Sample, side: int, alignment: int, device: torch.device
     centre = known_points[distances.argmin()]
     last_corner = np.maximum(np.array(sample.shape) - side, 0)
     top, left = (centre - side // 2).clip(0, last_corner).tolist()
-    box = Box(top, left, top + side, left + side) & Box.of(sample.shape)
+    box = Box(top, left, top + side, left + side) & Box.from_shape(sample.shape)
 
     padding = [(0, round_up(length, alignment) - length) for length in box.shape]
     pixels = np.pad(sample.pixels[box.slices], [*padding, (0, 0)], "reflect")

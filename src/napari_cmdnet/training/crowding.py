@@ -26,14 +26,14 @@ _Scalar = TypeVar("_Scalar", bound=np.generic)
 
 def crowd(sample: Sample) -> Sample | None:
     """Return a copy in which near neighbours touch, or None if no two objects are near."""
-    whole = Box.of(sample.shape)
+    whole = Box.from_shape(sample.shape)
     shifts = np.zeros((2, *sample.shape), np.float32)
     for label, slices in enumerate(ndimage.find_objects(sample.labels), 1):
         if slices is None:
             continue
         rows, columns = slices
         bbox = Box(rows.start, columns.start, rows.stop, columns.stop)
-        box = bbox.grown(2 * _WIDEST_GAP) & whole
+        box = bbox.expanded(2 * _WIDEST_GAP) & whole
         shifts[:, *box.slices] += _shifts_into(sample.labels[box.slices], label)
     if not shifts.any():
         return None

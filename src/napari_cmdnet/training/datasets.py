@@ -20,8 +20,8 @@ from napari_cmdnet.editing.supervision_mask import RIM
 from napari_cmdnet.formats.datasets import training_pairs
 from napari_cmdnet.formats.masks import read_label_image
 from napari_cmdnet.images import pixel_size as pixel_sizes
-from napari_cmdnet.images.image import as_image
 from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.images.readers.opening import as_image
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.project.folder import is_project
 from napari_cmdnet.training.samples import Annotation, dilate_by_disk
@@ -31,7 +31,7 @@ UNNAMED_OBJECTS = "objects"
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """Options for reading images that are not in a project."""
 
     pixel_size: float | Sequence[float] | None = None
@@ -42,16 +42,18 @@ class Reading:
 
     def __post_init__(self) -> None:
         if self.pixel_size is not None:
-            pixel_sizes.given(self.pixel_size)  # a bad size is refused before any item is read
+            pixel_sizes.check_pixel_size(
+                self.pixel_size
+            )  # a bad size is refused before any item is read
 
     @property
     def given_size(self) -> PixelSize | None:
         """`pixel_size` as (y, x), in micrometres."""
-        return None if self.pixel_size is None else pixel_sizes.given(self.pixel_size)
+        return None if self.pixel_size is None else pixel_sizes.check_pixel_size(self.pixel_size)
 
 
 @dataclass(frozen=True)
-class Item:
+class TrainingItem:
     """One annotated image or region, which is read only when `load` is called."""
 
     id: str
@@ -65,13 +67,15 @@ class Item:
 
 LabelledImage: TypeAlias = tuple[object, Sliceable] | tuple[object, Sliceable, Sliceable | None]
 """(image, labels) or (image, labels, known). The image is anything that `segment` takes."""
-TrainingData: TypeAlias = "str | os.PathLike[str] | Item | LabelledImage | Iterable[TrainingData]"
+TrainingData: TypeAlias = (
+    "str | os.PathLike[str] | TrainingItem | LabelledImage | Iterable[TrainingData]"
+)
 """A project or labelled folder, an item, a labelled image, or any number of these."""
 
 
-def items_of(data: TrainingData, reading: Reading) -> list[Item]:
-    """List the items in a folder, an `Item`, a labelled image, or any number of these."""
-    if isinstance(data, Item):
+def list_items(data: TrainingData, reading: ReadOptions) -> list[TrainingItem]:
+    """List the items in a folder, an `TrainingItem`, a labelled image, or any number of these."""
+    if isinstance(data, TrainingItem):
         return [data]
     if isinstance(data, str | os.PathLike):
         return _folder_items(Path(data).expanduser(), reading)
@@ -79,14 +83,14 @@ def items_of(data: TrainingData, reading: Reading) -> list[Item]:
         return [array_item(*data, reading=reading)]
     if isinstance(data, Iterable) and not hasattr(data, "shape") and not isinstance(data, bytes):
         parts = cast("Iterable[TrainingData]", data)  # each is checked in its turn
-        return [item for part in parts for item in items_of(part, reading)]
+        return [item for part in parts for item in list_items(part, reading)]
     raise InputError(
         "The training data must be a folder, a tuple (image, labels), or a list of these, such as "
         f"list(zip(images, labels)). It holds a lone {type(data).__name__}."
     )
 
 
-def of_kind(items: list[Item], wanted: str) -> tuple[list[Item], str | None]:
+def filter_by_kind(items: list[TrainingItem], wanted: str) -> tuple[list[TrainingItem], str | None]:
     """Leave out a project's corrections of other kinds of object, unless that is all there is.
 
     Returns:
@@ -104,7 +108,7 @@ def of_kind(items: list[Item], wanted: str) -> tuple[list[Item], str | None]:
     return items, next(iter(kinds), None)
 
 
-def _folder_items(folder: Path, reading: Reading) -> list[Item]:
+def _folder_items(folder: Path, reading: ReadOptions) -> list[TrainingItem]:
     if not is_project(folder):
         return [_file_item(image, labels, reading) for image, labels in training_pairs(folder)]
     regions = approved_regions(folder)
@@ -115,7 +119,7 @@ def _folder_items(folder: Path, reading: Reading) -> list[Item]:
     return [region_item(region, reading) for region in regions]
 
 
-def region_item(region: ApprovedRegion, reading: Reading) -> Item:
+def region_item(region: ApprovedRegion, reading: ReadOptions) -> TrainingItem:
     """Make an item of a region that the user has approved in a project."""
     subject = region.subject
 
@@ -129,19 +133,19 @@ def region_item(region: ApprovedRegion, reading: Reading) -> Item:
         step = float(np.mean(fresh.state.grid.step))
         return Annotation(subject.identity, source, fresh.labels, fresh.known, step=step)
 
-    return Item(
+    return TrainingItem(
         id=region.id, name=subject.name, image=subject.identity, load=load, objects=subject.objects
     )
 
 
-def _file_item(image_path: Path, labels_path: Path, reading: Reading) -> Item:
+def _file_item(image_path: Path, labels_path: Path, reading: ReadOptions) -> TrainingItem:
     def load() -> Annotation:
         source = _read_small_plane(image_path, image_path.name, reading)
         labels = read_label_image(labels_path, image_path)
         return _make_annotation(source, labels, None, labels_path.name, reading)
 
     key = str(image_path.resolve())
-    return Item(id=key, name=image_path.name, image=key, load=load)
+    return TrainingItem(id=key, name=image_path.name, image=key, load=load)
 
 
 def array_item(
@@ -149,9 +153,9 @@ def array_item(
     labels: Sliceable,
     known: Sliceable | None = None,
     *,
-    reading: Reading,
+    reading: ReadOptions,
     name: str = "an array",
-) -> Item:
+) -> TrainingItem:
     """Make an item of an image and its labels.
 
     Args:
@@ -169,10 +173,10 @@ def array_item(
         return _make_annotation(source, labels, known, f"the labels of {name}", reading)
 
     key = secrets.token_hex(8)
-    return Item(id=key, name=name, image=key, load=load)
+    return TrainingItem(id=key, name=name, image=key, load=load)
 
 
-def read_plane(image: object, name: str, reading: Reading) -> ImageSource:
+def read_plane(image: object, name: str, reading: ReadOptions) -> ImageSource:
     """Open an image of one plane, with the channel and the pixel size that `reading` gives."""
     if isinstance(image, ImageSource):
         source = image
@@ -185,7 +189,7 @@ def read_plane(image: object, name: str, reading: Reading) -> ImageSource:
     return replace(source, name=name, pixel_size=reading.given_size or source.pixel_size)
 
 
-def _read_small_plane(image: object, name: str, reading: Reading) -> ImageSource:
+def _read_small_plane(image: object, name: str, reading: ReadOptions) -> ImageSource:
     """Open an image of one plane, and refuse it if its labels would not fit in memory."""
     source = read_plane(image, name, reading)
     height, width = source.shape
@@ -202,7 +206,7 @@ def _make_annotation(
     labels: Sliceable,
     known: Sliceable | None,
     labels_name: str,
-    reading: Reading,
+    reading: ReadOptions,
 ) -> Annotation:
     """Check labels and mask against their image. Without a mask, `reading.partial` decides."""
     _check_shape(labels, source, labels_name)

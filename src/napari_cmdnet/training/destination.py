@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.core.files import temporary_beside, writing
+from napari_cmdnet.core.files import reporting_write_errors, temporary_sibling
 from napari_cmdnet.models.model import BUNDLED, SUFFIX, Model
 
 _TRAILING_NUMBER = re.compile(r"(?<=.)-\d+$")
@@ -29,11 +29,11 @@ class Destination:
         The parent and the bundled models are never replaced, and other files only if `overwrite`.
         """
         path = path.expanduser().absolute()
-        with writing(path):
+        with reporting_write_errors(path):
             if path.is_file():
                 _check_replaceable(path, overwrite, parent)
             path.parent.mkdir(parents=True, exist_ok=True)
-            probe = temporary_beside(path)
+            probe = temporary_sibling(path)
             probe.touch()
             probe.unlink()
         # An empty file is one that the caller made to hold the name.
@@ -52,7 +52,7 @@ class Destination:
         If another run has taken it since the check, yield a numbered one, and tell `note` so.
         """
         path = self.path
-        with writing(path):
+        with reporting_write_errors(path):
             while not self.overwrite:
                 with suppress(FileExistsError):
                     path.touch(exist_ok=False)

@@ -29,7 +29,7 @@ class Teacher:
             clean: The crops without ink and blur, for the teacher to look at.
             features: The student's, one for each imitated layer. The errors are averaged.
         """
-        with torch.inference_mode(), recording(self._network) as targets:
+        with torch.inference_mode(), record_features(self._network) as targets:
             self._network(clean.to(self._dtype, memory_format=torch.channels_last))
         # Autograd cannot keep tensors that were made in inference mode, but it can their clones.
         errors = [
@@ -40,7 +40,7 @@ class Teacher:
 
 
 @contextmanager
-def recording(network: Network) -> Iterator[list[Tensor]]:
+def record_features(network: Network) -> Iterator[list[Tensor]]:
     """Yield a list that collects the outputs of the network's imitated layers as it runs."""
     features: list[Tensor] = []
 
@@ -48,7 +48,7 @@ def recording(network: Network) -> Iterator[list[Tensor]]:
         features.append(output.to(torch.float32, copy=True))  # later layers may write over it
 
     with ExitStack() as hooks:
-        for layer in network.imitated_layers():
+        for layer in network.distillation_layers():
             hook = layer.register_forward_hook(record)
             hooks.callback(hook.remove)
         yield features

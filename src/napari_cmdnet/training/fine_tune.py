@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.core.files import writing
+from napari_cmdnet.core.files import reporting_write_errors
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.formats.datasets import left_out_beside, training_pairs
+from napari_cmdnet.formats.datasets import training_pairs, unpaired_warnings
 from napari_cmdnet.models.model import DEFAULT_MODEL, Model, load_model
 from napari_cmdnet.project.folder import is_project, models_folder
 from napari_cmdnet.training.destination import Destination
 from napari_cmdnet.training.memory import explain_out_of_memory
-from napari_cmdnet.training.outcome import Tuned
+from napari_cmdnet.training.outcome import FineTuneResult
 from napari_cmdnet.training.progress import TrainingMonitor
 from napari_cmdnet.training.recipes import FineTuneOptions
 
@@ -38,7 +38,7 @@ def fine_tune(
     seed: int = 0,
     overwrite: bool = False,
     monitor: Monitor | None = None,
-) -> Tuned:
+) -> FineTuneResult:
     """Train a copy of a model on annotations, compare it with its parent, and save it.
 
     Args:
@@ -64,7 +64,7 @@ def fine_tune(
     """
     start_time = time.monotonic()
     # The slow imports count towards the budget, and torch's comes only after the input is checked.
-    from napari_cmdnet.training.datasets import Reading, items_of, of_kind
+    from napari_cmdnet.training.datasets import ReadOptions, filter_by_kind, list_items
 
     options = FineTuneOptions().changed(
         seconds=seconds,
@@ -75,10 +75,10 @@ def fine_tune(
         seed=seed,
     )
     parent = load_model(model)
-    reading = Reading(pixel_size=pixel_size, channel=channel, partial=partial)
+    reading = ReadOptions(pixel_size=pixel_size, channel=channel, partial=partial)
     destination = _choose_destination(out, data, parent, overwrite)
-    all_items = items_of(data, reading)
-    items, kind = of_kind(all_items, objects or parent.card.objects)
+    all_items = list_items(data, reading)
+    items, kind = filter_by_kind(all_items, objects or parent.card.objects)
     if not items:
         raise InputError("There is nothing to learn from. Correct or approve some objects first.")
 
@@ -103,7 +103,7 @@ def unpaired_files(data: "TrainingData") -> list[str]:
     if not isinstance(data, str | os.PathLike):
         return []
     folder = Path(data).expanduser()
-    return [] if is_project(folder) else left_out_beside(training_pairs(folder))
+    return [] if is_project(folder) else unpaired_warnings(training_pairs(folder))
 
 
 def _choose_destination(
@@ -115,7 +115,7 @@ def _choose_destination(
         project = Path(data)
     default_folder = models_folder(project)
     path = Path(default_folder if out is None else out).expanduser()
-    with writing(path):
+    with reporting_write_errors(path):
         if out is not None and not path.is_dir():
             return Destination.from_file(path, overwrite, parent)
     first_ancestor = parent.card.name.partition("-tuned-")[0][:80]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.cmdc import Fuse
-from napari_cmdnet.networks.layers import Unit, affine_of
+from napari_cmdnet.networks.layers import ConvBlock, batch_norm_affine
 
 
 @torch.no_grad()
@@ -19,7 +19,7 @@ def fold_batch_norm(network: Network) -> Network:
     """Return an equivalent copy without batch norm, which can still be trained."""
     network = copy.deepcopy(network).eval()
     for module in list(network.modules()):
-        if isinstance(module, Unit | Fuse):
+        if isinstance(module, ConvBlock | Fuse):
             module.fold()
     return network
 
@@ -30,7 +30,7 @@ def unfold_batch_norm(trained: Network, network: Network) -> None:
     state = trained.state_dict()
     network.load_state_dict(state, strict=False)
     for name, module in network.named_modules():
-        if isinstance(module, Unit) and isinstance(module.norm, nn.BatchNorm2d):
+        if isinstance(module, ConvBlock) and isinstance(module.norm, nn.BatchNorm2d):
             _set_to_shift(module.norm, state[f"{name}.conv.bias"])
             if module.conv.bias is not None:
                 module.conv.bias.zero_()
@@ -45,7 +45,7 @@ def _set_to_shift(norm: nn.BatchNorm2d, shift: Tensor) -> None:
     """Make a batch norm only add `shift`, with statistics that still describe its input."""
     assert norm.running_mean is not None
     assert norm.running_var is not None
-    scale, _ = affine_of(norm)
+    scale, _ = batch_norm_affine(norm)
     norm.running_mean.mul_(scale)
     norm.running_var.mul_(scale.square())
     norm.weight.copy_((norm.running_var + norm.eps).sqrt())

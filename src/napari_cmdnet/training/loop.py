@@ -39,7 +39,7 @@ _DIVERGED_FACTOR = 50
 """A loss this many times that of the first steps is not coming back."""
 
 
-class Group(NamedTuple):
+class ParameterGroup(NamedTuple):
     """Parameters that are optimised with the same settings."""
 
     parameters: list[nn.Parameter]
@@ -87,7 +87,7 @@ class LoopState(NamedTuple):
 def fit(
     network: Network,
     batch_loss: Callable[[], Tensor],
-    groups: Sequence[Group],
+    groups: Sequence[ParameterGroup],
     budget: Budget,
     *,
     validate: Callable[[Network], float] | None = None,
@@ -227,7 +227,7 @@ class _BudgetClock:
 class _AdamW:
     """The AdamW optimiser for one group, with its state in a flat list for checkpoints."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ParameterGroup) -> None:
         self._group = group
         self._means = [torch.zeros_like(parameter) for parameter in group.parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in group.parameters]
@@ -277,7 +277,7 @@ class _AnchoredTensors:
 class _MovingAverage:
     """A copy of a network that follows it slowly, held back towards its start by the anchors."""
 
-    def __init__(self, live: Network, groups: Sequence[Group]) -> None:
+    def __init__(self, live: Network, groups: Sequence[ParameterGroup]) -> None:
         self.network = copy.deepcopy(live).eval().requires_grad_(False)
         anchors = {
             id(parameter): group.anchor for group in groups for parameter in group.parameters

@@ -10,7 +10,7 @@ _GAP_WEIGHT = 4.0
 """A false merge costs more than a misplaced edge, so the gaps between objects weigh more."""
 
 
-def targets_of(
+def make_targets(
     labels: NDArray[np.int32], trust: NDArray[np.float32], radius: int
 ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], NDArray[np.float32]]:
     """Compute what the network should output for a label image.

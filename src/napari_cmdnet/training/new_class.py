@@ -146,7 +146,7 @@ def _needs_standardising(annotations: list[Annotation], card: Card) -> bool:
     medians = []
     for annotation in annotations[:_IMAGES_TO_JUDGE_DARKNESS]:
         source = annotation.source
-        corner = Box(0, 0, 1024, 1024) & Box.of(source.shape)
+        corner = Box(0, 0, 1024, 1024) & Box.from_shape(source.shape)
         try:
             pixels = read_brightfield(source, source.levels[0], corner)
         except InputError:  # negative values are no colours

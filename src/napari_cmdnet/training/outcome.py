@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import JsonValue
 
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.models.model import Model
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Tuned(NewModel):
+class FineTuneResult(NewModel):
     """What `fine_tune` returns: the new model, and how it compares with its parent."""
 
     parent: Model
@@ -108,9 +108,9 @@ class Tuned(NewModel):
     def _describe(self, comparison: Comparison) -> list[str]:
         """Return the lines of a headline, the two scores, and any reasons to doubt them."""
         parent = self.parent.card.name
-        objects = counted(comparison.objects, self.model.card.objects)
+        objects = format_count(comparison.objects, self.model.card.objects)
         if comparison.images:
-            held_out = f"{objects} in {counted(comparison.images, 'held-out images')}"
+            held_out = f"{objects} in {format_count(comparison.images, 'held-out images')}"
         else:
             held_out = f"{objects} in a held-out part"
         overturns = comparison.scores_higher and not comparison.is_better

@@ -8,10 +8,10 @@ from torch import Size, Tensor
 
 from napari_cmdnet.core.errors import ModelError
 from napari_cmdnet.models.model import SUFFIX
-from napari_cmdnet.networks.cmdc_network import Host
+from napari_cmdnet.networks.cmdc_network import CMDCNetwork
 
 
-def load_encoder(network: Host, source: str) -> None:
+def load_encoder(network: CMDCNetwork, source: str) -> None:
     """Fill the encoder from a repository of the Hugging Face hub, or a .safetensors file.
 
     A stage with fewer blocks than the source's takes the first ones.

@@ -64,7 +64,7 @@ class PseudoLabeller:
     ) -> Iterator[Sample]:
         """Cut a slide into samples on the student's grid, with the teacher's corrected labels."""
         job = Job(source, student, student.card.labelling)
-        whole = Box.of(job.grid.shape)
+        whole = Box.from_shape(job.grid.shape)
         if whole.area > MAX_ITEM_PIXELS:
             raise InputError(
                 f"{source.name} has {whole.area:,} pixels at the model's resolution, past the "
@@ -77,7 +77,7 @@ class PseudoLabeller:
         for tile in whole.tiles(_SAMPLE_SIDE, _SAMPLE_SIDE):
             self.monitor.check()
             own = tile & whole
-            box = tile.grown(_CONTEXT) & whole
+            box = tile.expanded(_CONTEXT) & whole
             own_focus = np.zeros(box.shape, bool)
             own_focus[own.within(box)] = focus[own.slices]
             if own_focus.any():
@@ -92,7 +92,7 @@ class PseudoLabeller:
         arrays = segment_to_disk(job, path, self.monitor).arrays
         # The student's grid takes the place of the image that results are usually enlarged to.
         resampling = Grid(grid.shape, job.grid.shape)
-        whole = Box.of(grid.shape)
+        whole = Box.from_shape(grid.shape)
         labels = enlarge_labels(arrays.labels[0], resampling, whole).astype(np.int32)
         probability = enlarge_map(arrays.object[0], resampling, whole, stride=1, scale=1 / CERTAIN)
         return labels, probability
@@ -116,7 +116,7 @@ def read_corrections(
                 f"{corrections} has a region of the class '{drawing.category}'. Give each region "
                 "the class Teacher, Background, Object or Ignore."
             )
-        region = rle.to_mask(drawing.runs(grid), Box.of(grid.shape))
+        region = rle.to_mask(drawing.runs(grid), Box.from_shape(grid.shape))
         classes[region] = RegionClass[name]
         drawn[region] = number if RegionClass[name] == RegionClass.OBJECT else 0
     return classes, drawn

@@ -10,24 +10,24 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from napari_cmdnet.images.pixel_size import LARGEST, SMALLEST
+from napari_cmdnet.images.pixel_size import MAX_PIXEL_SIZE, MIN_PIXEL_SIZE
 from napari_cmdnet.models.card import (
-    ASCNetLayout,
+    Architecture,
+    ASCNetArchitecture,
     AtPixelSize,
     Card,
-    CMDNetLayout,
-    DeepLabLayout,
-    FCNLayout,
+    CMDCArchitecture,
+    CMDNetArchitecture,
+    DeepLabArchitecture,
+    FCNArchitecture,
     FixedColours,
     FixedShape,
-    HostLayout,
-    Labelling,
-    Layout,
     Native,
+    PostProcessing,
     Record,
     Share,
     Standardised,
-    UNetLayout,
+    UNetArchitecture,
 )
 from napari_cmdnet.training.progress import DEFAULT_SECONDS, MAX_SECONDS
 
@@ -43,14 +43,14 @@ _DEFAULT_STEPS = 2000
 Rate = Annotated[float, Field(gt=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 
-NETWORKS: dict[str, Layout] = {
-    "CMD-Net (glands, large objects)": CMDNetLayout(),
-    "CMD-Net on ConvNeXt (as glands)": CMDNetLayout(backbone="convnext"),
-    "ASCNet-14 (nuclei, small objects)": ASCNetLayout(depth=14, width=32),
-    "ASCNet-7 (smallest)": ASCNetLayout(depth=7, width=8),
-    "U-Net with CMDC": UNetLayout(),
-    "DeepLabV3 with CMDC": DeepLabLayout(),
-    "FCN-8s with CMDC": FCNLayout(),
+NETWORKS: dict[str, Architecture] = {
+    "CMD-Net (glands, large objects)": CMDNetArchitecture(),
+    "CMD-Net on ConvNeXt (as glands)": CMDNetArchitecture(backbone="convnext"),
+    "ASCNet-14 (nuclei, small objects)": ASCNetArchitecture(depth=14, width=32),
+    "ASCNet-7 (smallest)": ASCNetArchitecture(depth=7, width=8),
+    "U-Net with CMDC": UNetArchitecture(),
+    "DeepLabV3 with CMDC": DeepLabArchitecture(),
+    "FCN-8s with CMDC": FCNArchitecture(),
 }
 """The architectures that the widget offers, by their titles."""
 
@@ -85,7 +85,7 @@ class Data(DatasetConfig):
     folder: Text
     validation_folder: Text | None = None
     """In place of a share of `folder`."""
-    pixel_size: float | None = Field(default=None, ge=SMALLEST, le=LARGEST)
+    pixel_size: float | None = Field(default=None, ge=MIN_PIXEL_SIZE, le=MAX_PIXEL_SIZE)
     """In micrometres. It overrides what the files state."""
     channel: int | None = Field(default=None, ge=0)
     partial: bool = False
@@ -171,9 +171,9 @@ class Augmentation(Record):
     """The greatest σ, in model pixels."""
 
 
-def has_backbone(layout: Layout) -> bool:
+def has_backbone(layout: Architecture) -> bool:
     """Return whether an architecture's encoder can start from ImageNet weights."""
-    return isinstance(layout, CMDNetLayout | DeepLabLayout)
+    return isinstance(layout, CMDNetArchitecture | DeepLabArchitecture)
 
 
 class TrainingRecipe(Record):
@@ -190,10 +190,10 @@ class TrainingRecipe(Record):
     terms: str = "Those of its training data."
     halo: int | None = Field(default=None, ge=0, le=512, multiple_of=32)
     mirror: int | None = Field(default=None, ge=0, le=256, multiple_of=32)
-    architecture: Layout = Field(default=CMDNetLayout(), discriminator="kind")
+    architecture: Architecture = Field(default=CMDNetArchitecture(), discriminator="kind")
     sizing: AtPixelSize | Native | FixedShape | None = Field(default=None, discriminator="kind")
     normalisation: FixedColours | Standardised | None = Field(default=None, discriminator="kind")
-    labelling: Labelling | None = None
+    labelling: PostProcessing | None = None
     training: Schedule = Schedule()
     augmentation: Augmentation = Augmentation()
     data: tuple[Data, ...] = ()
@@ -215,7 +215,7 @@ class TrainingRecipe(Record):
                 continue
             if not (training.pretrained or training.parent):
                 raise ValueError(f"training.{key} needs training.pretrained or training.parent")
-            if not isinstance(self.architecture, HostLayout):
+            if not isinstance(self.architecture, CMDCArchitecture):
                 raise ValueError(f"training.{key} needs a network with an encoder")
         if any(table.teacher for table in self.data) and not has_fixed_input:
             raise ValueError("a teacher needs [sizing] and [normalisation]")
@@ -228,8 +228,8 @@ class TrainingRecipe(Record):
 
     def card(self) -> Card:
         """Return the new model's card, with stand-ins for what the annotations will settle."""
-        default_mirror = 32 if isinstance(self.architecture, HostLayout) else 0
-        default_labelling = Labelling(
+        default_mirror = 32 if isinstance(self.architecture, CMDCArchitecture) else 0
+        default_labelling = PostProcessing(
             core_threshold=0.5, contour_threshold=0.5, min_core_area=0, min_area=0
         )
         return Card(
@@ -248,17 +248,17 @@ class TrainingRecipe(Record):
         )
 
 
-def preset(
-    layout: Layout, objects: str, seconds: float, seed: int, from_imagenet: bool
+def default_recipe(
+    layout: Architecture, objects: str, seconds: float, seed: int, from_imagenet: bool
 ) -> TrainingRecipe:
     """Make a recipe without data, with the learning rates of the bundled models.
 
     The annotations settle its scale and colours.
     """
     schedule = Schedule().changed(seconds=seconds, seed=seed)
-    if isinstance(layout, ASCNetLayout):
+    if isinstance(layout, ASCNetArchitecture):
         schedule = schedule.changed(learning_rate=5e-3, rate_learning_rate=2e-3, weight_decay=0.02)
-    elif from_imagenet and isinstance(layout, CMDNetLayout) and layout.backbone == "convnext":
+    elif from_imagenet and isinstance(layout, CMDNetArchitecture) and layout.backbone == "convnext":
         schedule = schedule.changed(
             pretrained=IMAGENET_CONVNEXT, encoder_learning_rate=2e-4, frozen_stages=1
         )

@@ -45,7 +45,7 @@ def to_anchored_sample(
     if not unchecked.any():
         return sample
     arrays = segment_in_memory(job, monitor).arrays
-    whole = Box.of(sample.shape)
+    whole = Box.from_shape(sample.shape)
     predicted = arrays.labels[0].read(whole)
     probability = arrays.object[0].read(whole) / CERTAIN
     # An object of the parent's that overlaps a known one is what the user corrected.
@@ -96,6 +96,6 @@ def rehearsal_samples(
 def _predicted_sample(source: ImageSource, model: Model, device: str, monitor: Monitor) -> Sample:
     """Label a whole image with a model's own outlines."""
     job = Job(source, model, model.card.labelling, Settings(device=device))
-    whole = Box.of(job.grid.shape)
+    whole = Box.from_shape(job.grid.shape)
     labels = segment_in_memory(job, monitor).arrays.labels[0].read(whole)
     return Sample(job.read(whole), labels.astype(np.int32), known=np.ones(whole.shape, bool))

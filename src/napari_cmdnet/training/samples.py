@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from napari_cmdnet.core.geometry import Box, Grid, Shape
-from napari_cmdnet.evaluation.matching import Side, pieces_of
+from napari_cmdnet.evaluation.matching import LabelRuns, connected_pieces
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.job import Job, Settings
@@ -45,8 +45,8 @@ class Annotation:
         return self.known if self.known_to_any_part is None else self.known_to_any_part
 
     @cached_property
-    def _components(self) -> Side:
-        return pieces_of(self.labels * self.known, f"The labels of {self.source.name}")
+    def _components(self) -> LabelRuns:
+        return connected_pieces(self.labels * self.known, f"The labels of {self.source.name}")
 
     @property
     def objects(self) -> NDArray[np.int32]:
@@ -73,7 +73,7 @@ class Annotation:
 
         Each part also shows `context` pixels around it, which it takes as unknown.
         """
-        whole = Box.of(self.known.shape)
+        whole = Box.from_shape(self.known.shape)
         tile_shape = [_equal_part(length, side) for length in whole.shape]
         for tile in whole.tiles(*tile_shape):
             clipped = tile & whole
@@ -83,7 +83,7 @@ class Annotation:
             if len(rows):
                 edges = (rows[0], columns[0], rows[-1] + 1, columns[-1] + 1)
                 bbox = Box(*map(int, edges)).moved(clipped.top, clipped.left)
-                yield self._crop(bbox.grown(context) & whole, known_box=bbox)
+                yield self._crop(bbox.expanded(context) & whole, known_box=bbox)
 
     def _crop(self, box: Box, known_box: Box) -> "Annotation":
         """Cut out `box`, in which only what lies in `known_box` stays known."""
@@ -155,7 +155,7 @@ def to_sample(annotation: Annotation, model: Model) -> Sample:
     known = resample_nearest(annotation.known, job.grid)
     neighbours = resample_nearest(annotation.labels, job.grid) * ~known
     labels = add_neighbours(objects, neighbours)
-    return Sample(job.read(Box.of(job.grid.shape)), labels, known)
+    return Sample(job.read(Box.from_shape(job.grid.shape)), labels, known)
 
 
 def resample_nearest(plane: NDArray[_Scalar], grid: Grid) -> NDArray[_Scalar]:

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from napari_cmdnet.core.errors import Cancelled, InputError, PixelSizeNeeded
 from napari_cmdnet.core.geometry import round_up
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.evaluation.scores import Scores
 from napari_cmdnet.inference.devices import choose_device
 from napari_cmdnet.models.card import Card, FixedShape, Score
 from napari_cmdnet.models.model import Model, build_network, load_model, save_model
-from napari_cmdnet.networks.cmdc_network import Host
+from napari_cmdnet.networks.cmdc_network import CMDCNetwork
 from napari_cmdnet.training.checkpoints import (
     RunDigest,
     find_checkpoints,
@@ -27,7 +27,7 @@ from napari_cmdnet.training.checkpoints import (
 )
 from napari_cmdnet.training.crops import CropSampler
 from napari_cmdnet.training.crowding import crowd
-from napari_cmdnet.training.datasets import Item, read_plane
+from napari_cmdnet.training.datasets import TrainingItem, read_plane
 from napari_cmdnet.training.destination import Destination
 from napari_cmdnet.training.holdout import run_trial
 from napari_cmdnet.training.loop import FitResult, LoopState
@@ -108,7 +108,7 @@ class ScratchRun:
     def _load_pretrained_encoder(self) -> None:
         weights = self._recipe.training.pretrained
         if weights:
-            assert isinstance(self._network, Host)
+            assert isinstance(self._network, CMDCNetwork)
             self._tell(f"Fetching {weights}…")
             load_encoder(self._network, weights)
 
@@ -194,7 +194,7 @@ class ScratchRun:
                 yield sample
         self.notes.append(f"The teacher's results are in {results}, to look at or to delete.")
 
-    def _annotated_samples(self, items: list[Item], planned: Model) -> Iterator[Sample]:
+    def _annotated_samples(self, items: list[TrainingItem], planned: Model) -> Iterator[Sample]:
         for item in items:
             self._monitor.check()
             annotation = item.load()
@@ -221,7 +221,7 @@ class ScratchRun:
 
     def _resume(self, checkpoint: Path, model_path: Path, restart: bool) -> LoopState | None:
         """Load this run's checkpoint if it has one, and say where training starts."""
-        trained = counted(sum(source.training_count for source in self._sources), "images")
+        trained = format_count(sum(source.training_count for source in self._sources), "images")
         held_out = sum(len(source.validation) for source in self._sources)
         message = f"Training on {trained} ({held_out} held out), on {self._device}"
         if checkpoint.exists() and not restart:

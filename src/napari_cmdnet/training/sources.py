@@ -8,12 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.core.text import counted
-from napari_cmdnet.formats.datasets import find_images, left_out_beside, patients_in, training_pairs
+from napari_cmdnet.core.text import format_count
+from napari_cmdnet.formats.datasets import (
+    find_images,
+    read_patients,
+    training_pairs,
+    unpaired_warnings,
+)
 from napari_cmdnet.images.readers.opening import stem_of
 from napari_cmdnet.models.model import Model, load_model
 from napari_cmdnet.project.folder import is_project
-from napari_cmdnet.training.datasets import Item, Reading, items_of, of_kind
+from napari_cmdnet.training.datasets import ReadOptions, TrainingItem, filter_by_kind, list_items
 from napari_cmdnet.training.recipes import Data, DatasetConfig
 
 
@@ -24,7 +29,7 @@ class UnlabelledImages:
     teacher: Model
     slides: dict[Path, Path | None]
     """Each image, with the file of its corrections if it has one."""
-    reading: Reading
+    reading: ReadOptions
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,8 @@ class DataSource:
 
     name: str
     config: DatasetConfig
-    training: list[Item]
-    validation: list[Item]
+    training: list[TrainingItem]
+    validation: list[TrainingItem]
     unlabelled: UnlabelledImages | None = None
     """In place of items, if the table names a teacher."""
     notes: tuple[str, ...] = ()
@@ -47,13 +52,13 @@ class DataSource:
 
     def describe(self) -> str:
         """Return what is learned from, in words for a model's card."""
-        text = f"{counted(self.training_count, 'images')} of {self.name}"
+        text = f"{format_count(self.training_count, 'images')} of {self.name}"
         return f"{text} (model-labelled)" if self.unlabelled else text
 
 
-def source_of(data: Data, objects: str) -> DataSource:
+def list_data_source(data: Data, objects: str) -> DataSource:
     """List and split the images of a `[[data]]` table. Of a project, prefer these `objects`."""
-    reading = Reading(pixel_size=data.pixel_size, channel=data.channel, partial=data.partial)
+    reading = ReadOptions(pixel_size=data.pixel_size, channel=data.channel, partial=data.partial)
     folder = Path(data.folder)
     name = "/".join(folder.parts[-2:]) if folder.name.lower() == "train" else folder.name
     if data.teacher:
@@ -61,11 +66,11 @@ def source_of(data: Data, objects: str) -> DataSource:
         config = data.changed(validation=0, fold=0)
         return DataSource(name, config, training=[], validation=[], unlabelled=unlabelled)
 
-    items, _ = of_kind(items_of(folder, reading), objects)
-    notes = () if is_project(folder) else tuple(left_out_beside(training_pairs(folder)))
+    items, _ = filter_by_kind(list_items(folder, reading), objects)
+    notes = () if is_project(folder) else tuple(unpaired_warnings(training_pairs(folder)))
     if data.validation_folder is None:
         return replace(split_by_case(name, items, data), notes=notes)
-    held_out, _ = of_kind(items_of(data.validation_folder, reading), objects)
+    held_out, _ = filter_by_kind(list_items(data.validation_folder, reading), objects)
     if {item.image for item in items} & {item.image for item in held_out}:
         raise InputError(f"{data.validation_folder} has the same images as {folder}.")
     return DataSource(name, data, training=items, validation=held_out, notes=notes)
@@ -85,7 +90,7 @@ def _pair_corrections(data: Data) -> dict[Path, Path | None]:
     return {slide: files.get(stem_of(slide)) for slide in slides}
 
 
-def split_by_case(name: str, items: list[Item], config: DatasetConfig) -> DataSource:
+def split_by_case(name: str, items: list[TrainingItem], config: DatasetConfig) -> DataSource:
     """Hold out the cases of one fold, unless there is only one case.
 
     The split does not follow the seed, so that runs can be compared.
@@ -97,7 +102,7 @@ def split_by_case(name: str, items: list[Item], config: DatasetConfig) -> DataSo
     stop = round((config.fold + 1) * config.validation * len(cases))
     if start == stop and config.fold:
         raise InputError(
-            f"{name} has {counted(len(cases), 'cases')}, too few for fold {config.fold}."
+            f"{name} has {format_count(len(cases), 'cases')}, too few for fold {config.fold}."
         )
     order = np.random.default_rng(0).permutation(len(cases))
     held_ids = {item.id for index in order[start : max(stop, 1)] for item in cases[index]}
@@ -109,9 +114,9 @@ def split_by_case(name: str, items: list[Item], config: DatasetConfig) -> DataSo
     )
 
 
-def _group_by_case(items: list[Item], config: DatasetConfig) -> list[list[Item]]:
+def _group_by_case(items: list[TrainingItem], config: DatasetConfig) -> list[list[TrainingItem]]:
     """Group items by a folder's table of patients, else by `config.case`, else by image."""
-    cached_patients_in = cache(patients_in)
+    cached_patients_in = cache(read_patients)
     cases = defaultdict(list)
     for item in items:
         path = Path(item.image)  # absolute only for a file in a labelled folder

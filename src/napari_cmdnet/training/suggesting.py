@@ -22,8 +22,8 @@ from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.editing.approved import ApprovedRegion
 from napari_cmdnet.formats.datasets import find_images
 from napari_cmdnet.images import pixel_size as pixel_sizes
-from napari_cmdnet.images.image import as_image
 from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.images.readers.opening import as_image
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference import devices
 from napari_cmdnet.inference.job import Job
@@ -100,15 +100,15 @@ def suggest(
         device: "auto", "cpu", "cuda", "cuda:1" or "mps".
         monitor: For progress and cancelling.
     """
-    size = None if pixel_size is None else pixel_sizes.given(pixel_size)
-    candidates, is_complete = examine(
+    size = None if pixel_size is None else pixel_sizes.check_pixel_size(pixel_size)
+    candidates, is_complete = examine_regions(
         images, model, size, approved, seconds, device, monitor or Monitor()
     )
-    places = [candidate.place for candidate in choose(candidates, count)]
+    places = [candidate.place for candidate in select_candidates(candidates, count)]
     return Suggestions(places, examined=len(candidates), is_complete=is_complete)
 
 
-def choose(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
+def select_candidates(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
     """Pick up to `count` uncertain candidates that together resemble all the others.
 
     This is greedy maximum cover: each pick adds most to the sum, over all candidates, of the
@@ -132,7 +132,7 @@ def choose(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
     return chosen
 
 
-def examine(
+def examine_regions(
     images: ImageSource | Path,
     model: Model,
     pixel_size: PixelSize | None,
@@ -189,7 +189,7 @@ def _tissue_boxes(job: Job, monitor: Monitor) -> list[Box]:
     """Divide the grid into equal regions, and leave out those that are mostly glass."""
     if job.is_blank:
         return []
-    whole = Box.of(job.grid.shape)
+    whole = Box.from_shape(job.grid.shape)
     tile_shape = [_region_side(length) for length in whole.shape]
     boxes = [tile & whole for tile in whole.tiles(*tile_shape)]
     if len(boxes) == 1:
@@ -220,7 +220,7 @@ class _RegionScorer:
         # The hook holds the list and not `self`, which would be a reference cycle.
         features: list[torch.Tensor] = []
         self._features = features
-        self._network.describing_layer().register_forward_hook(
+        self._network.embedding_layer().register_forward_hook(
             lambda layer, inputs, output: features.append(output.float().mean((0, 2, 3)))
         )
 

@@ -8,21 +8,21 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from napari_cmdnet.core.errors import InputError
-from napari_cmdnet.core.files import writing
+from napari_cmdnet.core.files import reporting_write_errors
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.models.model import load_model
-from napari_cmdnet.training.datasets import Item
+from napari_cmdnet.training.datasets import TrainingItem
 from napari_cmdnet.training.destination import Destination, model_file_in
 from napari_cmdnet.training.memory import explain_out_of_memory
 from napari_cmdnet.training.outcome import NewModel
 from napari_cmdnet.training.progress import TrainingMonitor
 from napari_cmdnet.training.recipe_files import read_recipe
 from napari_cmdnet.training.recipes import DatasetConfig, TrainingRecipe
-from napari_cmdnet.training.sources import DataSource, source_of, split_by_case
+from napari_cmdnet.training.sources import DataSource, list_data_source, split_by_case
 
 
 @dataclass(frozen=True)
-class Trained(NewModel):
+class TrainResult(NewModel):
     """What `train` returns: the new model, whose card has its scores on what was held out."""
 
     def summary(self) -> str:
@@ -56,7 +56,7 @@ def train(
     overwrite: bool = False,
     monitor: Monitor | None = None,
     tell: Callable[[str], object] = lambda message: None,
-) -> Trained:
+) -> TrainResult:
     """Train a new model, score it on what was held out, and save it.
 
     An interrupted run leaves a checkpoint beside `out`, and the same call goes on from it.
@@ -82,7 +82,7 @@ def train(
     recipe = _override_schedule(recipe, steps, seconds, seed)
     if not recipe.data:
         raise InputError('The recipe names no data. Add [[data]] with folder = "...".')
-    sources = [source_of(table, recipe.objects) for table in recipe.data]
+    sources = [list_data_source(table, recipe.objects) for table in recipe.data]
     return _train_on(
         sources,
         recipe,
@@ -96,13 +96,13 @@ def train(
 
 def train_into(
     folder: Path,
-    items: list[Item],
+    items: list[TrainingItem],
     recipe: TrainingRecipe,
     hold_out: bool,
     device: str,
     monitor: TrainingMonitor,
     tell: Callable[[str], object],
-) -> Trained:
+) -> TrainResult:
     """Train on `items` in place of the recipe's data, and save under a free name in `folder`."""
     if not items:
         raise InputError("There is nothing to learn from. Correct or approve some objects first.")
@@ -131,7 +131,7 @@ def _choose_destination(
 ) -> Destination:
     """Return `out` if it names a file, else the file in it that has the recipe's name."""
     path = Path(out or ".").expanduser()
-    with writing(path):
+    with reporting_write_errors(path):
         is_folder = path.is_dir() or not (path.suffix or path.exists())
     if is_folder:
         path = model_file_in(path, recipe.name[:60])
@@ -147,11 +147,11 @@ def _train_on(
     monitor: TrainingMonitor,
     tell: Callable[[str], object],
     restart: bool,
-) -> Trained:
+) -> TrainResult:
     # Importing torch is slow, so a faulty recipe is reported before it.
     from napari_cmdnet.training.scratch_run import ScratchRun
 
     with explain_out_of_memory("Use a smaller batch, crop or network, or another device."):
         run = ScratchRun(sources, recipe, device, monitor, tell)
         model, steps = run.train(destination, restart)
-        return Trained(model=model, steps=steps, seconds=run.seconds, notes=tuple(run.notes))
+        return TrainResult(model=model, steps=steps, seconds=run.seconds, notes=tuple(run.notes))

@@ -22,13 +22,20 @@ from napari_cmdnet.core.geometry import round_up
 from napari_cmdnet.inference.devices import fastest_dtype
 from napari_cmdnet.models.card import Card, FixedShape
 from napari_cmdnet.networks.base import Network
-from napari_cmdnet.networks.cmdc_network import Host
+from napari_cmdnet.networks.cmdc_network import CMDCNetwork
 from napari_cmdnet.networks.layers import RateNet
 from napari_cmdnet.training.augment import add_artifacts, add_blank_areas, jitter_colours
 from napari_cmdnet.training.crops import Batch, CropSampler, central_crop
-from napari_cmdnet.training.distillation import Teacher, recording
+from napari_cmdnet.training.distillation import Teacher, record_features
 from napari_cmdnet.training.folding import fold_batch_norm, unfold_batch_norm
-from napari_cmdnet.training.loop import CLEAR_LEAD, Budget, FitResult, Group, LoopState, fit
+from napari_cmdnet.training.loop import (
+    CLEAR_LEAD,
+    Budget,
+    FitResult,
+    LoopState,
+    ParameterGroup,
+    fit,
+)
 from napari_cmdnet.training.loss import contour_weight, segmentation_loss
 from napari_cmdnet.training.progress import TrainingMonitor
 from napari_cmdnet.training.recipes import (
@@ -75,7 +82,7 @@ class Trainer(ABC):
         """Draw the batch for a step, counted from 0, and return the network's loss on it."""
 
     @abstractmethod
-    def _parameter_groups(self) -> list[Group]:
+    def _parameter_groups(self) -> list[ParameterGroup]:
         """Return the parameters that learn, with their learning rates."""
 
     def _fit(
@@ -187,7 +194,7 @@ class RecipeTrainer(Trainer):
         pixels = add_artifacts(batch.pixels, self._colours, self._augmentation, random)
         if self._teacher is None:
             return self._label_loss(self._forward(pixels), batch)
-        with recording(self._network) as features:
+        with record_features(self._network) as features:
             loss = self._label_loss(self._forward(pixels), batch)
         return loss + self._schedule.imitation * self._teacher.distance(batch.pixels, features)
 
@@ -201,16 +208,16 @@ class RecipeTrainer(Trainer):
             return F.binary_cross_entropy_with_logits(logits, target, weight.clamp(max=1))
         return segmentation_loss(logits, target, weight)
 
-    def _parameter_groups(self) -> list[Group]:
+    def _parameter_groups(self) -> list[ParameterGroup]:
         """Give the encoder and the rate networks their own rates, where the recipe has them."""
         schedule = self._schedule
         network = self._network
-        groups: list[Group] = []
+        groups: list[ParameterGroup] = []
 
         def add(parameters: Iterable[nn.Parameter], rate: float, weight_decay: float) -> None:
             learning = [parameter for parameter in parameters if parameter.requires_grad]
             if learning:
-                groups.append(Group(learning, rate, weight_decay, schedule.anchor))
+                groups.append(ParameterGroup(learning, rate, weight_decay, schedule.anchor))
 
         if schedule.encoder_learning_rate:
             add(network.encoder_parameters(), schedule.encoder_learning_rate, schedule.weight_decay)
@@ -243,7 +250,7 @@ class FineTuneTrainer(Trainer):
         self._sampler = CropSampler(samples, self._crop_side, network.contour_radius, device)
         self._rehearsal: CropSampler | None = None
         super().__init__(fold_batch_norm(network), card, device)
-        for parameter in self._network.settled_parameters():
+        for parameter in self._network.fixed_parameters():
             parameter.requires_grad_(False)
 
     def rehearse(self, samples: list[Sample]) -> None:
@@ -302,7 +309,7 @@ class FineTuneTrainer(Trainer):
         weight = weight * torch.cat((for_object, for_contour), 1)
         return segmentation_loss(self._forward(pixels), target, weight)
 
-    def _parameter_groups(self) -> list[Group]:
+    def _parameter_groups(self) -> list[ParameterGroup]:
         """Scale each rate by the size of its layer's weights, which folding leaves very unequal."""
         preset = self._preset
         in_encoder = {id(parameter) for parameter in self._network.encoder_parameters()}
@@ -317,7 +324,10 @@ class FineTuneTrainer(Trainer):
                 rate = preset.bias_rate
             anchor = preset.encoder_anchor if id(parameter) in in_encoder else preset.anchor
             groups[rate, anchor].append(parameter)
-        return [Group(members, rate, anchor=anchor) for (rate, anchor), members in groups.items()]
+        return [
+            ParameterGroup(members, rate, anchor=anchor)
+            for (rate, anchor), members in groups.items()
+        ]
 
     def _validation_crops(self, held_out: Iterable[Sample]) -> list[Batch]:
         """Crop as much of the held-out data as can be scored in a few steps' time."""
@@ -392,7 +402,7 @@ def _freeze_layers(network: Network, schedule: Schedule) -> None:
         for module in network.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.eval()
-    if not isinstance(network, Host):
+    if not isinstance(network, CMDCNetwork):
         return
     stages = network.encoder.stages
     stages[: schedule.frozen_stages].requires_grad_(False).eval()

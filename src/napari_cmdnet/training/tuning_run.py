@@ -14,17 +14,17 @@ from typing import NamedTuple, TypeVar
 
 from napari_cmdnet.core.errors import InputError, PixelSizeNeeded
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.inference.devices import choose_device
 from napari_cmdnet.models.card import Card, Score, without_image_names
 from napari_cmdnet.models.model import Model, save_model
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.training import holdout, new_class
-from napari_cmdnet.training.datasets import MAX_ITEM_PIXELS, UNNAMED_OBJECTS, Item
+from napari_cmdnet.training.datasets import MAX_ITEM_PIXELS, UNNAMED_OBJECTS, TrainingItem
 from napari_cmdnet.training.destination import Destination
 from napari_cmdnet.training.holdout import Agreement, Split, Trial
 from napari_cmdnet.training.loop import Budget
-from napari_cmdnet.training.outcome import Comparison, Tuned
+from napari_cmdnet.training.outcome import Comparison, FineTuneResult
 from napari_cmdnet.training.progress import TrainingMonitor
 from napari_cmdnet.training.recipes import NEW_KIND, SAME_KIND, FineTuneOptions
 from napari_cmdnet.training.rehearsal import needs_rehearsal, rehearsal_samples, to_anchored_sample
@@ -93,7 +93,7 @@ class TuningRun:
         self._trained_on: list[Annotation] = []
         self.notes: list[str] = []
 
-    def tune(self, items: list[Item], destination: Destination) -> Tuned:
+    def tune(self, items: list[TrainingItem], destination: Destination) -> FineTuneResult:
         """Read the items, score the parent, train, score the new model, and save it."""
         annotations = self._read(items)
         network = self._parent.network()
@@ -123,7 +123,7 @@ class TuningRun:
         with destination.claim(self.notes.append) as path:
             model = save_model(fitted.network, self._final_card(card, path, comparison), path)
         self._monitor.progress(1.0)
-        return Tuned(
+        return FineTuneResult(
             model=model,
             steps=fitted.steps,
             seconds=time.monotonic() - self._start_time,
@@ -132,7 +132,7 @@ class TuningRun:
             comparison=comparison,
         )
 
-    def _read(self, items: list[Item]) -> list[Annotation]:
+    def _read(self, items: list[TrainingItem]) -> list[Annotation]:
         """Load as many items as time and memory allow. Refuse them if no object is outlined."""
         annotations = []
         read_count = 0
@@ -282,13 +282,13 @@ class TuningRun:
         if comparison:
             scores.append(
                 Score(
-                    test_set=f"{counted(comparison.objects, card.objects)} held out",
+                    test_set=f"{format_count(comparison.objects, card.objects)} held out",
                     dice=round(comparison.after.object_dice, 3),
                     pixel_dice=round(comparison.after.pixel_dice, 3),
                 )
             )
-        objects = counted(count_objects(self._trained_on), card.objects)
-        images = counted(_count_images(self._trained_on), "images")
+        objects = format_count(count_objects(self._trained_on), card.objects)
+        images = format_count(_count_images(self._trained_on), "images")
         earlier_data = without_image_names(parent.training_data)
         return card.changed(
             name=path.stem[:200] or path.name,
@@ -327,7 +327,7 @@ def _count_images(annotations: list[Annotation]) -> int:
     return len({annotation.image for annotation in annotations})
 
 
-def _interleave_images(items: list[Item]) -> list[Item]:
+def _interleave_images(items: list[TrainingItem]) -> list[TrainingItem]:
     """Take from each image in turn, in a scrambled order, so that any first few stand for all."""
     by_image = defaultdict(list)
     for item in sorted(items, key=lambda item: zlib.crc32(os.fsencode(item.name))):

@@ -9,7 +9,7 @@ than the labels' type can hold, raises `InputError`. New labels count up from `s
 import numpy as np
 
 from napari_cmdnet.editing.glands import read_gland
-from napari_cmdnet.editing.regions import traced
+from napari_cmdnet.editing.regions import trace_outlines
 from napari_cmdnet.editing.review import ReviewQueue
 from napari_cmdnet.editing.scene import ModelMaps, Scene
 from napari_cmdnet.editing.tools.adding import add
@@ -45,5 +45,5 @@ def warm_up() -> None:
     merge(scene, [(14, 20), (14, 40)])
     add(scene, [(46, 30)])
     reshape(scene, [(20, 8), (30, 16), (20, 24)])
-    traced(read_gland(scene, 1))
+    trace_outlines(read_gland(scene, 1))
     ReviewQueue.of(scene)

@@ -37,9 +37,9 @@ _NO_SPACE = "That rings no free space. Draw round a gland that has no outline ye
 
 def add(scene: Scene, stroke: ArrayLike) -> Change:
     """Add a gland, on background only: the model's proposal at a click, or what a stroke rings."""
-    points = strokes.points_of(stroke)
+    points = strokes.checked_points(stroke)
     shape = _propose(scene, points[0]) if strokes.is_click(points) else _fill_ring(points)
-    gland = rle.Pieces(glands.background_in(scene, shape)).largest()
+    gland = rle.Components(glands.background_in(scene, shape)).largest()
     if not len(gland):
         raise NothingChanged(_NO_SPACE)
     return glands.make_change(scene, [(gland, glands.new_labels(scene, 1))], _NO_SPACE)
@@ -47,9 +47,9 @@ def add(scene: Scene, stroke: ArrayLike) -> Change:
 
 def _fill_ring(points: Points) -> Runs:
     """Return the inside of a closed curve through the points, and the curve where it borders it."""
-    line = rle.of_points(strokes.curved(points, closed=True))
+    line = rle.from_points(strokes.resample_curve(points, closed=True))
     inside = rle.holes(line)
-    return rle.union(inside, rle.both(line, rle.grown(inside)))
+    return rle.union(inside, rle.intersect(line, rle.dilate_square(inside)))
 
 
 def _propose(scene: Scene, click: Points) -> Runs:
@@ -64,12 +64,12 @@ def _propose(scene: Scene, click: Points) -> Runs:
     if maps is None:
         raise NothingChanged("No model made these labels, so draw round the gland.")
     for reach, model_stride in _SEARCHES:
-        box = spot.grown(int(reach * maps.step)) & scene.box
+        box = spot.expanded(int(reach * maps.step)) & scene.box
         stride = max(int(model_stride * maps.step), 1)
         core = _best_candidate(scene, maps, box, spot, stride)
         if not len(core):
             break
-        extent = rle.bounds(core).grown(1)
+        extent = rle.bbox(core).expanded(1)
         is_whole = (extent & scene.box) == (extent & box)
         if is_whole:
             return _refine_outline(scene, maps, core)
@@ -82,13 +82,13 @@ def _best_candidate(scene: Scene, maps: ModelMaps, box: Box, spot: Box, stride: 
     contour = maps.contour(box)[::stride, ::stride]
     labels = scene.labels(box)[::stride, ::stride]
 
-    clear = distance.depth(labels == 0) > _HALO * maps.step / stride
+    clear = distance.distance_transform(labels == 0) > _HALO * maps.step / stride
     inner = objects * (1 - contour / np.float32(2 * CERTAIN))
     log_odds = np.log((inner + 1) / (CERTAIN + 1 - inner))
     slope = np.hypot(*(ndimage.sobel(log_odds, axis, mode="nearest") for axis in (0, 1)))
     walls = contour >= np.maximum(objects * 0.6, 80)
     click = spot.moved(-box.top, -box.left).coarser(stride)
-    near_click = click.grown(_CLICK_SLACK) & Box.of(clear.shape)
+    near_click = click.expanded(_CLICK_SLACK) & Box.from_shape(clear.shape)
 
     best = None
     best_merit = 0.0
@@ -96,7 +96,7 @@ def _best_candidate(scene: Scene, maps: ModelMaps, box: Box, spot: Box, stride: 
         likely = clear & (objects >= threshold)
         # Contours part the gland from other missed ones, unless they are all that the model sees.
         for mask, weight in ((likely & ~walls, 1), (likely, _WEIGHT_WITHOUT_WALLS)):
-            candidate = _component_at(distance.opened(mask, _NECK_RADIUS), near_click)
+            candidate = _component_at(distance.binary_opening(mask, _NECK_RADIUS), near_click)
             if candidate is None:
                 continue
             rim = candidate & ~ndimage.binary_erosion(candidate, border_value=1)
@@ -108,39 +108,39 @@ def _best_candidate(scene: Scene, maps: ModelMaps, box: Box, spot: Box, stride: 
                 best = candidate
                 best_merit = merit
     if best is None:
-        return rle.NONE
+        return rle.EMPTY
     full_size = best.repeat(stride, 0).repeat(stride, 1)[: box.shape[0], : box.shape[1]]
-    return rle.of_mask(full_size, box.top, box.left)
+    return rle.from_mask(full_size, box.top, box.left)
 
 
 def _component_at(mask: NDArray[np.bool_], near_click: Box) -> NDArray[np.bool_] | None:
     """Return the component, with its holes filled, that has most pixels near the click."""
-    runs = rle.of_mask(mask)
+    runs = rle.from_mask(mask)
     if not len(runs):
         return None
-    pieces = rle.Pieces(rle.union(runs, rle.holes(runs)))
-    overlaps, sources, _ = rle.shared(pieces.runs, rle.of_box(near_click))
-    votes = np.bincount(pieces.names[sources], rle.lengths(overlaps), pieces.count)
+    pieces = rle.Components(rle.union(runs, rle.holes(runs)))
+    overlaps, sources, _ = rle.intersect_indexed(pieces.runs, rle.from_box(near_click))
+    votes = np.bincount(pieces.labels[sources], rle.lengths(overlaps), pieces.count)
     votes[pieces.areas < _MIN_AREA] = 0
     if not votes.any():
         return None
-    return rle.to_mask(pieces.runs[pieces.names == votes.argmax()], Box.of(mask.shape))
+    return rle.to_mask(pieces.runs[pieces.labels == votes.argmax()], Box.from_shape(mask.shape))
 
 
 def _refine_outline(scene: Scene, maps: ModelMaps, core: Runs) -> Runs:
     """Move the rim to where the probability has fallen to a share of what it is inside."""
     reach = (_HALO + 1) * maps.step
     filter_size = 4 * max(int(maps.step), 1) + 1
-    box = rle.bounds(core).grown(int(reach) + filter_size) & scene.box
+    box = rle.bbox(core).expanded(int(reach) + filter_size) & scene.box
     inside = rle.to_mask(core, box)
     objects = maps.object(box)
 
     threshold = max(_RIM_SHARE * np.median(objects[inside]), _THRESHOLDS[-1])
-    mask = (distance.depth(~inside) <= reach) & (objects >= threshold)
-    mask |= distance.depth(inside) > 2 * _HALO * maps.step
+    mask = (distance.distance_transform(~inside) <= reach) & (objects >= threshold)
+    mask |= distance.distance_transform(inside) > 2 * _HALO * maps.step
     mask = ndimage.uniform_filter(mask.astype(np.float32), filter_size, mode="nearest") > 0.5
 
-    gland = rle.Pieces(rle.of_mask(mask, box.top, box.left)).largest()
+    gland = rle.Components(rle.from_mask(mask, box.top, box.left)).largest()
     if not len(gland):
         raise NothingChanged(_NO_OUTLINE)
     return rle.union(gland, rle.holes(gland))

@@ -20,7 +20,7 @@ _HINT = "Drag from one gland into another to merge them."
 
 def delete(scene: Scene, stroke: ArrayLike) -> Change:
     """Remove every gland under a click or a stroke."""
-    path = strokes.dense(strokes.points_of(stroke))
+    path = strokes.resample_line(strokes.checked_points(stroke))
     under = glands.values_at(scene, scene.labels, path)
     erased = [(glands.read_gland(scene, label), 0) for label in glands.unique_labels(under)]
     return glands.make_change(scene, erased, glands.NO_GLAND)
@@ -28,7 +28,7 @@ def delete(scene: Scene, stroke: ArrayLike) -> Change:
 
 def merge(scene: Scene, stroke: ArrayLike) -> Change:
     """Join the glands that a stroke crosses, and close the gaps. The largest keeps its label."""
-    path = strokes.dense(strokes.points_of(stroke))
+    path = strokes.resample_line(strokes.checked_points(stroke))
     under = glands.values_at(scene, scene.labels, path)
     crossed = {label: glands.read_gland(scene, label) for label in glands.unique_labels(under)}
     if len(crossed) < 2:
@@ -41,12 +41,12 @@ def merge(scene: Scene, stroke: ArrayLike) -> Change:
     # A lumen that the glands enclose only together is filled. Holes that they had before stay.
     all_glands = rle.union(*crossed.values())
     old_holes = rle.union(*map(rle.holes, crossed.values()))
-    new_holes = rle.without(rle.holes(rle.union(all_glands, *seams)), old_holes)
+    new_holes = rle.subtract(rle.holes(rle.union(all_glands, *seams)), old_holes)
     gaps = glands.background_in(scene, rle.union(new_holes, *seams))
 
     # A third gland may cut a part of a gap off, and that part is left out.
-    pieces = rle.Pieces(rle.union(all_glands, gaps))
-    merged = pieces.chosen(pieces.meeting(all_glands))
+    pieces = rle.Components(rle.union(all_glands, gaps))
+    merged = pieces.select(pieces.overlapping(all_glands))
     largest = max(crossed, key=lambda label: rle.area(crossed[label]))
     return glands.make_change(scene, [(merged, largest)], _HINT)
 
@@ -67,24 +67,26 @@ def _seam(scene: Scene, first: Runs, second: Runs, crossing: Points) -> Runs:
 
     That is the gap that a morphological closing fills or, failing that, a bridge along the stroke.
     """
-    line = rle.of_points(crossing)
-    bridge = rle.grown(line)
-    gap = strokes.travelled(crossing)[-1]
+    line = rle.from_points(crossing)
+    bridge = rle.dilate_square(line)
+    gap = strokes.arc_lengths(crossing)[-1]
     if gap > _SEAM_REACH:
         return bridge
     size = min(rle.area(first), rle.area(second)) ** 0.5
     radius = int(min(_RADIUS_SHARE * size + gap, _MAX_RADIUS)) + 1
-    near_both = rle.bounds(first).grown(2 * radius) & rle.bounds(second).grown(2 * radius)
-    box = near_both.grown(radius) & rle.bounds(line).grown(_SEAM_REACH) & scene.box
+    near_both = rle.bbox(first).expanded(2 * radius) & rle.bbox(second).expanded(2 * radius)
+    box = near_both.expanded(radius) & rle.bbox(line).expanded(_SEAM_REACH) & scene.box
     if not box.area:
         return bridge
 
-    mask = rle.mask_of(rle.union(first, second), box)
+    mask = rle.to_mask(rle.union(first, second), box)
     filled = distance.binary_closing(mask, radius) & ~mask
-    fills = rle.Pieces(rle.of_mask(filled, box.top, box.left))
-    touches_both = fills.meeting(rle.beside(first)) & fills.meeting(rle.beside(second))
-    seam = fills.chosen(touches_both)
+    fills = rle.Components(rle.from_mask(filled, box.top, box.left))
+    touches_both = fills.overlapping(rle.dilate_disk(first)) & fills.overlapping(
+        rle.dilate_disk(second)
+    )
+    seam = fills.select(touches_both)
 
-    result = rle.Pieces(rle.union(first, second, seam))
-    is_joined = (result.meeting(first) & result.meeting(second)).any()
+    result = rle.Components(rle.union(first, second, seam))
+    is_joined = (result.overlapping(first) & result.overlapping(second)).any()
     return seam if is_joined else rle.union(seam, bridge)

@@ -37,8 +37,8 @@ def replace_region(
     planes = [plane for plane in (fresh, region, frozen) if plane is not None]
     if (box & scene.box) != box or any(plane.shape != box.shape for plane in planes):
         raise InputError(f"The fresh labels and masks must fill {box}, inside the image.")
-    region_runs = rle.of_box(box) if region is None else rle.of_mask(region, box.top, box.left)
-    frozen_runs = rle.NONE if frozen is None else rle.of_mask(frozen, box.top, box.left)
+    region_runs = rle.from_box(box) if region is None else rle.from_mask(region, box.top, box.left)
+    frozen_runs = rle.EMPTY if frozen is None else rle.from_mask(frozen, box.top, box.left)
 
     runs, run_labels = encode_labels(scene.labels(box), box)
     replaced = _labels_meeting(runs, run_labels, region_runs)
@@ -57,7 +57,7 @@ def replace_region(
     unchanged &= {gland.tobytes() for gland in old_glands}
     added = [gland for gland in new_glands if gland.tobytes() not in unchanged]
     removed = [gland for gland in old_glands if gland.tobytes() not in unchanged]
-    cleared = rle.without(rle.union(rle.NONE, *removed), np.concatenate([rle.NONE, *added]))
+    cleared = rle.subtract(rle.union(rle.EMPTY, *removed), np.concatenate([rle.EMPTY, *added]))
     assignments = [(cleared, 0), *zip(added, glands.new_labels(scene, len(added)), strict=True)]
     return glands.make_change(scene, assignments, "The model finds nothing to change there.")
 
@@ -70,12 +70,12 @@ def _fit_fresh_glands(fresh: Labels, box: Box, region: Runs, blocked: Runs) -> l
     runs, run_labels = encode_labels(fresh, box)
     wanted = _labels_meeting(runs, run_labels, region)
     whole_glands = _group_by_label(runs, run_labels)
-    free, sources = rle.outside(runs, blocked)
+    free, sources = rle.subtract_indexed(runs, blocked)
     fitted = []
     for label, remainder in _group_by_label(free, run_labels[sources]).items():
         whole_area = rle.area(whole_glands[label])
         if rle.area(remainder) < whole_area:
-            remainder = rle.Pieces(remainder).largest()
+            remainder = rle.Components(remainder).largest()
         if label in wanted and 2 * rle.area(remainder) > whole_area:
             fitted.append(remainder)
     return fitted
@@ -83,7 +83,7 @@ def _fit_fresh_glands(fresh: Labels, box: Box, region: Runs, blocked: Runs) -> l
 
 def _labels_meeting(runs: Runs, run_labels: Labels, other: Runs) -> set[int]:
     """Return the labels of the runs that share a pixel with `other`."""
-    _, sources, _ = rle.shared(runs, other)
+    _, sources, _ = rle.intersect_indexed(runs, other)
     return set(np.unique(run_labels[sources]).tolist())
 
 

@@ -36,7 +36,7 @@ def reshape(scene: Scene, stroke: ArrayLike) -> Change:
     A stroke that leaves the gland and comes back adds what it encloses. One that enters the gland
     and leaves it again cuts the smaller side off.
     """
-    path = strokes.curved(strokes.points_of(stroke))
+    path = strokes.resample_curve(strokes.checked_points(stroke))
     label = _gland_to_reshape(scene, path)
     if not label or strokes.is_click(path):
         raise NothingChanged(_RESHAPE_HINT)
@@ -85,7 +85,7 @@ def _extend_over_outline(gland: Runs, path: Points) -> Points:
     for _ in range(2):  # each pass extends the last end, and reverses the path
         nearby = _disk_points(path[-1], slack)
         target = nearby[rle.contains(gland, nearby) != is_cutting][:1]
-        extension = strokes.dense(np.concatenate((path[-1:], target)))
+        extension = strokes.resample_line(np.concatenate((path[-1:], target)))
         path = np.concatenate((path[:-1], extension))[::-1]
     return path
 
@@ -97,49 +97,49 @@ def _gained_and_lost(scene: Scene, gland: Runs, path: Points) -> tuple[Runs, Run
     loops = _rasterize_stretches(on_plane, ~inside)
     gained = glands.background_in(scene, _enclosed(gland, loops))
     if inside[0] and inside[-1]:  # it only adds, even if it grazes the gland on the way
-        lost = rle.NONE
+        lost = rle.EMPTY
     else:
         lost = _cut_off(gland, _rasterize_stretches(path, inside))
 
-    kept = rle.without(gland, lost)
-    result = rle.Pieces(rle.union(kept, gained))
-    attached = result.chosen(result.meeting(kept))
-    return rle.both(gained, attached), lost
+    kept = rle.subtract(gland, lost)
+    result = rle.Components(rle.union(kept, gained))
+    attached = result.select(result.overlapping(kept))
+    return rle.intersect(gained, attached), lost
 
 
 def _rasterize_stretches(path: Points, marked: NDArray[np.bool_]) -> Runs:
     """Return the pixels of each inner stretch of marked points, and one more point at each end."""
     parts = (path[start - 1 : stop + 1] for start, stop in strokes.inner_stretches(marked))
-    return rle.union(rle.NONE, *map(rle.of_points, parts))
+    return rle.union(rle.EMPTY, *map(rle.from_points, parts))
 
 
 def _enclosed(gland: Runs, line: Runs) -> Runs:
     """Return what a line outside the gland encloses together with it."""
-    around = rle.surroundings(rle.union(gland, line))
+    around = rle.background_components(rle.union(gland, line))
     around.areas[0] = np.inf  # the outside, which is never the smaller side
-    return rle.without(_smaller_sides(around, line), gland)
+    return rle.subtract(_smaller_sides(around, line), gland)
 
 
 def _cut_off(gland: Runs, line: Runs) -> Runs:
     """Return what a line through the gland parts from the bulk of it."""
-    pieces = rle.Pieces(rle.without(gland, line))
-    return rle.both(_smaller_sides(pieces, line), gland)
+    pieces = rle.Components(rle.subtract(gland, line))
+    return rle.intersect(_smaller_sides(pieces, line), gland)
 
 
-def _smaller_sides(pieces: rle.Pieces, line: Runs) -> Runs:
+def _smaller_sides(pieces: rle.Components, line: Runs) -> Runs:
     """Return the pieces beside a line, but for the largest, and the line where it borders them."""
-    is_side = pieces.meeting(rle.beside(line))
+    is_side = pieces.overlapping(rle.dilate_disk(line))
     if not is_side.any():
-        return rle.NONE
+        return rle.EMPTY
     largest = np.where(is_side, pieces.areas, 0).argmax()
     is_side[largest] = False
-    smaller = pieces.chosen(is_side)
-    return rle.union(smaller, rle.both(line, rle.grown(smaller)))
+    smaller = pieces.select(is_side)
+    return rle.union(smaller, rle.intersect(line, rle.dilate_square(smaller)))
 
 
 def fill_holes(scene: Scene, click: ArrayLike) -> Change:
     """Fill the background that a gland encloses. The click is on the gland or in a hole."""
-    point = strokes.points_of(click)[:1]
+    point = strokes.checked_points(click)[:1]
     leftward_ray = point - np.arange(_WIDEST_HOLE)[:, None] * (0, 1)
     under = glands.values_at(scene, scene.labels, leftward_ray)
     is_on_gland = bool(under[0])
@@ -153,22 +153,22 @@ def fill_holes(scene: Scene, click: ArrayLike) -> Change:
 
 def smooth(scene: Scene, click: ArrayLike) -> Change:
     """Smooth the outline of the clicked gland. It neither vanishes nor falls apart."""
-    point = strokes.points_of(click)[:1]
+    point = strokes.checked_points(click)[:1]
     label = int(glands.values_at(scene, scene.labels, point)[0])
     if not label:
         raise NothingChanged(glands.NO_GLAND)
     gland = glands.read_gland(scene, label)
     area = rle.area(gland)
-    piece_count = rle.Pieces(gland).count
+    piece_count = rle.Components(gland).count
     radius = int(np.clip(_SMOOTHING_SHARE * area**0.5, 1, _MAX_SMOOTHING))
     while radius:
         smoothed = _majority_filter(gland, radius, scene.box)
-        gained = glands.background_in(scene, rle.without(smoothed, gland))
-        lost = rle.without(gland, smoothed)
-        result = rle.Pieces(rle.union(rle.without(gland, lost), gained))
-        is_attached = result.meeting(gland)
+        gained = glands.background_in(scene, rle.subtract(smoothed, gland))
+        lost = rle.subtract(gland, smoothed)
+        result = rle.Components(rle.union(rle.subtract(gland, lost), gained))
+        is_attached = result.overlapping(gland)
         if is_attached.sum() <= piece_count and rle.area(lost) < area / 4:
-            gained = rle.both(gained, result.chosen(is_attached))
+            gained = rle.intersect(gained, result.select(is_attached))
             return glands.make_change(scene, [(gained, label), (lost, 0)], _ALREADY_SMOOTH)
         radius //= 2
     raise NothingChanged(_ALREADY_SMOOTH)
@@ -176,17 +176,17 @@ def smooth(scene: Scene, click: ArrayLike) -> Change:
 
 def _majority_filter(gland: Runs, radius: int, plane: Box) -> Runs:
     """Take a weighted vote among each pixel's neighbours, only in the tiles near the outline."""
-    parts = [rle.NONE]
-    extent = rle.bounds(gland).grown(radius) & plane
-    for relative_tile in Box.of(extent.shape).tiles(_SMOOTHING_TILE, _SMOOTHING_TILE):
+    parts = [rle.EMPTY]
+    extent = rle.bbox(gland).expanded(radius) & plane
+    for relative_tile in Box.from_shape(extent.shape).tiles(_SMOOTHING_TILE, _SMOOTHING_TILE):
         tile = relative_tile.moved(extent.top, extent.left) & extent
-        box = tile.grown(2 * radius) & plane
-        present = rle.both(gland, rle.of_box(box))
+        box = tile.expanded(2 * radius) & plane
+        present = rle.intersect(gland, rle.from_box(box))
         if rle.area(present) == box.area:
-            parts.append(rle.of_box(tile))
+            parts.append(rle.from_box(tile))
         elif len(present):
             votes = rle.to_mask(present, box).astype(np.float32)
             for _ in range(2):  # repeating the edge keeps a gland that the image cuts against it
                 votes = ndimage.uniform_filter(votes, 2 * radius + 1, mode="nearest")
-            parts.append(rle.of_mask(votes[tile.within(box)] > 0.5, tile.top, tile.left))
+            parts.append(rle.from_mask(votes[tile.within(box)] > 0.5, tile.top, tile.left))
     return rle.union(*parts)

@@ -42,10 +42,10 @@ _DRAW_ACROSS = "Draw right across a gland, from one side to the other."
 
 def split(scene: Scene, stroke: ArrayLike) -> Change:
     """Cut the gland that a rough stroke crosses. The largest part keeps the label."""
-    points = strokes.points_of(stroke)
+    points = strokes.checked_points(stroke)
     if strokes.is_click(points):
         raise NothingChanged("Draw across the gland, or click once in each part.")
-    path = strokes.dense(points)
+    path = strokes.resample_line(points)
     under = glands.values_at(scene, scene.labels, path)
     if not under.any():
         raise NothingChanged(_DRAW_ACROSS)
@@ -55,7 +55,7 @@ def split(scene: Scene, stroke: ArrayLike) -> Change:
     as_drawn = _extend_across(path, gland, reach)
     snapped = _snap_to_contour(scene, as_drawn, gland, reach)
     for cut in (snapped, as_drawn):
-        parts = _cut_apart(gland, rle.of_points(strokes.dense(cut)), reach)
+        parts = _cut_apart(gland, rle.from_points(strokes.resample_line(cut)), reach)
         if parts:
             return _label_parts(scene, parts)
     raise NothingChanged(_DRAW_ACROSS)
@@ -63,12 +63,12 @@ def split(scene: Scene, stroke: ArrayLike) -> Change:
 
 def split_between(scene: Scene, clicks: ArrayLike) -> Change:
     """Cut a gland so that each of two or more clicks in it lies in a part of its own."""
-    points = np.unique(np.rint(strokes.points_of(clicks)), axis=0)
+    points = np.unique(np.rint(strokes.checked_points(clicks)), axis=0)
     under = glands.values_at(scene, scene.labels, points)
     if len(points) < 2 or not under.all() or len(glands.unique_labels(under)) > 1:
         raise NothingChanged("Click once in each part of the same gland.")
     gland = glands.read_gland(scene, int(under[0]))
-    box = rle.bounds(gland).grown(1) & scene.box
+    box = rle.bbox(gland).expanded(1) & scene.box
     if box.area > glands.MAX_WINDOW:
         raise InputError("This gland is too large to split by clicks. Draw across it instead.")
     contour = scene.maps.contour(box) if scene.maps else np.zeros(box.shape, np.uint8)
@@ -93,7 +93,7 @@ def _extend_across(path: Points, gland: Runs, reach: int) -> Points:
     """Trim a path to the gland, and extend each end that stops short to beyond the outline."""
     (inside,) = np.nonzero(rle.contains(gland, path))
     path = path[max(inside[0] - reach, 0) : inside[-1] + reach + 1]
-    length = strokes.travelled(path)[-1]
+    length = strokes.arc_lengths(path)[-1]
     distances = np.arange(0, length + 2 * reach, strokes.SPACING)[:, None]
     for _ in range(2):  # each pass extends the last end, and reverses the path
         heading = path[-1] - path[max(len(path) - 4 * reach, 0)]
@@ -107,8 +107,10 @@ def _extend_across(path: Points, gland: Runs, reach: int) -> Points:
 
 def _snap_to_contour(scene: Scene, path: Points, gland: Runs, reach: int) -> Points:
     """Find the cheapest path near this one: along contours, or without maps through the waist."""
-    spine = ndimage.gaussian_filter1d(strokes.dense(path, 1), reach / 2, axis=0, mode="nearest")
-    spine = strokes.dense(np.concatenate((path[:1], spine, path[-1:])), 1)
+    spine = ndimage.gaussian_filter1d(
+        strokes.resample_line(path, 1), reach / 2, axis=0, mode="nearest"
+    )
+    spine = strokes.resample_line(np.concatenate((path[:1], spine, path[-1:])), 1)
     if len(spine) < 2:
         return path
 
@@ -155,15 +157,15 @@ def _cut_apart(gland: Runs, cut: Runs, reach: int) -> list[Runs]:
 
     The cut's own pixels and any slivers are shared out among the parts.
     """
-    old_pieces = rle.Pieces(gland)
-    is_crossed = old_pieces.meeting(cut)
-    crossed = old_pieces.chosen(is_crossed)
-    pieces = rle.Pieces(rle.without(crossed, cut))
+    old_pieces = rle.Components(gland)
+    is_crossed = old_pieces.overlapping(cut)
+    crossed = old_pieces.select(is_crossed)
+    pieces = rle.Components(rle.subtract(crossed, cut))
     min_area = max(min(_SLIVER_SHARE * rle.area(crossed), reach**2), 2)
     is_large = pieces.areas >= min_area
     if is_large.sum() <= is_crossed.sum():
         return []
-    cores = [pieces.runs[pieces.names == number] for number in np.flatnonzero(is_large)]
+    cores = [pieces.runs[pieces.labels == number] for number in np.flatnonzero(is_large)]
     return _grow_cores(crossed, cores)
 
 
@@ -188,8 +190,8 @@ def _cores_of_clicks(
             others = ndimage.maximum_filter(others, 3)
         core = (owners == owner) & ~others
         core[tuple(seed)] = True
-        runs = rle.of_mask(core.repeat(stride, 0).repeat(stride, 1), box.top, box.left)
-        cores.append(rle.Pieces(rle.both(runs, gland)).largest())
+        runs = rle.from_mask(core.repeat(stride, 0).repeat(stride, 1), box.top, box.left)
+        cores.append(rle.Components(rle.intersect(runs, gland)).largest())
     return cores
 
 
@@ -203,8 +205,10 @@ def _grow_cores(
         cores: What each part has so far.
         contour: A box that holds the gland, and the contour map in it, on which the parts meet.
     """
-    unassigned = rle.without(gland, np.concatenate(cores))
-    zone = rle.both(gland, rle.grown(unassigned))  # with the rims of the cores, as seeds
+    unassigned = rle.subtract(gland, np.concatenate(cores))
+    zone = rle.intersect(
+        gland, rle.dilate_square(unassigned)
+    )  # with the rims of the cores, as seeds
     run_offsets = rle.offsets(zone)
     if contour:
         box, values = contour
@@ -214,7 +218,7 @@ def _grow_cores(
 
     owners = np.zeros(run_offsets[-1], np.int32)
     for owner, core in enumerate(cores, 1):
-        seeds, _, zone_run = rle.shared(core, zone)
+        seeds, _, zone_run = rle.intersect_indexed(core, zone)
         begins = run_offsets[zone_run] + seeds[:, START] - zone[zone_run, START]
         rle.fill(owners, begins, rle.lengths(seeds), np.full(len(seeds), owner, np.int32))
     flood(zone, run_offsets, height, owners)

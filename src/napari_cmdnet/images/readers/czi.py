@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 from pylibCZIrw import czi
 
-from napari_cmdnet.core.arrays import LazyArray, Pixels, box_of
+from napari_cmdnet.core.arrays import LazyArray, Pixels, box_from_slices
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.images import pixel_size
 from napari_cmdnet.images.image import Image
@@ -39,7 +39,7 @@ def open_czi(path: Path) -> Slide:
     file = _File(path)
     metadata = ElementTree.fromstring(file.reader.raw_metadata or "<ImageDocument/>")
     metres = [metadata.findtext(f".//Scaling//Distance[@Id='{axis}']/Value") for axis in "YX"]
-    size = pixel_size.stated([float(value or 0) for value in metres], ["m"] * 2)
+    size = pixel_size.from_metadata([float(value or 0) for value in metres], ["m"] * 2)
     dimensions = ".//Information/Image/Dimensions"
     channel_entries = metadata.iterfind(f"{dimensions}/Channels/Channel")
     channel_names = tuple(entry.get("Name", "") for entry in channel_entries)
@@ -100,7 +100,7 @@ class _Level(LazyArray):
 
     def _read(self, slices: tuple[slice, ...]) -> Pixels:
         count = len(self._stack_axes)
-        box = box_of(*slices[count : count + 2])
+        box = box_from_slices(*slices[count : count + 2])
         result = np.empty([part.stop - part.start for part in slices], self.dtype)
         for place in np.ndindex(result.shape[:count]):
             plane = {axis: slices[n].start + place[n] for n, axis in enumerate(self._stack_axes)}

@@ -7,15 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from napari_cmdnet.core.files import is_zarr
 from napari_cmdnet.images.readers import dicom
 from napari_cmdnet.images.readers.opening import (
-    PICTURES,
+    PICTURE_SUFFIXES,
     SUFFIXES,
-    TIFFS,
-    UNREADABLE,
-    ZARR,
+    TIFF_SUFFIXES,
+    UNREADABLE_SUFFIXES,
+    ZARR_SUFFIX,
     is_dicom_folder,
-    is_zarr,
     stem_of,
     why_unreadable,
 )
@@ -45,7 +45,7 @@ class Listing:
     left_out: list[LeftOut]
 
 
-def slides_among(paths: Iterable[Path]) -> Listing:
+def find_slides(paths: Iterable[Path]) -> Listing:
     """Find the images among the entries of a folder or the named paths, keeping their order.
 
     A slide's other files are passed over without a word, as is whatever is no image at all.
@@ -62,13 +62,13 @@ def slides_among(paths: Iterable[Path]) -> Listing:
             continue
         if path in slide_of:
             slides.append(slide_of[path])
-        elif is_zarr(path) or suffix == ZARR:
+        elif is_zarr(path) or suffix == ZARR_SUFFIX:
             slides.append(path)
         elif path.is_dir():
             slides += dicom_slides(sorted(path.glob("[!.]*"))).values()
         elif path in photographs:
             left_out.append(LeftOut(path, f"it is a photograph of the slide {photographs[path]}"))
-        elif suffix in UNREADABLE:
+        elif suffix in UNREADABLE_SUFFIXES:
             left_out.append(LeftOut(path, why_unreadable(suffix)))
         elif suffix in SUFFIXES or _is_scanner_file(path):
             slides.append(path)
@@ -116,7 +116,7 @@ def _names_of_parts(path: Path) -> set[str]:
     if suffix in (".vms", ".vmu"):
         lines = path.read_text("utf-8", "replace")
         return set(re.findall(r"^\w*(?:File|Image)[^=\n]*=([^/\\\n]+?)\s*$", lines, re.MULTILINE))
-    if suffix in TIFFS and stem_of(path) != path.stem:
+    if suffix in TIFF_SUFFIXES and stem_of(path) != path.stem:
         from napari_cmdnet.images.readers.tiff_series import ome_file_names
 
         # A file that was renamed or copied still names the one that it was.
@@ -130,12 +130,13 @@ def _photographs_of_slides(paths: list[Path]) -> dict[Path, str]:
     slides = {
         (path.parent, stem): path.name
         for path in paths
-        if path.suffix.lower() in (*SUFFIXES, *UNREADABLE) and path.suffix.lower() not in PICTURES
+        if path.suffix.lower() in (*SUFFIXES, *UNREADABLE_SUFFIXES)
+        and path.suffix.lower() not in PICTURE_SUFFIXES
         for stem in (stem_of(path), path.name)
     }
     photographs = {}
     for path in paths:
-        if path.suffix.lower() in (*PICTURES, *TIFFS):
+        if path.suffix.lower() in (*PICTURE_SUFFIXES, *TIFF_SUFFIXES):
             ending = NOT_TISSUE_NAME.search(path.stem)
             if ending and (slide := slides.get((path.parent, path.stem[: ending.start()]))):
                 photographs[path] = slide

@@ -1,5 +1,6 @@
 """Open an image file or a slide with the reader that suits it. Slides are opened lazily."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -8,17 +9,18 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from napari_cmdnet.core.errors import CmdnetError, InputError
-from napari_cmdnet.images.image import Header, Image
+from napari_cmdnet.core.files import is_zarr
+from napari_cmdnet.images.image import Header, Image, infer_axes, pyramid_levels
 from napari_cmdnet.images.readers import dicom
 from napari_cmdnet.images.slide import Scene, Slide
 
-PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".jp2")
-TIFFS = (".tif", ".tiff", ".btf", ".tf8", ".svs", ".ndpi", ".qptiff")
-SCANNERS = (".mrxs", ".vms", ".vmu", ".scn", ".bif", ".svslide", ".dcm", ".czi")
-ZARR = ".zarr"
-SUFFIXES = (*PICTURES, *TIFFS, *SCANNERS, ZARR)
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".jp2")
+TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".svs", ".ndpi", ".qptiff")
+SCANNER_SUFFIXES = (".mrxs", ".vms", ".vmu", ".scn", ".bif", ".svslide", ".dcm", ".czi")
+ZARR_SUFFIX = ".zarr"
+SUFFIXES = (*PICTURE_SUFFIXES, *TIFF_SUFFIXES, *SCANNER_SUFFIXES, ZARR_SUFFIX)
 """The usual extensions. A file is read by its content, whatever its extension."""
-UNREADABLE = (
+UNREADABLE_SUFFIXES = (
     *(".vsi", ".ets", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".mds", ".mdsx", ".tmap", ".zyp"),
     *(".tron", ".ndpis", ".afi", ".nd2", ".lif", ".lof", ".oib", ".oif", ".oir", ".lsm", ".zvi"),
     *(".ims", ".im3", ".ozx", ".szi", ".dzi", ".jpx", ".j2k", ".jxl", ".heic", ".avif", ".gif"),
@@ -35,7 +37,7 @@ def stem_of(path: Path) -> str:
     """
     if path.suffix.lower() not in (*SUFFIXES, ".partial"):
         for store in path.parents:
-            if store.suffix.lower() == ZARR and not path.is_file():
+            if store.suffix.lower() == ZARR_SUFFIX and not path.is_file():
                 return "_".join((stem_of(store), *path.relative_to(store).parts))
         if path.is_dir():
             return path.absolute().name
@@ -43,20 +45,16 @@ def stem_of(path: Path) -> str:
     return stem[:-4] if stem.lower().endswith(".ome") else stem
 
 
-def is_zarr(path: Path) -> bool:
-    """Tell whether a path is a Zarr store, or a group or array in one."""
-    markers = ("zarr.json", ".zgroup", ".zarray")
-    with suppress(OSError):
-        return any((path / marker).is_file() for marker in markers)
-    return False
-
-
 def is_dicom_folder(folder: Path) -> bool:
     """Tell whether a folder holds the files of one DICOM slide, and no other image or slide."""
     entries = list(folder.glob("[!.]*"))
     for entry in entries:
         suffix = entry.suffix.lower()
-        if suffix != ".dcm" and suffix in (*SUFFIXES, *UNREADABLE) and not dicom.is_dicom(entry):
+        if (
+            suffix != ".dcm"
+            and suffix in (*SUFFIXES, *UNREADABLE_SUFFIXES)
+            and not dicom.is_dicom(entry)
+        ):
             return False
     slides = dicom.series_among(entries)
     subfolders = filter(Path.is_dir, entries)
@@ -65,7 +63,9 @@ def is_dicom_folder(folder: Path) -> bool:
 
 def is_image_folder(path: Path) -> bool:
     """Tell whether a folder is one image or slide, rather than a folder of images."""
-    return path.is_dir() and (path.suffix.lower() == ZARR or is_zarr(path) or is_dicom_folder(path))
+    return path.is_dir() and (
+        path.suffix.lower() == ZARR_SUFFIX or is_zarr(path) or is_dicom_folder(path)
+    )
 
 
 def why_unreadable(suffix: str) -> str:
@@ -83,7 +83,7 @@ def open_slide(path: Path) -> Slide:
     path = path.expanduser()
     if not path.exists():
         raise InputError(f"There is no file {path}.")
-    with reading(path):
+    with reporting_read_errors(path):
         slide = _open_folder(path) if path.is_dir() else _open_file(path)
     scenes = [replace(scene, open=partial(_open_scene, path, scene.open)) for scene in slide.scenes]
     return replace(slide, scenes=tuple(scenes), name=_name_of(path))
@@ -92,19 +92,19 @@ def open_slide(path: Path) -> Slide:
 def _name_of(path: Path) -> str:
     """Return the name to show for a file, or for a group together with its Zarr store."""
     path = path.absolute()
-    stores = [parent for parent in path.parents if parent.suffix.lower() == ZARR]
+    stores = [parent for parent in path.parents if parent.suffix.lower() == ZARR_SUFFIX]
     name = path.relative_to(stores[0].parent).as_posix() if stores and path.is_dir() else path.name
     return name.encode(errors="replace").decode()  # its bytes may not be text
 
 
 def _open_scene(path: Path, open_scene: Callable[[], Image]) -> Image:
     """Call a reader's function that opens a scene, and report a failure with the path."""
-    with reading(path):
+    with reporting_read_errors(path):
         return open_scene()
 
 
 def _open_folder(folder: Path) -> Slide:
-    if is_zarr(folder) or folder.suffix.lower() == ZARR:
+    if is_zarr(folder) or folder.suffix.lower() == ZARR_SUFFIX:
         from napari_cmdnet.images.readers.zarr import open_zarr
 
         return open_zarr(folder)
@@ -129,7 +129,7 @@ def _open_file(path: Path) -> Slide:
 
         is_vendor_tiff = is_tiff(path) and vendor != "dicom"  # a DICOM file can be a TIFF too
         return open_vendor_tiff(path, vendor) if is_vendor_tiff else open_with_openslide(path)
-    if suffix in UNREADABLE:
+    if suffix in UNREADABLE_SUFFIXES:
         raise InputError(f"Cannot open {path}: {why_unreadable(suffix)}.")
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is of no image type that can be read: {', '.join(SUFFIXES)}.")
@@ -139,7 +139,7 @@ def _open_file(path: Path) -> Slide:
         return open_tiff(path)
     if suffix == ".mrxs":  # by itself it is a thumbnail, which must not pass for the slide
         raise ValueError(f"its folder '{path.stem}', with Slidedat.ini, is not beside it")
-    if suffix in SCANNERS:
+    if suffix in SCANNER_SUFFIXES:
         raise ValueError("it is damaged, or is not a scanned slide")
     from napari_cmdnet.images.readers.pillow import open_picture
 
@@ -161,7 +161,7 @@ def _open_czi(path: Path) -> Slide:
     raise InputError(f"Reading {path} needs the 'czi' extra: pip install \"napari-cmdnet[czi]\"")
 
 
-def header_of(path: Path) -> Header | None:
+def read_header(path: Path) -> Header | None:
     """Describe a TIFF or a picture without decoding it. Return None if it is gone or damaged."""
     from napari_cmdnet.images.readers.openslide import vendor_of
     from napari_cmdnet.images.readers.pillow import picture_header
@@ -186,7 +186,7 @@ def _starts_with(path: Path, signature: bytes) -> bool:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reporting_read_errors(path: Path) -> Iterator[None]:
     """Turn any library's error in the block into an `InputError` that names `path`."""
     try:
         yield
@@ -195,3 +195,35 @@ def reading(path: Path) -> Iterator[None]:
     except Exception as error:  # each library has its own ways to say that a file is damaged
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {reason}") from error
+
+
+def as_image(
+    image: object, axes: str | None = None, channel: int | None = None, scene: int | None = None
+) -> Image:
+    """Make an `Image` of whatever the user gives as one.
+
+    Args:
+        image: A path, an `Image`, a Pillow image, an array of any library, or a list of arrays that
+            form a pyramid.
+        axes: A letter for each axis, in place of those that are stated or inferred.
+        channel: The one channel to use.
+        scene: Which of a file's scenes to open, counted from 1.
+    """
+    if isinstance(image, Image):
+        result = image
+    elif isinstance(image, str | os.PathLike):
+        result = open_image(Path(image), scene)
+    elif scene is not None:
+        raise InputError("An array has no scenes. Leave out scene=, or give the slide's path.")
+    else:
+        import PIL.Image
+
+        if isinstance(image, PIL.Image.Image):
+            from napari_cmdnet.images.readers.pillow import in_rgb
+
+            image = in_rgb(image)
+        levels = pyramid_levels(image)
+        result = Image(levels, axes.upper() if axes else infer_axes(levels[-1]))
+    if channel is not None:
+        result = replace(result, channel=channel)
+    return replace(result, axes=axes.upper()) if axes else result

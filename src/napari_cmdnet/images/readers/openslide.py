@@ -10,7 +10,7 @@ import openslide
 import PIL.Image
 from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import LazyArray, box_of
+from napari_cmdnet.core.arrays import LazyArray, box_from_slices
 from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.images import pixel_size
 from napari_cmdnet.images.image import Image
@@ -80,7 +80,7 @@ class _Level(LazyArray):
         self._factor = file.slide.level_downsamples[level]
 
     def _read(self, slices: tuple[slice, ...]) -> NDArray[np.uint8]:
-        box = box_of(*slices[:2])
+        box = box_from_slices(*slices[:2])
         top = self._corner[0] + round(box.top * self._factor)
         left = self._corner[1] + round(box.left * self._factor)
         return self.file.read((top, left), self.level, box.shape)[..., slices[2]]
@@ -95,9 +95,9 @@ def _whole_canvas(file: _File) -> tuple[Image, list[_Level]]:
     image = Image(
         levels=levels,
         axes="YXS",
-        pixel_size=pixel_size.stated(sizes, ["µm"] * 2),
+        pixel_size=pixel_size.from_metadata(sizes, ["µm"] * 2),
         from_scanner=True,
-        bounds=None if bounds == Box.of(stored[0]) else bounds,
+        bounds=None if bounds == Box.from_shape(stored[0]) else bounds,
     )
     tiles = [_tile_shape(file, level) for level in range(len(stored))]
     shapes = true_shapes(stored, tiles, _stated_downsamples(file, stored))
@@ -149,5 +149,5 @@ def _region_of(whole: Image, whole_levels: list[_Level], region: Box) -> Image:
             for side, coarse, fine in zip(region.shape, level.shape, whole.shape, strict=False)
         )
         levels.append(_Level(level.file, level.level, (height, width), (region.top, region.left)))
-    bounds = (whole.bounds or Box.of(whole.shape)).moved(-region.top, -region.left)
+    bounds = (whole.bounds or Box.from_shape(whole.shape)).moved(-region.top, -region.left)
     return replace(whole, levels=levels, bounds=bounds, earlier=None)

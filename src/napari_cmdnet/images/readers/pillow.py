@@ -36,7 +36,7 @@ _PNG_DEPTH_AT = 24
 _ROWS_AT_ONCE = 256
 
 
-def opened(path: Path) -> ImageFile:
+def open_with_pillow(path: Path) -> ImageFile:
     """Open a picture with Pillow, reading only its header.
 
     `PIL.Image.open` is not used, since it would warn of a picture of 90 Mpx.
@@ -58,7 +58,7 @@ def opened(path: Path) -> ImageFile:
 
 def open_picture(path: Path) -> Image:
     """Decode a whole picture, as grey or RGB with any alpha."""
-    with opened(path) as picture:
+    with open_with_pillow(path) as picture:
         pixels = stored_values(picture, path) if _is_grey_or_rgb(picture) else in_rgb(picture)
         return Image([pixels], "YXS"[: pixels.ndim], _stated_size(picture), path.name)
 
@@ -105,7 +105,7 @@ def _stated_size(picture: PIL.Image.Image) -> pixel_size.PixelSize | None:
 
 def picture_header(path: Path) -> Header:
     """Describe a picture without decoding it."""
-    with opened(path) as picture, path.open("rb") as file:
+    with open_with_pillow(path) as picture, path.open("rb") as file:
         is_deep = picture.format == "JPEG2000" or (
             picture.format == "PNG" and file.read(_PNG_DEPTH_AT + 1)[-1] > 8
         )
@@ -115,7 +115,7 @@ def picture_header(path: Path) -> Header:
 
 def exif_orientation(path: Path) -> int:
     """Return a picture's EXIF orientation: 1 if a photo viewer shows the pixels as stored."""
-    with opened(path) as picture:
+    with open_with_pillow(path) as picture:
         exif = PIL.Image.Exif()
         exif.load(picture.info.get("exif", b""))  # `getexif` would decode a PNG
         return int(exif.get(Base.Orientation, 1))

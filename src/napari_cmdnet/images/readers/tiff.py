@@ -14,6 +14,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from napari_cmdnet.core.arrays import LazyArray, Pixels, Sliceable
 from napari_cmdnet.core.progress import core_count
+from napari_cmdnet.images.channels import are_stains
 from napari_cmdnet.images.image import (
     MAX_BYTES_IN_MEMORY,
     MAX_PIXELS_IN_MEMORY,
@@ -22,7 +23,6 @@ from napari_cmdnet.images.image import (
     infer_axes,
 )
 from napari_cmdnet.images.pixel_size import plausible
-from napari_cmdnet.images.readers.channels import are_stains
 from napari_cmdnet.images.readers.pillow import in_rgb
 from napari_cmdnet.images.readers.pyramids import without_padding
 from napari_cmdnet.images.readers.tiff_series import Description, accessories, describe_series

@@ -118,7 +118,7 @@ def _described_size(series: tifffile.TiffPageSeries) -> PixelSize | None:
     page = series.keyframe
     text = f"{page.description} {page.tags.valueof('XMP', '')!s}"
     sizes = {float(found.replace(",", ".")) for found in _DESCRIBED_SIZE.findall(text)}
-    return pixel_size.stated([*sizes] * 2, ["µm"] * 2) if len(sizes) == 1 else None
+    return pixel_size.from_metadata([*sizes] * 2, ["µm"] * 2) if len(sizes) == 1 else None
 
 
 def _tagged_size(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> PixelSize | None:
@@ -128,7 +128,9 @@ def _tagged_size(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> Pi
     imagej = tiff.imagej_metadata or {}
     if imagej.get("unit", "inch") != "inch":
         sizes = [1 / count if count else None for count in counts]
-        return pixel_size.stated(sizes, [imagej.get("yunit", imagej["unit"]), imagej["unit"]])
+        return pixel_size.from_metadata(
+            sizes, [imagej.get("yunit", imagej["unit"]), imagej["unit"]]
+        )
     unit = imagej.get("unit", _UNITS.get(page.resolutionunit))
     return pixel_size.from_density(counts, unit, series.is_pyramidal)
 

@@ -12,7 +12,7 @@ import numpy as np
 import tifffile
 from numpy.typing import DTypeLike
 
-from napari_cmdnet.core.arrays import LazyArray, Pixels, Sliceable, box_of
+from napari_cmdnet.core.arrays import LazyArray, Pixels, Sliceable, box_from_slices
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 
@@ -164,7 +164,7 @@ class _Segments(LazyArray):
         layout = self._layout
         leading = self.ndim - layout.ndim
         spans = dict(zip(layout.axes, slices[leading:], strict=True))
-        box = box_of(spans["Y"], spans["X"])
+        box = box_from_slices(spans["Y"], spans["X"])
         pages = np.arange(len(self._pages)).reshape(self.shape[:leading])[slices[:leading]]
         planes = [self._read_page(int(index), box) for index in pages.flat]
         block = np.stack(planes) if len(planes) > 1 else planes[0]

@@ -12,9 +12,9 @@ import zarr
 from numpy.typing import NDArray
 
 from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.files import is_zarr
 from napari_cmdnet.images import pixel_size
 from napari_cmdnet.images.image import Image, infer_axes
-from napari_cmdnet.images.readers.opening import is_zarr
 from napari_cmdnet.images.readers.pyramids import without_padding
 from napari_cmdnet.images.slide import Scene, Slide
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from napari_cmdnet.core.geometry import round_up
-from napari_cmdnet.core.progress import in_bands
+from napari_cmdnet.core.progress import parallel_bands
 from napari_cmdnet.networks import cpu_memory
 from napari_cmdnet.networks.asc import layout
 from napari_cmdnet.networks.asc.cpu_kernels import BLOCK, OUTSIDE, backward_band, forward_band
@@ -34,7 +34,7 @@ def forward(x: Tensor, rate: Tensor, weight: Tensor, bias: Tensor | None, relu: 
         sums = _aligned_zeros(BLOCK, padded_outputs)
         forward_band(pixels, rates, matrix, biases, relu, out_pixels, samples, sums, start, stop)
 
-    in_bands(run_band, batch * height, _thread_count(rate))
+    parallel_bands(run_band, batch * height, _thread_count(rate))
     return layout.unpack_image(out, outputs, x.dtype)
 
 
@@ -72,7 +72,7 @@ def backward(
         )
         bands[start] = by_x, by_weight
 
-    in_bands(run_band, batch * height, _thread_count(rate))
+    parallel_bands(run_band, batch * height, _thread_count(rate))
     grad_weight = _aligned_zeros(9 * inputs, outputs)
     with np.errstate(invalid="ignore", over="ignore"):  # a loss scaler overflows on purpose
         for _, (by_x, by_weight) in sorted(bands.items()):

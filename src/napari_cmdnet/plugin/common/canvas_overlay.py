@@ -22,7 +22,7 @@ from napari_cmdnet.plugin.napari_compat import canvas_of, main_window
 from napari_cmdnet.plugin.qt.controls import single_shot
 
 if TYPE_CHECKING:
-    from napari_cmdnet.editing.history import Changed
+    from napari_cmdnet.editing.history import EditSummary
 
 APPROVED = "#00e676"
 CORRECTED = "#40c4ff"
@@ -46,7 +46,7 @@ _TOP_LEFT = slice(2, 4)
 _BOTTOM_RIGHT = slice(4, 6)
 
 
-class Marks(QWidget):
+class CanvasOverlay(QWidget):
     """A transparent widget over napari's canvas that draws on one session's labels.
 
     Call `update` after setting `shows_approvals`, `stroke` or `under_review`.
@@ -84,7 +84,7 @@ class Marks(QWidget):
         self.setVisible(session is not None)
         self.update()
 
-    def forget(self, changed: "Changed") -> None:
+    def forget(self, changed: "EditSummary") -> None:
         """Discard what is cached of the glands that an edit changed, and redraw."""
         if changed.everything or self.session is None:
             self._outlines = {}
@@ -116,7 +116,7 @@ class Marks(QWidget):
                 self._draw_glands(painter, session)
             if box := self.under_review:
                 path = QPainterPath()
-                path.addRect(_rectangle(box.grown(4)))
+                path.addRect(_rectangle(box.expanded(4)))
                 _draw_path(painter, path, UNDER_REVIEW)
             if len(self.stroke) == 1:
                 _draw_dots(painter, np.array(self.stroke), STROKE)
@@ -163,13 +163,13 @@ class Marks(QWidget):
 
     def _trace_some(self) -> None:
         """Trace a few of the missing outlines. This waits until the edit is on screen."""
-        from napari_cmdnet.editing.regions import traced
+        from napari_cmdnet.editing.regions import trace_outlines
 
         deadline = time.monotonic() + _TRACING_SECONDS
         while self.session and self._untraced and time.monotonic() < deadline:
             label = self._untraced.pop()
             pixels = self.session.corrections.overlay.pixels_of(label)
-            self._outlines[label] = _path(traced(pixels))
+            self._outlines[label] = _path(trace_outlines(pixels))
         self.update()
 
     def _view_changed(self, event: Event | None = None) -> None:

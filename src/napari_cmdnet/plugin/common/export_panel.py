@@ -30,13 +30,13 @@ from napari_cmdnet.plugin.qt.tasks import Task
 Measurer = Callable[[Monitor], Mapping[int, Mapping[str, float]]]
 """Measures a layer's objects on a worker. It returns the values by label, and then by name."""
 
-KINDS = {label_format.title: label_format for label_format in EXPORT_FORMATS}
+FORMATS_BY_TITLE = {label_format.title: label_format for label_format in EXPORT_FORMATS}
 """The formats that the panel offers, by title."""
 _MEASURING_SHARE = 0.4
 """Of the progress bar, for an export that holds measurements."""
 
 
-class Kind(NamedTuple):
+class FileType(NamedTuple):
     """A type of file to save."""
 
     ending: str
@@ -68,7 +68,7 @@ class ExportPanel(QWidget):
         self._folder: Path | None = None
         """Where the user last saved."""
 
-        self.format = Choice(*KINDS)
+        self.format = Choice(*FORMATS_BY_TITLE)
         self.full_resolution = QCheckBox("At the slide's full resolution")
         self.full_resolution.setToolTip("Otherwise a large slide's labels have the model's pixels")
         self.with_names = QCheckBox("Include the names of images")
@@ -167,16 +167,18 @@ class ExportPanel(QWidget):
 
     def _add_layer(self, pending: PendingLayer) -> None:
         if pending.frame and pending.frame.layer not in self.workspace.viewer.layers:
-            self.bar.message.say("The image was closed, so nothing was imported.")
+            self.bar.message.show_message("The image was closed, so nothing was imported.")
             return
         pending.add_to(self.workspace)
-        self.bar.message.say(f"{pending.imported} To fine-tune on them, approve them in Correct.")
+        self.bar.message.show_message(
+            f"{pending.imported} To fine-tune on them, approve them in Correct."
+        )
 
     def _show_saved(self, path: Path) -> None:
-        self.bar.message.say(f"Saved {path}")
+        self.bar.message.show_message(f"Saved {path}")
 
     def _show_error(self, error: Exception) -> None:
-        self.bar.message.say(str(error), is_error=True)
+        self.bar.message.show_message(str(error), is_error=True)
 
     def _ask_to_export(self) -> None:
         try:
@@ -184,8 +186,8 @@ class ExportPanel(QWidget):
         except CmdnetError as error:
             self._show_error(error)
             return
-        label_format = KINDS[self.format.currentText()]
-        kind = Kind(label_format.ending, label_format.export_suffixes)
+        label_format = FORMATS_BY_TITLE[self.format.currentText()]
+        kind = FileType(label_format.ending, label_format.export_suffixes)
         path = self._ask_for_path(label_format.title, self._suggested_stem(layer), kind)
         if path:
             self.export(path)
@@ -199,12 +201,12 @@ class ExportPanel(QWidget):
         return stem_of(image.path) if image.path else image.name
 
     def _ask_to_export_model(self) -> None:
-        kind = Kind(".bioimageio.zip", (".zip",))
+        kind = FileType(".bioimageio.zip", (".zip",))
         path = self._ask_for_path("bioimage.io model", self.workspace.model.card.name, kind)
         if path:
             self.export_model(path)
 
-    def _ask_for_path(self, title: str, stem: str, kind: Kind) -> Path | None:
+    def _ask_for_path(self, title: str, stem: str, kind: FileType) -> Path | None:
         """Ask where to save, and remember the folder for next time."""
         path = ask_where_to_save(self, title, self._start_folder(), stem, kind)
         if path:
@@ -235,12 +237,12 @@ class ExportPanel(QWidget):
         for control in (self.export_button, self.import_button, self.model_button):
             control.setEnabled(not self.bar.is_busy)
         image = self.workspace.input
-        is_label_image = not KINDS[self.format.currentText()].has_outlines
+        is_label_image = not FORMATS_BY_TITLE[self.format.currentText()].has_outlines
         self.full_resolution.setVisible(bool(is_label_image and image and image.layer.multiscale))
 
 
 def ask_where_to_save(
-    parent: QWidget, title: str, folder: Path, name: str, kind: Kind
+    parent: QWidget, title: str, folder: Path, name: str, kind: FileType
 ) -> Path | None:
     """Show a dialog for saving a file.
 

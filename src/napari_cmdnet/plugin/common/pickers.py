@@ -12,7 +12,7 @@ from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.models.model import SUFFIX, Model, load_model
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
 from napari_cmdnet.plugin.model.origins import image_under, is_opaque
-from napari_cmdnet.plugin.model.planes import plane_on_show
+from napari_cmdnet.plugin.model.planes import displayed_plane
 from napari_cmdnet.plugin.model.result_layers import LABELS
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.workspace import Workspace
@@ -38,7 +38,7 @@ class ImagePicker(Choice):
     def _refresh(self) -> None:
         inputs = self._workspace.inputs
         current = self._workspace.input
-        self.offer([entry.name for entry in inputs], inputs.index(current) if current else -1)
+        self.set_entries([entry.name for entry in inputs], inputs.index(current) if current else -1)
 
     def _chosen(self, index: int) -> None:
         self._workspace.choose_input(self._workspace.inputs[index])
@@ -70,7 +70,7 @@ class ModelPicker(Choice):
             name = model.card.name
             entries.append(name if counts[name] == 1 else f"{name} ({model.path})")
         entries += [f"{path.stem} (cannot be used)" for path in workspace.unusable]
-        self.offer([*entries, "From a file…"], workspace.models.index(workspace.model))
+        self.set_entries([*entries, "From a file…"], workspace.models.index(workspace.model))
 
     def _chosen(self, index: int) -> None:
         workspace = self._workspace
@@ -135,7 +135,7 @@ class LabelsPicker(Choice):
         earlier = self.layer
         layer = self._layer_for_selection()
         self.layer = layer
-        self.offer([one.name for one in offered], offered.index(layer) if layer else -1)
+        self.set_entries([one.name for one in offered], offered.index(layer) if layer else -1)
         for one in offered:
             one.events.name.connect(self.refresh_soon)
         if layer is not earlier:
@@ -156,7 +156,7 @@ class LabelsPicker(Choice):
         return candidates[0] if candidates else None
 
     def _may_belong_to(self, labels: Labels, image_layer: Layer) -> bool:
-        frame = plane_on_show(self._workspace, labels)
+        frame = displayed_plane(self._workspace, labels)
         image = image_under(self._workspace, frame, self._sessions.find(labels))
         return image is None or image_layer in image.layers
 
@@ -199,7 +199,7 @@ class DevicePicker(Choice):
         current = self.device
         self._devices = ["auto", *devices]
         titles = [_device_title(device) for device in self._devices]
-        self.offer(titles, self._devices.index(current))
+        self.set_entries(titles, self._devices.index(current))
 
 
 def _find_devices(task: Task) -> list[str]:

@@ -163,11 +163,11 @@ class ToolRunner:
         self.first_click = None
         is_click = len(stroke) == 1
         if tool is APPROVE and is_click:
-            approving.toggle_at(corrections, stroke[0])
+            approving.toggle_approval(corrections, stroke[0])
         elif tool.takes_a_region:
             if is_click:
                 raise NothingChanged(tool.hint)
-            region = regions.in_image(regions.region_of(stroke), corrections.grid)
+            region = regions.grid_to_image(regions.stroke_to_polygon(stroke), corrections.grid)
             if tool is SEGMENT_AGAIN:
                 self._segment_again(session, region)
             else:
@@ -193,9 +193,9 @@ class ToolRunner:
         folder = corrections.folder if corrections.is_slide else None
 
         def work(task: Task) -> Prediction:
-            from napari_cmdnet.editing.merge_prediction import prediction_of_region
+            from napari_cmdnet.editing.merge_prediction import predict_region
 
-            return prediction_of_region(job, folder, task.monitor)
+            return predict_region(job, folder, task.monitor)
 
         def done(prediction: Prediction) -> None:
             if corrections.read_only:  # their layer was removed meanwhile

@@ -14,8 +14,8 @@ from napari_cmdnet.plugin.qt.tasks import Task
 
 if TYPE_CHECKING:
     from napari_cmdnet.editing.change import Change
-    from napari_cmdnet.editing.history import Changed
-    from napari_cmdnet.editing.review import Doubt, ReviewQueue
+    from napari_cmdnet.editing.history import EditSummary
+    from napari_cmdnet.editing.review import ReviewItem, ReviewQueue
 
 _RESCORE_MS = 300
 
@@ -48,11 +48,11 @@ class ReviewControls(QWidget):
         self._queue: ReviewQueue | None = None
         self._changes: list[Change] = []
         """The edits that the queue has not been rescored for."""
-        self._seen: list[Doubt] = []
+        self._seen: list[ReviewItem] = []
         self.bar.cancel()
         self._go_to(None)
 
-    def note_edit(self, changed: "Changed") -> None:
+    def note_edit(self, changed: "EditSummary") -> None:
         """Rescore the queue soon where an edit fell, or start afresh if everything changed."""
         if changed.everything:
             self.follow(self._session)
@@ -93,11 +93,15 @@ class ReviewControls(QWidget):
 
     def approve(self) -> None:
         """Approve the current item as it is now, and go to the next."""
-        from napari_cmdnet.editing.approving import approve_doubt
+        from napari_cmdnet.editing.approving import approve_review_item
 
         session = self._session
         item = self.current
-        if session and item and session.do(lambda corrections: approve_doubt(corrections, item)):
+        if (
+            session
+            and item
+            and session.do(lambda corrections: approve_review_item(corrections, item))
+        ):
             self.next()
 
     def _build_queue(self, session: Session) -> None:
@@ -122,14 +126,14 @@ class ReviewControls(QWidget):
             while self._changes:  # one by one: they may lie far apart
                 self._queue.rescore(scene, self._changes.pop())
 
-    def _go_to(self, item: "Doubt | None", message: str = "") -> None:
+    def _go_to(self, item: "ReviewItem | None", message: str = "") -> None:
         """Bring an item into view and describe it, or show `message` for None."""
         self.current = item
         if item and self._session and self._queue is not None:
             bring_into_view(self._session.workspace.viewer, self._session.frame, item.box)
             reason = item.reason if item.label else f"something here {item.reason}"
             message = f"{len(self._seen):,} of {len(self._queue):,}: {reason}"
-        self.note.say(message)
+        self.note.show_message(message)
         self.back_button.setEnabled(len(self._seen) > 1)
         self.next_button.setEnabled(self._session is not None)
         self.approve_button.setEnabled(item is not None)

@@ -39,7 +39,7 @@ class NextStepPrompt(QWidget):
         """Show the next step for the chosen layer, or hide if it can be corrected as it is."""
         sessions = self._sessions
         workspace = self._sessions.workspace
-        frame = None if layer is None else planes.plane_on_show(workspace, layer)
+        frame = None if layer is None else planes.displayed_plane(workspace, layer)
         obstacle = sessions.obstacles.get(frame) if frame else None
         saved = self._restorable()
         if layer is not None and isinstance(obstacle, EarlierCorrections):
@@ -78,7 +78,7 @@ class NextStepPrompt(QWidget):
         is_error: bool = False,
     ) -> None:
         self._action = action
-        self.text.say(text, is_error)
+        self.text.show_message(text, is_error)
         self.button.setText(button_text)
         self.button.setVisible(action is not None)
         self.setVisible(bool(text))
@@ -119,7 +119,7 @@ class ProjectFold(Fold):
             self._workspace.choose_project(path)
             remember_project(path)
         except CmdnetError as error:
-            self.error.say(str(error), is_error=True)
+            self.error.show_message(str(error), is_error=True)
 
     def _ask_for_folder(self) -> None:
         start = str(self._workspace.project)
@@ -127,5 +127,5 @@ class ProjectFold(Fold):
             self.choose(Path(folder))
 
     def _refresh(self) -> None:
-        self.path.say(str(self._workspace.project))
-        self.error.say("")
+        self.path.show_message(str(self._workspace.project))
+        self.error.show_message("")

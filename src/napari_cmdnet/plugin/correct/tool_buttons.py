@@ -74,7 +74,7 @@ class Toolbox(QWidget):
         self.tool = tool
         for own, control in self.buttons.items():
             control.setChecked(own is tool)
-        self.hint.say(f"{tool.hint} Hold Space to pan." if tool else _NO_TOOL)
+        self.hint.show_message(f"{tool.hint} Hold Space to pan." if tool else _NO_TOOL)
         self.picked.emit(tool)
 
     def _toggle(self, tool: Tool) -> None:

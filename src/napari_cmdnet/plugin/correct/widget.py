@@ -12,7 +12,7 @@ from qtpy.QtWidgets import QCheckBox, QPushButton
 
 from napari_cmdnet.core.errors import StorageError
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.plugin.common.canvas_overlay import Marks
+from napari_cmdnet.plugin.common.canvas_overlay import CanvasOverlay
 from napari_cmdnet.plugin.common.pickers import LabelsPicker
 from napari_cmdnet.plugin.correct import tool_buttons
 from napari_cmdnet.plugin.correct.mouse_input import Stroke, StrokeInput, ToolRunner, WorldStroke
@@ -33,7 +33,7 @@ from napari_cmdnet.plugin.qt.panel import Panel
 from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 if TYPE_CHECKING:
-    from napari_cmdnet.editing.history import Changed
+    from napari_cmdnet.editing.history import EditSummary
 
 _REPORT_MS = 150
 
@@ -65,8 +65,8 @@ class CorrectWidget(Panel):
         self.show_approvals = QCheckBox("Outline what is checked")
         self.show_approvals.setToolTip("Green: approved. Blue: corrected. Fine-tuning learns both.")
         self.show_approvals.setChecked(True)
-        self.marks = Marks(self.workspace.viewer)
-        self._tool_runner = ToolRunner(self.bar, self.message.say)
+        self.marks = CanvasOverlay(self.workspace.viewer)
+        self._tool_runner = ToolRunner(self.bar, self.message.show_message)
         self._stroke_input = StrokeInput(
             self._key_actions(),
             on_draw=self._preview_stroke,
@@ -93,7 +93,9 @@ class CorrectWidget(Panel):
             view = session.frame.view_box(self.workspace.viewer)
             image = self.sessions.image_of(session)
             if not view.area:
-                self.message.say(f"{session.layer.name} is out of view, so nothing was approved.")
+                self.message.show_message(
+                    f"{session.layer.name} is out of view, so nothing was approved."
+                )
             elif not self._refuse_if_hidden(image.layer if image else session.front, session):
                 box = view if corrections.is_slide else corrections.overlay.box
                 session.do(partial(approve_box, box=box))
@@ -146,7 +148,7 @@ class CorrectWidget(Panel):
             self._stroke_input.attach(self.session.layers)
         elif layer:
             self._stroke_input.attach([layer])
-            if planes.plane_on_show(self.workspace, layer) not in self.sessions.obstacles:
+            if planes.displayed_plane(self.workspace, layer) not in self.sessions.obstacles:
                 self.sessions.open(layer, adopt=False)
         else:
             self._stroke_input.attach([])
@@ -169,7 +171,7 @@ class CorrectWidget(Panel):
                 self._is_warm = True
                 Task(self, _warm_up, lambda result: None, self._show_refusal)
         self._tool_runner.first_click = None
-        self.message.say("")
+        self.message.show_message("")
         self.marks.follow(session)
         self.review.follow(session)
 
@@ -192,10 +194,10 @@ class CorrectWidget(Panel):
     def _tool_picked(self, tool: Tool | None) -> None:
         self._tool_runner.first_click = None
         self._show_stroke([])
-        self.message.say("")
+        self.message.show_message("")
         self._stroke_input.set_active(tool is not None)
         if tool:
-            self.come_forward()
+            self.bring_to_front()
             self._select_labels()
 
     def _tab_changed(self, is_in_front: bool) -> None:
@@ -218,14 +220,14 @@ class CorrectWidget(Panel):
             self.workspace.viewer.layers.selection.active = layer
 
     def _preview_stroke(self, points: WorldStroke) -> None:
-        from napari_cmdnet.editing.regions import region_of
+        from napari_cmdnet.editing.regions import stroke_to_polygon
 
         tool = self.toolbox.tool
         if not (self.session and tool):
             return
         stroke = self._to_label_pixels(self.session, points)
         if tool.takes_a_region:
-            corners = region_of(stroke)
+            corners = stroke_to_polygon(stroke)
             self._show_stroke([*corners, corners[0]])
         else:
             self._show_stroke(list(stroke))
@@ -235,7 +237,9 @@ class CorrectWidget(Panel):
 
         def apply(session: Session) -> None:
             if not planes.is_facing(self.workspace.viewer, session.frame):
-                self.message.say("Turn the view back to the plane of the image to correct it.")
+                self.message.show_message(
+                    "Turn the view back to the plane of the image to correct it."
+                )
             elif tool and not self._refuse_if_hidden(session.front, session):
                 self._tool_runner.apply(session, tool, self._to_label_pixels(session, points))
             click = self._tool_runner.first_click
@@ -248,7 +252,7 @@ class CorrectWidget(Panel):
         other = image_over(self.workspace, layer, session.frame)
         if other is None or other == self.sessions.image_of(session):
             return False
-        self.message.say(
+        self.message.show_message(
             f"You are looking at {other.name}, and these labels belong to another image. "
             f"Hide {other.name} to work on them."
         )
@@ -272,23 +276,23 @@ class CorrectWidget(Panel):
         self.marks.under_review = box
         self.marks.update()
         if box:
-            self.come_forward()
+            self.bring_to_front()
             self._select_labels()
 
     def _approvals_toggled(self, is_shown: bool) -> None:
         self.marks.shows_approvals = is_shown
         self.marks.update()
 
-    def _session_changed(self, session: Session, changed: "Changed") -> None:
+    def _session_changed(self, session: Session, changed: "EditSummary") -> None:
         if session is self.session:
             if self.message.text():
-                self.message.say("")
+                self.message.show_message("")
             self.marks.forget(changed)
             self.review.note_edit(changed)
             self._show_history()
 
     def _forget_messages(self) -> None:
-        self.message.say("")
+        self.message.show_message("")
         self.bar.forget()
 
     def _layer_refused(self, layer: Layer, error: Exception) -> None:
@@ -297,7 +301,7 @@ class CorrectWidget(Panel):
             self._show_refusal(error)
 
     def _show_refusal(self, error: Exception) -> None:
-        self.message.say(describe(error), is_error=isinstance(error, StorageError))
+        self.message.show_message(describe(error), is_error=isinstance(error, StorageError))
 
     def _show_state_soon(self) -> None:
         """Show the state after a pause, so that the edit is drawn first and nothing flickers."""
@@ -318,17 +322,19 @@ class CorrectWidget(Panel):
         part = "all in view" if state and state.is_slide else "the whole image"
         self.whole_button.setText(f"Approve {part}")
         self.whole_button.setEnabled(self.layer is not None)
-        self.tally.say(state.summary() if state else "")
+        self.tally.show_message(state.summary() if state else "")
         if error := self.sessions.save_error:
             advice = "Your edits are kept while napari is open, and saving is tried each second."
-            self.saving.say(f"Not saved. {error} {advice}", is_error=True)
+            self.saving.show_message(f"Not saved. {error} {advice}", is_error=True)
             self.project.heading.setChecked(True)
         elif state and state.entries:
-            self.saving.say("All edits are saved." if self.sessions.is_saved else "Saving…")
+            self.saving.show_message(
+                "All edits are saved." if self.sessions.is_saved else "Saving…"
+            )
         else:
-            self.saving.say("")
+            self.saving.show_message("")
         unreadable = state.unreadable if state else None
-        self.unreadable.say(unreadable or "", is_error=True)
+        self.unreadable.show_message(unreadable or "", is_error=True)
 
 
 def _warm_up(task: Task) -> None:

@@ -13,10 +13,10 @@ from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.controls import Choice, Fold, Number, Text, button, main_button
 from napari_cmdnet.project.folder import Project
 from napari_cmdnet.training.progress import MAX_SECONDS, TrainingMonitor
-from napari_cmdnet.training.recipes import NETWORKS, has_backbone, preset
+from napari_cmdnet.training.recipes import NETWORKS, default_recipe, has_backbone
 
 if TYPE_CHECKING:
-    from napari_cmdnet.training.train import Trained
+    from napari_cmdnet.training.train import TrainResult
 
 _DEFAULT_MINUTES = 30
 
@@ -31,7 +31,7 @@ class FromScratch(Fold):
         self._workspace = workspace
         self._data = data
         self._options = options
-        self.trained: Trained | None = None
+        self.trained: TrainResult | None = None
         self.network = Choice(*NETWORKS)
         self.imagenet = QCheckBox("Begin with ImageNet features")
         self.imagenet.setChecked(True)
@@ -60,7 +60,7 @@ class FromScratch(Fold):
         workspace = self._workspace
         try:
             load = self._data.loader()
-            recipe = preset(
+            recipe = default_recipe(
                 NETWORKS[self.network.currentText()],
                 objects=options.objects or workspace.model.card.objects,
                 seconds=60 * self.minutes.value(),
@@ -68,18 +68,18 @@ class FromScratch(Fold):
                 from_imagenet=self.imagenet.isChecked(),
             )
         except CmdnetError as error:
-            self.training.bar.message.say(str(error), is_error=True)
+            self.training.bar.message.show_message(str(error), is_error=True)
             return
         project = workspace.project
         pixel_size = options.pixel_size
         hold_out = options.hold_out.isChecked()
         device = options.device.device
 
-        def work(monitor: TrainingMonitor, log: Callable[[str], None]) -> "Trained":
-            from napari_cmdnet.training.datasets import Reading
+        def work(monitor: TrainingMonitor, log: Callable[[str], None]) -> "TrainResult":
+            from napari_cmdnet.training.datasets import ReadOptions
             from napari_cmdnet.training.train import train_into
 
-            items = load(Reading(pixel_size))
+            items = load(ReadOptions(pixel_size))
             folder = Project.at(project).models
             return train_into(folder, items, recipe, hold_out, device, monitor, log)
 
@@ -89,17 +89,17 @@ class FromScratch(Fold):
         """Make the newly trained model the current one."""
         if self.trained:
             self._workspace.choose_model(self.trained.model)
-            self.training.bar.message.say(f"{self.trained.model.card.name} is selected.")
+            self.training.bar.message.show_message(f"{self.trained.model.card.name} is selected.")
 
-    def _finished(self, trained: "Trained") -> None:
+    def _finished(self, trained: "TrainResult") -> None:
         self.trained = trained
         self._workspace.refresh_models()
-        self.training.bar.message.say(f"Saved as {trained.model.card.name}.")
+        self.training.bar.message.show_message(f"Saved as {trained.model.card.name}.")
         self._enable()
 
     def _failed(self, error: Exception) -> None:
         if isinstance(error, ModelError) and self.imagenet.isChecked():
-            self.training.bar.advise(f"For that, untick {self.imagenet.text()}.")
+            self.training.bar.add_advice(f"For that, untick {self.imagenet.text()}.")
 
     def _enable(self) -> None:
         self.imagenet.setVisible(has_backbone(NETWORKS[self.network.currentText()]))

@@ -41,6 +41,6 @@ class TrainingOptions(Fold):
     def ask_for_pixel_size(self, message: Text) -> None:
         """Ask in `message` for a pixel size, and put the cursor into its box."""
         text = "An image does not state its pixel size. Enter it under Options."
-        message.say(text, is_error=True)
+        message.show_message(text, is_error=True)
         self.heading.setChecked(True)
         self.microns.setFocus()

@@ -150,7 +150,7 @@ class TrainingBar(QWidget):
         """
         if TrainingBar._latest in Task.running:
             message = "Another model is being trained. Wait for it, or stop it."
-            self.bar.message.say(message, is_error=True)
+            self.bar.message.show_message(message, is_error=True)
             return
         monitor = TrainingMonitor()
         self._monitor = monitor
@@ -159,11 +159,11 @@ class TrainingBar(QWidget):
             monitor.progress = task.monitor.progress
             monitor.cancel = task.monitor.cancel
             monitor.report = lambda progress: task.post(self._show_progress, progress)
-            return work(monitor, lambda news: task.post(self.bar.message.say, news))
+            return work(monitor, lambda news: task.post(self.bar.message.show_message, news))
 
         def succeed(outcome: OutcomeT) -> None:
             self._end()
-            self.verdict.say(outcome.summary())
+            self.verdict.show_message(outcome.summary())
             done(outcome)
 
         def fail(error: Exception) -> None:
@@ -172,11 +172,11 @@ class TrainingBar(QWidget):
             if isinstance(error, PixelSizeNeeded):
                 self._options.ask_for_pixel_size(self.bar.message)
             elif isinstance(error, StorageError):
-                self.bar.advise(OTHER_PROJECT)
+                self.bar.add_advice(OTHER_PROJECT)
             failed(error)
 
         self.curves.clear()
-        self.verdict.say("")
+        self.verdict.show_message("")
         self.bar.start("Reading the annotations…", run, succeed, fail)
         TrainingBar._latest = self.bar.task
         self._enable()
@@ -185,13 +185,15 @@ class TrainingBar(QWidget):
         """End training early, and keep the best model so far."""
         if self._monitor:
             self._monitor.stop.set()
-            self.bar.message.say("Scoring and saving…")
+            self.bar.message.show_message("Scoring and saving…")
             self._enable()
 
     def _show_progress(self, progress: Progress) -> None:
         self.curves.add(progress)
         if self._monitor and not self._monitor.stop.is_set():
-            self.bar.message.say("Learning…" if progress.done < 1 else "Scoring and saving…")
+            self.bar.message.show_message(
+                "Learning…" if progress.done < 1 else "Scoring and saving…"
+            )
         self._enable()
 
     def _end(self) -> None:

@@ -16,8 +16,8 @@ from qtpy.QtWidgets import QFileDialog, QListWidget, QListWidgetItem, QMenu, QPu
 from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import CmdnetError, InputError
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.core.text import counted
-from napari_cmdnet.plugin.model.image_layers import OUTPUT, Input
+from napari_cmdnet.core.text import format_count
+from napari_cmdnet.plugin.model.image_layers import OUTPUT, ImageInput
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.controls import Text, listen, row, single_shot, vbox
@@ -25,9 +25,9 @@ from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 if TYPE_CHECKING:
     from napari_cmdnet.editing.approved import ApprovedRegion
-    from napari_cmdnet.training.datasets import Item, Reading
+    from napari_cmdnet.training.datasets import ReadOptions, TrainingItem
 
-Loader = Callable[["Reading"], "list[Item]"]
+Loader = Callable[["ReadOptions"], "list[TrainingItem]"]
 """A function that reads training items. It may run on a worker."""
 
 SOME = "Only some objects are outlined"
@@ -121,7 +121,7 @@ class TrainingDataList(QWidget):
         ticked = [entry for entry in self._added if entry.id not in unticked]
         loaders = [entry.snapshot() for entry in ticked if entry.snapshot]
 
-        def load(reading: "Reading") -> "list[Item]":
+        def load(reading: "ReadOptions") -> "list[TrainingItem]":
             approved = _approved_items(project, kind, reading)
             added = [item for loader in loaders for item in loader(reading)]
             return [item for item in approved if item.id not in unticked] + added
@@ -186,7 +186,7 @@ class TrainingDataList(QWidget):
         self._show()
 
     def _show_error(self, error: Exception) -> None:
-        self.note.say(describe(error), is_error=True)
+        self.note.show_message(describe(error), is_error=True)
 
     def _layer_removed(self, event: Event) -> None:
         if any(event.value in entry.layers for entry in self._added):
@@ -207,9 +207,9 @@ class TrainingDataList(QWidget):
         hint = "Nothing yet. What you correct or approve in the Correct widget appears here."
         left_out = [line for entry in self._added for line in entry.left_out] + self._left_out
         if left_out:
-            self.note.say("\n".join(left_out[:_MAX_NOTES]), is_error=True)
+            self.note.show_message("\n".join(left_out[:_MAX_NOTES]), is_error=True)
         else:
-            self.note.say("" if listed else hint)
+            self.note.show_message("" if listed else hint)
 
     def _ticked(self, line: QListWidgetItem) -> None:
         entry_id = line.data(Qt.ItemDataRole.UserRole)
@@ -236,7 +236,9 @@ class TrainingDataList(QWidget):
             self.add_folder(Path(folder), is_partial)
 
 
-def _layer_entry(layer: Labels, chosen: Input, index: tuple[int, ...], is_partial: bool) -> _Entry:
+def _layer_entry(
+    layer: Labels, chosen: ImageInput, index: tuple[int, ...], is_partial: bool
+) -> _Entry:
     def snapshot() -> Loader:
         labels = _labels_on(layer, chosen, index)
         if isinstance(labels, np.ndarray):
@@ -244,7 +246,7 @@ def _layer_entry(layer: Labels, chosen: Input, index: tuple[int, ...], is_partia
         name = chosen.name
         source = chosen.image().plane(index)
 
-        def load(reading: "Reading") -> "list[Item]":
+        def load(reading: "ReadOptions") -> "list[TrainingItem]":
             from napari_cmdnet.training.datasets import array_item
 
             size = source.pixel_size or reading.pixel_size
@@ -262,7 +264,7 @@ def _layer_entry(layer: Labels, chosen: Input, index: tuple[int, ...], is_partia
     )
 
 
-def _labels_on(layer: Labels, chosen: Input, index: tuple[int, ...]) -> Sliceable:
+def _labels_on(layer: Labels, chosen: ImageInput, index: tuple[int, ...]) -> Sliceable:
     """Return the layer's labels for one plane of an image, or raise if their shapes differ."""
     labels = layer.data[0] if layer.multiscale else layer.data
     image = chosen.image()
@@ -278,16 +280,18 @@ def _labels_on(layer: Labels, chosen: Input, index: tuple[int, ...]) -> Sliceabl
 
 def _folder_entry(folder: Path, is_partial: bool) -> _Entry:
     """Look through a folder, and return its row. For a worker."""
-    from napari_cmdnet.training.datasets import Reading, items_of
+    from napari_cmdnet.training.datasets import ReadOptions, list_items
     from napari_cmdnet.training.fine_tune import unpaired_files
 
-    def load(reading: Reading) -> "list[Item]":
-        return items_of(folder, replace(reading, partial=is_partial))
+    def load(reading: ReadOptions) -> "list[TrainingItem]":
+        return list_items(folder, replace(reading, partial=is_partial))
 
-    images = {item.image for item in load(Reading())}
+    images = {item.image for item in load(ReadOptions())}
     return _Entry(
         id=str(folder),
-        title=f"{folder.name}: {counted(len(images), 'images')}, {_describe_extent(is_partial)}",
+        title=(
+            f"{folder.name}: {format_count(len(images), 'images')}, {_describe_extent(is_partial)}"
+        ),
         snapshot=lambda: load,
         left_out=tuple(unpaired_files(folder)),
     )
@@ -297,24 +301,26 @@ def _describe_extent(is_partial: bool) -> str:
     return "outlined objects only" if is_partial else "background too"
 
 
-def _approved_items(project: Path, kind: str, reading: "Reading") -> "list[Item]":
+def _approved_items(project: Path, kind: str, reading: "ReadOptions") -> "list[TrainingItem]":
     """Return the project's approved regions of one kind of object. For a worker."""
     from napari_cmdnet.editing.approved import approved_regions
-    from napari_cmdnet.training.datasets import of_kind, region_item
+    from napari_cmdnet.training.datasets import filter_by_kind, region_item
 
     items = [region_item(region, reading) for region in approved_regions(project)]
-    return of_kind(items, kind)[0]
+    return filter_by_kind(items, kind)[0]
 
 
 def _approved_entries(project: Path, kind: str, monitor: Monitor) -> tuple[list[_Entry], list[str]]:
     """Return a row for each approved region, and sentences on what is left out. For a worker."""
     from napari_cmdnet.editing.approved import approved_regions
-    from napari_cmdnet.training.datasets import Reading, of_kind, region_item
+    from napari_cmdnet.training.datasets import ReadOptions, filter_by_kind, region_item
 
     left_out: list[str] = []
     regions = {region.id: region for region in approved_regions(project, left_out=left_out.append)}
     entries = []
-    for item in of_kind([region_item(one, Reading()) for one in regions.values()], kind)[0]:
+    for item in filter_by_kind([region_item(one, ReadOptions()) for one in regions.values()], kind)[
+        0
+    ]:
         monitor.check()
         entries.append(_Entry(item.id, _region_title(item.name, regions.pop(item.id))))
     return sorted(entries, key=lambda entry: entry.title), left_out

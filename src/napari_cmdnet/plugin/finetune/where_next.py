@@ -13,7 +13,7 @@ from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.plugin.finetune.options import TrainingOptions
 from napari_cmdnet.plugin.finetune.training_data import ShortList
 from napari_cmdnet.plugin.io.readers import read_layers
-from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE, OUTPUT, Input
+from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE, OUTPUT, ImageInput
 from napari_cmdnet.plugin.model.layer_list import add_layers, set_visible
 from napari_cmdnet.plugin.model.result_layers import LayerData
 from napari_cmdnet.plugin.model.transform import Frame
@@ -39,7 +39,7 @@ class WhereNext(QWidget):
         self._workspace = workspace
         self._options = options
         self.places: list[Place] = []
-        self._searched_image: tuple[Input, Frame] | None = None
+        self._searched_image: tuple[ImageInput, Frame] | None = None
         """The image and plane that the places lie in. None if a folder was searched."""
         tip = "Find regions that the model is unsure of and that are typical of the rest"
         self.image_button = button("Where next?", self.suggest_in_image, tip)
@@ -60,7 +60,7 @@ class WhereNext(QWidget):
             try:
                 source = chosen.image().plane(frame.index or ())
             except CmdnetError as error:
-                self.bar.message.say(str(error), is_error=True)
+                self.bar.message.show_message(str(error), is_error=True)
             else:
                 self._suggest(source, open_image=(chosen, frame))
 
@@ -77,7 +77,7 @@ class WhereNext(QWidget):
         if self._searched_image and self._searched_image[0] in workspace.inputs:
             self._show(place, *self._searched_image)
         elif place.path is None:
-            self.bar.message.say(f"{place.name} is no longer open.", is_error=True)
+            self.bar.message.show_message(f"{place.name} is no longer open.", is_error=True)
         elif not self._show_if_open(place):
             path = place.path
 
@@ -100,7 +100,9 @@ class WhereNext(QWidget):
         self.image_button.setEnabled(self._workspace.input is not None and not self.bar.is_busy)
         self.folder_button.setEnabled(not self.bar.is_busy)
 
-    def _suggest(self, images: ImageSource | Path, open_image: tuple[Input, Frame] | None) -> None:
+    def _suggest(
+        self, images: ImageSource | Path, open_image: tuple[ImageInput, Frame] | None
+    ) -> None:
         model = self._workspace.model
         project = self._workspace.project
         size = self._options.pixel_size
@@ -144,7 +146,7 @@ class WhereNext(QWidget):
             titles.append(f"{number}. {place.name}, x {x:.0f}, y {y:.0f}")
         self.list.set_rows(titles)
         sample = "" if suggestions.is_complete else f", from a sample of {suggestions.examined:,}"
-        self.bar.message.say(
+        self.bar.message.show_message(
             f"The most useful regions first{sample}. Correct and approve each."
             if self.places
             else "There is nothing to suggest: every part is empty or has approvals."
@@ -162,7 +164,7 @@ class WhereNext(QWidget):
                 return True
         return False
 
-    def _show(self, place: "Place", chosen: Input, frame: Frame) -> None:
+    def _show(self, place: "Place", chosen: ImageInput, frame: Frame) -> None:
         workspace = self._workspace
         viewer = self._workspace.viewer
         box = place.box
@@ -174,7 +176,7 @@ class WhereNext(QWidget):
         viewer.scene.camera.zoom *= float((view_shape / box.shape).min()) / _ROOM
         _outline(viewer, frame, place)
 
-    def _show_only(self, chosen: Input) -> None:
+    def _show_only(self, chosen: ImageInput) -> None:
         """Show the current image with its labels, and hide all other images and their outputs."""
         workspace = self._workspace
         layers = {layer for entry in workspace.inputs for layer in entry.layers}

@@ -7,7 +7,7 @@ from napari.components import ViewerModel
 from qtpy.QtWidgets import QWidget
 
 from napari_cmdnet.core.errors import Cancelled, CmdnetError, PixelSizeNeeded
-from napari_cmdnet.core.files import writing
+from napari_cmdnet.core.files import reporting_write_errors
 from napari_cmdnet.inference.job import Job, Settings
 from napari_cmdnet.models.model import Model
 from napari_cmdnet.plugin.common.pickers import ImagePicker, ModelPicker
@@ -16,7 +16,7 @@ from napari_cmdnet.plugin.finetune.options import TrainingOptions
 from napari_cmdnet.plugin.finetune.training_bar import TrainingBar
 from napari_cmdnet.plugin.finetune.training_data import TrainingDataList
 from napari_cmdnet.plugin.finetune.where_next import WhereNext
-from napari_cmdnet.plugin.model.outputs import Output
+from napari_cmdnet.plugin.model.outputs import SegmentationLayers
 from napari_cmdnet.plugin.model.regions import NamedRegions
 from napari_cmdnet.plugin.model.runner import Runner
 from napari_cmdnet.plugin.model.sessions import Sessions
@@ -27,8 +27,8 @@ from napari_cmdnet.project.folder import Project
 from napari_cmdnet.training.progress import DEFAULT_SECONDS, MAX_SECONDS, TrainingMonitor
 
 if TYPE_CHECKING:
-    from napari_cmdnet.training.datasets import Item
-    from napari_cmdnet.training.outcome import Tuned
+    from napari_cmdnet.training.datasets import TrainingItem
+    from napari_cmdnet.training.outcome import FineTuneResult
 
 
 class FineTuneWidget(Panel):
@@ -38,11 +38,11 @@ class FineTuneWidget(Panel):
         super().__init__()
         workspace = Workspace.of(napari_viewer)
         self.workspace = workspace
-        self.tuned: Tuned | None = None
+        self.tuned: FineTuneResult | None = None
         """The outcome of the latest fine-tuning."""
         self.image = ImagePicker(workspace)
         self.model = ModelPicker(workspace)
-        self.material = TrainingDataList(workspace)
+        self.training_data = TrainingDataList(workspace)
         self.seconds = Number(1, MAX_SECONDS, step=15, suffix=" s")
         self.seconds.setValue(DEFAULT_SECONDS)
         self.seconds.setToolTip("The whole wait. A new kind of object needs about 180 s.")
@@ -57,7 +57,7 @@ class FineTuneWidget(Panel):
         self._apply_row = QWidget()
         row(self.apply_button, self.back_button, parent=self._apply_row)
         self.where_next = WhereNext(workspace, self.options)
-        self.from_scratch = FromScratch(workspace, self.material, self.options)
+        self.from_scratch = FromScratch(workspace, self.training_data, self.options)
         self._lay_out()
         for signal in (self.runner.idle_changed, workspace.inputs_changed, workspace.model_changed):
             signal.connect(self._enable)
@@ -71,7 +71,7 @@ class FineTuneWidget(Panel):
         choices = form()
         choices.addRow("Image", self.image)
         choices.addRow("Model", self.model)
-        choices.addRow(self.material)
+        choices.addRow(self.training_data)
         choices.addRow("Time", self.seconds)
         self.column.addLayout(choices)
         self.column.addWidget(self.training)
@@ -86,7 +86,7 @@ class FineTuneWidget(Panel):
         if not self.runner.is_idle:
             return
         try:
-            load = self.material.loader()
+            load = self.training_data.loader()
         except CmdnetError as error:
             self._refuse(str(error))
             return
@@ -99,16 +99,16 @@ class FineTuneWidget(Panel):
         objects = self.options.objects
         hold_out = self.options.hold_out.isChecked()
 
-        def work(monitor: TrainingMonitor, log: Callable[[str], None]) -> "Tuned":
-            from napari_cmdnet.training.datasets import Reading
+        def work(monitor: TrainingMonitor, log: Callable[[str], None]) -> "FineTuneResult":
+            from napari_cmdnet.training.datasets import ReadOptions
             from napari_cmdnet.training.fine_tune import fine_tune
 
-            def data() -> "Iterator[Item]":
+            def data() -> "Iterator[TrainingItem]":
                 """Read lazily, so that reading the project counts towards the time."""
-                yield from load(Reading(pixel_size))
+                yield from load(ReadOptions(pixel_size))
 
             folder = Project.at(project).models
-            with writing(folder):
+            with reporting_write_errors(folder):
                 folder.mkdir(parents=True, exist_ok=True)
             return fine_tune(
                 data(),
@@ -137,9 +137,9 @@ class FineTuneWidget(Panel):
             if output and output.job.model == tuned.model:
                 self._segment_with(tuned.parent)
             else:
-                self.bar.message.say(f"{tuned.parent.card.name} is selected again.")
+                self.bar.message.show_message(f"{tuned.parent.card.name} is selected again.")
 
-    def _latest_output(self) -> Output | None:
+    def _latest_output(self) -> SegmentationLayers | None:
         own = [output for output in self.workspace.outputs if output.input == self.workspace.input]
         return own[-1] if own else None
 
@@ -163,24 +163,24 @@ class FineTuneWidget(Panel):
         else:
             self.runner.segment(chosen, frame, job)
 
-    def _keep_approved(self, output: Output) -> None:
+    def _keep_approved(self, output: SegmentationLayers) -> None:
         """Open new labels at once, which merges the image's corrections into them."""
         sessions = Sessions.of(self.workspace)
         if output.labels and sessions.saved.has_corrections(output.job.source):
             sessions.open(output.labels)
             name = output.job.model.card.name
-            self.bar.message.say(f"Segmented with {name}. What you approved is kept.")
+            self.bar.message.show_message(f"Segmented with {name}. What you approved is kept.")
 
-    def _finished(self, tuned: "Tuned") -> None:
+    def _finished(self, tuned: "FineTuneResult") -> None:
         self.tuned = tuned
         name = tuned.model.card.name
         workspace = self.workspace
         if tuned.is_better:
             workspace.choose_model(tuned.model)
-            self.bar.message.say(f"Saved as {name} and selected.")
+            self.bar.message.show_message(f"Saved as {name} and selected.")
         else:
             workspace.refresh_models()
-            self.bar.message.say(
+            self.bar.message.show_message(
                 f"Saved as {name}, but {workspace.model.card.name} stays selected, since the new "
                 "model was not shown to be better."
             )
@@ -188,7 +188,7 @@ class FineTuneWidget(Panel):
 
     def _failed(self, error: Exception) -> None:
         if isinstance(error, Cancelled):
-            self.bar.message.say("Cancelled. No model was saved.")
+            self.bar.message.show_message("Cancelled. No model was saved.")
         self._enable()
 
     def _docked_changed(self, is_docked: bool) -> None:
@@ -202,11 +202,11 @@ class FineTuneWidget(Panel):
                 self.bar.cancel()
 
     def _refuse(self, message: str) -> None:
-        self.bar.message.say(message, is_error=True)
+        self.bar.message.show_message(message, is_error=True)
 
     def _objects_named(self) -> None:
-        self.material.objects = self.options.objects
-        self.material.invalidate()
+        self.training_data.objects = self.options.objects
+        self.training_data.invalidate()
 
     def _enable(self) -> None:
         is_idle = self.runner.is_idle

@@ -14,23 +14,23 @@ from qtpy.QtCore import QTimer
 from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import InputError, PixelSizeNeeded
 from napari_cmdnet.core.geometry import Box, Grid, Shape
-from napari_cmdnet.core.progress import Monitor, progress_of
+from napari_cmdnet.core.progress import Monitor, progress_callback
 from napari_cmdnet.formats.registry import holds_outlines
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.readers.opening import stem_of
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.labels.zarr_store import ZarrResult
-from napari_cmdnet.plugin.model.image_layers import Input
+from napari_cmdnet.plugin.model.image_layers import ImageInput
 from napari_cmdnet.plugin.model.landing import MADE_FOR, MadeFor, fits, lend_pixel_size
 from napari_cmdnet.plugin.model.origins import CLASSES
-from napari_cmdnet.plugin.model.overlying import keep_on
+from napari_cmdnet.plugin.model.overlying import follow_image
 from napari_cmdnet.plugin.model.result_layers import (
     LABEL_OPACITY,
     LABELS,
     RESULT_PATH,
     LayerData,
-    calibration,
-    dress,
+    apply_style,
+    standalone_placement,
 )
 from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import Workspace
@@ -79,7 +79,7 @@ class PendingLayer:
 
     path: Path
     imported: "ImportedLabels"
-    image: Input | None = None
+    image: ImageInput | None = None
     """The image that they are for, if one was open."""
     frame: Frame | None = None
     """The plane of that image on which they lie."""
@@ -113,7 +113,7 @@ class PendingLayer:
             levels = [self.frame.shaped(level) for level in levels]
             arguments.update(self.frame.transform(step))
         else:
-            arguments.update(calibration(self.imported.pixel_size, step, ndim=2))
+            arguments.update(standalone_placement(self.imported.pixel_size, step, ndim=2))
             metadata[MADE_FOR] = self.made_for
         if self.stored and len(levels) == 1:
             levels = [levels[0][...]]  # napari would offer its brush on it, so it must take paint
@@ -123,7 +123,7 @@ class PendingLayer:
     def add_to(self, workspace: Workspace) -> Layer:
         """Make the layer, add it to the viewer and attach it to its image."""
         layer = Layer.create(*self.layer_data())
-        dress(layer, LABELS)
+        apply_style(layer, LABELS)
         workspace.viewer.add_layer(layer)
         self.attach(workspace, layer)
         return layer
@@ -133,7 +133,7 @@ class PendingLayer:
         from napari_cmdnet.plugin.model.sessions import Sessions
 
         if self.frame:
-            keep_on(self.frame, layer)
+            follow_image(self.frame, layer)
         if self.image and lend_pixel_size(self.image, self.made_for):
             workspace.inputs_changed.emit()
         if self.imported.classes:
@@ -157,13 +157,13 @@ def prepare_import(workspace: Workspace | None, path: Path) -> Callable[[Monitor
 
     def read(monitor: Monitor) -> PendingLayer:
         from napari_cmdnet.formats.exports import SMALL_SLIDE_PIXELS
-        from napari_cmdnet.formats.imports import Target, import_labels, resolve_label_path
+        from napari_cmdnet.formats.imports import ImportTarget, import_labels, resolve_label_path
         from napari_cmdnet.project.imported_slides import store_imported
 
-        target = Target.from_image(image, frame.index or ())
+        target = ImportTarget.from_image(image, frame.index or ())
         if chosen.path:  # the layer may have been renamed
             target = replace(target, name=chosen.path.name)
-        if Box.of(image.shape).area <= SMALL_SLIDE_PIXELS:
+        if Box.from_shape(image.shape).area <= SMALL_SLIDE_PIXELS:
             imported = import_labels(path, target, monitor, nuclei=nuclei)
             return PendingLayer(path, imported, image=chosen, frame=frame)
         source = image.plane(target.index)
@@ -173,7 +173,7 @@ def prepare_import(workspace: Workspace | None, path: Path) -> Callable[[Monitor
                 target = replace(target, grid=min(target.grid, model_grid))
         imported = import_labels(path, target, monitor.part(0, 0.5), nuclei=nuclei)
         file = resolve_label_path(path)
-        progress = progress_of(monitor.part(0.5, 0.5))
+        progress = progress_callback(monitor.part(0.5, 0.5))
         stored = store_imported(
             imported.labels, file, imported.are_nuclei, source, project, progress
         )
@@ -248,7 +248,7 @@ def transform_arguments(
     if workspace and image and fits(workspace.viewer, image, image_shape, ndim):
         frame = image.frame(workspace.viewer, all_planes=ndim > 2)
         return dict(frame.transform(step))
-    return dict(calibration(pixel_size, step, ndim))
+    return dict(standalone_placement(pixel_size, step, ndim))
 
 
 def _current_workspace() -> Workspace | None:

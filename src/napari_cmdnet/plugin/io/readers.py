@@ -22,7 +22,12 @@ from napari_cmdnet.plugin.model.image_layers import (
     STORED_LEVELS,
 )
 from napari_cmdnet.plugin.model.landing import MADE_FOR, MadeFor
-from napari_cmdnet.plugin.model.result_layers import RESULT_PATH, LayerData, calibration, contents
+from napari_cmdnet.plugin.model.result_layers import (
+    RESULT_PATH,
+    LayerData,
+    layer_contents,
+    standalone_placement,
+)
 from napari_cmdnet.project.folder import Project
 
 _CHANNEL_COLOURS = ("blue", "green", "red", "magenta", "cyan", "yellow")
@@ -98,7 +103,7 @@ def _image_layers(
     for channel in channels:
         levels, is_rgb = displayed_levels(image, channel)
         ndim = len(levels[0].shape) - 1 if is_rgb else len(levels[0].shape)
-        transform = calibration(image.pixel_size, (1, 1), ndim)
+        transform = standalone_placement(image.pixel_size, (1, 1), ndim)
         arguments = {
             "name": name if channel is None else f"{name} {_channel_name(image, channel)}",
             "rgb": is_rgb,
@@ -133,7 +138,7 @@ def _result_layers(path: Path) -> list[LayerData]:
     provenance = result.provenance
     image_stem = stem_of(Path(provenance.image))
     layers: list[LayerData] = []
-    for content in reversed(contents(result, provenance.objects).values()):
+    for content in reversed(layer_contents(result, provenance.objects).values()):
         made_for = MadeFor(
             shape=provenance.image_shape,
             pixel_size=provenance.pixel_size,

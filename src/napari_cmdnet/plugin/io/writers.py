@@ -10,7 +10,7 @@ import numpy as np
 from napari.layers import Labels
 from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import Computed, Sliceable
+from napari_cmdnet.core.arrays import ComputedArray, Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.tiles import checked_labels
@@ -20,7 +20,7 @@ from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.segmentation import open_result
 from napari_cmdnet.labels.label_set import LabelSet
 from napari_cmdnet.plugin.model import planes
-from napari_cmdnet.plugin.model.image_layers import OUTPUT, Input
+from napari_cmdnet.plugin.model.image_layers import OUTPUT, ImageInput
 from napari_cmdnet.plugin.model.origins import CLASSES
 from napari_cmdnet.plugin.model.overlying import covers
 from napari_cmdnet.plugin.model.result_layers import RESULT_PATH
@@ -29,7 +29,7 @@ from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import Workspace
 
 if TYPE_CHECKING:
-    from napari_cmdnet.editing.state import State
+    from napari_cmdnet.editing.state import CorrectionState
 
 
 def write_labels(path: str, data: Any, meta: Mapping[str, object]) -> list[str]:
@@ -75,7 +75,7 @@ def prepare_export(workspace: Workspace, layer: Labels) -> Callable[[], LabelSet
     if is_in_memory:
         data = data.copy()
         if output:
-            axes = planes.axes_of(workspace, layer)
+            axes = planes.label_axes(workspace, layer)
             data = np.moveaxis(data, (axes.index("Y"), axes.index("X")), (-2, -1))
     snapshot = _LayerSnapshot(
         data=data,
@@ -99,7 +99,7 @@ class _LayerSnapshot:
     is_in_memory: bool
     image: Image | None
     """The image that the layer lies on."""
-    states: "Sequence[State]"
+    states: "Sequence[CorrectionState]"
     """The corrections of each plane that has any open."""
     imported_classes: Mapping[int, str]
     result_path: str | None
@@ -159,10 +159,10 @@ def _array_label_set(data: Sliceable) -> LabelSet:
         return checked_labels(np.asarray(data[(*first, *box.slices)]), "The layer")
 
     shape = (height, width)
-    return LabelSet(Computed(shape, np.uint32, read), shape, corrected=True)
+    return LabelSet(ComputedArray(shape, np.uint32, read), shape, corrected=True)
 
 
-def _image_under(workspace: Workspace, layer: Labels) -> Input | None:
+def _image_under(workspace: Workspace, layer: Labels) -> ImageInput | None:
     """Return the image that the labels cover or, failing that, one of their size."""
     images = [image for image in (workspace.input, *workspace.inputs) if image]
     for image in images:

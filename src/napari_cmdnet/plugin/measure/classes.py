@@ -111,7 +111,7 @@ class CanvasInput:
         in_layer = shown.frame.to_image(viewer, np.array([viewer.cursor.position]))[0]
         in_labels = (in_layer + 0.5) * shown.step / specimen.grid.step
         row, column = np.floor(in_labels).astype(int).tolist()
-        pixel = Box(row, column, row + 1, column + 1) & Box.of(specimen.grid.shape)
+        pixel = Box(row, column, row + 1, column + 1) & Box.from_shape(specimen.grid.shape)
         if not (pixel.area and planes.is_facing(viewer, shown.frame)):
             return 0
         return int(read_labels(specimen.labels, pixel)[0, 0])

@@ -60,7 +60,7 @@ class CohortFold(Fold):
         lines = [str(report), *report.failures, *report.warnings]
         if len(lines) > _MAX_LINES:
             lines = [*lines[:_MAX_LINES], f"… and {len(lines) - _MAX_LINES} more."]
-        self.bar.message.say("\n".join(lines), is_error=bool(report.failures))
+        self.bar.message.show_message("\n".join(lines), is_error=bool(report.failures))
         self._page = report.files[-1]
         self.page_button.show()
 

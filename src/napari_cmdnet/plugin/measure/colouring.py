@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QLabel, QWidget
 
-from napari_cmdnet.core.arrays import Computed, Sliceable
+from napari_cmdnet.core.arrays import ComputedArray, Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.plugin.measure.live import LiveMeasurement
@@ -109,7 +109,7 @@ class Colouring(QWidget):
         self._columns = columns
         names = list(columns)
         index = names.index(previous) if previous in names else 0
-        self.choice.offer([column_title(name) for name in names], index)
+        self.choice.set_entries([column_title(name) for name in names], index)
         self._update()
 
     def _update(self) -> None:
@@ -210,7 +210,7 @@ def _render(
         return np.repeat(run_shades, np.diff(starts, append=len(flat))).reshape(box.shape)
 
     levels: list[Sliceable] = [
-        Computed(Box.of(level.shape).shape, np.uint8, partial(colour_box, level))
+        ComputedArray(Box.from_shape(level.shape).shape, np.uint8, partial(colour_box, level))
         for level in _levels_to_colour(shown)
     ]
     return _Rendering(levels if len(levels) > 1 else [levels[0][...]], palette)
@@ -222,7 +222,7 @@ def _levels_to_colour(shown: MeasuredLayer) -> list[Sliceable]:
     all_levels = shown.measured.specimen.levels
     levels = [level for level in all_levels if level.shape == shape][-1:]
     levels += [level for level in all_levels if level.shape[0] < shape[0]]
-    if len(levels) == 1 and Box.of(shape).area > _MAX_PIXELS_WITHOUT_PYRAMID:
+    if len(levels) == 1 and Box.from_shape(shape).area > _MAX_PIXELS_WITHOUT_PYRAMID:
         raise InputError("These labels are too large to colour, because they have no pyramid.")
     return levels
 

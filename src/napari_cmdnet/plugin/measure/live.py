@@ -26,7 +26,7 @@ from napari_cmdnet.plugin.qt.controls import single_shot
 from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 if TYPE_CHECKING:
-    from napari_cmdnet.editing.history import Changed
+    from napari_cmdnet.editing.history import EditSummary
 
 
 class LiveMeasurement(QObject):
@@ -109,7 +109,7 @@ class LiveMeasurement(QObject):
         self.transform_changed.emit()
         self._schedule_update()
 
-    def _on_edit(self, session: Session, edit: "Changed") -> None:
+    def _on_edit(self, session: Session, edit: "EditSummary") -> None:
         if session is not self.session:
             return
         self._must_start_over |= edit.everything
@@ -134,7 +134,7 @@ class LiveMeasurement(QObject):
         layer = self.layer
         if layer is not None and layer not in self.workspace.viewer.layers:
             layer = None
-        frame = None if layer is None else planes.plane_on_show(self.workspace, layer)
+        frame = None if layer is None else planes.displayed_plane(self.workspace, layer)
         self.session = self.sessions.find(layer)
         if (frame, self.session) != self._target:
             self._change_target(frame)
@@ -192,7 +192,7 @@ class LiveMeasurement(QObject):
             if earlier:
                 measured = earlier.measured.updated(specimen, edited_labels, edited_box, monitor)
             else:
-                measured = Measurement.of(specimen, monitor)
+                measured = Measurement.from_specimen(specimen, monitor)
             rows = ObjectRows(measured, earlier.rows if earlier else None)
             return MeasuredLayer(frame, measured, rows, summarise_zones(measured, rows))
 

@@ -12,7 +12,7 @@ import numpy as np
 from napari.layers import Labels
 from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import Computed, Pixels, Sliceable
+from napari_cmdnet.core.arrays import ComputedArray, Pixels, Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.progress import Monitor
@@ -84,7 +84,7 @@ def read_settings(workspace: Workspace, frame: Frame, session: Session | None) -
         dimensions = [frame.axes.index(letter) for letter in "YX"]
         sizes = abs(frame.layer.scale[dimensions]).tolist()
         units = [str(frame.layer.units[dimension]) for dimension in dimensions]
-        settings["pixel_size"] = pixel_sizes.stated(sizes, units)
+        settings["pixel_size"] = pixel_sizes.from_metadata(sizes, units)
         settings["pixel_size_source"] = "layer"
     return settings
 
@@ -93,13 +93,13 @@ def snapshot_plane(frame: Frame) -> Sliceable:
     """Return a copy of a plane that is in memory, or a lazy view of one that is not."""
     layer = frame.layer
     if planes.is_in_memory(layer):
-        return layer.data[planes.key_of(frame)].copy()
+        return layer.data[planes.plane_key(frame)].copy()
     data = layer.data[0] if layer.multiscale else layer.data
 
     def read(box: Box) -> Pixels:
-        return data[planes.key_of(frame, *box.slices)]
+        return data[planes.plane_key(frame, *box.slices)]
 
-    return Computed(planes.shape_of(frame), data.dtype, read)
+    return ComputedArray(planes.shape_of(frame), data.dtype, read)
 
 
 def specimen_reader(
@@ -120,10 +120,10 @@ def specimen_reader(
     def read() -> "Specimen":
         from napari_cmdnet.measurement.specimen import Specimen
 
-        shape = Box.of(labels.shape).shape
+        shape = Box.from_shape(labels.shape).shape
         if not result:
             return Specimen(name, [labels], shape, plane=frame.index or (), source=source)
-        specimens = Specimen.of_result(result)
+        specimens = Specimen.from_result(result)
         specimen = next((one for one in specimens if one.plane == frame.index), specimens[0])
         return replace(specimen, levels=[labels]) if shape == specimen.image_shape else specimen
 
@@ -147,7 +147,7 @@ def make_measurer(workspace: Workspace, layer: Labels, shown: MeasuredLayer | No
 
     `shown` is used in place of measuring if it is all there is to measure.
     """
-    displayed = planes.plane_on_show(workspace, layer)
+    displayed = planes.displayed_plane(workspace, layer)
     stack_shape = layer.level_shapes[0][[axis == "Z" for axis in displayed.axes]].tolist()
     frames = [replace(displayed, index=index) for index in np.ndindex(*stack_shape)]
     if shown and frames == [shown.frame]:
@@ -165,7 +165,7 @@ def make_measurer(workspace: Workspace, layer: Labels, shown: MeasuredLayer | No
         values = []
         for index, (read, settings) in enumerate(readers):
             part = monitor.part(index / len(readers), 1 / len(readers))
-            measured = Measurement.of(replace(read(), **settings), part)
+            measured = Measurement.from_specimen(replace(read(), **settings), part)
             values.append(ObjectRows(measured).values_by_label())
         return merge_values_by_label(values)
 

@@ -9,10 +9,10 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QFileDialog, QLineEdit, QListWidget
 
 from napari_cmdnet.formats import region_files
-from napari_cmdnet.plugin.common.export_panel import Kind, ask_where_to_save
+from napari_cmdnet.plugin.common.export_panel import FileType, ask_where_to_save
 from napari_cmdnet.plugin.measure.live import LiveMeasurement
 from napari_cmdnet.plugin.measure.table import format_value
-from napari_cmdnet.plugin.model.image_layers import Input
+from napari_cmdnet.plugin.model.image_layers import ImageInput
 from napari_cmdnet.plugin.model.origins import image_under
 from napari_cmdnet.plugin.model.regions import NamedRegions
 from napari_cmdnet.plugin.qt.controls import Fold, button, row
@@ -36,7 +36,7 @@ class RegionsFold(Fold):
         self.list.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.bar = JobBar()
 
-        def on_image(action: Callable[[Input], None]) -> Callable[[], None]:
+        def on_image(action: Callable[[ImageInput], None]) -> Callable[[], None]:
             return partial(self._call_with_image, action)
 
         self.include_button = button("Draw to include", on_image(partial(self._draw, ignore=False)))
@@ -53,7 +53,7 @@ class RegionsFold(Fold):
             signal.connect(self._refresh)
         self._refresh()
 
-    def load(self, image: Input, path: Path) -> None:
+    def load(self, image: ImageInput, path: Path) -> None:
         """Read a GeoJSON file in the background, and add its regions to those of the image."""
         pixels = image.image()
 
@@ -69,30 +69,32 @@ class RegionsFold(Fold):
         self.bar.enqueue(f"Reading {path.name}…", work, done)
 
     @property
-    def _image(self) -> Input | None:
+    def _image(self) -> ImageInput | None:
         """The image under the measured labels or, if nothing is measured, the current image."""
         live = self._live
         if live.shown and live.shown.frame.layer in live.workspace.viewer.layers:
             return image_under(live.workspace, live.shown.frame, live.session)
         return live.workspace.input
 
-    def _call_with_image(self, action: Callable[[Input], None]) -> None:
+    def _call_with_image(self, action: Callable[[ImageInput], None]) -> None:
         if image := self._image:
             self._regions.collect()
             action(image)
         else:
-            self.bar.message.say("Regions belong to an image. Open it first.", is_error=True)
+            self.bar.message.show_message(
+                "Regions belong to an image. Open it first.", is_error=True
+            )
 
-    def _draw(self, image: Input, ignore: bool) -> None:
+    def _draw(self, image: ImageInput, ignore: bool) -> None:
         taken = {region.name for region in self._regions.on(image)}
         numbered = (f"Region {number}" for number in count(1))
         default = "Ignored" if ignore else next(name for name in numbered if name not in taken)
         name = self.name.text().strip() or default
         self.name.clear()
         self._regions.draw(image, name, ignore)
-        self.bar.message.say("Click round it, and double-click to finish.")
+        self.bar.message.show_message("Click round it, and double-click to finish.")
 
-    def _remove_selected(self, image: Input) -> None:
+    def _remove_selected(self, image: ImageInput) -> None:
         if self.list.currentRow() < 0:
             return
         selected = self._entries[self.list.currentRow()]
@@ -100,23 +102,23 @@ class RegionsFold(Fold):
         kept = [region for region in regions if (region.name, region.ignore) != selected]
         self._regions.set(image, kept)
 
-    def _ask_to_load(self, image: Input) -> None:
+    def _ask_to_load(self, image: ImageInput) -> None:
         folder = str(image.path.parent) if image.path else ""
         path, _ = QFileDialog.getOpenFileName(self, "Regions", folder, "(*.geojson *.json)")
         if path:
             self.load(image, Path(path))
 
-    def _ask_to_save(self, image: Input) -> None:
+    def _ask_to_save(self, image: ImageInput) -> None:
         pixels = image.image()
         default = region_files.path_beside(image.path or Path.home() / "image", pixels.scene)
         name = default.name.removesuffix(region_files.ENDING)
-        kind = Kind(region_files.ENDING, (".geojson",))
+        kind = FileType(region_files.ENDING, (".geojson",))
         if path := ask_where_to_save(self, "Regions", default.parent, name, kind):
             regions = self._regions.on(image)
             self.bar.enqueue(
                 "Saving…",
                 lambda task: region_files.write_regions(path, regions, pixels.bounds),
-                lambda _: self.bar.message.say(f"Saved {path}"),
+                lambda _: self.bar.message.show_message(f"Saved {path}"),
             )
 
     def _refresh(self) -> None:

@@ -60,7 +60,7 @@ class ScoresFold(Fold):
         previous = self._chosen_reference()
         self._references = layers
         index = layers.index(previous) if previous in layers else len(layers) - 1
-        self.reference.offer([layer.name for layer in layers], index)
+        self.reference.set_entries([layer.name for layer in layers], index)
         self.compare_button.setEnabled(bool(layers))
 
     def _chosen_reference(self) -> Labels | None:
@@ -72,7 +72,7 @@ class ScoresFold(Fold):
         if layer is None:
             return
         workspace = self._live.workspace
-        truth = snapshot_plane(planes.plane_on_show(workspace, layer))
+        truth = snapshot_plane(planes.displayed_plane(workspace, layer))
         corners = np.reshape(shown.frame.view_box(workspace.viewer), (2, 2)) * shown.step
         view = Box(*corners.astype(int).ravel().tolist())
 
@@ -92,7 +92,9 @@ class ScoresFold(Fold):
         self.scores.setText(_scores_html(comparison))
         self.scores.show()
         scope = ", in the current view only" if comparison.is_partial else ""
-        self.bar.message.say(f"{shown.frame.layer.name}, with {reference_name} as the truth{scope}")
+        self.bar.message.show_message(
+            f"{shown.frame.layer.name}, with {reference_name} as the truth{scope}"
+        )
         layers = self._live.workspace.viewer.layers
         if self.layer in layers:
             layers.remove(self.layer)
@@ -125,7 +127,9 @@ class ScoresFold(Fold):
 
     def _mark_outdated(self) -> None:
         if self.result:
-            self.bar.message.say("These scores are from before the latest change. Compare again.")
+            self.bar.message.show_message(
+                "These scores are from before the latest change. Compare again."
+            )
 
 
 def _scores_html(comparison: "Comparison") -> str:

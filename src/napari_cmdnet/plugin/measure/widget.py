@@ -10,9 +10,14 @@ from napari.components import ViewerModel
 from napari.layers import Labels
 from qtpy.QtCore import QTimer
 
-from napari_cmdnet.core.text import counted
-from napari_cmdnet.plugin.common.canvas_overlay import Marks
-from napari_cmdnet.plugin.common.export_panel import ExportPanel, Kind, Measurer, ask_where_to_save
+from napari_cmdnet.core.text import format_count
+from napari_cmdnet.plugin.common.canvas_overlay import CanvasOverlay
+from napari_cmdnet.plugin.common.export_panel import (
+    ExportPanel,
+    FileType,
+    Measurer,
+    ask_where_to_save,
+)
 from napari_cmdnet.plugin.common.pickers import LabelsPicker
 from napari_cmdnet.plugin.measure.classes import CanvasInput, ClassButtons
 from napari_cmdnet.plugin.measure.cohort_fold import CohortFold
@@ -58,7 +63,7 @@ class MeasureWidget(Panel):
         self.bar = JobBar()
         self.export = ExportPanel(workspace, lambda: live.layer, self._make_measurer)
         self.cohort = CohortFold(workspace)
-        self.marks = Marks(workspace.viewer)
+        self.marks = CanvasOverlay(workspace.viewer)
         self.marks.shows_approvals = False
         self._input = CanvasInput(workspace.viewer, self._on_canvas_click, self._on_canvas_key)
         self._progress_timer = QTimer(self)
@@ -109,16 +114,18 @@ class MeasureWidget(Panel):
     def classify(self, labels: list[int], name: str) -> None:
         """Give objects a class. If the regions have just changed, only those that stay listed."""
         if not labels:
-            self.message.say("Select objects in the table, or point at one and press its key.")
+            self.message.show_message(
+                "Select objects in the table, or point at one and press its key."
+            )
         elif self.live.has_new_regions():
-            self.message.say("The class will be given once the table is up to date.")
+            self.message.show_message("The class will be given once the table is up to date.")
             self.live.when_current(partial(self._classify_listed, labels, name))
         elif len(labels) > MAX_CLASSIFIED_AT_ONCE:
-            self.message.say(
+            self.message.show_message(
                 f"Select at most {MAX_CLASSIFIED_AT_ONCE:,} objects for one class.", is_error=True
             )
         elif self.live.layer is not None:
-            self.message.say("")
+            self.message.show_message("")
             self.live.sessions.open(self.live.layer, partial(self._record_class, labels, name))
 
     def save_tables(self, path: Path) -> None:
@@ -157,9 +164,11 @@ class MeasureWidget(Panel):
         for control in (self.table, self.colouring, self.classes, self.save_button):
             control.setEnabled(shown is not None)
         text = _summary_text(shown) if shown else "Segment an image, or open or import labels."
-        self.summary.say(live.problem or text, is_error=bool(live.problem))
+        self.summary.show_message(live.problem or text, is_error=bool(live.problem))
         obstacle = live.sessions.obstacles.get(shown.frame) if shown else None
-        self.caveat.say(_caveat_text(obstacle), is_error=isinstance(obstacle, EarlierCorrections))
+        self.caveat.show_message(
+            _caveat_text(obstacle), is_error=isinstance(obstacle, EarlierCorrections)
+        )
         session = live.session if shown else None
         if self.marks.session is not session:
             self.marks.follow(session)
@@ -169,7 +178,7 @@ class MeasureWidget(Panel):
         """Show progress in place of the summary if there is none yet, or if much work is left."""
         task = self.live.task
         if task and (self.live.shown is None or 0 < task.share < 0.5):
-            self.summary.say(f"Measuring… {task.share:.0%}")
+            self.summary.show_message(f"Measuring… {task.share:.0%}")
 
     def _mark_current(self, *_: object) -> None:
         self._mark(self.table.current if self.is_on_show else None)
@@ -180,7 +189,7 @@ class MeasureWidget(Panel):
         self.marks.update()
 
     def _clear_messages(self) -> None:
-        self.message.say("")
+        self.message.show_message("")
         self.bar.forget()
 
     # Selecting and classifying
@@ -219,7 +228,9 @@ class MeasureWidget(Panel):
         if listed:
             self.classify(listed, name)
         else:
-            self.message.say("None of those objects lies in the regions, so none got the class.")
+            self.message.show_message(
+                "None of those objects lies in the regions, so none got the class."
+            )
 
     def _record_class(self, labels: list[int], name: str, session: Session) -> None:
         """Add the class to the corrections.
@@ -246,7 +257,7 @@ class MeasureWidget(Panel):
 
     def _on_refused(self, layer: Labels, error: Exception) -> None:
         if layer is self.live.layer:
-            self.message.say(describe(error), is_error=True)
+            self.message.show_message(describe(error), is_error=True)
 
     # Saving
 
@@ -261,11 +272,13 @@ class MeasureWidget(Panel):
         folder = specimen.path.parent if specimen.path else Path.home()
         stem = specimen.path.stem if specimen.path else specimen.name
         name = f"{stem}_{specimen.objects}"
-        if path := ask_where_to_save(self, "Table", folder, name, Kind(".csv", (".csv",))):
+        if path := ask_where_to_save(self, "Table", folder, name, FileType(".csv", (".csv",))):
             self.save_tables(path)
 
     def _on_saved(self, paths: list[Path]) -> None:
-        self.bar.message.say(f"Saved {', '.join(path.name for path in paths)} in {paths[0].parent}")
+        self.bar.message.show_message(
+            f"Saved {', '.join(path.name for path in paths)} in {paths[0].parent}"
+        )
 
 
 def _disable_input(reference: "weakref.ref[CanvasInput]", *_: object) -> None:
@@ -297,7 +310,7 @@ def _table_columns(shown: MeasuredLayer) -> Columns:
 def _summary_text(shown: MeasuredLayer) -> str:
     specimen = shown.measured.specimen
     image = shown.summaries[0]
-    count = counted(image["count"], specimen.objects)
+    count = format_count(image["count"], specimen.objects)
     lines = [f"{count} counted, of {image['visible_count']:,} visible"]
     if not math.isnan(image["area_share"]):
         density = format_value(image["density_per_mm2"])

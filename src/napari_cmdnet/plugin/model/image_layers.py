@@ -13,16 +13,16 @@ from napari.components import ViewerModel
 from napari.layers import Image as ImageLayer
 from numpy.typing import ArrayLike
 
-from napari_cmdnet.core.arrays import Sliceable, Stacked
+from napari_cmdnet.core.arrays import ChannelStack, Sliceable
 from napari_cmdnet.core.geometry import Shape
 from napari_cmdnet.images import pixel_size as pixel_sizes
-from napari_cmdnet.images.image import Header, Image, image_behind, infer_axes
+from napari_cmdnet.images.channels import are_stains
+from napari_cmdnet.images.image import Header, Image, image_of_level, infer_axes
 from napari_cmdnet.images.pixel_size import PixelSize
-from napari_cmdnet.images.readers.channels import are_stains
-from napari_cmdnet.images.readers.opening import header_of, open_image
+from napari_cmdnet.images.readers.opening import open_image, read_header
 from napari_cmdnet.plugin.model.transform import Frame, world_to_data
 from napari_cmdnet.plugin.napari_compat import read_with_builtin_reader
-from napari_cmdnet.project.earlier_identities import as_in_project
+from napari_cmdnet.project.earlier_identities import with_project_identity
 from napari_cmdnet.project.folder import default_project
 
 # Keys of a layer's metadata.
@@ -61,7 +61,7 @@ _keeps_identity: WeakKeyDictionary[ImageLayer, dict[tuple[int, str, Path], bool]
 
 
 @dataclass(frozen=True)
-class Input:
+class ImageInput:
     """An image in the viewer that can be segmented."""
 
     layers: tuple[ImageLayer, ...]
@@ -106,11 +106,11 @@ class Input:
         layer = self.layer
         axes = self.axes
         if given := layer.metadata.get(GIVEN_PIXEL_SIZE):
-            return pixel_sizes.given(given), "as you entered it"
+            return pixel_sizes.check_pixel_size(given), "as you entered it"
         plane_dims = axes.index("Y"), axes.index("X")
         sizes = [abs(float(layer.scale[dim])) for dim in plane_dims]
         units = [str(layer.units[dim]) for dim in plane_dims]
-        if stated := pixel_sizes.stated(sizes, units):
+        if stated := pixel_sizes.from_metadata(sizes, units):
             return stated, layer.metadata.get(PIXEL_SIZE_NOTE, "from the layer")
         header = self._header(axes)
         if header and header.pixel_size:  # napari's own reader ignores it
@@ -126,7 +126,7 @@ class Input:
         cache = _keeps_identity.setdefault(self.layer, {})
         key = id(_stored_levels(self.layer)[0]), image.axes, project
         if key not in cache:
-            cache[key] = as_in_project(image, self.path, project).keeps_earlier_identity
+            cache[key] = with_project_identity(image, self.path, project).keeps_earlier_identity
         return replace(image, keeps_earlier_identity=cache[key])
 
     def frame(self, viewer: ViewerModel, all_planes: bool = False) -> Frame:
@@ -148,7 +148,7 @@ class Input:
     def _header(self, axes: str) -> Header | None:
         """Return the header of the layer's file, unless the layer no longer has its shape."""
         if self.layer not in _headers:
-            _headers[self.layer] = header_of(self.path) if self.path else None
+            _headers[self.layer] = read_header(self.path) if self.path else None
         header = _headers[self.layer]
         return header if header and header.shape == _plane_shape(self.layer, axes) else None
 
@@ -160,7 +160,7 @@ class Input:
         axes = self.axes + "S" if layer.rgb else self.axes
         if len(self.layers) > 1:
             by_level = zip(*map(_stored_levels, self.layers), strict=True)
-            levels = [Stacked(list(channels)) for channels in by_level]
+            levels = [ChannelStack(list(channels)) for channels in by_level]
             axes += "S"
         image = Image(
             levels,
@@ -169,7 +169,7 @@ class Input:
             name=str(layer.name),
             from_scanner=bool(layer.metadata.get(FROM_SCANNER)),
         )
-        if opened := image_behind(levels[0]):
+        if opened := image_of_level(levels[0]):
             earlier = opened.earlier and partial(_open_channel, opened.earlier, opened.channel)
             image = replace(image, bounds=opened.bounds, earlier=earlier)
         return replace(image, scene=layer.metadata.get(SCENE))
@@ -193,7 +193,7 @@ class Input:
         return image if _checksum(layer.data) == checksum_as_opened else None
 
 
-def list_inputs(viewer: ViewerModel) -> list[Input]:
+def list_inputs(viewer: ViewerModel) -> list[ImageInput]:
     """List each image layer, and each three layers that may be the channels of one picture.
 
     The last is the one to start with, so three layers that are named as stains come first.
@@ -217,9 +217,9 @@ def list_inputs(viewer: ViewerModel) -> list[Input]:
     stains = [triple for triple in triples if are_stains([layer.name for layer in triple])]
     pictures = [triple for triple in triples if triple not in stains]
     return [
-        *(Input(_in_rgb_order(triple)) for triple in stains),
-        *(Input((layer,)) for layer in layers),
-        *(Input(_in_rgb_order(triple)) for triple in pictures),
+        *(ImageInput(_in_rgb_order(triple)) for triple in stains),
+        *(ImageInput((layer,)) for layer in layers),
+        *(ImageInput(_in_rgb_order(triple)) for triple in pictures),
     ]
 
 

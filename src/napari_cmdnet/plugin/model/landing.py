@@ -12,8 +12,8 @@ from napari.layers import Labels, Layer
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.core.geometry import Shape
 from napari_cmdnet.images.pixel_size import PixelSize
-from napari_cmdnet.plugin.model.image_layers import RECORDED_PIXEL_SIZE, Input, list_inputs
-from napari_cmdnet.plugin.model.overlying import keep_on
+from napari_cmdnet.plugin.model.image_layers import RECORDED_PIXEL_SIZE, ImageInput, list_inputs
+from napari_cmdnet.plugin.model.overlying import follow_image
 
 MADE_FOR = "cmdnet_made_for"
 """The key of a `MadeFor` in the metadata of a layer that has not found its image yet."""
@@ -29,7 +29,7 @@ class MadeFor(NamedTuple):
     """Image pixels per pixel of the layer."""
 
 
-def place_waiting_layers(viewer: ViewerModel, inputs: list[Input]) -> bool:
+def place_waiting_layers(viewer: ViewerModel, inputs: list[ImageInput]) -> bool:
     """Place each waiting layer whose image is among `inputs`, which are in order of preference.
 
     Returns:
@@ -44,7 +44,7 @@ def place_waiting_layers(viewer: ViewerModel, inputs: list[Input]) -> bool:
             frame = image.frame(viewer, all_planes=layer.ndim > 2)
             frame.place(layer, made_for.step)
             if isinstance(layer, Labels):
-                keep_on(frame, layer)
+                follow_image(frame, layer)
             is_calibrated |= lend_pixel_size(image, made_for)
     return is_calibrated
 
@@ -58,13 +58,13 @@ def place_before_adding(viewer: ViewerModel, layer: Layer) -> None:
         frame.place(layer, layer.metadata[MADE_FOR].step)
 
 
-def fits(viewer: ViewerModel, image: Input, shape: Shape, ndim: int) -> bool:
+def fits(viewer: ViewerModel, image: ImageInput, shape: Shape, ndim: int) -> bool:
     """Return whether a layer of `ndim` dimensions, made for this shape, can lie on `image`."""
     frame = image.frame(viewer, all_planes=ndim > 2)
     return image.plane_shape == tuple(shape) and len(frame.transform()["scale"]) == ndim
 
 
-def lend_pixel_size(image: Input, made_for: MadeFor) -> bool:
+def lend_pixel_size(image: ImageInput, made_for: MadeFor) -> bool:
     """Give an image that has no pixel size the one at which it was segmented.
 
     Returns:
@@ -76,7 +76,7 @@ def lend_pixel_size(image: Input, made_for: MadeFor) -> bool:
     return True
 
 
-def _find_image(viewer: ViewerModel, layer: Layer, inputs: list[Input]) -> Input | None:
+def _find_image(viewer: ViewerModel, layer: Layer, inputs: list[ImageInput]) -> ImageInput | None:
     made_for = layer.metadata[MADE_FOR]
     fitting = [image for image in inputs if fits(viewer, image, made_for.shape, layer.ndim)]
     if len(set(fitting)) > 1:  # only then, because it reads their pixels
@@ -84,7 +84,7 @@ def _find_image(viewer: ViewerModel, layer: Layer, inputs: list[Input]) -> Input
     return fitting[0] if fitting else None
 
 
-def _may_be_source(image: Input, made_for: MadeFor) -> bool:
+def _may_be_source(image: ImageInput, made_for: MadeFor) -> bool:
     """Return whether the image has the recorded identity, or none is recorded.
 
     The shape is not enough: another image of that shape may have another magnification.

@@ -5,7 +5,7 @@ from napari.layers import Layer
 
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
 from napari_cmdnet.plugin.model.landing import place_before_adding
-from napari_cmdnet.plugin.model.result_layers import LayerData, dress
+from napari_cmdnet.plugin.model.result_layers import LayerData, apply_style
 
 
 def add_layers(viewer: ViewerModel, layers: list[LayerData]) -> None:
@@ -14,7 +14,7 @@ def add_layers(viewer: ViewerModel, layers: list[LayerData]) -> None:
         layer = Layer.create(*description)
         place_before_adding(viewer, layer)
         viewer.add_layer(layer)
-        dress(layer, layer.metadata.get(OUTPUT, ""))
+        apply_style(layer, layer.metadata.get(OUTPUT, ""))
 
 
 def set_visible(layer: Layer, is_visible: bool) -> None:

@@ -22,7 +22,7 @@ from napari_cmdnet.plugin.qt.panel import show_error
 
 if TYPE_CHECKING:
     from napari_cmdnet.editing.change import Change
-    from napari_cmdnet.editing.state import State
+    from napari_cmdnet.editing.state import CorrectionState
 
 # Past this share of the pixels, napari's partial refresh is slower than a whole one.
 _MAX_PARTIAL_SHARE = 0.05
@@ -42,7 +42,7 @@ class LayerSync(QObject):
     """
 
     def __init__(
-        self, frame: Frame, state: "State", box: Box, on_paint: Callable[["Change"], None]
+        self, frame: Frame, state: "CorrectionState", box: Box, on_paint: Callable[["Change"], None]
     ) -> None:
         super().__init__()
         self.frame = frame
@@ -62,7 +62,7 @@ class LayerSync(QObject):
     @property
     def pixels(self) -> Pixels:
         """The plane, as a view of the layer's array."""
-        return self.layer.data[planes.key_of(self.frame)]
+        return self.layer.data[planes.plane_key(self.frame)]
 
     @property
     def fits(self) -> bool:
@@ -78,7 +78,7 @@ class LayerSync(QObject):
 
     def collect(self, everywhere: bool = False) -> None:
         """Report pending paint. With `everywhere`, compare the whole plane to find it."""
-        from napari_cmdnet.editing.painting import difference
+        from napari_cmdnet.editing.painting import find_painted_change
 
         dirty = self.box if everywhere else self._dirty
         self._dirty = None
@@ -86,7 +86,7 @@ class LayerSync(QObject):
         if not (dirty and self.fits):
             return
         try:
-            change = difference(self._state.labels[0], self.pixels, self.box, dirty)
+            change = find_painted_change(self._state.labels[0], self.pixels, self.box, dirty)
         except InputError as error:
             show_error(f"That change cannot be saved, and is taken back. {error}")
             self.show(dirty)
@@ -156,7 +156,7 @@ class LayerSync(QObject):
         rows, columns = _outermost(differs) if layer.contour else np.nonzero(differs)
         differs[rows, columns] = False
         np.copyto(self.pixels[slices], values, "unsafe", where=differs)
-        key = planes.key_of(self.frame, rows + slices[0].start, columns + slices[1].start)
+        key = planes.plane_key(self.frame, rows + slices[0].start, columns + slices[1].start)
         indices = np.broadcast_arrays(*map(np.asarray, key))
         layer.data_setitem(tuple(indices), values[rows, columns].astype(layer.data.dtype))
 

@@ -134,7 +134,7 @@ class Opening:
 
     def _bind(self, corrections: "Corrections", prediction: Prediction) -> None:
         """Start the session, and carry over what was painted while it opened."""
-        from napari_cmdnet.editing.painting import difference, transplanted
+        from napari_cmdnet.editing.painting import find_painted_change, transfer_stroke
 
         sessions = self._sessions
         if sessions.defer_during_drag(partial(self._bind, corrections, prediction)):
@@ -150,8 +150,10 @@ class Opening:
         self.is_binding = True
         try:
             if planes.is_in_memory(frame.layer) and planes.shape_of(frame) == predicted.shape:
-                whole = Box.of(predicted.shape)
-                stroke = difference(predicted, frame.layer.data[planes.key_of(frame)], whole, whole)
+                whole = Box.from_shape(predicted.shape)
+                stroke = find_painted_change(
+                    predicted, frame.layer.data[planes.plane_key(frame)], whole, whole
+                )
             session = sessions.bind(frame, corrections)
         except CmdnetError as error:
             self._fail(error)
@@ -160,7 +162,9 @@ class Opening:
         if stroke and is_fresh:  # the paint is still in the layer
             session.collect(everywhere=True)
         elif stroke and predicted.shape == corrections.grid.shape:
-            session.do(lambda state: state.apply(transplanted(state, stroke, predicted), "Paint"))
+            session.do(
+                lambda state: state.apply(transfer_stroke(state, stroke, predicted), "Paint")
+            )
         for callback in self._callbacks:
             callback(session)
 

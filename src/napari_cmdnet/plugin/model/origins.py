@@ -15,8 +15,8 @@ from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference.segmentation import StackSegmentation, open_result
 from napari_cmdnet.labels.zarr_store import ZarrResult
 from napari_cmdnet.plugin.model import planes
-from napari_cmdnet.plugin.model.image_layers import Input
-from napari_cmdnet.plugin.model.outputs import Output
+from napari_cmdnet.plugin.model.image_layers import ImageInput
+from napari_cmdnet.plugin.model.outputs import SegmentationLayers
 from napari_cmdnet.plugin.model.overlying import covers
 from napari_cmdnet.plugin.model.result_layers import RESULT_PATH
 from napari_cmdnet.plugin.model.session import Session
@@ -30,7 +30,7 @@ CLASSES = "cmdnet_classes"
 """In a layer's metadata: the class with which each label was imported."""
 
 
-def image_under(workspace: Workspace, frame: Frame, session: Session | None) -> Input | None:
+def image_under(workspace: Workspace, frame: Frame, session: Session | None) -> ImageInput | None:
     """Return the open image that these labels belong to, if there is one."""
     if output := workspace.output_of(frame.layer):
         return output.input
@@ -44,7 +44,7 @@ def image_under(workspace: Workspace, frame: Frame, session: Session | None) -> 
     return fitting[0] if fitting else None
 
 
-def _shows(entry: Input, source: ImageSource) -> bool:
+def _shows(entry: ImageInput, source: ImageSource) -> bool:
     """Return whether an open image may hold the very array that `source` reads."""
     try:
         return len(entry.layers) > 1 or entry.image().levels[0] is source.levels[0].array
@@ -57,7 +57,7 @@ def is_opaque(layer: Layer) -> bool:
     return bool(layer.visible and layer.opacity == 1 and layer.blending not in _SEE_THROUGH)
 
 
-def image_over(workspace: Workspace, layer: Layer, frame: Frame) -> Input | None:
+def image_over(workspace: Workspace, layer: Layer, frame: Frame) -> ImageInput | None:
     """Return an image that is seen in place of `layer`, in the part of `frame` that is in view."""
     viewer = workspace.viewer
     if viewer.canvas.grid.enabled or viewer.dims.ndisplay != 2:
@@ -73,7 +73,7 @@ def image_over(workspace: Workspace, layer: Layer, frame: Frame) -> Input | None
     return None
 
 
-def _footprint(viewer: ViewerModel, image: Input, frame: Frame) -> Box:
+def _footprint(viewer: ViewerModel, image: ImageInput, frame: Frame) -> Box:
     """Return the pixels of `frame` over which an image lies."""
     own = image.frame(viewer)
     edges = [(-0.5, side - 0.5) for side in image.plane_shape]
@@ -113,21 +113,21 @@ def origin_reader(workspace: Workspace, frame: Frame) -> Callable[[], Origin]:
         return _saved_result_reader(Path(result_path), _candidate_images(workspace, frame))
     if not planes.is_in_memory(layer):
         raise NotInMemory(f"{layer.name} is not held in memory, so it cannot be changed in place.")
-    labels = layer.data[planes.key_of(frame)].copy()
+    labels = layer.data[planes.plane_key(frame)].copy()
     name = str(layer.name)
     candidates = _candidate_images(workspace, frame)
     fitting = (one for one in candidates if one.source.shape == labels.shape)
     source, path = next(fitting, (None, None))
 
     def read() -> Origin:
-        from napari_cmdnet.editing.painting import storable
+        from napari_cmdnet.editing.painting import to_uint32_labels
 
-        return Origin(Prediction.of_labels(storable(labels, name)), source, path)
+        return Origin(Prediction.of_labels(to_uint32_labels(labels, name)), source, path)
 
     return read
 
 
-def _output_reader(output: Output, frame: Frame) -> Callable[[], Origin]:
+def _output_reader(output: SegmentationLayers, frame: Frame) -> Callable[[], Origin]:
     result = output.result
     path = output.input.path
     source = output.job.source
@@ -176,7 +176,7 @@ def _candidate_images(workspace: Workspace, frame: Frame) -> list[_Candidate]:
     height = viewer.layers.index(frame.layer)
     stack_shape = tuple(frame.layer.level_shapes[0].tolist()[:-2])
 
-    def distance(entry: Input) -> tuple[int, ...]:
+    def distance(entry: ImageInput) -> tuple[int, ...]:
         place = viewer.layers.index(entry.layer)
         is_aside = not covers(frame.layer, entry)
         is_hidden = not entry.layer.visible

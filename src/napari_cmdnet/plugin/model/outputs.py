@@ -9,8 +9,14 @@ from napari.layers import Layer
 from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
-from napari_cmdnet.plugin.model.image_layers import OUTPUT, Input
-from napari_cmdnet.plugin.model.result_layers import LABELS, RATE, Content, checksum, dress
+from napari_cmdnet.plugin.model.image_layers import OUTPUT, ImageInput
+from napari_cmdnet.plugin.model.result_layers import (
+    LABELS,
+    RATE,
+    LayerContent,
+    apply_style,
+    checksum,
+)
 from napari_cmdnet.plugin.model.transform import TRANSFORM_EVENTS, Frame
 from napari_cmdnet.plugin.napari_compat import insert_unselected
 from napari_cmdnet.plugin.qt.tasks import Task
@@ -21,10 +27,10 @@ _UNFINISHED = " (unfinished)"
 
 
 @dataclass(eq=False)
-class Output:
+class SegmentationLayers:
     """The layers that show one segmentation: its labels, rate field and probability maps."""
 
-    input: Input
+    input: ImageInput
     frame: Frame
     job: Job
     result: Segmentation | StackSegmentation | None = None
@@ -61,7 +67,7 @@ class Output:
         """Whether the image's layer still has the number of dimensions that it had."""
         return len(self.frame.axes) == self.frame.layer.ndim
 
-    def is_repeated_by(self, chosen: Input, frame: Frame, job: Job) -> bool:
+    def is_repeated_by(self, chosen: ImageInput, frame: Frame, job: Job) -> bool:
         """Return whether a run is this one again, perhaps with other settings."""
         same_scope = (self.job.regions is None) == (job.regions is None)
         return (self.input, self.frame, self.job.model) == (chosen, frame, job.model) and same_scope
@@ -71,7 +77,9 @@ class Output:
         if self.labels and self._checksum not in (None, checksum(self.labels.data)):
             self.edited = True
 
-    def showing(self, viewer: ViewerModel, role: str, content: Content) -> Iterator[None]:
+    def show_in_steps(
+        self, viewer: ViewerModel, role: str, content: LayerContent
+    ) -> Iterator[None]:
         """Fill the layer of this role, or add it. Yield wherever the window may handle events."""
         levels = [self.frame.shaped(level) for level in content.levels]
         is_multiscale = len(levels) > 1
@@ -97,7 +105,7 @@ class Output:
             self._note_labels(layer, content)
         yield
 
-    def successor(self) -> "Output":
+    def successor(self) -> "SegmentationLayers":
         """Return an output for the next run, which takes the maps. The edited labels stay here."""
         maps = {role: self.layers.pop(role) for role in list(self.layers) if role != LABELS}
         return replace(self, layers=maps, edited=False, _steps=dict(self._steps), _checksum=None)
@@ -107,7 +115,11 @@ class Output:
         self.layers = {role: own for role, own in self.layers.items() if own is not layer}
 
     def _add_in_steps(
-        self, viewer: ViewerModel, role: str, content: Content, data: Sliceable | list[Sliceable]
+        self,
+        viewer: ViewerModel,
+        role: str,
+        content: LayerContent,
+        data: Sliceable | list[Sliceable],
     ) -> Iterator[None]:
         arguments = {
             **content.style,
@@ -119,7 +131,7 @@ class Output:
         is_visible = content.style.get("visible", True)
         layer = Layer.create(data, arguments, content.kind)
         if role == LABELS:
-            dress(layer, role)
+            apply_style(layer, role)
             self._note_labels(layer, content)
             layer.events.paint.connect(self._labels_changed)
             layer.events.data.connect(self._labels_changed)
@@ -129,7 +141,7 @@ class Output:
         self.frame.place(layer, content.step)  # the image may have moved since the last step
         yield
         if role == RATE:
-            dress(layer, role)
+            apply_style(layer, role)
             yield
         if is_visible and layer in viewer.layers:
             layer.visible = True
@@ -137,7 +149,7 @@ class Output:
                 viewer.layers.selection.active = layer
             yield
 
-    def _note_labels(self, layer: Layer, content: Content) -> None:
+    def _note_labels(self, layer: Layer, content: LayerContent) -> None:
         """Bring the labels layer's name, metadata and checksum in line with its new content."""
         self._checksum = content.checksum
         layer.metadata[OBJECTS] = self.job.model.card.objects

@@ -7,21 +7,21 @@ from napari.layers import Layer
 from napari.utils.events import Event
 from numpy.typing import NDArray
 
-from napari_cmdnet.plugin.model.image_layers import Input
+from napari_cmdnet.plugin.model.image_layers import ImageInput
 from napari_cmdnet.plugin.model.transform import TRANSFORM_EVENTS, Frame
 
 # napari holds its callbacks weakly. This keeps each follower for as long as its labels exist.
 _followers: "weakref.WeakKeyDictionary[Layer, _Follower]" = weakref.WeakKeyDictionary()
 
 
-def covers(labels: Layer, image: Input) -> bool:
+def covers(labels: Layer, image: ImageInput) -> bool:
     """Return whether the corners of labels and image meet, to within one pixel of the labels."""
     image_corners = _world_corners(image.layer, [image.axes.index(letter) for letter in "YX"])
     gaps = np.abs(image_corners - _world_corners(labels, [-2, -1]))
     return bool((gaps < np.abs(labels.scale[-2:])).all())
 
 
-def keep_on(image: Frame, labels: Layer) -> None:
+def follow_image(image: Frame, labels: Layer) -> None:
     """Move the labels whenever the image's layer moves, as a Segment output does."""
     _followers[labels] = _Follower(image, labels)
 

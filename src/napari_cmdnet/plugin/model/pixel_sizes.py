@@ -10,7 +10,7 @@ from qtpy.QtCore import QObject, Signal
 from napari_cmdnet.core.errors import CmdnetError, InputError, StorageError
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.pixel_size import PixelSize
-from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE, Input
+from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE, ImageInput
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.panel import show_error
 from napari_cmdnet.plugin.qt.tasks import Task, describe
@@ -24,7 +24,7 @@ class _Size(NamedTuple):
     is_entered: bool
 
     @classmethod
-    def from_input(cls, chosen: Input) -> "_Size":
+    def from_input(cls, chosen: ImageInput) -> "_Size":
         return cls(chosen.pixel_size()[0], bool(chosen.layer.metadata.get(GIVEN_PIXEL_SIZE)))
 
 
@@ -38,15 +38,15 @@ class PixelSizeKeeper(QObject):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._workspace = workspace
-        self._sizes: dict[Input, _Size] = {}
-        self._saved_in: dict[Input, Path] = {}
+        self._sizes: dict[ImageInput, _Size] = {}
+        self._saved_in: dict[ImageInput, Path] = {}
         """The project that has each image's current size."""
         self._saver = Saver(lambda: None)
         self._failed.connect(self._show_failure)
         workspace.inputs_changed.connect(self._refresh)
         self._refresh()
 
-    def keep_with_corrections(self, chosen: Input) -> None:
+    def keep_with_corrections(self, chosen: ImageInput) -> None:
         """Save a size that was entered before this project had anything of the image."""
         size = self._sizes.get(chosen)
         if size and size.is_entered and self._saved_in.get(chosen) != self._workspace.project:
@@ -67,7 +67,7 @@ class PixelSizeKeeper(QObject):
                     self._save(chosen, size)
                 self.changed.emit(chosen)
 
-    def _save(self, chosen: Input, size: _Size) -> None:
+    def _save(self, chosen: ImageInput, size: _Size) -> None:
         if image := _try_image(chosen):
             project = self._workspace.project
             self._saved_in[chosen] = project
@@ -77,14 +77,14 @@ class PixelSizeKeeper(QObject):
         """Save a size, on the saver's thread. A failure is not retried: re-entering it is quick."""
         entered = size.microns if size.is_entered else None
         try:
-            entered_sizes.keep_entered_size(project, image.identity, entered)
+            entered_sizes.save_entered_size(project, image.identity, entered)
             if size.microns:
-                entered_sizes.resize_corrections(project, image, size.microns)
+                entered_sizes.set_corrections_pixel_size(project, image, size.microns)
         except CmdnetError as error:
             with suppress(RuntimeError):  # the window has closed
                 self._failed.emit(StorageError(f"The pixel size is not saved. {error}"))
 
-    def _load_entered_size(self, chosen: Input) -> None:
+    def _load_entered_size(self, chosen: ImageInput) -> None:
         """Look in the background for a size that was entered for this image before."""
         project = Project(self._workspace.project)
         if self._sizes[chosen].is_entered or not (project.path / entered_sizes.FOLDER).is_dir():
@@ -114,7 +114,7 @@ class PixelSizeKeeper(QObject):
         show_error(describe(error))
 
 
-def _try_image(chosen: Input) -> Image | None:
+def _try_image(chosen: ImageInput) -> Image | None:
     """Return None for a layer that cannot be segmented, and so has nothing in the project."""
     try:
         return chosen.image()

@@ -17,17 +17,17 @@ Index = int | slice | NDArray[np.intp]
 """What selects pixels along one axis."""
 
 
-def axes_of(workspace: Workspace, layer: Layer) -> str:
+def label_axes(workspace: Workspace, layer: Layer) -> str:
     """Return a letter for each dimension of a Labels layer: Y, X, and Z for all others."""
     output = workspace.output_of(layer)
     axes = output.frame.axes[-layer.ndim :] if output else "Z" * (layer.ndim - 2) + "YX"
     return "".join(letter if letter in "YX" else "Z" for letter in axes)
 
 
-def plane_on_show(workspace: Workspace, layer: Layer) -> Frame:
+def displayed_plane(workspace: Workspace, layer: Layer) -> Frame:
     """Return the plane of a Labels layer that the viewer's sliders select, or the nearest."""
     viewer = workspace.viewer
-    axes = axes_of(workspace, layer)
+    axes = label_axes(workspace, layer)
     point = world_to_data(viewer, layer, viewer.dims.point) if layer.ndim > 2 else ()
     shape = layer.level_shapes[0].tolist()
     index = tuple(
@@ -38,7 +38,7 @@ def plane_on_show(workspace: Workspace, layer: Layer) -> Frame:
     return Frame(layer, axes, index)
 
 
-def key_of(
+def plane_key(
     frame: Frame, rows: Index = slice(None), columns: Index = slice(None)
 ) -> tuple[Index, ...]:
     """Return the key that selects these rows and columns of the plane in the layer's data."""

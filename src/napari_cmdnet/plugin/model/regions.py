@@ -23,7 +23,7 @@ from napari_cmdnet.formats.region_files import Regions
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.inference.job import Job, Polygon
 from napari_cmdnet.labels.provenance import NamedRegion, Notes
-from napari_cmdnet.plugin.model.image_layers import FROM_FILE, FROM_LABELS, OUTPUT, Input
+from napari_cmdnet.plugin.model.image_layers import FROM_FILE, FROM_LABELS, OUTPUT, ImageInput
 from napari_cmdnet.plugin.model.transform import (
     TRANSFORM_EVENTS,
     Frame,
@@ -64,25 +64,25 @@ class NamedRegions(QObject):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._workspace = workspace
-        self._regions: dict[Input, Regions] = {}
-        self._layers: dict[Input, Shapes] = {}
+        self._regions: dict[ImageInput, Regions] = {}
+        self._layers: dict[ImageInput, Shapes] = {}
         self._saver = _RegionSaver(workspace)
         self._is_filling = False
         self._is_edited = False
         workspace.inputs_changed.connect(self._inputs_changed)
         self._inputs_changed()
 
-    def on(self, chosen: Input | None) -> Regions:
+    def on(self, chosen: ImageInput | None) -> Regions:
         """Return the regions of an image."""
         return self._regions.get(chosen, ()) if chosen else ()
 
-    def polygons(self, chosen: Input, ignore: bool) -> tuple[Polygon, ...]:
+    def polygons(self, chosen: ImageInput, ignore: bool) -> tuple[Polygon, ...]:
         """Return the outlines of an image's regions to ignore, or of those to include."""
         self.collect()
         wanted = [region for region in self.on(chosen) if region.ignore == ignore]
         return tuple(np.array(region.vertices) for region in wanted)
 
-    def applied(self, job: Job, chosen: Input) -> Job:
+    def applied(self, job: Job, chosen: ImageInput) -> Job:
         """Return the job with the image's ignored regions, and its path and pixel size's source."""
         path = str(chosen.path or "")
         notes = Notes(
@@ -91,12 +91,12 @@ class NamedRegions(QObject):
         )
         return replace(job, ignored=self.polygons(chosen, ignore=True), notes=notes)
 
-    def set(self, chosen: Input, regions: Iterable[NamedRegion]) -> None:
+    def set(self, chosen: ImageInput, regions: Iterable[NamedRegion]) -> None:
         """Replace an image's regions, save them and show them."""
         self._store(chosen, tuple(regions))
         self._fill_layer(chosen)
 
-    def draw(self, chosen: Input, name: str, ignore: bool) -> Shapes:
+    def draw(self, chosen: ImageInput, name: str, ignore: bool) -> Shapes:
         """Select the image's layer of regions with the polygon tool. New shapes get this name."""
         self.collect()
         layer = self._layer_of(chosen) or self._fill_layer(chosen, even_if_empty=True)
@@ -121,7 +121,7 @@ class NamedRegions(QObject):
                 if not _are_close(regions, self.on(chosen)):
                     self._store(chosen, regions)
 
-    def _read_layer(self, chosen: Input, layer: Shapes) -> Regions:
+    def _read_layer(self, chosen: ImageInput, layer: Shapes) -> Regions:
         viewer = self._workspace.viewer
         names = layer.features["name"].tolist()
         ignored = layer.features["ignore"].tolist()
@@ -130,24 +130,24 @@ class NamedRegions(QObject):
             for i, polygon in polygons_of(viewer, layer, chosen.frame(viewer)).items()
         )
 
-    def _store(self, chosen: Input, regions: Regions) -> None:
+    def _store(self, chosen: ImageInput, regions: Regions) -> None:
         self._regions[chosen] = regions
         self._saver.save(chosen, regions)
         self.changed.emit()
 
-    def _layer_of(self, chosen: Input) -> Shapes | None:
+    def _layer_of(self, chosen: ImageInput) -> Shapes | None:
         layer = self._layers.get(chosen)
         is_open = chosen in self._workspace.inputs and layer in self._workspace.viewer.layers
         return layer if is_open else None
 
-    def _placement(self, chosen: Input) -> Placement:
+    def _placement(self, chosen: ImageInput) -> Placement:
         """Return the image's transform in two dimensions, so that regions show on every plane."""
         transform = chosen.frame(self._workspace.viewer).transform()
         if len(transform["scale"]) > 2:
             return {name: transform[name][-2:] for name in ("scale", "translate", "units")}
         return transform
 
-    def _add_layer(self, chosen: Input) -> Shapes:
+    def _add_layer(self, chosen: ImageInput) -> Shapes:
         viewer = self._workspace.viewer
         layer = _outline_layer(
             viewer,
@@ -165,7 +165,7 @@ class NamedRegions(QObject):
             getattr(chosen.layer.events, name).connect(self._follow_images)
         return layer
 
-    def _fill_layer(self, chosen: Input, even_if_empty: bool = False) -> Shapes | None:
+    def _fill_layer(self, chosen: ImageInput, even_if_empty: bool = False) -> Shapes | None:
         """Show an image's regions in its layer, which is added if need be."""
         viewer = self._workspace.viewer
         regions = self.on(chosen)
@@ -228,7 +228,7 @@ class NamedRegions(QObject):
                     work = partial(_find_regions, chosen.image(), chosen.path, project)
                     Task(self, work, partial(self._found, chosen), _show_failure)
 
-    def _found(self, chosen: Input, found: tuple[Regions, Path | None]) -> None:
+    def _found(self, chosen: ImageInput, found: tuple[Regions, Path | None]) -> None:
         regions, file = found
         if regions and file and self._regions.get(chosen) == ():
             self._regions[chosen] = regions
@@ -237,7 +237,7 @@ class NamedRegions(QObject):
             self.changed.emit()
 
 
-def pixel_size_source(chosen: Input) -> str:
+def pixel_size_source(chosen: ImageInput) -> str:
     """Return where an image's pixel size is from, as the word that the tables use."""
     return _PIXEL_SIZE_SOURCES.get(chosen.pixel_size()[1], "layer")
 
@@ -262,19 +262,19 @@ class _RegionSaver(QObject):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._workspace = workspace
-        self._drawn: dict[Input, tuple[Image, Regions]] = {}
+        self._drawn: dict[ImageInput, tuple[Image, Regions]] = {}
         self._saver = Saver(self._report)
         self._warning = UnsavedWarning(workspace, "regions", self._save_now)
         self._reported.connect(self._show_state, Qt.ConnectionType.QueuedConnection)
         workspace.project_changed.connect(self._project_changed)
 
-    def save(self, chosen: Input, regions: Regions) -> None:
+    def save(self, chosen: ImageInput, regions: Regions) -> None:
         """Write an image's regions to the project, in place of any that are there."""
         image = chosen.image()
         self._drawn[chosen] = image, regions
         self._saver.add(partial(self._write, image, regions, overwrite=True))
 
-    def forget(self, chosen: Input) -> None:
+    def forget(self, chosen: ImageInput) -> None:
         """Let go of an image that was closed."""
         self._drawn.pop(chosen, None)
 
@@ -306,7 +306,7 @@ def _find_regions(
     """Return the regions that are in the project or beside the image, and their file."""
     wait_for_saves()
     drawn = region_files.path_in_project(project, image.identity)
-    return region_files.regions_of(path, image.shape, drawn, image.bounds, image.scene)
+    return region_files.find_regions(path, image.shape, drawn, image.bounds, image.scene)
 
 
 def _show_failure(error: Exception) -> None:

@@ -11,7 +11,7 @@ from napari.layers import Labels, Layer
 from napari.utils.colormaps import CyclicLabelColormap
 from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import ChunkedArray, Computed, Pyramid, Sliceable
+from napari_cmdnet.core.arrays import ChunkedArray, ComputedArray, Pyramid, Sliceable
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
@@ -41,7 +41,7 @@ LayerData = tuple[Any, dict[str, Any], str]
 
 
 @dataclass(frozen=True)
-class Content:
+class LayerContent:
     """What one layer of a result shows."""
 
     kind: str
@@ -55,9 +55,9 @@ class Content:
     """The checksum of the labels, if they are in memory."""
 
 
-def contents(
+def layer_contents(
     result: Segmentation | StackSegmentation, objects: str, maps: bool = True
-) -> dict[str, Content]:
+) -> dict[str, LayerContent]:
     """Return the content of a result's layers by role, labels first.
 
     Labels in memory have the image's size, so that they can be edited.
@@ -69,23 +69,23 @@ def contents(
     """
     planes = result.planes if isinstance(result, StackSegmentation) else [result]
     if planes[0].path:
-        lazy = lazy_contents(planes[0].grid, planes[0].arrays, objects)
+        lazy = lazy_layer_contents(planes[0].grid, planes[0].arrays, objects)
         return lazy if maps else {LABELS: lazy[LABELS]}
     labels = np.array(result.labels, order="C")  # a copy: the prediction never changes
     style = _label_style(objects)
-    by_role = {LABELS: Content("labels", [labels], (1, 1), style, checksum(labels))}
+    by_role = {LABELS: LayerContent("labels", [labels], (1, 1), style, checksum(labels))}
     if maps:
         per_plane = [_map_contents(plane.grid, plane.arrays) for plane in planes]
         for role, first in per_plane[0].items():
             arrays = [np.asarray(plane[role].levels[0]) for plane in per_plane]
             data = result.stacked(arrays) if isinstance(result, StackSegmentation) else arrays[0]
-            by_role[role] = Content("image", [data], first.step, first.style)
+            by_role[role] = LayerContent("image", [data], first.step, first.style)
     return by_role
 
 
-def lazy_contents(grid: Grid, arrays: ResultArrays, objects: str) -> dict[str, Content]:
+def lazy_layer_contents(grid: Grid, arrays: ResultArrays, objects: str) -> dict[str, LayerContent]:
     """Return the content of a slide's layers by role, as pyramids that are read on demand."""
-    labels = Content("labels", list(arrays.labels), grid.step, _label_style(objects))
+    labels = LayerContent("labels", list(arrays.labels), grid.step, _label_style(objects))
     return {LABELS: labels, **_map_contents(grid, arrays)}
 
 
@@ -94,7 +94,7 @@ def checksum(labels: object) -> int | None:
     return zlib.crc32(np.ascontiguousarray(labels).data) if isinstance(labels, np.ndarray) else None
 
 
-def calibration(
+def standalone_placement(
     size: PixelSize | None, step: tuple[float, float], ndim: int
 ) -> dict[str, tuple[object, ...]]:
     """Return the scale, translation and units of a layer that has no image to lie on.
@@ -114,7 +114,7 @@ def calibration(
     }
 
 
-def dress(layer: Layer, role: str) -> None:
+def apply_style(layer: Layer, role: str) -> None:
     """Apply the style that a layer's constructor does not take.
 
     Labels are drawn as outlines where that is fast enough, which leaves the rate field clear.
@@ -142,7 +142,7 @@ def label_colormap() -> CyclicLabelColormap:
 @cache
 def warm_up() -> None:
     """Have napari load the compiled kernel that makes its first Labels layer slow. For a worker."""
-    dress(Labels(np.eye(4, dtype=np.uint32)), LABELS)
+    apply_style(Labels(np.eye(4, dtype=np.uint32)), LABELS)
 
 
 def _can_be_outlined(shape: tuple[int, ...]) -> bool:
@@ -153,8 +153,8 @@ def _label_style(objects: str) -> dict[str, object]:
     return {"name": objects, "opacity": LABEL_OPACITY, "metadata": {OUTPUT: LABELS}}
 
 
-def _map_contents(grid: Grid, arrays: ResultArrays) -> dict[str, Content]:
-    def content(role: str, levels: list[Sliceable], stride: int, **style: object) -> Content:
+def _map_contents(grid: Grid, arrays: ResultArrays) -> dict[str, LayerContent]:
+    def content(role: str, levels: list[Sliceable], stride: int, **style: object) -> LayerContent:
         step = grid.step[0] * stride, grid.step[1] * stride
         style |= {
             "name": f"{role} {IN_PIXELS}" if role == RATE else role,
@@ -162,7 +162,7 @@ def _map_contents(grid: Grid, arrays: ResultArrays) -> dict[str, Content]:
             "rgb": False,
             "interpolation2d": "linear",
         }
-        return Content("image", levels, step, style)
+        return LayerContent("image", levels, step, style)
 
     by_role = {}
     if arrays.rate and arrays.rate_stride:
@@ -185,25 +185,27 @@ def _map_contents(grid: Grid, arrays: ResultArrays) -> dict[str, Content]:
     return by_role
 
 
-def _nan_where_skipped(level: ChunkedArray) -> Computed:
+def _nan_where_skipped(level: ChunkedArray) -> ComputedArray:
     """Turn the rates of skipped glass into NaN, for which napari draws nothing."""
 
     def read(box: Box) -> NDArray[np.float32]:
         values = level.read(box)
         return np.where(values > 0, values, np.float32("nan"))
 
-    return Computed(level.box.shape, np.float32, read)
+    return ComputedArray(level.box.shape, np.float32, read)
 
 
-def _as_probability(level: ChunkedArray) -> Computed:
-    return Computed(level.box.shape, np.float32, lambda box: level.read(box) / np.float32(CERTAIN))
+def _as_probability(level: ChunkedArray) -> ComputedArray:
+    return ComputedArray(
+        level.box.shape, np.float32, lambda box: level.read(box) / np.float32(CERTAIN)
+    )
 
 
 def _rate_limits(grid: Grid, rate: Pyramid, stride: int) -> tuple[float, float]:
     """Return contrast limits that span nearly all rates, judged by the coarsest level."""
     coarsest = rate[-1]
     every = max(max(coarsest.shape) // 512, 1)
-    sample = coarsest.read(Box.of(coarsest.shape))[::every, ::every]
+    sample = coarsest.read(Box.from_shape(coarsest.shape))[::every, ::every]
     if not sample.any():  # nothing is computed yet: span the rates that networks learn
         return 0.0, 6.0 * stride * float(np.mean(grid.step))
     low, high = np.percentile(sample[sample > 0], (0.5, 99.5))

@@ -10,25 +10,25 @@ from napari.layers import Layer
 from qtpy.QtCore import QObject, QTimer, Signal
 
 from napari_cmdnet.core.errors import Cancelled, CmdnetError, StorageError
-from napari_cmdnet.core.text import counted
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
 from napari_cmdnet.labels.zarr_store import ZarrResult
-from napari_cmdnet.models.card import Labelling
-from napari_cmdnet.plugin.model.image_layers import Input
+from napari_cmdnet.models.card import PostProcessing
+from napari_cmdnet.plugin.model.image_layers import ImageInput
 from napari_cmdnet.plugin.model.layer_list import set_visible
-from napari_cmdnet.plugin.model.outputs import Output
+from napari_cmdnet.plugin.model.outputs import SegmentationLayers
 from napari_cmdnet.plugin.model.result_layers import (
     LABELS,
     RATE,
-    Content,
-    contents,
-    lazy_contents,
+    LayerContent,
+    layer_contents,
+    lazy_layer_contents,
     warm_up,
 )
 from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import OTHER_PROJECT, Workspace
-from napari_cmdnet.plugin.napari_compat import read_again
+from napari_cmdnet.plugin.napari_compat import reread_lazy_layer
 from napari_cmdnet.plugin.qt.job_bar import JobBar
 from napari_cmdnet.plugin.qt.tasks import StepQueue, Task, describe
 from napari_cmdnet.project.folder import result_path
@@ -56,7 +56,7 @@ class Runner(QObject):
         super().__init__(bar)
         self._workspace = workspace
         self._bar = bar
-        self._output: Output | None = None
+        self._output: SegmentationLayers | None = None
         """The output of the run in progress."""
         self._stop_reason = ""
         """Why that run is no longer wanted."""
@@ -75,7 +75,7 @@ class Runner(QObject):
         """Whether no job is running and no layers are waiting to be shown."""
         return not self._bar.is_busy and self.steps.is_idle
 
-    def segment(self, chosen: Input, frame: Frame, job: Job) -> None:
+    def segment(self, chosen: ImageInput, frame: Frame, job: Job) -> None:
         """Start segmenting an image. Do nothing unless idle.
 
         Args:
@@ -90,7 +90,7 @@ class Runner(QObject):
         output = self._output_for(chosen, frame, job)
         if output.is_being_made:
             message = "Another widget is segmenting this image. Wait for it."
-            self._bar.message.say(message, is_error=True)
+            self._bar.message.show_message(message, is_error=True)
             return
 
         def work(task: Task) -> _Result:
@@ -99,7 +99,7 @@ class Runner(QObject):
             warm_up()
 
             def started(arrays: ZarrResult) -> None:
-                unfinished = lazy_contents(job.grid, arrays, job.model.card.objects)
+                unfinished = lazy_layer_contents(job.grid, arrays, job.model.card.objects)
                 task.post(self.steps.add, self._show_in_steps(job, None, unfinished))
                 # Adding layers while the network has every core would stall the window.
                 shown = threading.Event()
@@ -115,7 +115,7 @@ class Runner(QObject):
 
         self._start(f"Segmenting {chosen.layer.name}…", output, job, work, maps=True)
 
-    def relabel(self, output: Output, labelling: Labelling) -> None:
+    def relabel(self, output: SegmentationLayers, labelling: PostProcessing) -> None:
         """Label a finished output again with other thresholds. Do nothing unless idle."""
         result = output.result
         if self.is_idle and result:
@@ -127,7 +127,7 @@ class Runner(QObject):
                 maps=False,
             )
 
-    def _output_for(self, chosen: Input, frame: Frame, job: Job) -> Output:
+    def _output_for(self, chosen: ImageInput, frame: Frame, job: Job) -> SegmentationLayers:
         """Return the newest output that this run repeats, or a new one."""
         own = [output for output in reversed(self._workspace.outputs) if output.input == chosen]
         for output in own:
@@ -135,34 +135,41 @@ class Runner(QObject):
                 return output
         has_other_model = any(output.job.model != job.model for output in own)
         tag = f" · {job.model.card.name}" if has_other_model else ""
-        return Output(chosen, frame, job, tag=tag)
+        return SegmentationLayers(chosen, frame, job, tag=tag)
 
     def _start(
-        self, title: str, output: Output, job: Job, work: Callable[[Task], _Result], maps: bool
+        self,
+        title: str,
+        output: SegmentationLayers,
+        job: Job,
+        work: Callable[[Task], _Result],
+        maps: bool,
     ) -> None:
         start_time = time.monotonic()
         objects = job.model.card.objects
 
-        def prepare(task: Task) -> tuple[_Result, dict[str, Content]]:
+        def prepare(task: Task) -> tuple[_Result, dict[str, LayerContent]]:
             result = work(task)
-            prepared = contents(result, objects, maps)
+            prepared = layer_contents(result, objects, maps)
             output.notice_edits()
             _ = job.source.identity  # or the window's thread would digest the image, for Correct
             task.monitor.check()
             return result, prepared
 
-        def done(outcome: tuple[_Result, dict[str, Content]]) -> None:
+        def done(outcome: tuple[_Result, dict[str, LayerContent]]) -> None:
             result, prepared = outcome
             seconds = time.monotonic() - start_time
-            self._bar.message.say(f"{counted(result.count, objects)} in {seconds:.1f} s")
+            self._bar.message.show_message(
+                f"{format_count(result.count, objects)} in {seconds:.1f} s"
+            )
             self.steps.add(self._show_in_steps(job, result, prepared))
             self._end_soon(has_result=True)
 
         def failed(error: Exception) -> None:
             if isinstance(error, Cancelled) and output.layers and output.result is None:
-                self._bar.message.say("Stopped. Segment again to go on from here.")
+                self._bar.message.show_message("Stopped. Segment again to go on from here.")
             elif isinstance(error, StorageError):
-                self._bar.advise(OTHER_PROJECT)
+                self._bar.add_advice(OTHER_PROJECT)
             self._end_soon(has_result=False)
 
         self._output = output
@@ -180,7 +187,7 @@ class Runner(QObject):
             output = self._output
             self._output = None
             if self._stop_reason:
-                self._bar.message.say(self._stop_reason)
+                self._bar.message.show_message(self._stop_reason)
             if output in self._workspace.outputs:
                 self._workspace.outputs_changed.emit()
                 if has_result and not self._stop_reason:
@@ -190,7 +197,7 @@ class Runner(QObject):
         self.steps.call(end)
 
     def _show_in_steps(
-        self, job: Job, result: _Result | None, prepared: dict[str, Content]
+        self, job: Job, result: _Result | None, prepared: dict[str, LayerContent]
     ) -> Iterator[None]:
         """Fill the run's layers. `result` is None for a slide that has only just started."""
         output = self._output
@@ -206,7 +213,7 @@ class Runner(QObject):
                 self._hide_other_rates(output, prepared[RATE])
             for role, content in prepared.items():
                 must_register = role == LABELS
-                for _ in output.showing(self._workspace.viewer, role, content):
+                for _ in output.show_in_steps(self._workspace.viewer, role, content):
                     # Before any other widget sees the layer, or it would take it for a stranger's.
                     if must_register and role in output.layers:
                         must_register = False
@@ -217,9 +224,9 @@ class Runner(QObject):
                     if self._stop_reason:
                         return
         except (MemoryError, CmdnetError) as error:
-            self._bar.message.say(describe(error), is_error=True)
+            self._bar.message.show_message(describe(error), is_error=True)
 
-    def _hide_other_rates(self, output: Output, rate: Content) -> None:
+    def _hide_other_rates(self, output: SegmentationLayers, rate: LayerContent) -> None:
         """Hide the plane's other rate fields, and show this one only if one of them was shown.
 
         Two rate fields on one plane would hide the tissue and each other.
@@ -249,7 +256,7 @@ class Runner(QObject):
         if output.result is None and task.share > self._share_shown:
             self._share_shown = task.share
             for layer in output.layers.values():
-                self.steps.call(partial(read_again, layer))
+                self.steps.call(partial(reread_lazy_layer, layer))
 
     def _stop_if_removed(self) -> None:
         if self._output and self._output.input not in self._workspace.inputs:

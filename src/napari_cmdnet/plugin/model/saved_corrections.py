@@ -13,16 +13,16 @@ from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.plugin.model import planes
-from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE, OUTPUT, Input
+from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE, OUTPUT, ImageInput
 from napari_cmdnet.plugin.model.outputs import OBJECTS
-from napari_cmdnet.plugin.model.overlying import keep_on
-from napari_cmdnet.plugin.model.result_layers import LABEL_OPACITY, LABELS, dress
+from napari_cmdnet.plugin.model.overlying import follow_image
+from napari_cmdnet.plugin.model.result_layers import LABEL_OPACITY, LABELS, apply_style
 from napari_cmdnet.plugin.model.session import SessionRegistry, display_levels
 from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.qt.panel import show_error, show_info
 from napari_cmdnet.plugin.qt.tasks import Task, describe
 from napari_cmdnet.project.autosave import wait_for_saves
-from napari_cmdnet.project.folder import SUBJECT, Project, Subject, read_record
+from napari_cmdnet.project.folder import IMAGE_RECORD, ImageRecord, Project, read_record
 
 if TYPE_CHECKING:
     from napari_cmdnet.editing.corrections import Corrections
@@ -31,10 +31,10 @@ if TYPE_CHECKING:
 class SavedCorrections(NamedTuple):
     """A folder of corrections in the project, and the plane of an open image that it is for."""
 
-    input: Input
+    input: ImageInput
     source: ImageSource
     folder: Path
-    subject: Subject
+    subject: ImageRecord
 
 
 class SavedCorrectionsFinder(QObject):
@@ -55,7 +55,7 @@ class SavedCorrectionsFinder(QObject):
         self._workspace.project_changed.connect(self._search)
         self._search()
 
-    def restorable(self, chosen: Input | None) -> list[SavedCorrections]:
+    def restorable(self, chosen: ImageInput | None) -> list[SavedCorrections]:
         """Return an image's saved corrections that no layer shows, the latest first."""
         shown = {session.corrections.folder for session in self._sessions.all} | self._restoring
         return [one for one in self._found if one.input == chosen and one.folder not in shown]
@@ -123,10 +123,10 @@ class SavedCorrectionsFinder(QObject):
             metadata={OUTPUT: LABELS, OBJECTS: subject.objects},
             **frame.transform(corrections.grid.step),
         )
-        dress(layer, LABELS)
+        apply_style(layer, LABELS)
         self._workspace.viewer.layers.append(layer)
-        self._sessions.bind(planes.plane_on_show(self._workspace, layer), corrections)
-        keep_on(frame, layer)
+        self._sessions.bind(planes.displayed_plane(self._workspace, layer), corrections)
+        follow_image(frame, layer)
 
     def _search(self) -> None:
         workspace = self._workspace
@@ -173,7 +173,7 @@ def _show_failure(error: Exception) -> None:
 
 
 def _find_saved(
-    project: Project, images: dict[Input, Image]
+    project: Project, images: dict[ImageInput, Image]
 ) -> tuple[list[SavedCorrections], list[str]]:
     """Return the images' saved corrections, and why any others of theirs cannot be read.
 
@@ -182,10 +182,10 @@ def _find_saved(
     wait_for_saves()
     found = []
     faults = []
-    sources: dict[tuple[Input, tuple[int, ...]], ImageSource] = {}
+    sources: dict[tuple[ImageInput, tuple[int, ...]], ImageSource] = {}
     for folder in project.corrected():
         try:
-            subject = read_record(Subject, folder / SUBJECT)
+            subject = read_record(ImageRecord, folder / IMAGE_RECORD)
         except CmdnetError as error:
             if any(folder.name.startswith(f"{image.identity}-") for image in images.values()):
                 faults.append(str(error))

@@ -7,7 +7,7 @@ import numpy as np
 from napari.layers import Labels, Layer
 from qtpy.QtCore import QObject, Signal
 
-from napari_cmdnet.core.arrays import Computed, Sliceable
+from napari_cmdnet.core.arrays import ComputedArray, Sliceable
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.plugin.model import planes
@@ -15,12 +15,12 @@ from napari_cmdnet.plugin.model.layer_sync import LayerSync
 from napari_cmdnet.plugin.model.slide_edit_layer import SlideEditLayer
 from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import Workspace
-from napari_cmdnet.plugin.napari_compat import read_again
+from napari_cmdnet.plugin.napari_compat import reread_lazy_layer
 
 if TYPE_CHECKING:
     from napari_cmdnet.editing.change import Change
     from napari_cmdnet.editing.corrections import Corrections
-    from napari_cmdnet.editing.history import Changed
+    from napari_cmdnet.editing.history import EditSummary
 
 Edit = Callable[["Corrections"], object]
 Refuse = Callable[[Exception], object]
@@ -34,7 +34,7 @@ class Session(QObject):
     """
 
     changed = Signal(object)
-    """A `Changed`, once the layer shows it."""
+    """A `EditSummary`, once the layer shows it."""
     refused = Signal(object)
     """The exception that says why an edit was not made."""
     layers_changed = Signal()
@@ -52,7 +52,7 @@ class Session(QObject):
         self._sync: LayerSync | None = None
         """None for a slide."""
         if planes.is_in_memory(self.layer):
-            whole = Box.of(planes.shape_of(frame))
+            whole = Box.from_shape(planes.shape_of(frame))
             self._sync = LayerSync(frame, corrections, whole, self._apply_paint)
         corrections.changed.connect(self._show)
         if corrections.entries or not self._sync:
@@ -132,7 +132,7 @@ class Session(QObject):
         return True
 
     def _apply_paint(self, change: "Change") -> None:
-        from napari_cmdnet.editing.painting import in_window
+        from napari_cmdnet.editing.painting import adjust_window_stroke
 
         sync = self._paintable
         if sync is None or self.is_outdated:
@@ -142,7 +142,7 @@ class Session(QObject):
         is_fill = layer.mode == "fill"
         if self.window:
             is_brush = layer.selected_label == change.after[0]
-            change = in_window(self.corrections, change, sync.box, is_fill)
+            change = adjust_window_stroke(self.corrections, change, sync.box, is_fill)
             if is_brush:
                 layer.selected_label = int(change.after[0])
         brush_name = "Paint" if change.after.any() else "Erase"
@@ -150,7 +150,7 @@ class Session(QObject):
         if not self._try(lambda corrections: corrections.apply(change, name)):
             sync.show(painted_box)  # paint that cannot be saved must not look as if it were
 
-    def _show(self, changed: "Changed") -> None:
+    def _show(self, changed: "EditSummary") -> None:
         if self.output:
             self.output.edited = True
         if changed.everything:
@@ -159,12 +159,14 @@ class Session(QObject):
             if sync := self._paintable:
                 sync.show(changed.box, self._is_displayed())
             if not self._sync:
-                read_again(self.layer)
+                reread_lazy_layer(self.layer)
         self.changed.emit(changed)
 
     def _is_displayed(self) -> bool:
         dims = self.workspace.viewer.dims
-        return dims.ndisplay == 2 and planes.plane_on_show(self.workspace, self.layer) == self.frame
+        return (
+            dims.ndisplay == 2 and planes.displayed_plane(self.workspace, self.layer) == self.frame
+        )
 
     def _show_everything(self) -> None:
         """Fill the layer anew from the corrections, whose grid may have changed."""
@@ -216,7 +218,7 @@ def display_levels(corrections: "Corrections") -> list[Sliceable]:
     first, *others = corrections.labels
     if others:
         return [first, *others]
-    halved = Computed(
+    halved = ComputedArray(
         first.box.coarser(2).shape, np.uint32, lambda box: first.read(box.finer(2))[1::2, 1::2]
     )
     return [first, halved]

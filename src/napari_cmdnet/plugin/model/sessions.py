@@ -22,7 +22,7 @@ from qtpy.QtCore import QObject, Qt, Signal
 
 from napari_cmdnet.core.errors import StorageError
 from napari_cmdnet.plugin.model import planes
-from napari_cmdnet.plugin.model.image_layers import OUTPUT, Input
+from napari_cmdnet.plugin.model.image_layers import OUTPUT, ImageInput
 from napari_cmdnet.plugin.model.opening import OnOpen, Opening
 from napari_cmdnet.plugin.model.origins import image_under
 from napari_cmdnet.plugin.model.pixel_sizes import PixelSizeKeeper
@@ -38,7 +38,7 @@ from napari_cmdnet.project.autosave import wait_for_saves
 
 if TYPE_CHECKING:
     from napari_cmdnet.editing.corrections import Corrections
-    from napari_cmdnet.editing.history import Changed
+    from napari_cmdnet.editing.history import EditSummary
 
 _PAINTING_MODES = ("paint", "erase", "fill", "polygon")
 
@@ -52,7 +52,7 @@ class Sessions(QObject):
     listed = Signal()
     """A session began or ended, or `obstacles` changed."""
     changed = Signal(object, object)
-    """The Session and its `Changed`, after any edit, undo or redo."""
+    """The Session and its `EditSummary`, after any edit, undo or redo."""
     refused = Signal(object, object)
     """A layer, and the exception that kept it from being edited or opened."""
     saving_changed = Signal()
@@ -104,7 +104,7 @@ class Sessions(QObject):
     def find(self, layer: Layer | None) -> Session | None:
         """Return the session of a layer's displayed plane, or that of an editing window."""
         own = [one for one in self.all if layer in one.layers and not one.is_outdated]
-        frame = planes.plane_on_show(self.workspace, own[0].layer) if own else None
+        frame = planes.displayed_plane(self.workspace, own[0].layer) if own else None
         return next((session for session in own if session.frame == frame), None)
 
     def open(self, layer: Labels, then: OnOpen | None = None, adopt: bool = True) -> None:
@@ -118,11 +118,11 @@ class Sessions(QObject):
         """
         session = self.find(layer)
         if session is None:
-            self._open(planes.plane_on_show(self.workspace, layer), then, adopt)
+            self._open(planes.displayed_plane(self.workspace, layer), then, adopt)
         elif then:
             then(session)
 
-    def image_of(self, session: Session) -> Input | None:
+    def image_of(self, session: Session) -> ImageInput | None:
         """Return the open image that a session's labels belong to."""
         return image_under(self.workspace, session.frame, session)
 
@@ -233,7 +233,7 @@ class Sessions(QObject):
         for corrections in siblings:
             corrections.next_label = unused
 
-    def _pixel_size_changed(self, image: Input) -> None:
+    def _pixel_size_changed(self, image: ImageInput) -> None:
         for session in self.all:
             if self.image_of(session) == image:
                 self._update_pixel_size(session)
@@ -247,7 +247,7 @@ class Sessions(QObject):
             except StorageError as error:
                 show_error(f"The pixel size is not saved. {error}")
 
-    def _session_changed(self, changed: "Changed") -> None:
+    def _session_changed(self, changed: "EditSummary") -> None:
         session = self.sender()
         assert isinstance(session, Session)
         self._share_next_label(session)
@@ -317,14 +317,14 @@ class Sessions(QObject):
 
     def _mode_changed(self, event: Event) -> None:
         """Open a layer when the brush is picked, so that the first stroke is saved promptly."""
-        frame = planes.plane_on_show(self.workspace, event.source)
+        frame = planes.displayed_plane(self.workspace, event.source)
         if event.mode in _PAINTING_MODES and frame not in self.obstacles:
             self.open(event.source, adopt=False)
 
     def _output_painted(self, event: Event) -> None:
         """Open each painted plane that has no session yet."""
         layer = event.source
-        painted = planes.painted_boxes(layer, planes.axes_of(self.workspace, layer), event)
+        painted = planes.painted_boxes(layer, planes.label_axes(self.workspace, layer), event)
         already_open = {session.frame for session in self.all if not session.is_outdated}
         for frame in painted.keys() - already_open:
             is_own_write = frame in self.openings and self.openings[frame].is_binding

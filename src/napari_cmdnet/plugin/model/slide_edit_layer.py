@@ -18,7 +18,7 @@ from napari_cmdnet.plugin.qt.controls import single_shot
 
 if TYPE_CHECKING:
     from napari_cmdnet.editing.change import Change
-    from napari_cmdnet.editing.state import State
+    from napari_cmdnet.editing.state import CorrectionState
 
 WINDOW = "editing window"
 MAX_VIEW_PIXELS = 2048 * 2048
@@ -38,7 +38,7 @@ class SlideEditLayer(QObject):
         self,
         viewer: ViewerModel,
         frame: Frame,
-        state: "State",
+        state: "CorrectionState",
         on_paint: Callable[["Change"], None],
     ) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class SlideEditLayer(QObject):
         is_active = 0 < view.area <= MAX_VIEW_PIXELS and self._viewer.dims.ndisplay == 2
         if is_active and (self._is_stale or (view & self.sync.box) != view):
             self.sync.collect()
-            box = view.grown(_MARGIN) & self._state.overlay.box
+            box = view.expanded(_MARGIN) & self._state.overlay.box
             self._is_stale = False
             with self.sync.writing():
                 self._frame.place(self.layer, corner=(box.top, box.left))

@@ -136,7 +136,7 @@ class Frame:
         corners = self.view(viewer) + 0.5
         edges = (*np.floor(corners.min(0)), *np.ceil(corners.max(0)))
         shape = tuple(self.layer.level_shapes[0][self._plane_dims].tolist())
-        return Box(*map(int, edges)) & Box.of(shape)
+        return Box(*map(int, edges)) & Box.from_shape(shape)
 
     def centre_on(self, viewer: ViewerModel, pixel: tuple[float, float]) -> None:
         """Pan the view so that this row and column are at its centre."""

@@ -11,9 +11,9 @@ from qtpy.QtCore import QObject, Signal
 
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.models.model import SUFFIX, Model, bundled_names, load_model
-from napari_cmdnet.plugin.model.image_layers import Input, list_inputs
+from napari_cmdnet.plugin.model.image_layers import ImageInput, list_inputs
 from napari_cmdnet.plugin.model.landing import place_waiting_layers
-from napari_cmdnet.plugin.model.outputs import Output
+from napari_cmdnet.plugin.model.outputs import SegmentationLayers
 from napari_cmdnet.plugin.napari_compat import unwrap_viewer
 from napari_cmdnet.plugin.qt.software_drawing import avoid_mesa_crash
 from napari_cmdnet.project.folder import Project, default_project
@@ -56,9 +56,9 @@ class Workspace(QObject):
         super().__init__()
         avoid_mesa_crash()
         self._viewer = weakref.ref(viewer)
-        self.inputs: list[Input] = []
+        self.inputs: list[ImageInput] = []
         """The images in the viewer."""
-        self.input: Input | None = None
+        self.input: ImageInput | None = None
         """The current image."""
         self.project: Path = default_project()
         self.model = load_model()
@@ -67,7 +67,7 @@ class Workspace(QObject):
         """Files among the project's models that cannot be read."""
         self._external_models: list[Model] = []
         self.refresh_models()
-        self.outputs: list[Output] = []
+        self.outputs: list[SegmentationLayers] = []
         """The segmentations in the viewer, oldest first."""
         viewer.layers.events.inserted.connect(self._layers_changed)
         viewer.layers.events.removed.connect(self._layers_changed)
@@ -81,7 +81,7 @@ class Workspace(QObject):
         return viewer
 
     @property
-    def output(self) -> Output | None:
+    def output(self) -> SegmentationLayers | None:
         """The selected layer's output if it is of the current image, else that image's newest."""
         own = [output for output in self.outputs if output.input == self.input]
         selected = self.output_of(self.viewer.layers.selection.active)
@@ -89,12 +89,12 @@ class Workspace(QObject):
             return selected
         return own[-1] if own else None
 
-    def output_of(self, layer: Layer | None) -> Output | None:
+    def output_of(self, layer: Layer | None) -> SegmentationLayers | None:
         """Return the output that a layer belongs to, if any."""
         newest_first = reversed(self.outputs)
         return next((output for output in newest_first if layer in output.layers.values()), None)
 
-    def choose_input(self, chosen: Input | None) -> None:
+    def choose_input(self, chosen: ImageInput | None) -> None:
         """Make an image the current one."""
         is_other = chosen != self.input
         self.input = chosen
@@ -131,7 +131,7 @@ class Workspace(QObject):
         self.refresh_models()
         self.project_changed.emit()
 
-    def add_output(self, output: Output) -> None:
+    def add_output(self, output: SegmentationLayers) -> None:
         """Register a run's layers as the newest output, also if they are known already."""
         self.outputs = [other for other in self.outputs if other is not output] + [output]
         self.outputs_changed.emit()

@@ -21,7 +21,7 @@ from qtpy.QtWidgets import (
     QWidget,
 )
 
-from napari_cmdnet.images.pixel_size import LARGEST, SMALLEST
+from napari_cmdnet.images.pixel_size import MAX_PIXEL_SIZE, MIN_PIXEL_SIZE
 
 # A tinted background, because no red text is legible in both the dark and the light theme.
 _ERROR_STYLE = "background: rgba(229, 83, 75, 50); border-left: 3px solid #e5534b; padding: 3px;"
@@ -40,7 +40,7 @@ class Text(QLabel):
         if not text:
             self.hide()
 
-    def say(self, text: str, is_error: bool = False) -> None:
+    def show_message(self, text: str, is_error: bool = False) -> None:
         """Show a message, in red if it is an error. An empty one hides the label."""
         self.setStyleSheet(_ERROR_STYLE if is_error else "")
         self.setText(text)
@@ -63,7 +63,7 @@ class Choice(QComboBox):
         if event is not None:
             event.ignore()
 
-    def offer(self, entries: list[str], current: int) -> None:
+    def set_entries(self, entries: list[str], current: int) -> None:
         """Replace the entries and select the one at index `current`, without a signal."""
         self.blockSignals(True)
         self.clear()
@@ -102,13 +102,13 @@ class Microns(Number):
     """A spin box for a pixel size, which shows `placeholder` while none is entered."""
 
     def __init__(self, placeholder: str) -> None:
-        super().__init__(0, LARGEST, step=0.01, decimals=4, suffix=" µm")
+        super().__init__(0, MAX_PIXEL_SIZE, step=0.01, decimals=4, suffix=" µm")
         self.setSpecialValueText(placeholder)
 
     @property
     def pixel_size(self) -> float | None:
         """The size in µm, or None if none is entered."""
-        return max(self.value(), SMALLEST) if self.value() else None
+        return max(self.value(), MIN_PIXEL_SIZE) if self.value() else None
 
     def textFromValue(self, value: float) -> str:
         """Write the size without trailing zeros."""

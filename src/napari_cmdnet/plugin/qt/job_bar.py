@@ -78,7 +78,7 @@ class JobBar(QWidget):
                 show_error(describe(error))  # the next job's title takes its place in the bar
             self._start_next()
 
-        self.message.say(title)
+        self.message.show_message(title)
         self._start_time = time.monotonic()
         self._first_progress = None
         self.progress.setValue(0)
@@ -96,11 +96,11 @@ class JobBar(QWidget):
     def forget(self) -> None:
         """Clear the last job's message, when what it was about is no longer displayed."""
         if not self.is_busy:
-            self.message.say("")
+            self.message.show_message("")
 
-    def advise(self, advice: str) -> None:
+    def add_advice(self, advice: str) -> None:
         """Add to an error message what the user can do about it in the window."""
-        self.message.say(f"{self.message.text()} {advice}", is_error=True)
+        self.message.show_message(f"{self.message.text()} {advice}", is_error=True)
 
     def cancel(self) -> None:
         """Ask the running job, if there is one, to stop."""
@@ -116,7 +116,7 @@ class JobBar(QWidget):
         self.task = None
         self._timer.stop()
         self._controls.hide()
-        self.message.say(message, is_error)
+        self.message.show_message(message, is_error)
         self.busy_changed.emit(False)
 
     def _show_progress(self) -> None:

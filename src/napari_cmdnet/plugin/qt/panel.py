@@ -68,7 +68,7 @@ class Panel(QScrollArea):
             dock.visibilityChanged.connect(self._set_on_show)
             self._set_on_show(True)
 
-    def come_forward(self) -> None:
+    def bring_to_front(self) -> None:
         """Bring this panel's tab to the front."""
         if self._own_dock is not None and not self.is_on_show:
             self._own_dock.show()

@@ -8,7 +8,7 @@ from qtpy.QtCore import QObject, Signal
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.inference.segmentation import StackSegmentation
 from napari_cmdnet.models.model import Model
-from napari_cmdnet.plugin.model.outputs import Output
+from napari_cmdnet.plugin.model.outputs import SegmentationLayers
 from napari_cmdnet.plugin.model.result_layers import RATE
 from napari_cmdnet.plugin.model.runner import Runner
 from napari_cmdnet.plugin.model.workspace import Workspace
@@ -44,7 +44,7 @@ class FieldChoices(QObject):
         # The choices are kept as layers, since a field is made anew for each plane and run.
         self._explored_layer: Layer | None = None
         self._compared_layer: Layer | None = None
-        self._newest: Output | Layer | None = None
+        self._newest: SegmentationLayers | Layer | None = None
         self.explored.currentIndexChanged.connect(self._on_explored_chosen)
         self.compared.currentIndexChanged.connect(self._on_compared_chosen)
 
@@ -73,7 +73,7 @@ class FieldChoices(QObject):
 
     def _fill_lists(self, explored: RateField, others: list[RateField]) -> None:
         titles = [f"{field.model_name} · {field.image_name}" for field in self._all_fields]
-        self.explored.offer(titles, self._all_fields.index(explored))
+        self.explored.set_entries(titles, self._all_fields.index(explored))
 
         already_run = [field.output.job.model for field in self.fields_of_image if field.output]
         runnable = self._workspace.models if explored.output else []
@@ -83,7 +83,7 @@ class FieldChoices(QObject):
         titles += [field.model_name for field in others]
         titles += [f"Run {model.card.name}" for model in models]
         index = self._compare_options.index(self.fields[1]) if len(self.fields) > 1 else 0
-        self.compared.offer(titles, index)
+        self.compared.set_entries(titles, index)
 
     def _on_explored_chosen(self, index: int) -> None:
         """Explore another field. Choosing the compared field swaps the two."""
@@ -102,20 +102,22 @@ class FieldChoices(QObject):
             self._run_model(option, explored.output)
         self.changed.emit()
 
-    def _run_model(self, model: Model, output: Output) -> None:
+    def _run_model(self, model: Model, output: SegmentationLayers) -> None:
         """Segment the image of `output` in the same way with another model."""
         try:
             job = replace(output.job, model=model, labelling=model.card.labelling)
         except CmdnetError as error:
-            self._bar.message.say(str(error), is_error=True)
+            self._bar.message.show_message(str(error), is_error=True)
         else:
             self.runner.segment(output.input, output.frame, job)
 
-    def _on_run_finished(self, output: Output) -> None:
+    def _on_run_finished(self, output: SegmentationLayers) -> None:
         self._compared_layer = output.layers.get(RATE)
         self._newest = output  # so that it does not take the place of the explored field
         name = output.job.model.card.name
-        self._bar.message.say("" if RATE in output.layers else f"'{name}' has no rate field.")
+        self._bar.message.show_message(
+            "" if RATE in output.layers else f"'{name}' has no rate field."
+        )
         self.changed.emit()
 
 

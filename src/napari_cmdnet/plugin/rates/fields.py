@@ -16,7 +16,7 @@ from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
 from napari_cmdnet.measurement.rates import RateStatistics, rate_statistics
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
-from napari_cmdnet.plugin.model.outputs import Output
+from napari_cmdnet.plugin.model.outputs import SegmentationLayers
 from napari_cmdnet.plugin.model.result_layers import LABELS, RATE, RESULT_PATH
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.transform import Frame
@@ -32,7 +32,7 @@ class RateField:
     """That of the rate layer, whose pixels are those that the adaptive convolution works on."""
     result: Segmentation
     labels: Labels | None
-    output: Output | None
+    output: SegmentationLayers | None
     """None for a result that was opened from disk."""
 
     @property
@@ -112,7 +112,7 @@ def list_fields(workspace: Workspace) -> list[RateField]:
         layer = output.layers.get(RATE)
         result = output.result
         if layer is not None and result:
-            frame = planes.plane_on_show(workspace, layer)
+            frame = planes.displayed_plane(workspace, layer)
             if isinstance(result, StackSegmentation):
                 stack_shape = layer.level_shapes[0][[axis == "Z" for axis in frame.axes]]
                 result = result.planes[int(np.ravel_multi_index(frame.index or (), stack_shape))]

@@ -12,9 +12,9 @@ from napari.utils.colormaps import Colormap
 from napari.utils.events import Event
 from numpy.typing import DTypeLike, NDArray
 
-from napari_cmdnet.core.arrays import ChunkedArray, Computed, Sliceable
+from napari_cmdnet.core.arrays import ChunkedArray, ComputedArray, Sliceable
 from napari_cmdnet.core.geometry import Box
-from napari_cmdnet.core.tiles import nearest
+from napari_cmdnet.core.tiles import nearest_indices
 from napari_cmdnet.measurement.rates import LengthUnit
 from napari_cmdnet.measurement.region_stats import box_around
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
@@ -159,7 +159,7 @@ def show_difference(
     def difference(rates: _Rates, box: Box, level: int) -> _Rates:
         other_level = min(level, len(other_levels) - 1)
         stride = field.stride << level
-        rows, columns = nearest(
+        rows, columns = nearest_indices(
             box.finer(stride),
             field.result.grid.shape,
             other.result.grid.shape,
@@ -196,7 +196,9 @@ def _map_rates(
     """Return layer data that `convert(rates, box, level)` computes only where it is displayed."""
 
     def lazy_level(level: int, rates: ChunkedArray) -> Sliceable:
-        plane = Computed(rates.box.shape, dtype, lambda box: convert(rates.read(box), box, level))
+        plane = ComputedArray(
+            rates.box.shape, dtype, lambda box: convert(rates.read(box), box, level)
+        )
         return field.frame.shaped(plane)
 
     pyramid = field.result.arrays.rate or []

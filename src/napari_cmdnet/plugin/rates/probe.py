@@ -71,8 +71,8 @@ class Probe(QObject):
         self._cancel_task()
         self.taps.hide()
         self.receptive.hide()
-        self.reading.say(_POINT_HINT if field else "")
-        self.note.say(_CLICK_HINT if field else "")
+        self.reading.show_message(_POINT_HINT if field else "")
+        self.note.show_message(_CLICK_HINT if field else "")
 
     def move_to(self, world: ArrayLike) -> None:
         """Draw the kernel's nine taps at a point in the viewer's world coordinates."""
@@ -85,10 +85,12 @@ class Probe(QObject):
             return
         self._drawn = wanted
         if kernel is None:
-            self.reading.say(_POINT_HINT)
+            self.reading.show_message(_POINT_HINT)
             self.taps.hide()
             return
-        self.reading.say(f"Samples {kernel.spacing * self.unit.length:.1f} {self.unit.name} apart")
+        self.reading.show_message(
+            f"Samples {kernel.spacing * self.unit.length:.1f} {self.unit.name} apart"
+        )
         self._draw_taps(field, kernel.taps)
 
     def click_at(self, world: ArrayLike) -> None:
@@ -100,11 +102,13 @@ class Probe(QObject):
         self._cancel_task()
         if kernel_at(field.result.arrays, field.result.grid, point) is None:
             self.receptive.hide()
-            self.note.say(_CLICK_HINT)
+            self.note.show_message(_CLICK_HINT)
             return
         job = field.result.job
         if job is None:
-            self.note.say("The receptive field needs the image. Open it, and press Segment.")
+            self.note.show_message(
+                "The receptive field needs the image. Open it, and press Segment."
+            )
             return
         pixel = (point + 0.5) * field.step - 0.5
 
@@ -115,7 +119,7 @@ class Probe(QObject):
             smooth = gaussian_filter(receptive.influence, 1)  # strides leave a chequered pattern
             return _Trace(task, receptive, np.sqrt(smooth / (smooth.max() or 1)))
 
-        self.note.say("Tracing the prediction back…")
+        self.note.show_message("Tracing the prediction back…")
         self.task = Task(self, work, partial(self._show_trace, field), self._on_failure)
 
     def _is_displayed(self, field: RateField) -> bool:
@@ -162,12 +166,12 @@ class Probe(QObject):
             contrast_limits=(0, 1),
         )
         radius = f"{trace.receptive.radius * self.unit.length:.0f} {self.unit.name}"
-        self.note.say(f"Half of the influence on that pixel comes from within {radius}.")
+        self.note.show_message(f"Half of the influence on that pixel comes from within {radius}.")
 
     def _on_failure(self, error: Exception) -> None:
         if not isinstance(error, Cancelled):
             self.task = None
-            self.note.say(describe(error), is_error=True)
+            self.note.show_message(describe(error), is_error=True)
 
     def _cancel_task(self) -> None:
         if self.task:
@@ -178,7 +182,7 @@ class Probe(QObject):
         try:
             self.move_to(event.position)
         except CmdnetError as error:
-            self.note.say(str(error), is_error=True)
+            self.note.show_message(str(error), is_error=True)
 
     def _on_drag(self, viewer: ViewerModel, event: Event) -> Iterator[None]:
         """Follow a press of the mouse, and probe on a plain click that neither pans nor paints."""

@@ -11,9 +11,9 @@ from qtpy.QtWidgets import QCheckBox, QMenu, QPushButton, QVBoxLayout, QWidget
 
 from napari_cmdnet.measurement import rates
 from napari_cmdnet.measurement.rates import PIXELS, LengthUnit, RateStatistics
-from napari_cmdnet.plugin.common.export_panel import Kind, ask_where_to_save
+from napari_cmdnet.plugin.common.export_panel import FileType, ask_where_to_save
 from napari_cmdnet.plugin.model.layer_list import set_visible
-from napari_cmdnet.plugin.model.result_layers import RATE, dress
+from napari_cmdnet.plugin.model.result_layers import RATE, apply_style
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.controls import Choice, Fold, Text, form, listen, row, single_shot
@@ -33,10 +33,10 @@ PLOTS_SVG = "Plots as SVG"
 OBJECTS_CSV = "Objects as CSV"
 HISTOGRAM_CSV = "Histogram as CSV"
 _SAVED = {
-    PLOTS_PNG: Kind("_rates.png", (".png",)),
-    PLOTS_SVG: Kind("_rates.svg", (".svg",)),
-    OBJECTS_CSV: Kind("_rates_objects.csv", (".csv",)),
-    HISTOGRAM_CSV: Kind("_rates_histogram.csv", (".csv",)),
+    PLOTS_PNG: FileType("_rates.png", (".png",)),
+    PLOTS_SVG: FileType("_rates.svg", (".svg",)),
+    OBJECTS_CSV: FileType("_rates_objects.csv", (".csv",)),
+    HISTOGRAM_CSV: FileType("_rates_histogram.csv", (".csv",)),
 }
 """The kind of file that each entry of the Save menu writes."""
 _ABOUT = (
@@ -176,7 +176,7 @@ class RateFieldWidget(Panel):
         unit = self._chosen_unit()
         area = statistics.areas[object_index] * unit.area
         rate = statistics.mean_rates[object_index] * unit.length
-        self.probe.note.say(
+        self.probe.note.show_message(
             f"Object {label}: {area:,.0f} {unit.name}², mean rate {rate:.1f} {unit.name}"
         )
 
@@ -202,7 +202,9 @@ class RateFieldWidget(Panel):
             else:
                 write_table(path, rates.histogram_table(saved, unit))
 
-        self.save_bar.enqueue("Saving…", work, lambda _: self.save_bar.message.say(f"Saved {path}"))
+        self.save_bar.enqueue(
+            "Saving…", work, lambda _: self.save_bar.message.show_message(f"Saved {path}")
+        )
 
     def _on_docked_changed(self, is_docked: bool) -> None:
         if not is_docked:
@@ -219,7 +221,7 @@ class RateFieldWidget(Panel):
             return
         fields = self.choices.update()
         self._body.setVisible(bool(fields))
-        self.message.say(explain_missing_field(self.workspace, bool(fields)))
+        self.message.show_message(explain_missing_field(self.workspace, bool(fields)))
         self.difference.setVisible(len(fields) == 2)
         self._live.set_fields(fields)
         if not fields:
@@ -227,7 +229,7 @@ class RateFieldWidget(Panel):
             return
         has_microns = fields[0].pixel_size is not None
         self.unit.setEnabled(has_microns)
-        self.unit.offer(["px", "µm"], self.unit.currentIndex() if has_microns else 0)
+        self.unit.set_entries(["px", "µm"], self.unit.currentIndex() if has_microns else 0)
         self.probe.unit = self._chosen_unit()
         self.probe.set_field(fields[0] if self.probing.isChecked() else None)
         display = _Display(fields, self._chosen_unit(), self.difference.isChecked())
@@ -247,7 +249,7 @@ class RateFieldWidget(Panel):
         self.differences.hide()
         for field in self.choices.fields_of_image:
             overlays.set_unit(field, display.unit)
-            dress(field.layer, RATE)
+            apply_style(field.layer, RATE)
             set_visible(field.layer, field == explored and not shows_difference)
         if shows_difference:
             overlays.show_difference(self.differences, explored, compared[0], display.unit)
@@ -271,7 +273,7 @@ class RateFieldWidget(Panel):
         self._plot()
 
     def _show_error(self, message: str) -> None:
-        self.message.say(message, is_error=True)
+        self.message.show_message(message, is_error=True)
 
     def _plot(self) -> None:
         """Draw the plots if they are out of date.

@@ -9,7 +9,7 @@ from qtpy.QtWidgets import QAction, QCheckBox, QFileDialog, QMenu, QPlainTextEdi
 from napari_cmdnet.images.readers.listing import dicom_slides
 from napari_cmdnet.images.readers.opening import SUFFIXES
 from napari_cmdnet.inference.job import Settings
-from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.models.card import PostProcessing
 from napari_cmdnet.plugin.io.readers import read_layers
 from napari_cmdnet.plugin.model.layer_list import add_layers
 from napari_cmdnet.plugin.model.result_layers import LayerData
@@ -82,7 +82,7 @@ class FolderPanel(Fold):
     """The section that segments every image of a folder into files, without opening them."""
 
     def __init__(
-        self, workspace: Workspace, get_settings: Callable[[], tuple[Labelling, Settings]]
+        self, workspace: Workspace, get_settings: Callable[[], tuple[PostProcessing, Settings]]
     ) -> None:
         super().__init__("Whole folder")
         self._workspace = workspace
@@ -108,7 +108,7 @@ class FolderPanel(Fold):
             pixel_size = chosen.pixel_size()[0] if chosen else None
             if pixel_size is None:
                 message = "Open one of the images and enter its pixel size first."
-                self.bar.message.say(message, is_error=True)
+                self.bar.message.show_message(message, is_error=True)
                 return
         labelling, settings = self._get_settings()
 
@@ -129,7 +129,7 @@ class FolderPanel(Fold):
 
         def done(outcome: tuple[str, bool]) -> None:
             summary, has_failures = outcome
-            self.bar.message.say(summary, is_error=has_failures)
+            self.bar.message.show_message(summary, is_error=has_failures)
 
         self.log.clear()
         self.log.show()

@@ -55,11 +55,11 @@ class PixelSizeControl(QWidget):
         self.setEnabled(chosen is not None)
         if not size:
             request = "Enter it, or choose the magnification." if is_needed else ""
-            self.note.say(request, is_error=True)
+            self.note.show_message(request, is_error=True)
         elif abs(size[0] / size[1] - 1) > 0.005:  # not square, and the box shows only the width
-            self.note.say(f"{size[0]:.4g} µm high, {origin}")
+            self.note.show_message(f"{size[0]:.4g} µm high, {origin}")
         else:
-            self.note.say(origin.capitalize())
+            self.note.show_message(origin.capitalize())
         is_entered = bool(chosen and chosen.layer.metadata.get(GIVEN_PIXEL_SIZE))
         self._presets.setVisible(is_entered or (is_needed and not size))
         # napari's own bar is right only if the size is the layer's and all layers have units.

@@ -78,7 +78,7 @@ class LivePreview(QCheckBox):
     def _toggled(self) -> None:
         self._timer.stop()
         self._remove_layer()
-        self._note.say("")
+        self._note.show_message("")
         self._start_afresh()
 
     def _start(self) -> None:
@@ -89,10 +89,10 @@ class LivePreview(QCheckBox):
             frame, job = self._current_job()
         except CmdnetError as error:
             self._remove_layer()
-            self._note.say(str(error), is_error=True)
+            self._note.show_message(str(error), is_error=True)
             return
         box = job.grid.covering(frame.view_box(self._workspace.viewer))
-        self._note.say("Zoom in to see the preview." if box.area > MAX_PIXELS else "")
+        self._note.show_message("Zoom in to see the preview." if box.area > MAX_PIXELS else "")
         if not 0 < box.area <= MAX_PIXELS:
             return
         for name in TRANSFORM_EVENTS:
@@ -137,7 +137,7 @@ class LivePreview(QCheckBox):
     def _failed(self, error: Exception) -> None:
         self._task = None
         if not isinstance(error, Cancelled):
-            self._note.say(describe(error), is_error=True)
+            self._note.show_message(describe(error), is_error=True)
 
     def _remove_layer(self) -> None:
         layers = self._workspace.viewer.layers

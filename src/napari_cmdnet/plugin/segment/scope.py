@@ -3,7 +3,7 @@
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.inference.job import Polygon
 from napari_cmdnet.plugin.model import regions
-from napari_cmdnet.plugin.model.image_layers import IS_STACK, SCENE, Input
+from napari_cmdnet.plugin.model.image_layers import IS_STACK, SCENE, ImageInput
 from napari_cmdnet.plugin.model.regions import NamedRegions
 from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import Workspace
@@ -24,7 +24,7 @@ class ScenePicker(Choice):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self._workspace = workspace
-        self._scenes: list[Input] = []
+        self._scenes: list[ImageInput] = []
         self.setToolTip("This slide holds several scans. Each is segmented and counted by itself.")
         self.currentIndexChanged.connect(self._chosen)
         workspace.input_changed.connect(self._bring_into_view)
@@ -33,7 +33,7 @@ class ScenePicker(Choice):
         """List the scenes of the current image's slide."""
         chosen = self._workspace.input
         own = chosen.layer.metadata.get(SCENE) if chosen else None
-        by_number: dict[int, Input] = {}
+        by_number: dict[int, ImageInput] = {}
         if chosen and own:
             for entry in self._workspace.inputs:
                 number = entry.layer.metadata.get(SCENE)
@@ -42,7 +42,9 @@ class ScenePicker(Choice):
             by_number[own] = chosen
         numbers = sorted(by_number)
         self._scenes = [by_number[number] for number in numbers]
-        self.offer([f"Scene {number}" for number in numbers], numbers.index(own) if own else -1)
+        self.set_entries(
+            [f"Scene {number}" for number in numbers], numbers.index(own) if own else -1
+        )
 
     def _chosen(self, index: int) -> None:
         self._workspace.choose_input(self._scenes[index])
@@ -62,7 +64,7 @@ class AreaPicker(Choice):
         self._workspace = workspace
         self.currentTextChanged.connect(self._chosen)
 
-    def polygons(self, chosen: Input, frame: Frame) -> tuple[Polygon, ...] | None:
+    def polygons(self, chosen: ImageInput, frame: Frame) -> tuple[Polygon, ...] | None:
         """Return the outlines of the chosen area in image pixels, or None for the whole image.
 
         The user's Shapes layers go before the image's named regions. If there is neither, this
@@ -98,7 +100,7 @@ class PlanesPicker(Choice):
         self._workspace = workspace
         self.currentTextChanged.connect(self._chosen)
 
-    def frame(self, chosen: Input) -> Frame:
+    def frame(self, chosen: ImageInput) -> Frame:
         """Return the frame of the planes that are to be segmented."""
         return chosen.frame(self._workspace.viewer, all_planes=self.currentText() == ALL_PLANES)
 
@@ -111,7 +113,7 @@ class PlanesPicker(Choice):
             wanted = COLOURS
         elif wanted == COLOURS:
             wanted = THIS_PLANE
-        self.offer(entries, entries.index(wanted) if wanted in entries else 0)
+        self.set_entries(entries, entries.index(wanted) if wanted in entries else 0)
 
     def _chosen(self, planes: str) -> None:
         chosen = self._workspace.input
@@ -120,7 +122,7 @@ class PlanesPicker(Choice):
             self._workspace.inputs_changed.emit()
 
 
-def _plane_choices(chosen: Input) -> list[str]:
+def _plane_choices(chosen: ImageInput) -> list[str]:
     """List the choices. Only the user knows if three grey planes are a stack or one picture."""
     layer = chosen.layer
     shape = tuple(layer.level_shapes[0])

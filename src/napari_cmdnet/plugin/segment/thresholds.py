@@ -5,7 +5,7 @@ from typing import NamedTuple
 from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QCheckBox
 
-from napari_cmdnet.models.card import Card, Labelling
+from napari_cmdnet.models.card import Card, PostProcessing
 from napari_cmdnet.plugin.qt.controls import Fold, Number, button
 
 
@@ -18,7 +18,7 @@ class _NumberField(NamedTuple):
     """The power of its unit of length: 0 for a probability, 1 for a length, 2 for an area."""
 
 
-# Both are keyed by the setting's name in `Labelling`.
+# Both are keyed by the setting's name in `PostProcessing`.
 _NUMBERS = {
     "object_threshold": _NumberField(
         "Extent", "How sure a pixel must be. Lower: larger objects.", maximum=0.99, step=0.05
@@ -73,7 +73,7 @@ class Thresholds(Fold):
         self.start_from(card)
 
     @property
-    def labelling(self) -> Labelling:
+    def labelling(self) -> PostProcessing:
         """The card's settings with the user's changes. The rest are not rounded by their boxes."""
         values = {name: box.value() for name, box in self.numbers.items()}
         changes = {name: value for name, value in values.items() if value != self._initial[name]}

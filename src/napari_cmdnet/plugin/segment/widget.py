@@ -9,9 +9,9 @@ from qtpy.QtWidgets import QCheckBox
 
 from napari_cmdnet.core.errors import CmdnetError, InputError, PixelSizeNeeded
 from napari_cmdnet.inference.job import Job, Polygon, Settings
-from napari_cmdnet.models.card import Labelling
+from napari_cmdnet.models.card import PostProcessing
 from napari_cmdnet.plugin.common.pickers import DevicePicker, ImagePicker, ModelPicker
-from napari_cmdnet.plugin.model.image_layers import Input
+from napari_cmdnet.plugin.model.image_layers import ImageInput
 from napari_cmdnet.plugin.model.regions import NamedRegions
 from napari_cmdnet.plugin.model.result_layers import RATE, warm_up
 from napari_cmdnet.plugin.model.runner import Runner
@@ -120,12 +120,12 @@ class SegmentWidget(Panel):
         """Open images or results in the background."""
         self.open_button.open(paths)
 
-    def _require_input(self) -> Input:
+    def _require_input(self) -> ImageInput:
         if self.workspace.input is None:
             raise InputError("Open an image first.")
         return self.workspace.input
 
-    def _settings(self) -> tuple[Labelling, Settings]:
+    def _settings(self) -> tuple[PostProcessing, Settings]:
         settings = Settings(device=self.device.device, tta=self.tta.isChecked())
         return self.thresholds.labelling, settings
 
@@ -165,10 +165,10 @@ class SegmentWidget(Panel):
         """Say what the rate field is while one is visible: napari's colour bar has no title."""
         rates = (output.layers.get(RATE) for output in self.workspace.outputs)
         is_shown = any(layer and layer.visible for layer in rates)
-        self.legend.say(_LEGEND if is_shown else "")
+        self.legend.show_message(_LEGEND if is_shown else "")
 
     def _refuse(self, message: str) -> None:
-        self.bar.message.say(message, is_error=True)
+        self.bar.message.show_message(message, is_error=True)
 
     def _docked_changed(self, is_docked: bool) -> None:
         """Cancel all work when the dock is closed, since it could not be watched or stopped."""
@@ -180,8 +180,10 @@ class SegmentWidget(Panel):
 
     def _show_model(self) -> None:
         card = self.workspace.model.card
-        self.summary.say(f"{card.summary}. {card.terms}")
-        self.card.say("\n".join(f"{heading}: {text}" for heading, text in card.facts().items()))
+        self.summary.show_message(f"{card.summary}. {card.terms}")
+        self.card.show_message(
+            "\n".join(f"{heading}: {text}" for heading, text in card.facts().items())
+        )
         self.thresholds.start_from(card)
 
     def _show_input(self) -> None:

@@ -33,7 +33,7 @@ def read_scanned(source: ImageSource, level: Level, box: Box) -> NDArray[np.uint
 
     A pixel gets the same value in any box.
     """
-    wider = box.grown(_REACH) & Box.of(level.shape)
+    wider = box.expanded(_REACH) & Box.from_shape(level.shape)
     pixels = read_brightfield(source, level, wider)
     may_have_fill = (_lightest(pixels[::_SQUARE, ::_SQUARE]) <= BLACK).any()
     if may_have_fill and _has_light_background(source):
@@ -73,7 +73,7 @@ def _has_light_background(source: ImageSource) -> bool:
     """
     if source not in _light_backgrounds:
         level = source.levels[-1]
-        whole = Box.of(level.shape)
+        whole = Box.from_shape(level.shape)
         blocks = [block & whole for block in whole.tiles(_SAMPLE_BLOCK, _SAMPLE_BLOCK)]
         order = np.random.default_rng(0).permutation(len(blocks))
         samples = []
