@@ -377,6 +377,26 @@ def test_tears_whiten_only_what_lies_between_objects():
     assert after.target.equal(target)
 
 
+def test_freezing_stains_purple_and_cracks_only_what_lies_between_objects():
+    mean, deviation = (
+        torch.tensor(part).view(3, 1, 1)
+        for part in (IMAGENET_COLOURS.mean, IMAGENET_COLOURS.deviation)
+    )
+    pink = torch.tensor((0.9, 0.4, 0.7)).view(3, 1, 1).expand(16, 3, 128, 128)
+    target = torch.zeros(16, 2, 128, 128)
+    target[:, 0, :64] = 1
+    batch = Batch((pink - mean) / deviation, target, torch.ones(16, 1, 128, 128))
+    after = add_blank_areas(
+        batch, IMAGENET_COLOURS, Augmentation(freezing=1), np.random.default_rng(0)
+    )
+    red, green, blue = (after.pixels * deviation + mean).unbind(1)
+    is_bare = (red - green).abs() + (blue - green).abs() < 1e-4
+    assert not is_bare[:, :64].any()
+    assert 0.05 < is_bare[:, 64:].float().mean() < 0.5
+    assert (red / blue)[:, :64].mean() < 0.9 * (0.9 / 0.7)
+    assert after.target.equal(target)
+
+
 def resnet_weights(width, blocks):
     """Random, with the names and shapes of timm's."""
     shapes = {"fc.weight": (10, 8 * width)}

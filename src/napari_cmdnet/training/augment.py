@@ -1,4 +1,4 @@
-"""Random changes of stain and colour, and bare glass, tears, ink and blur, on normalised crops.
+"""Random changes of stain and colour, and the artefacts of sections, on normalised crops.
 
 Pixels are (crop, 3, side, side). The order of the random draws is part of what a seed means.
 """
@@ -27,6 +27,8 @@ _QUARTER_TURN = (np.roll(np.eye(3), 1, 0) - np.roll(np.eye(3), -1, 0)) / 3**0.5
 _BLURRED_SHARE = 0.3
 _BLACK_SHARE = 0.15
 """The share of bare areas that are black, as scanners leave what they skipped."""
+_CRACK_SPACING = (35, 150)
+"""The least and the most, in model pixels."""
 _STROKES = 2
 # Widths of a stroke of ink, in model pixels.
 _NARROWEST_STROKE = 5
@@ -76,10 +78,12 @@ def add_blank_areas(
     augmentation: Augmentation,
     random: np.random.Generator,
 ) -> Batch:
-    """Add tears between the objects, and bare glass that hides them. Both need a set white."""
+    """Add the marks of freezing, tears and bare glass. They all need a set white."""
     if not isinstance(colours, FixedColours):
         return batch
     normalise = partial(_normalise, colours, batch.pixels.device)
+    if augmentation.freezing:
+        batch = _add_freezing(batch, normalise, augmentation.freezing, random)
     if augmentation.tears:
         batch = _add_tears(batch, normalise, augmentation.tears, random)
     if augmentation.glass:
@@ -149,6 +153,59 @@ def _jitter_sharpness(pixels: Tensor, jitter: _Jitter) -> Tensor:
     row_sums = padded[:, :, :-2] + padded[:, :, 1:-1] + padded[:, :, 2:]
     blurred = (row_sums[..., :-2] + row_sums[..., 1:-1] + row_sums[..., 2:]) / 9
     return torch.lerp(pixels, blurred, to_tensor(jitter(1.0), pixels.device)[..., None])
+
+
+def _add_freezing(
+    batch: Batch, normalise: _Normalise, share: float, random: np.random.Generator
+) -> Batch:
+    """Make some crops look like frozen sections: purple, riddled with holes, and cracked.
+
+    Muscle that has split into purple bands otherwise passes for a row of glands.
+    """
+    pixels, target, _ = batch
+    count, device = len(pixels), pixels.device
+    black = normalise(np.zeros((count, 1, 1, 1)))
+    white = normalise(np.ones((count, 1, 1, 1)))
+    rgb = _stain_purple((pixels - black) / (white - black), random)
+    between_objects = 1 - target.amax(1, keepdim=True)
+    gaps = torch.maximum(_ice_holes(pixels, random), _cracks(pixels, random) * between_objects)
+    light = to_tensor(random.uniform(0.75, 1, (count, 1, 1, 1)), device)
+    rgb = torch.lerp(rgb, torch.ones_like(rgb), gaps) * light
+    is_frozen = to_tensor(_choose_crops(count, share, random), device) > 0
+    return batch._replace(pixels=torch.where(is_frozen, torch.lerp(black, white, rgb), pixels))
+
+
+def _stain_purple(rgb: Tensor, random: np.random.Generator) -> Tensor:
+    """Show a part of each crop's eosin as haematoxylin, as a quick stain leaves it."""
+    count = len(rgb)
+    moved = random.uniform(0, 0.7, count)
+    mixing = np.tile(np.eye(3), (count, 1, 1))
+    mixing[:, 0, 1] = moved
+    mixing[:, 1, 1] = 1 - moved
+    mixing *= random.uniform(0.8, 1.5, (count, 1, 1))
+    restain = to_tensor(_STAINS @ mixing @ np.linalg.inv(_STAINS), rgb.device)
+    log_rgb = rgb.flatten(2).clamp(0.004, 1).log_()
+    return (restain @ log_rgb).exp_().clamp_(max=1).reshape(rgb.shape)
+
+
+def _ice_holes(pixels: Tensor, random: np.random.Generator) -> Tensor:
+    """Return how much of each pixel is one of the small holes that ice crystals leave."""
+    count, side = len(pixels), pixels.shape[-1]
+    level = random.uniform(-2.2, -0.6, (count, 1, 1, 1))
+    lattice = random.normal(level, 1, (count, 1, side // 2, side // 2))
+    return upsample_lattice(lattice, side, pixels.device).clamp_(0, 0.9)
+
+
+def _cracks(pixels: Tensor, random: np.random.Generator) -> Tensor:
+    """Return how much of each pixel is one of a set of ragged, roughly parallel cracks."""
+    count, side, device = len(pixels), pixels.shape[-1], pixels.device
+    per_crop = (count, 1, 1, 1)
+    spacing = to_tensor(random.uniform(*_CRACK_SPACING, per_crop), device)
+    wave = torch.cos(_distance_from_random_line(pixels, random) * (2 * math.pi / spacing))
+    narrowness = random.normal(random.uniform(0.1, 1.2, per_crop), 0.35, (count, 1, 4, 4))
+    raggedness = random.normal(0, 0.12, (count, 1, side // 8, side // 8))
+    depth = wave - upsample_lattice(narrowness, side, device)
+    return (depth + upsample_lattice(raggedness, side, device)).mul_(10).clamp_(0, 1)
 
 
 def _add_tears(

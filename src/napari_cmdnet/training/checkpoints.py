@@ -38,6 +38,7 @@ _LATER_KEYS = {
     "odd_colours",
     "parent",
     "tears",
+    "freezing",
 }
 """Left out of the digest at their defaults, so that older releases' checkpoints are found."""
 

@@ -165,6 +165,8 @@ class Augmentation(Record):
     """The share of crops that are partly blanked, so that bare glass is not taken for a lumen."""
     tears: Share = 0
     """The share in which patches between the objects are blanked."""
+    freezing: Share = 0
+    """The share that is made to look like a frozen section: purple, with holes and cracks."""
     ink: Share = 0
     """The share that get strokes of ink."""
     blur: float = Field(default=0, ge=0, le=8)
