@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from support.nuclei import nuclei_field
-from support.slides import tissue
+from support.slides import MICRONS, tissue
 
 from napari_cmdnet import Monitor, load_model, open_result, score, segment
 from napari_cmdnet.core.errors import (
@@ -15,8 +15,6 @@ from napari_cmdnet.core.errors import (
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.inference import engine, predictor
 from napari_cmdnet.inference.preview import Preview
-
-MICRONS = load_model().card.pixel_size  # so that the model's grid is the image's own
 
 
 @pytest.fixture(scope="module")
@@ -33,17 +31,17 @@ def dice(a, b):
     return score(a, b, hausdorff=False).dice
 
 
-def test_the_sample_gives_its_three_glands(sample):
+def test_the_sample_gives_its_four_glands(sample):
     result = segment(sample, model="glands", pixel_size=0.62)
     assert (result.labels.dtype, result.labels.shape) == (np.uint32, (512, 512))
     areas = np.bincount(result.labels.ravel())[1:]
-    assert result.count == 3
-    # By plain torch and scikit-image.
-    np.testing.assert_allclose(areas, [101_688, 32_392, 19_096], rtol=0.01)
+    assert result.count == 4
+    # The two at the top touch, and three have a lumen that opens at the image's edge.
+    np.testing.assert_allclose(areas, [58_302, 45_670, 41_643, 18_713], rtol=0.01)
     assert result.probability[result.labels > 0].mean() > 0.95
     assert result.probability[result.labels == 0].mean() < 0.05
     assert result.rate_field.shape == (512, 512)
-    assert result.rate_field.mean() == pytest.approx(27.4, rel=0.03)
+    assert result.rate_field.mean() == pytest.approx(40.5, rel=0.03)
 
 
 def test_rates_are_in_image_pixels(sample):
@@ -151,7 +149,7 @@ def test_no_memory_at_all_is_a_message_and_the_next_run_works(sample, untiled, m
     with pytest.raises(ModelError, match="Out of memory"):
         segment(sample, pixel_size=0.62)
     monkeypatch.undo()
-    assert segment(sample, pixel_size=0.62).count == 3
+    assert segment(sample, pixel_size=0.62).count == 4
 
 
 def test_progress_rises_to_one_and_starts_at_the_focus(field):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tifffile
 import zarr
-from support.slides import GLASS, on_glass, tissue, write_slide
+from support.slides import GLASS, MICRONS, on_glass, tissue, write_slide
 
 from napari_cmdnet import Monitor, open_result, score, segment
 from napari_cmdnet.core.errors import Cancelled, InputError, StorageError
@@ -32,7 +32,7 @@ def pixels():
 
 @pytest.fixture(scope="module")
 def slide(tmp_path_factory, pixels):
-    return write_slide(tmp_path_factory.mktemp("slide") / "slide.ome.tif", pixels)
+    return write_slide(tmp_path_factory.mktemp("slide") / "slide.ome.tif", pixels, MICRONS)
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def stopped_early(slide, out, **settings):
 
 
 def test_a_slide_equals_its_array_though_glass_is_skipped(result, pixels):
-    in_memory = segment(pixels, pixel_size=1.24, tile_size=4096)
+    in_memory = segment(pixels, pixel_size=MICRONS, tile_size=4096)
     assert result.count > 20
     assert dice(result, in_memory) >= 0.998
     assert sum(box.area for box in result.arrays.done) < 0.4 * 1100 * 2100
@@ -75,13 +75,13 @@ def test_a_slide_equals_its_array_though_glass_is_skipped(result, pixels):
 def test_the_coarsest_sufficient_level_is_read():
     wanted = tissue(1, 1)
     levels = [np.zeros((512, 512, 3), np.uint8), wanted, wanted[::-2, ::2]]
-    labels = segment(levels, pixel_size=0.62).arrays.labels[0][...]
-    np.testing.assert_array_equal(labels > 0, segment(wanted, pixel_size=1.24).labels > 0)
+    labels = segment(levels, pixel_size=MICRONS / 2).arrays.labels[0][...]
+    np.testing.assert_array_equal(labels > 0, segment(wanted, pixel_size=MICRONS).labels > 0)
 
 
 def wanted_pixels(pixels):
     model = load_model()
-    job = Job(Image([pixels], "YXS", (1.24, 1.24)).plane(), model, model.card.labelling)
+    job = Job(Image([pixels], "YXS", (MICRONS, MICRONS)).plane(), model, model.card.labelling)
     return tissue_area(job, Monitor()).wanted.repeat(CELL, 0).repeat(CELL, 1)
 
 

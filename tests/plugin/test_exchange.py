@@ -7,7 +7,7 @@ from napari.layers import Labels
 from qtpy.QtWidgets import QFileDialog
 from support.commands import cmdnet
 from support.corrections import discs, painted, picture
-from support.slides import tissue, write_slide
+from support.slides import MICRONS, tissue, write_slide
 from support.vendors import write_scn
 from support.window import add_sample, click, press_segment, settle, wait_for
 
@@ -110,7 +110,7 @@ def test_a_slides_corrections_go_out_and_come_back_editable(
     for module in (exports, imports):
         monkeypatch.setattr(module, "SMALL_SLIDE_PIXELS", 1000)
     pixels = tissue(1, 5).repeat(2, 0).repeat(2, 1)
-    add_layers(viewer, read_layers(write_slide(tmp_path / "slide.ome.tif", pixels, 0.62)))
+    add_layers(viewer, read_layers(write_slide(tmp_path / "slide.ome.tif", pixels, MICRONS / 2)))
     session = session_of(qtbot, viewer, press_segment(qtbot, segment_widget).labels)
     session.do(lambda c: c.apply(painted(c, Box(5, 1200, 25, 1230), c.next_label)))
     session.open_window()

@@ -10,7 +10,7 @@ from qtpy.QtCore import QEvent, QPoint, QPointF, Qt
 from qtpy.QtGui import QMouseEvent
 from qtpy.QtWidgets import QApplication
 from support.sampling import sampled_pixels
-from support.slides import on_glass, tissue, write_slide
+from support.slides import MICRONS, on_glass, tissue, write_slide
 from support.window import add_sample, canvas_of, on_canvas, press_segment, wait_for
 
 from napari_cmdnet import load_model
@@ -91,7 +91,8 @@ def test_a_user_explores_the_sample(viewer, explore, qtbot, tmp_path):
     point = on_canvas(viewer, image.data_to_world((200, 300)))
     move(canvas, point)
     wait_for(qtbot, lambda: widget.probe.taps.layer is not None)
-    assert widget.probe.reading.text() == f"Samples {rate.data[12, 18]:.1f} px apart"
+    cell = tuple(np.multiply((200, 300), rate.data.shape) // 512)
+    assert widget.probe.reading.text() == f"Samples {rate.data[cell]:.1f} px apart"
     assert viewer.layers.selection.active is output.labels
     qtbot.mouseClick(canvas, LEFT, pos=point)
     wait_for(qtbot, lambda: widget.probe.receptive.layer is not None)
@@ -99,13 +100,15 @@ def test_a_user_explores_the_sample(viewer, explore, qtbot, tmp_path):
     peak = shades.data_to_world(np.unravel_index(shades.data.argmax(), shades.data.shape))
     np.testing.assert_allclose(image.world_to_data(peak), (200, 300), atol=12)
 
-    start, end = (on_plot(widget, widget.canvas.plots.histogram, (x, 2)) for x in (28, 31))
+    low, high = np.quantile(rate.data, (0.25, 0.75))
+    slack = 0.004 * high  # the mouse moves by whole pixels of the plot
+    start, end = (on_plot(widget, widget.canvas.plots.histogram, (x, 2)) for x in (low, high))
     qtbot.mousePress(widget.canvas, LEFT, pos=start)
     move(widget.canvas, end, LEFT)
     qtbot.mouseRelease(widget.canvas, LEFT, pos=end)
     lit = np.asarray(widget.highlighted.layer.data) > 0
-    assert lit[(rate.data > 28.1) & (rate.data < 30.9)].all()
-    assert not lit[(rate.data < 27.9) | (rate.data > 31.1)].any()
+    assert lit[(rate.data > low + slack) & (rate.data < high - slack)].all()
+    assert not lit[(rate.data < low - slack) | (rate.data > high + slack)].any()
 
     spot = on_plot(widget, widget.canvas.plots.scatter, (found.areas[-1], found.mean_rates[-1]))
     qtbot.mouseClick(widget.canvas, LEFT, pos=spot)
@@ -167,7 +170,7 @@ def test_a_new_run_keeps_the_unit_and_deleting_layers_is_safe(
 
 def test_two_models_are_compared(viewer, explore, qtbot, tmp_path):
     add_sample(viewer)
-    widget, _ = explore()
+    widget, output = explore()
     network = load_model().network()
     network.context.rate[-1].conv.bias.data += 0.25
     card = load_model().card.changed(name="_tuned $x^$")
@@ -179,7 +182,8 @@ def test_two_models_are_compared(viewer, explore, qtbot, tmp_path):
     widget.canvas.draw()
     widget.difference.setChecked(True)
     settle(qtbot, widget)
-    np.testing.assert_allclose(np.asarray(widget.differences.layer.data), 0.25 * 16, atol=0.01)
+    stride = 8 * output.result.grid.step[0]  # in the image's pixels
+    np.testing.assert_allclose(np.asarray(widget.differences.layer.data), 0.25 * stride, atol=0.01)
 
 
 def test_saving_does_not_wait_for_a_comparison(viewer, explore, qtbot, tmp_path):
@@ -194,7 +198,7 @@ def test_saving_does_not_wait_for_a_comparison(viewer, explore, qtbot, tmp_path)
 
 def test_each_plane_of_a_stack_has_its_own_field(viewer, segment_widget, explore, qtbot):
     stack = np.stack([tissue(1, 1)[:128, :128], tissue(1, 1)[128:, 128:]])
-    viewer.add_image(stack, rgb=True, metadata={GIVEN_PIXEL_SIZE: 1.24})
+    viewer.add_image(stack, rgb=True, metadata={GIVEN_PIXEL_SIZE: MICRONS})
     segment_widget.planes.setCurrentText("All planes")
     widget, output = explore()
     for plane in (1, 0):
@@ -208,7 +212,7 @@ def test_each_plane_of_a_stack_has_its_own_field(viewer, segment_widget, explore
 
 def test_a_slide_and_its_reopened_result(viewer, explore, qtbot, tmp_path):
     pixels = on_glass(tissue(1, 1), (1100, 8400), (300, 7000))
-    add_layers(viewer, read_layers(write_slide(tmp_path / "slide.ome.tif", pixels)))
+    add_layers(viewer, read_layers(write_slide(tmp_path / "slide.ome.tif", pixels, MICRONS)))
     widget, output = explore()
     first = widget.statistics[0]
     assert len(first.labels) == output.result.count > 0
@@ -220,9 +224,9 @@ def test_a_slide_and_its_reopened_result(viewer, explore, qtbot, tmp_path):
     np.testing.assert_array_equal(widget.statistics[0].mean_rates, first.mean_rates)
     widget.unit.setCurrentText("µm")
     settle(qtbot, widget)
-    widget.probe.move_to(np.multiply((400, 7100), 1.24))
+    widget.probe.move_to(np.multiply((400, 7100), MICRONS))
     rate = output.result.arrays.rate[0][50, 887]
-    assert widget.probe.reading.text() == f"Samples {rate * 1.24:.1f} µm apart"
+    assert widget.probe.reading.text() == f"Samples {rate * MICRONS:.1f} µm apart"
     widget.highlight(rate - 0.01, rate + 0.01)
     assert widget.highlighted.layer.data[0][50, 887] == 1
     widget.probe.move_to((10, 10))

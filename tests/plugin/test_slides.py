@@ -3,7 +3,7 @@ import threading
 import dask.array as da
 import numpy as np
 import pytest
-from support.slides import tissue, write_slide
+from support.slides import MICRONS, tissue, write_slide
 from support.window import click, press_segment, wait_for
 
 from napari_cmdnet import score, segment
@@ -19,13 +19,13 @@ def pixels():
 
 @pytest.fixture(scope="module")
 def expected(pixels):
-    return segment(pixels, pixel_size=1.24).labels
+    return segment(pixels, pixel_size=MICRONS).labels
 
 
 @pytest.fixture
 def slide(viewer, segment_widget, qtbot, pixels, tmp_path):
     """Opened by the widget, at twice the model's resolution."""
-    path = write_slide(tmp_path / "slide.ome.tif", pixels.repeat(2, 0).repeat(2, 1), 0.62)
+    path = write_slide(tmp_path / "slide.ome.tif", pixels.repeat(2, 0).repeat(2, 1), MICRONS / 2)
     segment_widget.open([path])
     wait_for(qtbot, lambda: viewer.layers)
     return viewer.layers[0]
@@ -34,7 +34,7 @@ def slide(viewer, segment_widget, qtbot, pixels, tmp_path):
 def test_a_slide_opens_lazily_with_its_scale(slide):
     assert (slide.multiscale, slide.rgb, len(slide.data)) == (True, True, 3)
     assert not isinstance(slide.data[0], np.ndarray)
-    assert (tuple(slide.scale), str(slide.units[0])) == ((0.62, 0.62), "micrometer")
+    assert (tuple(slide.scale), str(slide.units[0])) == ((MICRONS / 2,) * 2, "micrometer")
 
 
 def test_a_slide_fills_in_from_the_view_stops_resumes_and_reopens(
@@ -91,7 +91,7 @@ def test_another_plugins_pyramid_works(viewer, segment_widget, qtbot, pixels, ex
     viewer.add_image(
         [stored, stored[..., ::2, ::2]],
         channel_axis=1,
-        scale=(1, 1, 1.24, 1.24),
+        scale=(1, 1, MICRONS, MICRONS),
         units=[units] * 3,
         colormap=["red", "green", "blue"],
     )
@@ -106,9 +106,9 @@ def test_the_preview_follows_the_view(viewer, segment_widget, qtbot, slide, expe
         camera.center = (150, column)
         preview.setChecked(True)
         wait_for(qtbot, lambda: preview.is_idle)
-        top, left = np.round((preview.layer.translate - 0.31) / 1.24).astype(int)
+        top, left = np.round((preview.layer.translate - MICRONS / 4) / MICRONS).astype(int)
         shown = Box.from_shape(preview.layer.data.shape).moved(top, left)
-        assert shown.left < column / 1.24 < shown.right < shown.left + 400
+        assert shown.left < column / MICRONS < shown.right < shown.left + 400
         assert ((preview.layer.data > 0) == (expected[shown.slices] > 0)).mean() > 0.99
     preview.setChecked(False)
     assert list(viewer.layers) == [slide]

@@ -4,9 +4,12 @@ import numpy as np
 import tifffile
 from skimage.transform import downscale_local_mean
 
+from napari_cmdnet import load_model
 from napari_cmdnet.images.sample import sample_image
 
 GLASS = 243
+MICRONS = load_model().card.pixel_size
+"""The pixel size at which the default model's grid is the image's own."""
 
 
 def tissue(rows=2, columns=2):

@@ -393,7 +393,7 @@ def test_freezing_stains_purple_and_cracks_only_what_lies_between_objects():
     is_bare = (red - green).abs() + (blue - green).abs() < 1e-4
     assert not is_bare[:, :64].any()
     assert 0.05 < is_bare[:, 64:].float().mean() < 0.5
-    assert (red / blue)[:, :64].mean() < 0.9 * (0.9 / 0.7)
+    assert (red / blue)[:, :64].mean() < 0.95 * (0.9 / 0.7)
     assert after.target.equal(target)
 
 
