@@ -85,13 +85,16 @@ def large_project(viewer, widget):
 def many_objects(viewer, widget, folder, side=316):
     from napari_cmdnet import export_labels
     from napari_cmdnet.editing import tools
-    from napari_cmdnet.labels.label_set import LabelSet
+    from napari_cmdnet.labels.plane import LabelPlane, Origin
     from napari_cmdnet.plugin.common.export_panel import FORMATS_BY_TITLE, ExportPanel
 
     numbers = np.arange(1, side**2 + 1, dtype=np.uint32)
     labels = np.kron(numbers.reshape(side, side), np.pad(np.ones((10, 10), np.uint32), 1))
     classes = {label: f"class {label % 5}" for label in numbers.tolist()}
-    export_labels(LabelSet(labels, labels.shape, classes=classes), folder / "in.geojson")
+    plane = LabelPlane(
+        levels=[labels], image_shape=labels.shape, origin=Origin.DRAWING, classes=classes
+    )
+    export_labels(plane, folder / "in.geojson")
     viewer.add_image(np.full((*labels.shape, 3), 200, np.uint8))
     panel = ExportPanel(widget.workspace)
     print(f"{side**2:,} nuclei with classes")

@@ -3,6 +3,7 @@
 import resource
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from napari_cmdnet.formats.exports import export_labels
 from napari_cmdnet.formats.imports import ImportTarget, import_labels
 from napari_cmdnet.formats.masks import read_label_image
 from napari_cmdnet.labels.enlarging import enlarge_labels
-from napari_cmdnet.labels.label_set import LabelSet
+from napari_cmdnet.labels.plane import LabelPlane
 from napari_cmdnet.labels.zarr_chunks import ZarrChunks
 
 NAMES = ("a.geojson", "a.zip", "a.tif", "a.ome.zarr")
@@ -62,7 +63,7 @@ def slide_outlines(data, folder):
     same_grid, full, invalid, path = [], [], 0, folder / NAMES[0]
     for file in sorted((data / "glas/testA").glob("*_anno.png")):
         coarse = read_label_image(file)[::2, ::2].copy()
-        labels = LabelSet(coarse, tuple(5 * side for side in coarse.shape))
+        labels = LabelPlane.from_array(coarse, tuple(5 * side for side in coarse.shape))
         write_geojson(path, labels)
         invalid += invalid_polygons(path)
         same_grid += [*ious(coarse, import_labels(path, ImportTarget(labels.grid)).labels)]
@@ -141,7 +142,8 @@ def many_objects(folder):
     lazy, path = blobs(72), folder / NAMES[0]
     on_disk = ChunkedArray(lazy.shape, np.uint32, CHUNK, ZarrChunks(lambda: folder, np.uint32))
     copy_labels(lazy, [on_disk], lambda share: None)
-    slide = LabelSet(on_disk, tuple(5 * side for side in lazy.shape), (0.248, 0.248))
+    slide = LabelPlane.from_array(on_disk, tuple(5 * side for side in lazy.shape))
+    slide = replace(slide, pixel_size=(0.248, 0.248))
     print(f"100,000 glands on a slide of {slide.image_shape[::-1]}, labels {lazy.shape[::-1]}")
     for name in NAMES[:3]:
         timed(f"  write {name[2:]}", lambda n=name: export_labels(slide, folder / n), folder / name)

@@ -14,6 +14,7 @@ from .inference.segmentation import SceneSegmentations as SceneSegmentations
 from .inference.segmentation import Segmentation as Segmentation
 from .inference.segmentation import StackSegmentation as StackSegmentation
 from .inference.segmentation import open_result as open_result
+from .labels.plane import LabelPlane as LabelPlane
 from .measurement.measure import measure as measure
 from .measurement.tables import Tables as Tables
 from .models.bioimageio import export_model as export_model

@@ -19,7 +19,7 @@ from napari_cmdnet.formats.registry import (
     import_format,
     suffixes_of,
 )
-from napari_cmdnet.labels.label_set import export_record
+from napari_cmdnet.labels.export_record import export_record
 
 LABELS = np.tri(9, 11, dtype=np.uint32) * 7
 

@@ -21,9 +21,9 @@ from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.formats import exports, imports
 from napari_cmdnet.formats.drawings import Drawing, DrawnLabels
-from napari_cmdnet.formats.exports import FORMATS, export_labels, label_set
+from napari_cmdnet.formats.exports import FORMATS, as_export, export_labels
 from napari_cmdnet.formats.imports import ImportTarget, import_labels
-from napari_cmdnet.labels.label_set import LabelSet
+from napari_cmdnet.labels.plane import LabelPlane
 
 NAMES = ["a.tif", "a.ome.zarr", "a.geojson", "a.zip"]
 
@@ -82,8 +82,9 @@ def test_export_then_import_is_exact(tmp_path, name, make):
 
 
 def test_geojson_has_qupaths_form(tmp_path):
-    extra = {"classes": {7: 'Tumour <b>"µ"'}, "measurements": {7: {"Area": 5.5, "Gap": np.nan}}}
-    export_labels(replace(label_set(awkward()), **extra), tmp_path / "a.geojson")
+    plane = replace(LabelPlane.from_array(awkward()), classes={7: 'Tumour <b>"µ"'})
+    measured = replace(as_export(plane), measurements={7: {"Area": 5.5, "Gap": np.nan}})
+    export_labels(measured, tmp_path / "a.geojson")
     found = {f["properties"]["measurements"]["Label"]: f for f in features(tmp_path / "a.geojson")}
     assert len(found) == 4
     assert all(geometry_of(feature["geometry"]).is_valid for feature in found.values())
@@ -172,7 +173,7 @@ def test_a_tiff_has_the_smallest_type(tmp_path, monkeypatch, highest, dtype, is_
     labels = discs((300, 1150))
     labels[-9:, -9:] = highest
     lazy = ComputedArray(labels.shape, np.uint32, lambda box: labels[box.slices])
-    export_labels(LabelSet(lazy, labels.shape), tmp_path / "a.tif")
+    export_labels(LabelPlane.from_array(lazy, labels.shape), tmp_path / "a.tif")
     with tifffile.TiffFile(tmp_path / "a.tif") as tiff:
         assert (tiff.pages.first.is_tiled, tiff.is_bigtiff) == (is_large, is_large)
         assert {level.dtype.name for level in tiff.series[0].levels} == {dtype}
@@ -203,7 +204,7 @@ def test_a_batch_knows_its_own_files_from_any_other(tmp_path, slide, name):
     FORMATS[name].write(path, slide, slide.provenance)
     named = slide.provenance.changed(image=slide.provenance.image if "tiff" in name else "")
     assert FORMATS[name].provenance(path) == named
-    export_labels(replace(label_set(slide), corrected=True), path)
+    export_labels(replace(slide.label_plane(), is_as_recorded=False), path)
     assert FORMATS[name].provenance(path) is None
     for other in (b"", b"[1]", b'{"type":"FeatureCollection","features":[\n]}'):
         path.write_bytes(other)
@@ -219,7 +220,7 @@ def test_a_cancelled_export_leaves_the_earlier_file(tmp_path, name):
         cancel.set()
         return np.ones(box.shape, np.uint32)
 
-    labels = LabelSet(ComputedArray((600, 9000), np.uint32, read), (600, 9000))
+    labels = LabelPlane.from_array(ComputedArray((600, 9000), np.uint32, read), (600, 9000))
     with pytest.raises(Cancelled):
         export_labels(labels, tmp_path / name, monitor=Monitor(cancel=cancel))
     assert import_labels(tmp_path / name).count == 4

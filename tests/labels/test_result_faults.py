@@ -10,7 +10,7 @@ from support.corrections import discs, picture, provenance_of, result_of, source
 
 from napari_cmdnet import open_result
 from napari_cmdnet.core.errors import CmdnetError, StorageError
-from napari_cmdnet.formats.exports import FORMATS, label_set
+from napari_cmdnet.formats.exports import FORMATS, as_export
 from napari_cmdnet.formats.tiff import tiff_record, write_label_tiff
 from napari_cmdnet.labels import zarr_store
 from napari_cmdnet.labels.provenance import (
@@ -76,7 +76,7 @@ def test_results_name_no_folder_above_them_and_move_with_their_images(source, tm
     provenance = provenance_of(source, SHAPE).changed(notes=notes)
     with zarr_store.writing_result(study / "out/a.ome.zarr", provenance, None) as result:
         result.count = 0
-    labels = replace(label_set(discs(SHAPE)), provenance=provenance, is_result=True)
+    labels = replace(as_export(discs(SHAPE)).with_provenance(provenance), is_result=True)
     write_label_tiff(study / "out/a.tif", labels)
     for path in filter(Path.is_file, study.rglob("*")):
         assert b"Secret" not in path.read_bytes()

@@ -25,6 +25,7 @@ from napari_cmdnet.editing.merge_prediction import (
     predict_region,
 )
 from napari_cmdnet.editing.regions import box_to_polygon
+from napari_cmdnet.labels.plane import LabelPlane
 from napari_cmdnet.project import predictions
 from napari_cmdnet.project.folder import JOURNAL, Project, is_project
 from napari_cmdnet.project.imported_slides import store_imported
@@ -201,7 +202,9 @@ def test_an_imported_label_is_edited_in_all_its_pieces(tmp_path, project_folder)
     labels[2000:2010, 2000:2010] = 6
     (file := tmp_path / "a.geojson").touch()
     source = source_of(np.broadcast_to(np.uint8(200), (*labels.shape, 3)))
-    stored = store_imported(labels, file, False, source, project_folder, ignore_progress)
+    stored = store_imported(
+        LabelPlane.from_array(labels), file, source, project_folder, ignore_progress
+    )
     corrections = Corrections.of_prediction(Prediction.of_slide(stored), None, source, None, "")
     change = tools.delete(corrections.scene(), (15, 15))
     corrections.apply(change)

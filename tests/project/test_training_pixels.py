@@ -1,5 +1,7 @@
 """What a project gives fine-tuning, from damaged images and from imported labels."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.corrections import discs, picture, result_of, source_of
@@ -9,6 +11,7 @@ from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.progress import ignore_progress
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import Corrections
+from napari_cmdnet.labels.plane import LabelPlane
 from napari_cmdnet.project.imported_slides import store_imported
 from napari_cmdnet.project.predictions import Prediction
 from napari_cmdnet.training.datasets import ReadOptions, filter_by_kind, list_items
@@ -57,13 +60,14 @@ def test_an_approval_on_a_damaged_tile_is_saved_and_said_not_to_teach(damaged):
     assert "Part of what you checked in discs is left out" in left_out[0]
 
 
-@pytest.mark.parametrize(("are_nuclei", "taught"), [(False, 2), (True, 1)])
-def test_a_slides_imported_labels_teach_their_kind(project_folder, tmp_path, are_nuclei, taught):
+@pytest.mark.parametrize(("objects", "taught"), [("objects", 2), ("nuclei", 1)])
+def test_a_slides_imported_labels_teach_their_kind(project_folder, tmp_path, objects, taught):
     labels, file = discs((256, 256)), tmp_path / "outlines.geojson"
     file.write_text("only its digest is used")
     source = source_of(picture(labels))
     lazy = ComputedArray(labels.shape, np.uint32, lambda box: labels[box.slices])
-    stored = store_imported(lazy, file, are_nuclei, source, project_folder, ignore_progress)
+    imported = replace(LabelPlane.from_array(lazy), objects=objects)
+    stored = store_imported(imported, file, source, project_folder, ignore_progress)
     imported = Corrections.of_prediction(Prediction.of_slide(stored), None, source, None, "")
     segmented = Corrections.of_segmentation(result_of(source_of(picture(labels, 1)), labels))
     for corrections in (imported, segmented):

@@ -16,8 +16,8 @@ from napari_cmdnet.editing.state import CorrectionState
 from napari_cmdnet.editing.supervision_mask import cells_with_context, known_boxes, known_mask
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.labels.plane import strip_import_digest
 from napari_cmdnet.project.folder import ImageRecord
-from napari_cmdnet.project.imported_slides import strip_import_digest
 from napari_cmdnet.project.training_pixels import REMEDY, PixelStore
 
 _log = logging.getLogger(__name__)

@@ -1,6 +1,8 @@
 """The labels, and what the user has said of them, at one point of the journal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import shapely
@@ -14,7 +16,7 @@ from napari_cmdnet.editing.erasures import Erasures
 from napari_cmdnet.editing.overlay import Overlay, overlay_maps
 from napari_cmdnet.editing.regions import union_outline
 from napari_cmdnet.editing.scene import ModelMaps, Scene
-from napari_cmdnet.labels.label_set import LabelSet, recorded_bounds
+from napari_cmdnet.labels.plane import LabelPlane, strip_import_digest
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.labels.result import ResultArrays
 from napari_cmdnet.project.folder import ImageRecord
@@ -131,18 +133,29 @@ class CorrectionState:
             pixels=self.overlay.pixels_of,
         )
 
-    def label_set(self) -> LabelSet:
-        """Return the corrected labels with all that a file should say of them."""
-        classes = {label: gland.category for label, gland in self.glands.items() if gland.category}
-        return LabelSet(
-            self.labels[0] if self.is_slide else self.labels[0][...],
-            self.grid.image_shape,
-            self.subject.pixel_size,
-            self.provenance,
-            corrected=bool(self.revision) or self.provenance is None,
-            classes=classes,
-            bounds=recorded_bounds(self.provenance) if self.provenance else None,
+    def label_plane(self) -> LabelPlane:
+        """Return the corrected labels. They follow later edits, unless this is a `snapshot`."""
+        subject = self.subject
+        predicted = self.predictions[0].label_plane()
+        records = (run.record.provenance for run in self.predictions)
+        return replace(
+            predicted,
+            levels=self.labels,
+            objects=predicted.objects if predicted.runs else strip_import_digest(subject.objects),
+            pixel_size=subject.pixel_size,
+            maps=self.arrays,
+            classes=_Classes(self.glands),
+            runs=tuple(filter(None, records)),
+            is_as_recorded=predicted.is_as_recorded and not self.revision,
+            name=subject.name,
+            index=subject.plane,
+            image_identity=subject.identity,
+            path=Path(subject.path) if subject.path else predicted.path,
         )
+
+    def label_planes(self) -> list[LabelPlane]:
+        """Return the one plane, as `HasLabelPlanes` asks."""
+        return [self.label_plane()]
 
     def summary(self) -> str:
         """Describe the work so far, as in "3 approved, 1 deleted". It is "" if there is none."""
@@ -238,3 +251,22 @@ class CorrectionState:
                 self.glands[label] = gland
             else:
                 self.glands.pop(label, None)
+
+
+class _Classes(Mapping[int, str]):
+    """A view of the glands' classes, as copying a million of them would stall the window."""
+
+    def __init__(self, glands: Mapping[int, GlandStatus]) -> None:
+        self._glands = glands
+
+    def __getitem__(self, label: int) -> str:
+        category = self._glands[label].category
+        if not category:
+            raise KeyError(label)
+        return category
+
+    def __iter__(self) -> Iterator[int]:
+        return (label for label, gland in self._glands.items() if gland.category)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

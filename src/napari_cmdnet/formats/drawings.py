@@ -18,7 +18,7 @@ from napari_cmdnet.core.label_index import label_runs
 from napari_cmdnet.core.progress import Progress, ignore_progress
 from napari_cmdnet.core.rasterize import rasterize_polygons
 from napari_cmdnet.core.rle import ROW, START, STOP, Runs
-from napari_cmdnet.labels.label_set import ExportRecord
+from napari_cmdnet.labels.export_record import ExportRecord
 
 if TYPE_CHECKING:
     from shapely import Geometry

@@ -36,7 +36,12 @@ from napari_cmdnet.formats.json_annotations import (
     read_coco,
     read_labelme,
 )
-from napari_cmdnet.labels.label_set import FileRecord, LabelSet, as_file_record, export_record
+from napari_cmdnet.labels.export_record import (
+    FileRecord,
+    LabelExport,
+    as_file_record,
+    export_record,
+)
 
 SUFFIXES = (".geojson", ".json")
 IGNORE_CLASS = "Ignore*"
@@ -58,7 +63,7 @@ _WITH_AREA = ("Polygon", "MultiPolygon")
 _WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
 
 
-def write_geojson(path: Path, labels: LabelSet, progress: Progress = ignore_progress) -> None:
+def write_geojson(path: Path, labels: LabelExport, progress: Progress = ignore_progress) -> None:
     """Write labels as a FeatureCollection: one line with the record, then one for each object."""
     record = labels.record(path, qupath_origin(labels.bounds))
     header = json.dumps({"type": "FeatureCollection", **record}).encode()
@@ -71,9 +76,9 @@ def write_geojson(path: Path, labels: LabelSet, progress: Progress = ignore_prog
         file.write(b"\n]}\n")
 
 
-def _features(labels: LabelSet, progress: Progress) -> Iterator[dict[str, object]]:
+def _features(labels: LabelExport, progress: Progress) -> Iterator[dict[str, object]]:
     """Trace each object of each plane, and yield it as a Feature."""
-    for (z, t), plane, plane_progress in labels.planes(progress):
+    for (z, t), plane, plane_progress in labels.each_plane(progress):
         outlines = Outlines(plane, labels.grid, plane_progress)
         object_type = "annotation" if len(outlines) <= MAX_ANNOTATIONS else "detection"
         for label, polygons in outlines_from(labels.bounds, outlines):
@@ -88,7 +93,7 @@ def _features(labels: LabelSet, progress: Progress) -> Iterator[dict[str, object
             yield {"type": "Feature", "geometry": geometry, "properties": properties}
 
 
-def _properties(labels: LabelSet, label: int, object_type: str) -> dict[str, object]:
+def _properties(labels: LabelExport, label: int, object_type: str) -> dict[str, object]:
     measured = labels.measurements.get(label, {})
     finite = {name: value for name, value in measured.items() if math.isfinite(value)}
     properties: dict[str, object] = {

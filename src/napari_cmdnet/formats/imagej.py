@@ -27,7 +27,12 @@ from napari_cmdnet.formats.drawings import (
     qupath_origin,
 )
 from napari_cmdnet.formats.geojson import zip_entries
-from napari_cmdnet.labels.label_set import FileRecord, LabelSet, as_file_record, export_record
+from napari_cmdnet.labels.export_record import (
+    FileRecord,
+    LabelExport,
+    as_file_record,
+    export_record,
+)
 from napari_cmdnet.labels.provenance import PROVENANCE_KEY
 
 _MOVE, _LINE, _CLOSE = 0, 1, 4
@@ -39,7 +44,7 @@ _MAX_COMMENT_BYTES = (1 << 16) - 1
 _BYTES_PER_VERTEX = 12
 
 
-def write_rois(path: Path, labels: LabelSet, progress: Progress = ignore_progress) -> None:
+def write_rois(path: Path, labels: LabelExport, progress: Progress = ignore_progress) -> None:
     """Write labels as a ZIP with one ROI for each object."""
     comment = _zip_comment(labels.record(path, qupath_origin(labels.bounds)))
     with (
@@ -47,7 +52,7 @@ def write_rois(path: Path, labels: LabelSet, progress: Progress = ignore_progres
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         archive.comment = comment  # not an entry, because other readers take each for a ROI
-        for (z, t), plane, plane_progress in labels.planes(progress):
+        for (z, t), plane, plane_progress in labels.each_plane(progress):
             outlines = Outlines(plane, labels.grid, plane_progress)
             for label, polygons in outlines_from(labels.bounds, outlines):
                 roi = _to_roi(polygons)

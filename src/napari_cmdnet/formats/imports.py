@@ -1,7 +1,7 @@
 """Read labels from other programs' files, and lay them on an image."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -23,7 +23,8 @@ from napari_cmdnet.formats.registry import import_format
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.readers.opening import open_image
 from napari_cmdnet.labels.enlarging import enlarge_labels
-from napari_cmdnet.labels.label_set import z_and_t
+from napari_cmdnet.labels.export_record import z_and_t
+from napari_cmdnet.labels.plane import UNKNOWN_OBJECTS, LabelPlane, Origin
 from napari_cmdnet.labels.zarr_store import is_result
 
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
@@ -58,26 +59,19 @@ class ImportTarget:
         )
 
 
-@dataclass(frozen=True, eq=False)
-class ImportedLabels:
-    """One plane of labels from a file. As text, it says what was imported and what left out."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ImportedLabels(LabelPlane):
+    """One plane of labels from a file. As text, it says what was imported and what left out.
 
-    labels: LabelArray
-    """uint32. A NumPy array or, for a large slide, a lazy one."""
-    grid: Grid
-    """Relates the labels' pixels to the image's."""
+    `labels` is uint32: a NumPy array or, for a large slide, a lazy one. `pixel_size` and
+    `image_identity` are known only for a file that we exported.
+    """
+
+    origin: Origin = Origin.IMPORT
     count: int | None
     """The number of objects, or None for a label image that is too large to read at once."""
-    classes: dict[int, str] = field(default_factory=dict)
-    """The class of each label that has one."""
     notes: tuple[str, ...] = ()
     """What was left out or changed, in sentences."""
-    pixel_size: tuple[float, float] | None = None
-    """Of the image, in µm, if we exported these labels from it."""
-    are_nuclei: bool = False
-    """Whether nuclei were taken in place of their cells."""
-    image_identity: str | None = None
-    """Of the image that we exported these labels from, if the file says."""
 
     def __str__(self) -> str:
         what = "the labels" if self.count is None else format_count(self.count, "objects")
@@ -181,13 +175,14 @@ def _import_drawings(
             notes.append(f"That hides {format_count(hidden, 'shapes')} altogether.")
             count -= hidden
     return ImportedLabels(
-        labels=labels,
-        grid=target.grid,
+        levels=[labels],
+        image_shape=target.grid.image_shape,
+        is_slide=not isinstance(labels, np.ndarray),
         count=count,
         classes={label: shape.category for label, shape in drawn.shapes.items() if shape.category},
         notes=tuple(notes),
         pixel_size=drawings.export.get("pixel_size"),
-        are_nuclei=nuclei and drawings.with_nucleus > 0,
+        objects="nuclei" if nuclei and drawings.with_nucleus else UNKNOWN_OBJECTS,
         image_identity=drawings.export.get("image_identity"),
     )
 
@@ -255,8 +250,9 @@ def _import_label_image(
             notes.append("The file is a mask, so each connected piece became an object.")
     labels = load_if_small(_resample_to_grid(values, covered, grid), SMALL_SLIDE_PIXELS)
     return ImportedLabels(
-        labels=labels,
-        grid=grid,
+        levels=[labels],
+        image_shape=grid.image_shape,
+        is_slide=not isinstance(labels, np.ndarray),
         count=_count_objects(labels) if isinstance(labels, np.ndarray) else None,
         notes=tuple(notes),
         pixel_size=file.record.get("pixel_size"),

@@ -15,7 +15,7 @@ from napari_cmdnet.formats.masks import plane_of_labels, read_values
 from napari_cmdnet.formats.ome_zarr import zarr_record
 from napari_cmdnet.formats.tiff import tiff_record, tiled_pixel_count
 from napari_cmdnet.images.readers.opening import TIFF_SUFFIXES, open_image
-from napari_cmdnet.labels.label_set import ExportRecord, export_record
+from napari_cmdnet.labels.export_record import ExportRecord, export_record
 from napari_cmdnet.labels.zarr_store import is_result, open_finished
 
 LabelArray = NDArray[np.uint32] | LazyArray

@@ -14,7 +14,7 @@ from napari_cmdnet.core.errors import InputError, StorageError
 from napari_cmdnet.core.files import is_zarr, reporting_write_errors, temporary_sibling
 from napari_cmdnet.core.geometry import Shape
 from napari_cmdnet.core.progress import Progress, ignore_progress
-from napari_cmdnet.labels.label_set import EXPORT_KEY, FileRecord, LabelSet, as_file_record
+from napari_cmdnet.labels.export_record import EXPORT_KEY, FileRecord, LabelExport, as_file_record
 from napari_cmdnet.labels.zarr_chunks import ZarrChunks
 
 _GROUP_METADATA_FILES = ("zarr.json", ".zattrs")
@@ -22,7 +22,7 @@ METADATA_FILES = (*_GROUP_METADATA_FILES, ".zarray")
 _IDENTITY_TRANSFORMS = [("scale", [1, 1]), ("translation", [0, 0]), ("identity", [])]
 
 
-def write_label_zarr(path: Path, labels: LabelSet, progress: Progress = ignore_progress) -> None:
+def write_label_zarr(path: Path, labels: LabelExport, progress: Progress = ignore_progress) -> None:
     """Write one plane of labels as a pyramid. Only an earlier export at `path` is replaced."""
     if labels.stack_shape:
         raise InputError("An OME-Zarr export holds one plane. Export a stack as TIFF.")
@@ -43,13 +43,15 @@ def write_label_zarr(path: Path, labels: LabelSet, progress: Progress = ignore_p
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _write_store(folder: Path, labels: LabelSet, record: FileRecord, progress: Progress) -> None:
+def _write_store(folder: Path, labels: LabelExport, record: FileRecord, progress: Progress) -> None:
     import zarr
 
     from napari_cmdnet.labels.ome import create_image
 
     grid = labels.grid
-    create_image(folder, "labels", grid, labels.pixel_size, "uint32", metadata={"image-label": {}})
+    create_image(
+        folder, "labels", grid, labels.first.pixel_size, "uint32", metadata={"image-label": {}}
+    )
     zarr.open_group(folder).attrs[EXPORT_KEY] = record
     pyramid = [
         _open_level(folder / str(level), shape)

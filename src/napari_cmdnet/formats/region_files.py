@@ -21,7 +21,7 @@ from napari_cmdnet.formats.geojson import (
     read_geojson,
 )
 from napari_cmdnet.images.readers.opening import SCENE_ENDING, stem_of
-from napari_cmdnet.labels.label_set import EXPORT_KEY
+from napari_cmdnet.labels.export_record import EXPORT_KEY
 from napari_cmdnet.labels.provenance import NamedRegion
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.progress import Progress
 from napari_cmdnet.formats.datasets import OUTPUT_ENDING
-from napari_cmdnet.labels.label_set import FileRecord, LabelSet, batch_provenance
+from napari_cmdnet.labels.export_record import FileRecord, LabelExport, batch_provenance
 from napari_cmdnet.labels.provenance import Provenance
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class LabelFormat:
         read = resolve_name(f"{__package__}.{self.outline_reader}")
         return read(path, progress, nuclei=nuclei, image_name=image_name)
 
-    def write(self, path: Path, labels: LabelSet, progress: Progress) -> None:
+    def write(self, path: Path, labels: LabelExport, progress: Progress) -> None:
         """Write labels at the resolution that they have. `path` is replaced once all is written."""
         resolve_name(f"{__package__}.{self.writer}")(path, labels, progress)
 

@@ -17,7 +17,7 @@ from napari_cmdnet.core.arrays import CHUNK, Sliceable
 from napari_cmdnet.core.files import atomic_write
 from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.core.progress import Progress, core_count, ignore_progress, parallel_bands
-from napari_cmdnet.labels.label_set import FileRecord, LabelSet, as_file_record
+from napari_cmdnet.labels.export_record import FileRecord, LabelExport, as_file_record
 
 _ZLIB_LEVEL = 1
 _MICRONS_PER_CM = 1e4
@@ -38,7 +38,7 @@ class _PageOptions(TypedDict):
     resolutionunit: str | None
 
 
-def write_label_tiff(path: Path, labels: LabelSet, progress: Progress = ignore_progress) -> None:
+def write_label_tiff(path: Path, labels: LabelExport, progress: Progress = ignore_progress) -> None:
     """Write labels that are in memory as a plain TIFF, and lazy ones as a tiled pyramid."""
     with atomic_write(path) as temporary:
         if isinstance(labels.labels, np.ndarray):
@@ -82,15 +82,15 @@ def _smallest_dtype(labels: _Tile) -> np.dtype[np.unsignedinteger]:
     return np.min_scalar_type(int(labels.max(initial=0)))
 
 
-def _pixel_size(labels: LabelSet, level: int) -> list[float] | None:
+def _pixel_size(labels: LabelExport, level: int) -> list[float] | None:
     """Return the height and width of a level's pixels in µm, if they are known."""
-    if labels.pixel_size is None:
+    if labels.first.pixel_size is None:
         return None
-    sides = zip(labels.pixel_size, labels.grid.step, strict=True)
+    sides = zip(labels.first.pixel_size, labels.grid.step, strict=True)
     return [size * step * 2**level for size, step in sides]
 
 
-def _page_options(labels: LabelSet, level: int) -> _PageOptions:
+def _page_options(labels: LabelExport, level: int) -> _PageOptions:
     size = _pixel_size(labels, level)
     return _PageOptions(
         photometric="minisblack",
@@ -100,7 +100,7 @@ def _page_options(labels: LabelSet, level: int) -> _PageOptions:
     )
 
 
-def _write_pyramid(path: Path, labels: LabelSet, progress: Progress) -> None:
+def _write_pyramid(path: Path, labels: LabelExport, progress: Progress) -> None:
     shapes = arrays.level_shapes(labels.grid.shape)
     metadata: dict[str, object] = {"axes": "YX", "Description": json.dumps(labels.record(path))}
     size = _pixel_size(labels, 0)

@@ -25,7 +25,7 @@ from napari_cmdnet.core.text import format_count
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.stored_maps import relabel_stored
 from napari_cmdnet.labels.enlarging import enlarge_labels, enlarge_map
-from napari_cmdnet.labels.label_set import LabelSet, recorded_bounds
+from napari_cmdnet.labels.plane import LabelPlane
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.labels.result import CERTAIN, ResultArrays
 from napari_cmdnet.labels.zarr_store import ZarrResult, open_finished
@@ -134,12 +134,21 @@ class Segmentation:
             self._replaced.set()
         return result
 
-    def label_set(self) -> LabelSet:
-        """Return the labels with all that a file should say of them."""
-        labels = self.arrays.labels[0] if self.path else self.labels
-        made_by = self.provenance
-        bounds = self.job.source.bounds if self.job else recorded_bounds(made_by)
-        return LabelSet(labels, self.grid.image_shape, made_by.pixel_size, made_by, bounds=bounds)
+    def label_plane(self) -> LabelPlane:
+        """Return the labels with their maps and record. On disk they stay on the model's grid."""
+        levels: Sequence[Sliceable] = self.arrays.labels if self.path else [self.labels]
+        return self._describe(levels)
+
+    def label_planes(self) -> list[LabelPlane]:
+        """Return the one plane, as `HasLabelPlanes` asks."""
+        return [self.label_plane()]
+
+    def _describe(self, levels: Sequence[Sliceable], index: tuple[int, ...] = ()) -> LabelPlane:
+        """Return a plane with this result's maps and record, and these levels of labels."""
+        source = self.job.source if self.job else None
+        return LabelPlane.from_run(
+            self.provenance, levels, maps=self.arrays, source=source, index=index
+        )
 
     def _enlarged_map(self, pyramid: Pyramid, stride: int, scale: float) -> ResultMap:
         grid = self.grid
@@ -217,11 +226,19 @@ class StackSegmentation:
         planes = [plane.relabel(monitor, **labelling) for plane in self.planes]
         return StackSegmentation(planes, self.stack_shape)
 
-    def label_set(self) -> LabelSet:
-        """Return the labels of all planes with all that a file should say of them."""
-        if self.path:
-            raise InputError("This result has several planes on disk. Export each of its `planes`.")
-        return replace(self.planes[0].label_set(), labels=self.labels)
+    def label_plane(self, number: int) -> LabelPlane:
+        """Return one of `planes`, with its labels numbered as they are in the whole stack."""
+        plane = self.planes[number]
+        index = tuple(map(int, np.unravel_index(number, self.stack_shape)))
+        if not plane.path:
+            return plane._describe([self.labels[index]], index)
+        offset = sum(earlier.count for earlier in self.planes[:number])
+        levels = [_offset_labels(level, offset) for level in plane.arrays.labels]
+        return plane._describe(levels, index)
+
+    def label_planes(self) -> list[LabelPlane]:
+        """Return every plane; see `label_plane`."""
+        return [self.label_plane(number) for number in range(len(self.planes))]
 
     def stacked(self, planes: Sequence[Sliceable]) -> Pixels | LazyArray:
         """Join one array for each plane into a stack, which is lazy if the result is on disk."""
@@ -232,7 +249,7 @@ class StackSegmentation:
             return np.asarray(stack)
 
 
-def _offset_labels(labels: ResultLabels, offset: int) -> ComputedArray:
+def _offset_labels(labels: Sliceable, offset: int) -> ComputedArray:
     """Return a lazy plane in which every label but 0 is higher by `offset`."""
 
     def read(box: Box) -> NDArray[np.uint32]:
@@ -280,6 +297,10 @@ class SceneSegmentations:
     ) -> "SceneSegmentations":
         """Return every scene's objects under other thresholds; see `Segmentation.relabel`."""
         return SceneSegmentations([scene.relabel(monitor, **labelling) for scene in self.scenes])
+
+    def label_planes(self) -> list[LabelPlane]:
+        """Return the planes of every scene."""
+        return [plane for scene in self.scenes for plane in scene.label_planes()]
 
     def __repr__(self) -> str:
         objects = format_count(self.count, "objects")

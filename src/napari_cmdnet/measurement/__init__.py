@@ -3,7 +3,7 @@
 The data takes these steps, each of which has its own module:
 
 1. A `Member` is one stored set of labels, and a `Cohort` lists and opens them.
-2. A `Specimen` is one plane of labels with its pixel size, regions and corrections.
+2. A `Specimen` is a `LabelPlane` with its regions and corrections.
 3. A `Measurement` holds the sums over a specimen's pixels.
 4. `ObjectRows` and `PlaneRows` turn those sums into the columns of one plane.
 5. `Tables` joins the planes.

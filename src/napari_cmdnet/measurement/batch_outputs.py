@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from napari_cmdnet.formats.csv import ENCODING, write_table
-from napari_cmdnet.formats.exports import FORMATS, export_labels, label_set
+from napari_cmdnet.formats.exports import FORMATS, as_export, export_labels
 from napari_cmdnet.inference.segmentation import Result
+from napari_cmdnet.labels.plane import LabelPlane
 from napari_cmdnet.labels.provenance import Provenance, parse_provenance
 from napari_cmdnet.measurement.measurement import Measurement
 from napari_cmdnet.measurement.region_stats import compute_region_stats
@@ -36,7 +37,7 @@ def write_geojson(path: Path, result: Result, provenance: Provenance) -> None:
 
     planes = _measure_planes(result, provenance)
     values = merge_values_by_label([ObjectRows(plane).values_by_label() for plane in planes])
-    export_labels(replace(label_set(result), provenance=provenance, measurements=values), path)
+    export_labels(replace(as_export(result).with_provenance(provenance), measurements=values), path)
 
 
 def write_csv(path: Path, result: Result, provenance: Provenance) -> None:
@@ -89,10 +90,11 @@ def _values_to_note(result: Result) -> list[list[float | None]]:
 def _measure_planes(result: Result, provenance: Provenance) -> list[Measurement]:
     """Measure each plane with this run's notes: a result on disk may have an earlier run's."""
     measurements = []
-    for stored in Specimen.from_result(result):
-        specimen = Specimen.from_run(
-            provenance, stored.levels, plane=stored.plane, maps=stored.maps, source=stored.source
+    for stored in result.label_planes():
+        plane = LabelPlane.from_run(
+            provenance, stored.levels, maps=stored.maps, source=stored.source, index=stored.index
         )
+        specimen = Specimen.from_plane(plane)
         measurements.append(
             Measurement.from_specimen(replace(specimen, columns=provenance.notes.columns))
         )

@@ -12,6 +12,7 @@ from napari_cmdnet.formats.datasets import find_results
 from napari_cmdnet.formats.imports import import_labels
 from napari_cmdnet.formats.masks import read_values
 from napari_cmdnet.inference.segmentation import open_result
+from napari_cmdnet.labels.plane import LabelPlane
 from napari_cmdnet.measurement import selection
 from napari_cmdnet.measurement.image_search import FoundImage, LostImage, find_image
 from napari_cmdnet.measurement.members import Failure, Inventory, Member
@@ -134,9 +135,9 @@ class Cohort:
         identity = member.identity
         if isinstance(found, FoundImage):
             path = found.path
-            plane = found.plane or specimen.plane
+            plane = found.plane or specimen.index
             source = found.image.plane(plane or (0,) * len(found.image.stack_shape))
-            specimen = replace(specimen, plane=plane, source=source, path=path)
+            specimen = replace(specimen, index=plane, source=source, path=path)
             if not member.has_path and path.is_file():
                 specimen = replace(specimen, name=path.name)
             if plane:  # regions and pixel sizes are stored for the whole stack
@@ -201,11 +202,12 @@ def _read_tiff_planes(member: Member) -> list[Specimen]:
         stack_shape = tuple(tiff.series[0].shape[:-2]) if tiff.series else ()
     if member.is_edited:  # what the model noted of each object no longer holds
         provenance = provenance.changed(notes=provenance.notes.changed(values=()))
-    if not stack_shape:
-        labels = import_labels(member.path).labels
-        return [Specimen.from_run(provenance, [labels], is_edited=member.is_edited)]
-    stack = read_values(member.path).reshape(*stack_shape, *provenance.image_shape)
-    return [
-        Specimen.from_run(provenance, [stack[index]], plane=index, is_edited=member.is_edited)
-        for index in np.ndindex(stack_shape)
-    ]
+    if stack_shape:
+        stack = read_values(member.path).reshape(*stack_shape, *provenance.image_shape)
+        planes = [
+            LabelPlane.from_run(provenance, [stack[index]], index=index)
+            for index in np.ndindex(stack_shape)
+        ]
+    else:
+        planes = [LabelPlane.from_run(provenance, import_labels(member.path).levels)]
+    return [Specimen.from_plane(plane, member.is_edited) for plane in planes]

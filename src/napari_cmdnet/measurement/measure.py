@@ -17,7 +17,7 @@ from napari_cmdnet.formats.region_files import Regions
 from napari_cmdnet.formats.sample_sheet import read_manifest
 from napari_cmdnet.images.pixel_size import check_pixel_size
 from napari_cmdnet.inference.regions import checked_polygon
-from napari_cmdnet.inference.segmentation import Result, SceneSegmentations
+from napari_cmdnet.labels.plane import HasLabelPlanes, LabelPlane
 from napari_cmdnet.labels.provenance import NamedRegion
 from napari_cmdnet.measurement.cohort import Cohort
 from napari_cmdnet.measurement.pipeline import Overrides, Pipeline
@@ -29,7 +29,7 @@ MAX_PLANES = 100_000
 PathLike = str | os.PathLike[str]
 Polygons = Mapping[str, ArrayLike] | Iterable[ArrayLike]
 """Polygons of (row, column) vertices, by name or in a list."""
-InMemory = Result | SceneSegmentations | CorrectionState | Sliceable
+InMemory = HasLabelPlanes | Sliceable
 """What can be measured without a path."""
 
 
@@ -100,9 +100,7 @@ def _to_specimens(source: InMemory) -> list[Specimen]:
     """Return a specimen for each plane of corrections, a segmentation or an array."""
     if isinstance(source, CorrectionState):
         return [Specimen.from_state(source.snapshot(), getattr(source, "source", None))]
-    if isinstance(source, SceneSegmentations):
-        return [specimen for scene in source.scenes for specimen in Specimen.from_result(scene)]
-    if isinstance(source, Result):
+    if isinstance(source, HasLabelPlanes):
         return Specimen.from_result(source)
     if not hasattr(source, "shape"):
         raise InputError(
@@ -114,11 +112,11 @@ def _to_specimens(source: InMemory) -> list[Specimen]:
         raise InputError(
             f"An array of shape {shape} is not labels. Give one plane, or a stack of planes."
         )
-    *stack_shape, height, width = shape
+    stack_shape = shape[:-2]
     if math.prod(stack_shape) > MAX_PLANES:
         raise InputError(f"An array of shape {shape} is past the limit of {MAX_PLANES:,} planes.")
     return [
-        Specimen("labels", [source[index] if index else source], (height, width), plane=index)
+        Specimen.from_plane(LabelPlane.from_array(source[index] if index else source, index=index))
         for index in np.ndindex(*stack_shape)
     ]
 

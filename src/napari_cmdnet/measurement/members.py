@@ -15,7 +15,7 @@ from napari_cmdnet.formats.tiff import tiff_record
 from napari_cmdnet.images.readers.opening import stem_of
 from napari_cmdnet.inference.segmentation import PLANE_ENDING, open_result
 from napari_cmdnet.labels import zarr_store
-from napari_cmdnet.labels.label_set import export_record
+from napari_cmdnet.labels.export_record import export_record
 from napari_cmdnet.labels.provenance import PROVENANCE_KEY, Notes, Provenance, parse_provenance
 from napari_cmdnet.measurement.specimen import image_file_name, name_with_scene
 from napari_cmdnet.project.folder import IMAGE_RECORD, ImageRecord, Project, read_record

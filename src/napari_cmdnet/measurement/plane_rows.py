@@ -57,7 +57,7 @@ class PlaneRows(NamedTuple):
         trailing = _provenance_columns(rows, paths)
         leading = {
             "image": specimen.name,
-            "plane": " ".join(map(str, specimen.plane)),
+            "plane": " ".join(map(str, specimen.index)),
             "scene": str(specimen.scene or ""),
         }
         taken = {*trailing, *image, *rows.columns}
@@ -166,7 +166,7 @@ def _provenance_columns(rows: ObjectRows, paths: bool) -> Row:
         "pixel_height_um": height,
         "pixel_size_source": (specimen.pixel_size and specimen.pixel_size_source) or "unknown",
         "review": rows.review,
-        "image_id": specimen.identity,
+        "image_id": specimen.image_identity or "",
         "image_path": image_path,
         "software": _SOFTWARE,
         VERSION_COLUMN: FORMAT_VERSION,

@@ -120,7 +120,7 @@ def assess_quality(measured: Measurement, rows: ObjectRows, monitor: Monitor) ->
         read_error = str(error)
     name = name_with_scene(specimen.name, specimen.scene)
     return QualityResult(
-        name=" ".join([name, *(f"plane {index}" for index in specimen.plane)]),
+        name=" ".join([name, *(f"plane {index}" for index in specimen.index)]),
         objects=specimen.objects,
         count=int(rows.columns["counted"].sum()),
         visible_count=len(rows.columns["label"]),

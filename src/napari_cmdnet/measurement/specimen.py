@@ -1,13 +1,12 @@
-"""One plane of labels with its corrections, and all that is known of where it came from."""
+"""A plane of labels as it is measured: with its regions, its review and its manifest row."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 
 import numpy as np
-from numpy.typing import NDArray
 
 from napari_cmdnet.core.arrays import ComputedArray, Sliceable
 from napari_cmdnet.core.geometry import Box, Grid, Shape
@@ -18,44 +17,28 @@ from napari_cmdnet.editing.subjects import describe_image, folder_kind
 from napari_cmdnet.formats.exports import SMALL_SLIDE_PIXELS
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
 from napari_cmdnet.labels.enlarging import enlarge_labels
+from napari_cmdnet.labels.plane import HasLabelPlanes, LabelPlane
 from napari_cmdnet.labels.provenance import NamedRegion, Notes, Provenance
-from napari_cmdnet.labels.result import ResultArrays
 from napari_cmdnet.labels.zarr_store import ZarrResult
 from napari_cmdnet.project.folder import Project
 from napari_cmdnet.project.predictions import Prediction
 
 
-@dataclass(frozen=True, eq=False)
-class Specimen:
-    """One plane of labels to measure, with its pixel size, regions and origin."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Specimen(LabelPlane):
+    """A plane of labels with what only measuring needs.
 
-    name: str
-    """The image's name in the tables."""
-    levels: Sequence[Sliceable]
-    """Labels that each cover the image, finest first. The first are measured."""
-    image_shape: Shape
-    pixel_size: PixelSize | None = None
-    """Micrometres per pixel of the image, which may be finer than the labels."""
+    `name` and `objects` are as the tables give them: the name of the image's file, and the kind of
+    object as it is stored, which tells one import from another.
+    """
+
     pixel_size_source: str = ""
     """Where the pixel size came from, such as "given" or "manifest"."""
-    plane: tuple[int, ...] = ()
-    """Its index in a stack."""
-    maps: ResultArrays | None = None
-    """The network's probabilities and rates."""
-    runs: tuple[Provenance, ...] = ()
-    """The run that made the labels, then those that replaced regions of them."""
     state: CorrectionState | None = None
     """The user's corrections; a snapshot, if they may still change."""
     is_edited: bool = False
     """Whether a user has worked on the labels."""
-    label_offset: int = 0
-    """By how much the labels are raised over those that `notes.values` describe."""
-    source: ImageSource | None = None
-    """The image's pixels, if they are at hand."""
-    path: Path | None = None
-    """The image's file."""
     regions: tuple[NamedRegion, ...] = ()
     columns: Mapping[str, str] = field(default_factory=dict)
     """The image's columns in the manifest."""
@@ -63,95 +46,50 @@ class Specimen:
     """Tells apart the sets of labels of one image that no model of ours made."""
 
     @classmethod
-    def from_run(
-        cls,
-        provenance: Provenance,
-        levels: Sequence[Sliceable],
-        *,
-        plane: tuple[int, ...] = (),
-        maps: ResultArrays | None = None,
-        source: ImageSource | None = None,
-        is_edited: bool = False,
-    ) -> "Specimen":
-        """Make a specimen of labels, with the name, pixel size and regions in their record."""
-        notes = provenance.notes
-        return cls(
-            name=image_file_name(provenance.image, notes.image_path),
-            levels=_add_full_size_level(levels, provenance.image_shape),
-            image_shape=provenance.image_shape,
-            pixel_size=provenance.pixel_size,
-            pixel_size_source=notes.pixel_size_source,
-            plane=plane,
-            maps=maps,
-            runs=(provenance,),
+    def from_plane(cls, plane: LabelPlane, is_edited: bool = False) -> "Specimen":
+        """Make a specimen of a plane, with the regions in its record."""
+        run = plane.provenance
+        notes = run.notes if run else Notes()
+        has_size_of_run = run is not None and run.pixel_size == plane.pixel_size
+        inherited = {one.name: getattr(plane, one.name) for one in fields(LabelPlane)}
+        return replace(
+            cls(**inherited),
+            levels=_add_full_size_level(plane.levels, plane.image_shape),
+            name=image_file_name(plane.name, str(plane.path) if plane.path else None),
+            objects=run.objects if run else plane.objects,
+            pixel_size_source=notes.pixel_size_source if has_size_of_run else "layer",
             is_edited=is_edited,
-            source=source,
-            path=Path(notes.image_path) if notes.image_path else None,
             regions=notes.regions,
         )
 
     @classmethod
-    def from_result(cls, result: Segmentation | StackSegmentation) -> list["Specimen"]:
-        """Make a specimen of each plane of a segmentation."""
-
-        def from_plane(
-            plane: Segmentation, levels: Sequence[Sliceable], index: tuple[int, ...]
-        ) -> "Specimen":
-            source = plane.job.source if plane.job else None
-            return cls.from_run(
-                plane.provenance, levels, plane=index, maps=plane.arrays, source=source
-            )
-
-        levels: Sequence[Sliceable]
-        if isinstance(result, Segmentation):
-            levels = result.arrays.labels if result.path else [result.labels]
-            return [from_plane(result, levels, ())]
-        specimens = []
-        offset = 0
-        for plane, index in zip(result.planes, np.ndindex(result.stack_shape), strict=False):
-            if plane.path:
-                levels = [_offset_labels(level, offset) for level in plane.arrays.labels]
-            else:
-                levels = [result.labels[index]]
-            specimens.append(from_plane(plane, levels, index))
-            offset += plane.count
-        return specimens
+    def from_result(cls, result: HasLabelPlanes) -> list["Specimen"]:
+        """Make a specimen of each plane of a result."""
+        return [cls.from_plane(plane) for plane in result.label_planes()]
 
     @classmethod
     def from_state(cls, state: CorrectionState, source: ImageSource | None = None) -> "Specimen":
         """Make a specimen of corrected labels."""
-        subject = state.subject
-        first_run = state.provenance
-        has_size_of_run = first_run is not None and first_run.pixel_size == subject.pixel_size
-        notes = first_run.notes if first_run else Notes()
-        path = subject.path or notes.image_path
-        without_labels = cls(
-            name=image_file_name(subject.name, path),
-            levels=(),
-            image_shape=subject.shape,
-            pixel_size=subject.pixel_size,
-            pixel_size_source=notes.pixel_size_source if has_size_of_run else "layer",
-            plane=subject.plane,
-            source=source,
-            path=Path(path) if path else None,
-            regions=notes.regions,
-        )
-        return without_labels.with_state(state)
+        return cls.from_plane(replace(state.label_plane(), source=source)).with_state(state)
 
     def with_state(self, state: CorrectionState) -> "Specimen":
         """Return a copy whose labels are those of the corrections.
 
         Labels that were corrected apart from their run, as a TIFF's are, keep its record.
         """
-        runs = tuple(filter(None, (run.record.provenance for run in state.predictions)))
+        corrected = state.label_plane()
+        runs = corrected.runs or self.runs
         return replace(
             self,
-            levels=_add_full_size_level(state.labels, self.image_shape),
-            maps=state.arrays or self.maps,
-            runs=runs or self.runs,
+            levels=_add_full_size_level(corrected.levels, self.image_shape),
+            objects=runs[0].objects if runs else state.subject.objects,
+            maps=corrected.maps or self.maps,
+            classes=corrected.classes,
+            runs=runs,
+            is_as_recorded=corrected.is_as_recorded,
+            image_identity=corrected.image_identity,
             state=state,
             is_edited=bool(state.glands or state.regions or state.erasures),
-            label_offset=state.overlay.offset,
         )
 
     def with_pixel_size(self, pixel_size: PixelSize | None, source: str) -> "Specimen":
@@ -161,43 +99,14 @@ class Specimen:
         return replace(self, pixel_size=pixel_size, pixel_size_source=source)
 
     @property
-    def labels(self) -> Sliceable:
-        """The finest level, which is the one that is measured."""
-        return self.levels[0]
-
-    @property
-    def grid(self) -> Grid:
-        """How the pixels of `labels` lie on the image."""
-        return Grid(self.image_shape, Box.from_shape(self.labels.shape).shape)
-
-    @property
     def notes(self) -> Notes:
         """The notes of its first run, or empty ones."""
-        return self.runs[0].notes if self.runs else Notes()
+        return self.provenance.notes if self.provenance else Notes()
 
     @property
-    def objects(self) -> str:
-        """The kind of object, such as "glands"."""
-        if self.runs:
-            return self.runs[0].objects
-        return self.state.subject.objects if self.state else "objects"
-
-    @property
-    def scene(self) -> int | None:
-        """The number of its scene, from 1, if the image's file has several."""
-        return self.source.scene if self.source else self.notes.scene
-
-    @property
-    def bounds(self) -> Box | None:
-        """The part of the image that QuPath shows, and so where its coordinates start."""
-        return self.source.bounds if self.source else self.notes.bounds
-
-    @property
-    def identity(self) -> str:
-        """The digest of the image's pixels; empty for a bare array of labels."""
-        if self.state:
-            return self.state.subject.identity
-        return self.runs[0].image_identity if self.runs else ""
+    def label_offset(self) -> int:
+        """By how much the labels are raised over those that `notes.values` describe."""
+        return self.state.overlay.offset if self.state else 0
 
 
 def image_file_name(name: str, path: str | None) -> str:
@@ -223,7 +132,7 @@ def apply_saved_corrections(specimen: Specimen, project: Project) -> Specimen:
     if specimen.is_edited or not any((project.path / "corrections").glob("*")):
         return specimen
     run = specimen.runs[0]
-    if specimen.plane and specimen.source:
+    if specimen.index and specimen.source:
         run = run.changed(image_identity=specimen.source.identity)
     corrections = _find_corrections(project, run, specimen.labels)
     if corrections is None:
@@ -255,16 +164,6 @@ def _find_corrections(project: Project, run: Provenance, labels: Sliceable) -> C
             if corrections.step_count:
                 return corrections
     return None
-
-
-def _offset_labels(labels: Sliceable, offset: int) -> ComputedArray:
-    """Raise a plane's labels lazily, as a stack numbers them on from the plane before."""
-
-    def read(box: Box) -> NDArray[np.uint32]:
-        values = labels[box.slices]
-        return np.where(values > 0, values + np.uint32(offset), values)
-
-    return ComputedArray(Box.from_shape(labels.shape).shape, np.uint32, read)
 
 
 def _add_full_size_level(levels: Sequence[Sliceable], image_shape: Shape) -> Sequence[Sliceable]:

@@ -1,35 +1,32 @@
 """Keep a large slide's imported labels as a result, which is what can be shown and corrected."""
 
 import hashlib
-import re
 from pathlib import Path
 
 import numpy as np
 
 from napari_cmdnet.core import arrays
-from napari_cmdnet.core.arrays import ComputedArray, Pixels, Sliceable, copy_labels
+from napari_cmdnet.core.arrays import ComputedArray, Pixels, copy_labels
 from napari_cmdnet.core.files import is_stray
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.progress import Progress
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.labels import zarr_store
+from napari_cmdnet.labels.plane import IMPORTED_MODEL, LabelPlane, add_import_digest
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.labels.result import CERTAIN
 from napari_cmdnet.labels.zarr_store import ZarrResult
 from napari_cmdnet.models.card import PostProcessing
-from napari_cmdnet.project.predictions import IMPORTED
 
 _UNUSED_THRESHOLDS = PostProcessing(
     core_threshold=0.5, contour_threshold=0.5, min_core_area=0, min_area=0
 )
 """A provenance must have thresholds, though no model made these labels."""
-_IMPORTED_OBJECTS = re.compile(r"imported (nuclei|objects) [0-9a-f]{6}")
 
 
 def store_imported(
-    labels: Sliceable,
+    imported: LabelPlane,
     file: Path,
-    are_nuclei: bool,
     source: ImageSource,
     project: Path,
     progress: Progress,
@@ -39,25 +36,24 @@ def store_imported(
     The same file on the same slide gives the same result, and so finds its corrections.
 
     Args:
-        labels: One plane that covers the slide, at any resolution.
+        imported: Labels that cover the slide, at any resolution.
         file: The file or folder that they were read from, whose content names the result.
-        are_nuclei: Whether they outline nuclei, and not other objects.
         source: The slide.
         project: The project's folder.
         progress: Gets the share that is done.
     """
     digest = _content_digest(file)
-    kind = "nuclei" if are_nuclei else "objects"
-    shape = labels.shape[0], labels.shape[1]
+    labels = imported.labels
+    shape = imported.grid.shape
     provenance = Provenance(
         image=source.name,
         image_identity=source.identity,
         image_shape=source.shape,
         pixel_size=source.pixel_size,
         grid_shape=shape,
-        model=IMPORTED,
+        model=IMPORTED_MODEL,
         model_sha256=digest,
-        objects=f"imported {kind} {digest[:6]}",  # so that each import is corrected apart
+        objects=add_import_digest(imported.objects, digest),
         tta=False,
         precision="auto",
         labelling=_UNUSED_THRESHOLDS,
@@ -77,12 +73,6 @@ def store_imported(
         plane = ComputedArray(shape, np.uint32, read_and_write_map)
         result.count = copy_labels(plane, result.labels, progress)
     return result
-
-
-def strip_import_digest(objects: str) -> str:
-    """Return the kind of object, without the digest that keeps one import apart from another."""
-    match = _IMPORTED_OBJECTS.fullmatch(objects)
-    return match[1] if match else objects
 
 
 def _content_digest(path: Path) -> str:

@@ -6,6 +6,7 @@ Each is saved as a *run*: a folder with its record, and TIFF files or, for a sli
 import secrets
 import shutil
 import threading
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from napari_cmdnet.core.errors import StorageError
 from napari_cmdnet.core.files import atomic_write, link_tree, reporting_write_errors
 from napari_cmdnet.core.geometry import Box, Grid, Shape
 from napari_cmdnet.core.label_index import LabelIndex
+from napari_cmdnet.labels.plane import LabelPlane, Origin
 from napari_cmdnet.labels.provenance import FORMAT_VERSION, Provenance
 from napari_cmdnet.labels.result import ResultArrays
 from napari_cmdnet.labels.zarr_chunks import ZSTD_LEVEL
@@ -27,9 +29,6 @@ from napari_cmdnet.project.folder import Versioned, read_record, write_record
 RECORD = "run.json"
 ZARR = "result.ome.zarr"
 _LABELS = "labels.tif"
-
-IMPORTED = "imported"
-"""Stands in place of a model's name, for a slide's labels from another program."""
 
 
 class PredictionRecord(Versioned):
@@ -108,6 +107,13 @@ class Prediction:
         return cls(record, result.labels, result, id=id)
 
     @classmethod
+    def from_plane(cls, plane: LabelPlane) -> "Prediction":
+        """Wrap a result's plane, or any other whose labels are uint32 and of the image's size."""
+        if isinstance(plane.maps, ZarrResult):
+            return cls.of_slide(plane.maps)
+        return cls.of_labels(np.asarray(plane.labels), plane.provenance, plane.maps)
+
+    @classmethod
     def stored(cls, folder: Path) -> "Prediction":
         """Open the prediction that was saved in a run's folder. Only its record is read now."""
         return cls(read_record(PredictionRecord, folder / RECORD), folder=folder, id=folder.name)
@@ -132,8 +138,17 @@ class Prediction:
     @property
     def has_whole_objects(self) -> bool:
         """Whether each label is in one piece, as the engine makes them on a slide."""
+        return self.record.is_slide and Origin.from_record(self.record.provenance) is Origin.MODEL
+
+    def label_plane(self) -> LabelPlane:
+        """Return the predicted labels with their maps and record."""
+        labels, arrays = self._load()
         provenance = self.record.provenance
-        return self.record.is_slide and provenance is not None and provenance.model != IMPORTED
+        if provenance is None:
+            plane = LabelPlane.from_array(labels[0])
+        else:
+            plane = LabelPlane.from_run(provenance, labels, maps=arrays)
+        return replace(plane, is_slide=self.record.is_slide)
 
     def chunk(self, level: int, key: tuple[int, int]) -> NDArray[np.uint32]:
         """Return a copy of one chunk of labels, and index it if `find_box` can use that."""

@@ -174,9 +174,7 @@ def prepare_import(workspace: Workspace | None, path: Path) -> Callable[[Monitor
         imported = import_labels(path, target, monitor.part(0, 0.5), nuclei=nuclei)
         file = resolve_label_path(path)
         progress = progress_callback(monitor.part(0.5, 0.5))
-        stored = store_imported(
-            imported.labels, file, imported.are_nuclei, source, project, progress
-        )
+        stored = store_imported(imported, file, source, project, progress)
         return PendingLayer(path, imported, image=chosen, frame=frame, stored=stored)
 
     return read
@@ -187,7 +185,7 @@ def _import_without_image(path: Path, nuclei: bool, monitor: Monitor) -> Pending
     from napari_cmdnet.formats.imports import import_labels
 
     imported = import_labels(path, None, monitor, nuclei=nuclei)
-    if imported.labels.size > SMALL_SLIDE_PIXELS:
+    if Box.from_shape(imported.grid.shape).area > SMALL_SLIDE_PIXELS:
         raise InputError(f"The labels in {path.name} are for a slide. Open it first.")
     return PendingLayer(path, imported)
 

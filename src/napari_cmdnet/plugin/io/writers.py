@@ -14,11 +14,12 @@ from napari_cmdnet.core.arrays import ComputedArray, Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.tiles import checked_labels
-from napari_cmdnet.formats.exports import Exportable, export_labels, label_set
+from napari_cmdnet.formats.exports import as_export, export_labels
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.segmentation import open_result
-from napari_cmdnet.labels.label_set import LabelSet
+from napari_cmdnet.labels.export_record import LabelExport
+from napari_cmdnet.labels.plane import HasLabelPlanes, LabelPlane
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT, ImageInput
 from napari_cmdnet.plugin.model.origins import CLASSES
@@ -45,12 +46,12 @@ def write_labels(path: str, data: Any, meta: Mapping[str, object]) -> list[str]:
         read = prepare_export(workspace, layer)
         labels = read()
     else:
-        labels = _array_label_set(data[0] if meta.get("multiscale") else data)
+        labels = _data_export(data[0] if meta.get("multiscale") else data)
     export_labels(labels, path)
     return [path]
 
 
-def prepare_export(workspace: Workspace, layer: Labels) -> Callable[[], LabelSet]:
+def prepare_export(workspace: Workspace, layer: Labels) -> Callable[[], LabelExport]:
     """Take what an export needs from the layers now, and return the slow part, for a worker."""
     sessions = [
         session
@@ -87,7 +88,7 @@ def prepare_export(workspace: Workspace, layer: Labels) -> Callable[[], LabelSet
         result=output.result if output else None,
         job=output.job if output else None,
     )
-    return snapshot.label_set
+    return snapshot.export
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,62 +105,63 @@ class _LayerSnapshot:
     imported_classes: Mapping[int, str]
     result_path: str | None
     """The result on disk that the layer shows."""
-    result: Exportable | None
+    result: HasLabelPlanes | None
     """The result of the run that made the layer in this viewer."""
     job: Job | None
     """That run's job."""
 
-    def label_set(self) -> LabelSet:
+    def export(self) -> LabelExport:
         """Return the labels, with the pixel size and bounds that their image has now."""
-        labels = self._read_labels()
+        export = self._read_labels()
         image = self.image
-        if image and image.shape == labels.image_shape:
-            # The user may have corrected the pixel size since the run.
-            pixel_size = image.pixel_size or labels.pixel_size
-            return replace(labels, pixel_size=pixel_size, bounds=image.bounds or labels.bounds)
-        return labels
+        if not (image and image.shape == export.first.image_shape):
+            return export
+        # The user may have corrected the pixel size since the run.
+        pixel_size = image.pixel_size or export.first.pixel_size
+        source = next(image.planes())
+        planes = [replace(plane, pixel_size=pixel_size, source=source) for plane in export.planes]
+        return replace(export, planes=planes)
 
-    def _read_labels(self) -> LabelSet:
+    def _read_labels(self) -> LabelExport:
         """Take the labels from a slide's corrections, a lazy result, or else the layer's data."""
         if self.states and self.states[0].is_slide:
-            return label_set(self.states[0])
+            return as_export(self.states[0])
         result = open_result(Path(self.result_path)) if self.result_path else self.result
         if result and not self.is_in_memory:
-            return replace(label_set(result), classes=self.imported_classes)
-        labels = _array_label_set(self.data)
-        if self.image:
-            labels = replace(labels, image_shape=self.image.shape)
-        if result:
-            predicted = label_set(result)
-            is_unchanged = np.array_equal(
-                np.asarray(predicted.labels).squeeze(), np.asarray(labels.labels).squeeze()
-            )
-            labels = replace(predicted, labels=labels.labels, corrected=not is_unchanged)
-            if self.job:
-                labels = replace(labels, provenance=self.job.provenance)
+            return as_export(replace(result.label_planes()[0], classes=self.imported_classes))
+        export = _data_export(self.data)
         glands = {label: gland for state in self.states for label, gland in state.glands.items()}
         classes = {label: gland.category for label, gland in glands.items() if gland.category}
-        return replace(
-            labels,
-            classes=classes or self.imported_classes,
-            corrected=labels.corrected or bool(glands),
-        )
+        predicted = result.label_planes() if result else []
+        planes = []
+        for number, plane in enumerate(export.planes):
+            if predicted:
+                run = predicted[number]
+                is_same = not glands and np.array_equal(
+                    np.asarray(run.labels), np.asarray(plane.labels)
+                )
+                plane = replace(run, levels=plane.levels, is_slide=False, is_as_recorded=is_same)
+            elif self.image:
+                plane = replace(plane, image_shape=self.image.shape)
+            planes.append(replace(plane, classes=classes or self.imported_classes))
+        export = replace(export, planes=planes)
+        return export.with_provenance(self.job.provenance) if self.job else export
 
 
-def _array_label_set(data: Sliceable) -> LabelSet:
+def _data_export(data: Sliceable) -> LabelExport:
     """Describe a layer's data. A lazy plane stays lazy, and a stack of one becomes that plane."""
     *stack_shape, height, width = data.shape
     if any(side > 1 for side in stack_shape):
-        return label_set(np.asarray(data))
+        return as_export(np.asarray(data))
     first = (0,) * len(stack_shape)
     if isinstance(data, np.ndarray):
-        return label_set(data[first])
+        return as_export(data[first])
 
     def read(box: Box) -> NDArray[np.uint32]:
         return checked_labels(np.asarray(data[(*first, *box.slices)]), "The layer")
 
     shape = (height, width)
-    return LabelSet(ComputedArray(shape, np.uint32, read), shape, corrected=True)
+    return as_export(LabelPlane.from_array(ComputedArray(shape, np.uint32, read)))
 
 
 def _image_under(workspace: Workspace, layer: Labels) -> ImageInput | None:

@@ -17,6 +17,7 @@ from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.images import pixel_size as pixel_sizes
+from napari_cmdnet.labels.plane import LabelPlane
 from napari_cmdnet.plugin.common.export_panel import Measurer
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.origins import image_under
@@ -122,9 +123,10 @@ def specimen_reader(
 
         shape = Box.from_shape(labels.shape).shape
         if not result:
-            return Specimen(name, [labels], shape, plane=frame.index or (), source=source)
+            plane = LabelPlane.from_array(labels, index=frame.index or ())
+            return Specimen.from_plane(replace(plane, name=name, source=source))
         specimens = Specimen.from_result(result)
-        specimen = next((one for one in specimens if one.plane == frame.index), specimens[0])
+        specimen = next((one for one in specimens if one.index == frame.index), specimens[0])
         return replace(specimen, levels=[labels]) if shape == specimen.image_shape else specimen
 
     return read

@@ -1,24 +1,26 @@
-"""Labels that are about to be exported, and the record that an exported file holds.
+"""What is about to be exported, and the record that an exported file holds about it.
 
 The record is a JSON object. It describes the export under `EXPORT_KEY` and, if a model made the
 labels, holds their provenance.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import TypedDict
+from typing import Self, TypedDict
 
 import numpy as np
 from pydantic import JsonValue, PositiveFloat, PositiveInt, ValidationError
 
-from napari_cmdnet.core.arrays import Sliceable
+from napari_cmdnet.core.arrays import PlaneStack, Sliceable
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.core.files import check_format_version
 from napari_cmdnet.core.geometry import Box, Grid, Shape
 from napari_cmdnet.core.progress import Progress
 from napari_cmdnet.images.readers.opening import open_image
+from napari_cmdnet.labels.plane import LabelPlane
 from napari_cmdnet.labels.provenance import (
     PROVENANCE_KEY,
     Provenance,
@@ -49,6 +51,7 @@ class ExportRecord(TypedDict, total=False):
     """What one of our exports says about its labels. Empty for another program's file."""
 
     corrected: bool
+    """Whether it may hold a user's work, which no batch may then replace."""
     image_shape: Shape
     pixel_size: tuple[float, float] | None
     """Of the image, in µm."""
@@ -59,49 +62,65 @@ class ExportRecord(TypedDict, total=False):
 
 
 @dataclass(frozen=True, eq=False)
-class LabelSet:
-    """Labels with all that an exported file should say about them."""
+class LabelExport:
+    """The planes that go into one file, and the choices of what the file says about them."""
 
-    labels: Sliceable
-    """A plane that covers the image, perhaps lazy and coarser than it, or a stack in memory."""
-    image_shape: Shape
-    pixel_size: tuple[float, float] | None = None
-    """Of the image, in µm."""
-    provenance: Provenance | None = None
-    corrected: bool = False
-    """Whether it may hold a user's work, which no batch may then replace."""
-    classes: Mapping[int, str] = field(default_factory=dict)
-    """The class of each label that has one."""
+    planes: Sequence[LabelPlane]
+    """In raster order, with uint32 labels. The first describes the image for all."""
+    stack_shape: tuple[int, ...] = ()
+    """The lengths of the axes before rows and columns. Empty for a single plane."""
     measurements: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
     """By label, and then by the measurement's name."""
-    bounds: Box | None = None
-    """What QuPath shows of the slide; see `Image.bounds`. Outlines start at its corner."""
     with_names: bool = False
     """Whether the file may name the image. Exports are shared, and names may be patients'."""
     is_result: bool = False
     """Whether it is a batch's result, which names its image and path so as to be measured later."""
 
     @property
-    def grid(self) -> Grid:
-        """The grid that relates the labels' pixels to the image's."""
-        height, width = self.labels.shape[-2:]
-        return Grid(self.image_shape, (height, width))
+    def first(self) -> LabelPlane:
+        """The plane whose grid, pixel size and provenance the file states."""
+        return self.planes[0]
 
     @property
-    def stack_shape(self) -> tuple[int, ...]:
-        """The lengths of the axes before rows and columns. Empty for a single plane."""
-        return tuple(self.labels.shape[:-2])
+    def grid(self) -> Grid:
+        """The grid that relates the labels' pixels to the image's."""
+        return self.first.grid
 
-    def planes(self, progress: Progress) -> Iterator[tuple[tuple[int, int], Sliceable, Progress]]:
+    @cached_property
+    def labels(self) -> Sliceable:
+        """The one plane, which may be lazy, or the whole stack in memory."""
+        if not self.stack_shape:
+            return self.first.labels
+        return np.asarray(PlaneStack([plane.labels for plane in self.planes], self.stack_shape))
+
+    @cached_property
+    def classes(self) -> dict[int, str]:
+        """The class of each label that has one in any plane."""
+        return {label: name for plane in self.planes for label, name in plane.classes.items()}
+
+    @cached_property
+    def bounds(self) -> Box | None:
+        """What QuPath shows of the slide; see `Image.bounds`. Outlines start at its corner."""
+        provenance = self.first.provenance
+        if self.first.bounds or provenance is None:
+            return self.first.bounds
+        return _recorded_bounds(provenance)
+
+    def with_provenance(self, provenance: Provenance) -> Self:
+        """Return a copy with another record of the same run, such as one with a batch's notes."""
+        return replace(self, planes=[replace(plane, runs=(provenance,)) for plane in self.planes])
+
+    def each_plane(
+        self, progress: Progress
+    ) -> Iterator[tuple[tuple[int, int], Sliceable, Progress]]:
         """Yield each plane's (z, t), its labels, and a callback for its share of `progress`."""
-        indices = list(np.ndindex(self.stack_shape))
-        for done, index in enumerate(indices):
+        indices = np.ndindex(self.stack_shape)
+        for done, (index, plane) in enumerate(zip(indices, self.planes, strict=True)):
 
             def plane_progress(share: float, done: int = done) -> None:
-                progress((done + share) / len(indices))
+                progress((done + share) / len(self.planes))
 
-            plane = self.labels[index] if index else self.labels
-            yield z_and_t(index, self.stack_shape), plane, plane_progress
+            yield z_and_t(index, self.stack_shape), plane.labels, plane_progress
 
     def record(self, path: Path, origin: tuple[int, int] = (0, 0)) -> FileRecord:
         """Return the record to store in an exported file.
@@ -112,14 +131,14 @@ class LabelSet:
         """
         export = _Export(
             format_version=FORMAT_VERSION,
-            corrected=self.corrected,
-            image_shape=self.image_shape,
-            pixel_size=self.pixel_size,
+            corrected=not all(plane.is_as_recorded for plane in self.planes),
+            image_shape=self.first.image_shape,
+            pixel_size=self.first.pixel_size,
             origin=origin,
         )
         record: FileRecord = {EXPORT_KEY: export.model_dump(mode="json")}
-        if self.provenance is not None:
-            provenance = self.provenance.with_portable_path(path if self.is_result else None)
+        if self.first.provenance is not None:
+            provenance = self.first.provenance.with_portable_path(path if self.is_result else None)
             if not (self.is_result or self.with_names):
                 notes = provenance.notes.changed(columns={})
                 provenance = provenance.changed(image="", notes=notes)
@@ -172,7 +191,7 @@ def batch_provenance(record: FileRecord, path: Path) -> Provenance | None:
     return parse_provenance(record[PROVENANCE_KEY], path)
 
 
-def recorded_bounds(provenance: Provenance) -> Box | None:
+def _recorded_bounds(provenance: Provenance) -> Box | None:
     """Return the bounds of a result's slide; see `Image.bounds`.
 
     Results before format 3 did not record them, so the slide is opened for those.
