@@ -9,6 +9,8 @@ from napari_cmdnet.core.errors import InputError
 
 FORMAT_VERSION = 3
 """The version of the model file that this release writes, and the newest that it reads."""
+SOFT_MAXIMUM = "softMaximum"
+"""The key in a field's `json_schema_extra` for the most that a form offers. More may be valid."""
 
 Share = Annotated[float, Field(ge=0, le=1)]
 """A probability or a fraction."""
@@ -195,21 +197,54 @@ class PostProcessing(Record):
     micrometres for a model that works at a set pixel size, otherwise in the model's pixels.
     """
 
-    object_threshold: Share = 0.5
+    object_threshold: Share = Field(
+        default=0.5,
+        title="Extent",
+        description="How sure a pixel must be. Lower: larger objects.",
+        json_schema_extra={SOFT_MAXIMUM: 0.99},  # no pixel is more likely than 1
+    )
     """Pixels more likely than this to be object are shared out among the cores."""
-    core_threshold: Share
+    core_threshold: Share = Field(
+        title="Core",
+        description="How sure an object's core must be. Lower: more objects.",
+        json_schema_extra={SOFT_MAXIMUM: 0.99},
+    )
     """A core's pixels are more likely than this to be object."""
-    contour_threshold: Share
+    contour_threshold: Share = Field(
+        title="Contour", description="The strongest contour in a core. Lower: more splits."
+    )
     """A core's pixels are at most this likely to be contour."""
-    min_core_area: float = Field(ge=0)
-    """A smaller core seeds no object."""
-    min_area: float = Field(ge=0)
-    """A smaller object is dropped."""
-    fill_holes: bool = True
-    smoothing: float = Field(default=0, ge=0, le=50)
-    """Radius of the paper's disk filter."""
-    vetting: bool = False
-    """Whether neighbours with a weak border are joined, and low-confidence objects dropped."""
+    min_core_area: float = Field(
+        ge=0,
+        title="Smallest core",
+        description="Smaller cores do not become objects.",
+        json_schema_extra={SOFT_MAXIMUM: 1e7},
+    )
+    min_area: float = Field(
+        ge=0,
+        title="Smallest object",
+        description="Smaller objects are dropped.",
+        json_schema_extra={SOFT_MAXIMUM: 1e7},
+    )
+    fill_holes: bool = Field(
+        default=True,
+        title="Fill holes (lumens)",
+        description="What an object encloses belongs to it.",
+    )
+    smoothing: float = Field(
+        default=0,
+        ge=0,
+        le=50,
+        title="Smoothing",
+        description="Radius of the disk filter of the CMD-Net paper.",
+    )
+    vetting: bool = Field(
+        default=False,
+        title="Remove low-confidence objects",
+        description=(
+            "Undo cuts that follow no contour, and drop objects that are unsure as a whole."
+        ),
+    )
 
     @property
     def min_border_contour(self) -> float:

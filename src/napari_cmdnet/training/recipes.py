@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 
 from napari_cmdnet.images.pixel_size import MAX_PIXEL_SIZE, MIN_PIXEL_SIZE
 from napari_cmdnet.models.card import (
+    SOFT_MAXIMUM,
     Architecture,
     ASCNetArchitecture,
     AtPixelSize,
@@ -268,14 +269,53 @@ def default_recipe(
     return recipe.changed(objects=objects)
 
 
+class ScratchOptions(Record):
+    """The choices from which the widget makes a recipe for a new model."""
+
+    architecture: Architecture = Field(discriminator="kind", title="Network")
+    from_imagenet: bool = Field(
+        default=True,
+        title="Begin with ImageNet features",
+        description="Downloads up to 180 MB from the Hugging Face hub, once",
+    )
+    minutes: float = Field(default=30, ge=1, le=MAX_SECONDS // 60, title="Time")
+    seed: int = Field(
+        default=0,
+        ge=0,
+        title="Seed",
+        description="For the first weights and the choice of crops",
+        json_schema_extra={SOFT_MAXIMUM: 999_999},
+    )
+
+    def to_recipe(self, objects: str) -> TrainingRecipe:
+        """Return the default recipe with these choices, for a kind of object in the plural."""
+        return default_recipe(
+            self.architecture,
+            objects=objects,
+            seconds=60 * self.minutes,
+            seed=self.seed,
+            from_imagenet=self.from_imagenet,
+        )
+
+
 class FineTuneOptions(Record):
     """The checked arguments of `fine_tune`, which describes them."""
 
     seconds: float | None = Field(default=None, gt=0, le=MAX_SECONDS)
     steps: int | None = Field(default=None, ge=1, le=10_000_000)
-    device: str = "auto"
-    objects: str | None = Field(default=None, min_length=1, max_length=60)
-    hold_out: bool = True
+    device: str = Field(default="auto", title="Device")
+    objects: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=60,
+        title="Objects",
+        description="To teach another kind of object, such as nuclei, name it in the plural",
+    )
+    hold_out: bool = Field(
+        default=True,
+        title="Hold some out to compare",
+        description="Off: learn from everything, without a before and after",
+    )
     seed: int = Field(default=0, ge=0)
 
     @property

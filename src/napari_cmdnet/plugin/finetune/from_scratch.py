@@ -3,22 +3,19 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from qtpy.QtWidgets import QCheckBox
-
 from napari_cmdnet.core.errors import CmdnetError, ModelError
 from napari_cmdnet.plugin.finetune.options import TrainingOptions
 from napari_cmdnet.plugin.finetune.training_bar import TrainingBar
 from napari_cmdnet.plugin.finetune.training_data import TrainingDataList
 from napari_cmdnet.plugin.model.workspace import Workspace
-from napari_cmdnet.plugin.qt.controls import Choice, Fold, Number, Text, button, main_button
+from napari_cmdnet.plugin.qt.controls import Choice, Fold, Text, button, main_button
+from napari_cmdnet.plugin.qt.forms import FieldRows
 from napari_cmdnet.project.folder import Project
-from napari_cmdnet.training.progress import MAX_SECONDS, TrainingMonitor
-from napari_cmdnet.training.recipes import NETWORKS, default_recipe, has_backbone
+from napari_cmdnet.training.progress import TrainingMonitor
+from napari_cmdnet.training.recipes import NETWORKS, ScratchOptions, has_backbone
 
 if TYPE_CHECKING:
     from napari_cmdnet.training.train import TrainResult
-
-_DEFAULT_MINUTES = 30
 
 
 class FromScratch(Fold):
@@ -32,27 +29,30 @@ class FromScratch(Fold):
         self._data = data
         self._options = options
         self.trained: TrainResult | None = None
-        self.network = Choice(*NETWORKS)
-        self.imagenet = QCheckBox("Begin with ImageNet features")
-        self.imagenet.setChecked(True)
-        self.imagenet.setToolTip("Downloads up to 180 MB from the Hugging Face hub, once")
-        self.minutes = Number(1, MAX_SECONDS // 60, suffix=" min")
-        self.minutes.setValue(_DEFAULT_MINUTES)
-        self.seed = Number(0, 999_999)
-        self.seed.setToolTip("For the first weights and the choice of crops")
+        self.form.addRow(Text("For many annotated images. With a few, fine-tune instead."))
+        rows = FieldRows(ScratchOptions, self.form)
+        self.network = rows.add_control("architecture", Choice(*NETWORKS))
+        self.imagenet = rows.add_switch("from_imagenet")
+        self.minutes = rows.add_number("minutes", suffix=" min")
+        self.seed = rows.add_number("seed")
         self.training = TrainingBar(main_button("Train a new model", self.train), options)
         self.training.bar.cancel_button.setText("Pause")
         self.use_button = button("Use this model", self.use)
-        self.form.addRow(Text("For many annotated images. With a few, fine-tune instead."))
-        self.form.addRow("Network", self.network)
-        self.form.addRow(self.imagenet)
-        self.form.addRow("Time", self.minutes)
-        self.form.addRow("Seed", self.seed)
         self.form.addRow(self.training)
         self.form.addRow(self.use_button)
         self.network.currentIndexChanged.connect(self._enable)
         self.training.bar.busy_changed.connect(self._enable)
         self._enable()
+
+    @property
+    def choices(self) -> ScratchOptions:
+        """The values of the form."""
+        return ScratchOptions(
+            architecture=NETWORKS[self.network.currentText()],
+            from_imagenet=self.imagenet.isChecked(),
+            minutes=self.minutes.value(),
+            seed=int(self.seed.value()),
+        )
 
     def train(self) -> None:
         """Start training the chosen network on what is ticked, or say why it cannot start."""
@@ -60,13 +60,7 @@ class FromScratch(Fold):
         workspace = self._workspace
         try:
             load = self._data.loader()
-            recipe = default_recipe(
-                NETWORKS[self.network.currentText()],
-                objects=options.objects or workspace.model.card.objects,
-                seconds=60 * self.minutes.value(),
-                seed=int(self.seed.value()),
-                from_imagenet=self.imagenet.isChecked(),
-            )
+            recipe = self.choices.to_recipe(options.objects or workspace.model.card.objects)
         except CmdnetError as error:
             self.training.bar.message.show_message(str(error), is_error=True)
             return

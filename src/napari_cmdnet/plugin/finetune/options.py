@@ -1,9 +1,24 @@
 """The training settings that few users need."""
 
-from qtpy.QtWidgets import QCheckBox, QLineEdit
+from pydantic import Field
 
+from napari_cmdnet.images.pixel_size import MAX_PIXEL_SIZE, MIN_PIXEL_SIZE
 from napari_cmdnet.plugin.common.pickers import DevicePicker
 from napari_cmdnet.plugin.qt.controls import Fold, Microns, Text
+from napari_cmdnet.plugin.qt.forms import FieldRows
+from napari_cmdnet.training.recipes import FineTuneOptions
+
+
+class TrainingFields(FineTuneOptions):
+    """Fine-tuning's options, and the pixel size with which the widget reads the annotations."""
+
+    pixel_size: float | None = Field(
+        default=None,
+        ge=MIN_PIXEL_SIZE,
+        le=MAX_PIXEL_SIZE,
+        title="Pixel size",
+        description="For added folders, and for images that have no pixel size",
+    )
 
 
 class TrainingOptions(Fold):
@@ -11,22 +26,11 @@ class TrainingOptions(Fold):
 
     def __init__(self) -> None:
         super().__init__("Options")
-        self.device = DevicePicker()
-        self.hold_out = QCheckBox("Hold some out to compare")
-        self.hold_out.setChecked(True)
-        self.hold_out.setToolTip("Off: learn from everything, without a before and after")
-        self.name_of_objects = QLineEdit()
-        self.name_of_objects.setMaxLength(60)
-        self.name_of_objects.setPlaceholderText("as the model's")
-        self.name_of_objects.setToolTip(
-            "To teach another kind of object, such as nuclei, name it in the plural"
-        )
-        self.microns = Microns("as files state")
-        self.microns.setToolTip("For added folders, and for images that have no pixel size")
-        self.form.addRow("Device", self.device)
-        self.form.addRow("Objects", self.name_of_objects)
-        self.form.addRow("Pixel size", self.microns)
-        self.form.addRow(self.hold_out)
+        rows = FieldRows(TrainingFields, self.form)
+        self.device = rows.add_control("device", DevicePicker())
+        self.name_of_objects = rows.add_text("objects", placeholder="as the model's")
+        self.microns = rows.add_control("pixel_size", Microns("as files state"))
+        self.hold_out = rows.add_switch("hold_out")
 
     @property
     def objects(self) -> str | None:

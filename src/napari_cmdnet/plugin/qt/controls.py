@@ -20,6 +20,7 @@ from qtpy.QtWidgets import (
     QVBoxLayout,
     QWidget,
 )
+from superqt.utils import signals_blocked
 
 from napari_cmdnet.images.pixel_size import MAX_PIXEL_SIZE, MIN_PIXEL_SIZE
 
@@ -65,20 +66,25 @@ class Choice(QComboBox):
 
     def set_entries(self, entries: list[str], current: int) -> None:
         """Replace the entries and select the one at index `current`, without a signal."""
-        self.blockSignals(True)
-        self.clear()
-        self.addItems(entries)
-        self.setCurrentIndex(current)
-        self.blockSignals(False)
+        with signals_blocked(self):
+            self.clear()
+            self.addItems(entries)
+            self.setCurrentIndex(current)
 
 
 class Number(QDoubleSpinBox):
     """A spin box whose decimals may follow a point or a comma. Qt would read 0,5 as 5."""
 
     def __init__(
-        self, low: float, high: float, step: float = 1, decimals: int = 0, suffix: str = ""
+        self,
+        low: float = 0,
+        high: float = 100,
+        step: float = 1,
+        decimals: int = 0,
+        suffix: str = "",
+        parent: QWidget | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(parent)
         self.setDecimals(decimals)
         self.setRange(low, high)
         self.setSingleStep(step)
@@ -121,7 +127,11 @@ class Microns(Number):
 
 
 class Fold(QWidget):
-    """A collapsible section: a heading that shows or hides `form`."""
+    """A collapsible section: a heading that shows or hides `form`.
+
+    superqt's QCollapsible only shrinks its content to no height. Tab would still reach the
+    controls, and they would get the show event on which a device picker imports torch.
+    """
 
     def __init__(self, title: str, is_open: bool = False) -> None:
         super().__init__()
