@@ -11,8 +11,7 @@ from qtpy.QtWidgets import QFileDialog
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.models.model import SUFFIX, Model, load_model
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
-from napari_cmdnet.plugin.model.origins import image_under, is_opaque
-from napari_cmdnet.plugin.model.planes import displayed_plane
+from napari_cmdnet.plugin.model.planes import is_opaque
 from napari_cmdnet.plugin.model.result_layers import LABELS
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.workspace import Workspace
@@ -156,8 +155,7 @@ class LabelsPicker(Choice):
         return candidates[0] if candidates else None
 
     def _may_belong_to(self, labels: Labels, image_layer: Layer) -> bool:
-        frame = displayed_plane(self._workspace, labels)
-        image = image_under(self._workspace, frame, self._sessions.find(labels))
+        image = self._sessions.binding(labels).image
         return image is None or image_layer in image.layers
 
     def _docked_changed(self, is_docked: bool) -> None:

@@ -11,8 +11,8 @@ from napari_cmdnet.core.arrays import Pixels
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.images.image import MAX_PIXELS_IN_MEMORY
 from napari_cmdnet.plugin.model import planes
+from napari_cmdnet.plugin.model.label_layers import NotInMemory
 from napari_cmdnet.plugin.model.opening import EarlierCorrections
-from napari_cmdnet.plugin.model.origins import NotInMemory
 from napari_cmdnet.plugin.model.saved_corrections import SavedCorrections
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.transform import TRANSFORM_EVENTS

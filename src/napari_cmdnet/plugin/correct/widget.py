@@ -22,7 +22,6 @@ from napari_cmdnet.plugin.correct.tool_buttons import TOOLS, Tool, Toolbox
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
 from napari_cmdnet.plugin.model.opening import OnOpen
-from napari_cmdnet.plugin.model.origins import image_over
 from napari_cmdnet.plugin.model.result_layers import RATE
 from napari_cmdnet.plugin.model.session import Edit, Session
 from napari_cmdnet.plugin.model.sessions import Sessions
@@ -249,7 +248,7 @@ class CorrectWidget(Panel):
 
     def _refuse_if_hidden(self, layer: Layer, session: Session) -> bool:
         """Say so, and return True, if the user sees another image in place of this layer."""
-        other = image_over(self.workspace, layer, session.frame)
+        other = planes.image_over(self.workspace, layer, session.frame)
         if other is None or other == self.sessions.image_of(session):
             return False
         self.message.show_message(

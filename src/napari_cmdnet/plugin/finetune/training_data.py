@@ -6,19 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 from napari.layers import Labels, Layer
 from napari.utils.events import Event
 from qtpy.QtCore import Qt
 from qtpy.QtGui import QShowEvent
 from qtpy.QtWidgets import QFileDialog, QListWidget, QListWidgetItem, QMenu, QPushButton, QWidget
 
-from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import CmdnetError, InputError
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.core.text import format_count
 from napari_cmdnet.plugin.model.image_layers import OUTPUT, ImageInput
 from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.controls import Text, listen, row, single_shot, vbox
 from napari_cmdnet.plugin.qt.tasks import Task, describe
@@ -129,16 +128,18 @@ class TrainingDataList(QWidget):
         return load
 
     def add_layer(self, layer: Labels, is_partial: bool) -> None:
-        """List a layer as labels of the current image's displayed plane.
+        """List a layer's displayed plane, as labels of its own image or else of the current one.
 
         With `is_partial`, only its objects are learned, and not its background.
         """
-        chosen = self._workspace.input
+        binding = self._sessions.binding(layer)
+        own_image = binding.image if binding.is_tied else None
+        chosen = own_image or self._workspace.input
         try:
             if chosen is None:
                 raise InputError("Open the image that these labels belong to first.")
-            index = chosen.frame(self._workspace.viewer).index or ()
-            self._add(_layer_entry(layer, chosen, index, is_partial))
+            index = binding.index_in(chosen)
+            self._add(_layer_entry(self._sessions, layer, chosen, index, is_partial))
         except CmdnetError as error:
             self._show_error(error)
 
@@ -237,12 +238,12 @@ class TrainingDataList(QWidget):
 
 
 def _layer_entry(
-    layer: Labels, chosen: ImageInput, index: tuple[int, ...], is_partial: bool
+    sessions: Sessions, layer: Labels, chosen: ImageInput, index: tuple[int, ...], is_partial: bool
 ) -> _Entry:
     def snapshot() -> Loader:
-        labels = _labels_on(layer, chosen, index)
-        if isinstance(labels, np.ndarray):
-            labels = labels.copy()
+        binding = sessions.binding_at(_frame_on(layer, chosen, index))
+        binding.collect()
+        labels = binding.snapshot().labels
         name = chosen.name
         source = chosen.image().plane(index)
 
@@ -255,7 +256,7 @@ def _layer_entry(
 
         return load
 
-    _labels_on(layer, chosen, index)  # a layer that does not fit is refused now
+    _frame_on(layer, chosen, index)  # a layer that does not fit is refused now
     return _Entry(
         id=f"{layer.unique_id}{index}",
         title=f"{layer.name} on {chosen.name}: {_describe_extent(is_partial)}",
@@ -264,18 +265,18 @@ def _layer_entry(
     )
 
 
-def _labels_on(layer: Labels, chosen: ImageInput, index: tuple[int, ...]) -> Sliceable:
-    """Return the layer's labels for one plane of an image, or raise if their shapes differ."""
-    labels = layer.data[0] if layer.multiscale else layer.data
+def _frame_on(layer: Labels, chosen: ImageInput, index: tuple[int, ...]) -> Frame:
+    """Return the layer's plane for one plane of an image, or raise if their shapes differ."""
+    shape = tuple(layer.level_shapes[0].tolist())
     image = chosen.image()
-    if index and tuple(labels.shape) == (*image.stack_shape, *image.shape):
-        return labels[index]
-    if tuple(labels.shape) != image.shape:
+    if index and shape == (*image.stack_shape, *image.shape):
+        return Frame(layer, "Z" * len(index) + "YX", index)
+    if shape != image.shape:
         raise InputError(
-            f"{layer.name} has shape {tuple(labels.shape)}, but {chosen.name} has {image.shape}. "
+            f"{layer.name} has shape {shape}, but {chosen.name} has {image.shape}. "
             "Choose the image that the labels belong to."
         )
-    return labels
+    return Frame(layer, "YX")
 
 
 def _folder_entry(folder: Path, is_partial: bool) -> _Entry:

@@ -21,8 +21,8 @@ from napari_cmdnet.images.readers.opening import stem_of
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.labels.zarr_store import ZarrResult
 from napari_cmdnet.plugin.model.image_layers import ImageInput
+from napari_cmdnet.plugin.model.label_layers import CLASSES, IMPORTED_FROM
 from napari_cmdnet.plugin.model.landing import MADE_FOR, MadeFor, fits, lend_pixel_size
-from napari_cmdnet.plugin.model.origins import CLASSES
 from napari_cmdnet.plugin.model.overlying import follow_image
 from napari_cmdnet.plugin.model.result_layers import (
     LABEL_OPACITY,
@@ -38,9 +38,6 @@ from napari_cmdnet.plugin.qt.panel import show_info
 
 if TYPE_CHECKING:
     from napari_cmdnet.formats.imports import ImportedLabels
-
-IMPORTED_FROM = "cmdnet_imported_from"
-"""The key of the file's path in the metadata of an imported layer."""
 
 
 def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None:

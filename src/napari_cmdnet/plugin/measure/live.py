@@ -77,7 +77,7 @@ class LiveMeasurement(QObject):
         if self.shown is None:
             return False
         NamedRegions.of(self.workspace).collect()
-        settings = read_settings(self.workspace, self.shown.frame, self.session)
+        settings = read_settings(self.sessions.binding_at(self.shown.frame))
         measured_with = self.shown.measured.specimen.regions
         return settings.get("regions", measured_with) != measured_with
 
@@ -161,14 +161,15 @@ class LiveMeasurement(QObject):
 
     def _measure_if_needed(self, frame: Frame) -> None:
         """Start a task if anything has changed, or else call back those that wait."""
+        binding = self.sessions.binding_at(frame)
         try:
-            settings = read_settings(self.workspace, frame, self.session)
+            settings = read_settings(binding)
             if not self._is_stale and settings == self._settings:
                 while self.shown and self._waiting:
                     self._waiting.pop(0)(self.shown)
                 self._waiting.clear()
                 return
-            read = specimen_reader(self.workspace, frame, self.session)
+            read = specimen_reader(binding)
         except CmdnetError as error:
             self._on_failure(error)
             return

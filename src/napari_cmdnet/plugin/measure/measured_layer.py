@@ -12,17 +12,14 @@ import numpy as np
 from napari.layers import Labels
 from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import ComputedArray, Pixels, Sliceable
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.images import pixel_size as pixel_sizes
-from napari_cmdnet.labels.plane import LabelPlane
 from napari_cmdnet.plugin.common.export_panel import Measurer
 from napari_cmdnet.plugin.model import planes
-from napari_cmdnet.plugin.model.origins import image_under
+from napari_cmdnet.plugin.model.label_layers import LabelLayer
 from napari_cmdnet.plugin.model.regions import NamedRegions, pixel_size_source
-from napari_cmdnet.plugin.model.session import Session
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import Workspace
@@ -68,20 +65,21 @@ class SpecimenSettings(TypedDict, total=False):
     pixel_size_source: str
 
 
-def read_settings(workspace: Workspace, frame: Frame, session: Session | None) -> SpecimenSettings:
+def read_settings(binding: LabelLayer) -> SpecimenSettings:
     """Return the regions and pixel size that the viewer now has for a plane of labels.
 
     The image's pixel size goes first, then that of the run, and last the layer's own scale.
     """
-    image = image_under(workspace, frame, session)
+    frame = binding.frame
+    image = binding.image
     settings: SpecimenSettings = {}
     if image:
-        settings["regions"] = NamedRegions.of(workspace).on(image)
+        settings["regions"] = NamedRegions.of(binding.workspace).on(image)
     size = image.pixel_size()[0] if image else None
     if image and size:
         settings["pixel_size"] = size
         settings["pixel_size_source"] = pixel_size_source(image)
-    elif not (session and session.corrections.provenance):
+    elif not binding.has_record:
         dimensions = [frame.axes.index(letter) for letter in "YX"]
         sizes = abs(frame.layer.scale[dimensions]).tolist()
         units = [str(frame.layer.units[dimension]) for dimension in dimensions]
@@ -90,56 +88,18 @@ def read_settings(workspace: Workspace, frame: Frame, session: Session | None) -
     return settings
 
 
-def snapshot_plane(frame: Frame) -> Sliceable:
-    """Return a copy of a plane that is in memory, or a lazy view of one that is not."""
-    layer = frame.layer
-    if planes.is_in_memory(layer):
-        return layer.data[planes.plane_key(frame)].copy()
-    data = layer.data[0] if layer.multiscale else layer.data
-
-    def read(box: Box) -> Pixels:
-        return data[planes.plane_key(frame, *box.slices)]
-
-    return ComputedArray(planes.shape_of(frame), data.dtype, read)
-
-
-def specimen_reader(
-    workspace: Workspace, frame: Frame, session: Session | None
-) -> "Callable[[], Specimen]":
+def specimen_reader(binding: LabelLayer) -> "Callable[[], Specimen]":
     """Return a function for a worker, which makes a specimen of the plane as it is now."""
-    output = workspace.output_of(frame.layer)
-    result = output.result if output else None
-    if output and result is None:
+    if binding.is_unfinished:
         raise InputError("This segmentation is unfinished. It is measured once it is done.")
-    if session:
-        return _corrections_reader(session)
-    name = str(frame.layer.name)
-    labels = snapshot_plane(frame)
-    image = image_under(workspace, frame, session)
-    source = image.image().plane(image.frame(workspace.viewer).index or ()) if image else None
+    plane = binding.snapshot()
+    state = binding.state
 
     def read() -> "Specimen":
         from napari_cmdnet.measurement.specimen import Specimen
 
-        shape = Box.from_shape(labels.shape).shape
-        if not result:
-            plane = LabelPlane.from_array(labels, index=frame.index or ())
-            return Specimen.from_plane(replace(plane, name=name, source=source))
-        specimens = Specimen.from_result(result)
-        specimen = next((one for one in specimens if one.index == frame.index), specimens[0])
-        return replace(specimen, levels=[labels]) if shape == specimen.image_shape else specimen
-
-    return read
-
-
-def _corrections_reader(session: Session) -> "Callable[[], Specimen]":
-    state = session.corrections.snapshot()
-    source = session.corrections.source
-
-    def read() -> "Specimen":
-        from napari_cmdnet.measurement.specimen import Specimen
-
-        return Specimen.from_state(state, source)
+        specimen = Specimen.from_plane(plane)
+        return specimen.with_state(state) if state else specimen
 
     return read
 
@@ -149,16 +109,10 @@ def make_measurer(workspace: Workspace, layer: Labels, shown: MeasuredLayer | No
 
     `shown` is used in place of measuring if it is all there is to measure.
     """
-    displayed = planes.displayed_plane(workspace, layer)
-    stack_shape = layer.level_shapes[0][[axis == "Z" for axis in displayed.axes]].tolist()
-    frames = [replace(displayed, index=index) for index in np.ndindex(*stack_shape)]
-    if shown and frames == [shown.frame]:
+    bindings = Sessions.of(workspace).bindings(layer)
+    if shown and [binding.frame for binding in bindings] == [shown.frame]:
         return lambda monitor: shown.rows.values_by_label()
-    sessions = {session.frame: session for session in Sessions.of(workspace).all}
-    readers = []
-    for frame in frames:
-        read = specimen_reader(workspace, frame, sessions.get(frame))
-        readers.append((read, read_settings(workspace, frame, sessions.get(frame))))
+    readers = [(specimen_reader(binding), read_settings(binding)) for binding in bindings]
 
     def measure(monitor: Monitor) -> "ValuesByLabel":
         from napari_cmdnet.measurement.measurement import Measurement

@@ -13,7 +13,6 @@ from napari_cmdnet.plugin.common.export_panel import FileType, ask_where_to_save
 from napari_cmdnet.plugin.measure.live import LiveMeasurement
 from napari_cmdnet.plugin.measure.table import format_value
 from napari_cmdnet.plugin.model.image_layers import ImageInput
-from napari_cmdnet.plugin.model.origins import image_under
 from napari_cmdnet.plugin.model.regions import NamedRegions
 from napari_cmdnet.plugin.qt.controls import Fold, button, row
 from napari_cmdnet.plugin.qt.job_bar import JobBar
@@ -73,7 +72,7 @@ class RegionsFold(Fold):
         """The image under the measured labels or, if nothing is measured, the current image."""
         live = self._live
         if live.shown and live.shown.frame.layer in live.workspace.viewer.layers:
-            return image_under(live.workspace, live.shown.frame, live.session)
+            return live.sessions.binding_at(live.shown.frame).image
         return live.workspace.input
 
     def _call_with_image(self, action: Callable[[ImageInput], None]) -> None:

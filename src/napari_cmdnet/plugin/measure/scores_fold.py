@@ -13,7 +13,7 @@ from qtpy.QtWidgets import QLabel
 
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.plugin.measure.live import LiveMeasurement
-from napari_cmdnet.plugin.measure.measured_layer import MeasuredLayer, snapshot_plane
+from napari_cmdnet.plugin.measure.measured_layer import MeasuredLayer
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
 from napari_cmdnet.plugin.napari_compat import insert_unselected
@@ -72,7 +72,7 @@ class ScoresFold(Fold):
         if layer is None:
             return
         workspace = self._live.workspace
-        truth = snapshot_plane(planes.displayed_plane(workspace, layer))
+        truth = planes.snapshot_plane(planes.displayed_plane(workspace, layer))
         corners = np.reshape(shown.frame.view_box(workspace.viewer), (2, 2)) * shown.step
         view = Box(*corners.astype(int).ravel().tolist())
 

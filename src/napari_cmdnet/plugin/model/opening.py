@@ -1,6 +1,7 @@
 """Find or start the corrections of a plane in the background, and adopt it if they are older."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,9 +10,9 @@ from qtpy.QtCore import QObject
 
 from napari_cmdnet.core.errors import CmdnetError, InputError
 from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.labels.plane import LabelPlane
 from napari_cmdnet.plugin.model import planes
-from napari_cmdnet.plugin.model.origins import CLASSES, Origin, origin_reader
-from napari_cmdnet.plugin.model.outputs import OBJECTS
+from napari_cmdnet.plugin.model.label_layers import CLASSES, LabelLayer
 from napari_cmdnet.plugin.model.session import Session, SessionRegistry
 from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.qt.panel import show_error, show_info
@@ -69,27 +70,30 @@ class Opening:
         layer = self._frame.layer
         name = str(layer.name)
         classes = layer.metadata.get(CLASSES)
-        objects = layer.metadata.get(OBJECTS)
         project = workspace.project
         self._begun_with = self._project_and_result()
         self._may_adopt |= bool(classes)
         try:
-            read_origin = origin_reader(workspace, self._frame)
+            read_base = LabelLayer(workspace, self._frame).base_reader()
         except CmdnetError as error:
             self._fail(error)
             return
 
-        def work(task: Task) -> "tuple[Origin, Corrections]":
+        def work(task: Task) -> "tuple[LabelPlane, Prediction, Corrections]":
             from napari_cmdnet.editing.corrections import Corrections
+            from napari_cmdnet.editing.painting import to_uint32_labels
 
-            origin = read_origin()
+            base = read_base()
+            if base.provenance is None:
+                base = replace(base, levels=[to_uint32_labels(base.labels[...], name)])
+            prediction = Prediction.from_plane(base)
             corrections = Corrections.of_prediction(
-                origin.prediction, project, origin.source, origin.path, name, objects
+                prediction, project, base.source, base.path, name, base.objects
             )
             corrections.prepare()
             if classes and not corrections.entries:  # else it was imported before, and corrected
                 corrections.set_classes(classes)
-            return origin, corrections
+            return base, prediction, corrections
 
         Task(self._owner, work, self._on_read, self._fail)
 
@@ -108,9 +112,8 @@ class Opening:
             return True
         return False
 
-    def _on_read(self, outcome: "tuple[Origin, Corrections]") -> None:
-        origin, corrections = outcome
-        prediction = origin.prediction
+    def _on_read(self, outcome: "tuple[LabelPlane, Prediction, Corrections]") -> None:
+        base, prediction, corrections = outcome
         if self._drop_if_outdated():
             self._sessions.retire(corrections)
             return
@@ -119,8 +122,8 @@ class Opening:
         if is_shown_elsewhere:
             live[0].collect()
             corrections = live[0].corrections
-            if origin.source:
-                corrections.attach(origin.source, origin.path)
+            if base.source:
+                corrections.attach(base.source, base.path)
         is_same = corrections.rests_on(prediction)
         is_from_model = prediction.record.provenance is not None
         is_repeated_run = is_same and is_from_model and not is_shown_elsewhere

@@ -152,7 +152,9 @@ class Runner(QObject):
             result = work(task)
             prepared = layer_contents(result, objects, maps)
             output.notice_edits()
-            _ = job.source.identity  # or the window's thread would digest the image, for Correct
+            # Both digest the image's planes, which the window's thread would otherwise have to do.
+            _ = job.source.identity
+            result.label_planes()
             task.monitor.check()
             return result, prepared
 

@@ -3,6 +3,7 @@
     sessions = Sessions.of(viewer)
     sessions.find(layer)              # its Session or None; `.corrections` is the core object
     sessions.open(layer, then=...)    # get one, in the background
+    sessions.binding(layer)           # its image and present labels, with or without one
     session.do(lambda corrections: corrections.classify([7], "tumour"))
 
 One image has one set of corrections for each kind of object. So opening a new Segment output of a
@@ -12,9 +13,10 @@ older layer goes, and one undo brings it all back.
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Labels, Layer
 from napari.utils.events import Event
@@ -23,8 +25,8 @@ from qtpy.QtCore import QObject, Qt, Signal
 from napari_cmdnet.core.errors import StorageError
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT, ImageInput
+from napari_cmdnet.plugin.model.label_layers import LabelLayer
 from napari_cmdnet.plugin.model.opening import OnOpen, Opening
-from napari_cmdnet.plugin.model.origins import image_under
 from napari_cmdnet.plugin.model.pixel_sizes import PixelSizeKeeper
 from napari_cmdnet.plugin.model.saved_corrections import SavedCorrectionsFinder
 from napari_cmdnet.plugin.model.session import Edit, Session
@@ -107,6 +109,22 @@ class Sessions(QObject):
         frame = planes.displayed_plane(self.workspace, own[0].layer) if own else None
         return next((session for session in own if session.frame == frame), None)
 
+    def binding(self, layer: Labels) -> LabelLayer:
+        """Return the binding of a layer's displayed plane. An editing window means its slide."""
+        owner = next((session.layer for session in self.all if layer in session.layers), layer)
+        return self.binding_at(planes.displayed_plane(self.workspace, owner))
+
+    def binding_at(self, frame: Frame) -> LabelLayer:
+        """Return the binding of one plane of a Labels layer."""
+        own = (one for one in self.all if one.frame == frame and not one.is_outdated)
+        return LabelLayer(self.workspace, frame, next(own, None))
+
+    def bindings(self, layer: Labels) -> list[LabelLayer]:
+        """Return the binding of each of a layer's planes, in raster order."""
+        displayed = self.binding(layer).frame
+        indices = np.ndindex(planes.stack_shape_of(displayed))
+        return [self.binding_at(replace(displayed, index=index)) for index in indices]
+
     def open(self, layer: Labels, then: OnOpen | None = None, adopt: bool = True) -> None:
         """Start a session for a layer's displayed plane, in the background, unless it has one.
 
@@ -124,7 +142,7 @@ class Sessions(QObject):
 
     def image_of(self, session: Session) -> ImageInput | None:
         """Return the open image that a session's labels belong to."""
-        return image_under(self.workspace, session.frame, session)
+        return LabelLayer(self.workspace, session.frame, session).image
 
     def bind(self, frame: Frame, corrections: "Corrections") -> Session:
         """Start a session in which a plane shows these corrections, in place of any that did."""

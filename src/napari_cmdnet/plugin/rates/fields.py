@@ -1,21 +1,20 @@
 """The rate fields that are in the viewer, and their statistics."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 from napari.layers import Image, Labels
 from numpy.typing import NDArray
 from qtpy.QtCore import QObject, Signal
 
-from napari_cmdnet.core.arrays import Sliceable
 from napari_cmdnet.core.errors import Cancelled, CmdnetError
-from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation, open_result
+from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
+from napari_cmdnet.labels.plane import LabelPlane
 from napari_cmdnet.measurement.rates import RateStatistics, rate_statistics
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
+from napari_cmdnet.plugin.model.label_layers import saved_result
 from napari_cmdnet.plugin.model.outputs import SegmentationLayers
 from napari_cmdnet.plugin.model.result_layers import LABELS, RATE, RESULT_PATH
 from napari_cmdnet.plugin.model.sessions import Sessions
@@ -84,17 +83,12 @@ class RateField:
             return self.output.input == other.output.input and (is_stack or is_same_plane)
         return self.result.provenance.image_identity == other.result.provenance.image_identity
 
-    def labels_reader(self, workspace: Workspace) -> Callable[[], Sliceable]:
-        """Return a function for a worker, which gives the labels as they are corrected now."""
-        if session := Sessions.of(workspace).find(self.labels):
-            state = session.corrections.snapshot()
-            return lambda: state.labels[0]
-        result = self.result
-        stack = self.output.result if self.output else None
-        if isinstance(stack, StackSegmentation) and result.job:
-            index = result.job.source.index
-            return lambda: stack.labels[index]
-        return lambda: result.arrays.labels[0] if result.path else result.labels
+    def snapshot(self, workspace: Workspace) -> LabelPlane:
+        """Return the labels as their layer has them now or, if that is gone, as predicted."""
+        if self.labels is not None:
+            with suppress(CmdnetError):  # the result has been moved since it was opened
+                return Sessions.of(workspace).binding(self.labels).snapshot()
+        return self.result.label_plane()
 
 
 def list_fields(workspace: Workspace) -> list[RateField]:
@@ -106,7 +100,7 @@ def list_fields(workspace: Workspace) -> list[RateField]:
         if layer.metadata.get(OUTPUT) == RATE and path:
             siblings = (other for other in layers if other.metadata.get(RESULT_PATH) == path)
             labels = next((one for one in siblings if one.metadata.get(OUTPUT) == LABELS), None)
-            if stored := _open_cached(path, layer.unique_id):
+            if stored := saved_result(layer):
                 fields.append(RateField(Frame(layer, "YX"), stored, labels, output=None))
     for output in workspace.outputs:
         layer = output.layers.get(RATE)
@@ -114,19 +108,9 @@ def list_fields(workspace: Workspace) -> list[RateField]:
         if layer is not None and result:
             frame = planes.displayed_plane(workspace, layer)
             if isinstance(result, StackSegmentation):
-                stack_shape = layer.level_shapes[0][[axis == "Z" for axis in frame.axes]]
-                result = result.planes[int(np.ravel_multi_index(frame.index or (), stack_shape))]
+                result = result.planes[planes.plane_number(frame)]
             fields.append(RateField(frame, result, output.labels, output))
     return fields
-
-
-@lru_cache(16)
-def _open_cached(path: str, layer_id: object) -> Segmentation | None:
-    """Open a result once for each layer, since a newer layer may show a newer file."""
-    try:
-        return open_result(Path(path))
-    except CmdnetError:  # it has been moved since, so its layers are empty too
-        return None
 
 
 class LiveStatistics(QObject):
@@ -157,7 +141,7 @@ class LiveStatistics(QObject):
         self.task = None
         self.statistics = []
         jobs = [
-            (field.model_name, field.result, field.labels_reader(self._workspace))
+            (field.model_name, field.result, field.snapshot(self._workspace).labels)
             for field in fields
         ]
 
@@ -167,7 +151,7 @@ class LiveStatistics(QObject):
 
             return task, [
                 rate_statistics(
-                    name, result.arrays, result.grid, labels(), lambda _: task.monitor.check()
+                    name, result.arrays, result.grid, labels, lambda _: task.monitor.check()
                 )
                 for name, result, labels in jobs
             ]
