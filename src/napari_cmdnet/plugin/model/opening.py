@@ -1,10 +1,15 @@
-"""Find or start the corrections of a plane in the background, and adopt it if they are older."""
+"""Find or start the corrections of a plane in the background, and adopt it if they are older.
+
+An opening is a state machine. `Stage` names its states, and `_NEXT_STAGES` has every step that it
+may take.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from qtpy.QtCore import QObject
 
@@ -20,6 +25,7 @@ from napari_cmdnet.plugin.qt.tasks import Task, describe
 from napari_cmdnet.project.predictions import Prediction
 
 if TYPE_CHECKING:
+    from napari_cmdnet.editing.change import Change
     from napari_cmdnet.editing.corrections import Corrections
     from napari_cmdnet.editing.merge_prediction import Adoption
 
@@ -30,15 +36,52 @@ class EarlierCorrections(InputError):
     """The image has corrections that this layer does not show."""
 
 
+class Stage(Enum):
+    """How far an `Opening` has got."""
+
+    NEW = auto()
+    """Nobody has asked for the session yet."""
+    READING = auto()
+    """A worker reads the plane's prediction and its image's corrections."""
+    ADOPTING = auto()
+    """The corrections were made on another prediction, so a worker merges this one into them."""
+    WAITING = auto()
+    """All is ready, but the mouse button is down, and binding would cut a stroke in two."""
+    BINDING = auto()
+    """The session is being started. Writes to the layer are ours now, and not the user's paint."""
+    OPEN = auto()
+    """The session has started."""
+    FAILED = auto()
+    """There will be no session, and `Sessions.obstacles` says why."""
+    ABANDONED = auto()
+    """The layer was removed meanwhile."""
+
+
+# After any wait, the layer may be gone, or its project or result may be another and be read anew.
+_OUTDATED = {Stage.ABANDONED, Stage.READING}
+_READY = {Stage.WAITING, Stage.BINDING}
+_NEXT_STAGES = {
+    Stage.NEW: {Stage.READING},
+    Stage.READING: {Stage.ADOPTING, Stage.FAILED, *_READY, *_OUTDATED},
+    Stage.ADOPTING: {Stage.FAILED, *_READY, *_OUTDATED},
+    Stage.WAITING: {*_READY, *_OUTDATED},
+    Stage.BINDING: {Stage.OPEN, Stage.FAILED},
+}
+"""A stage that is not a key here is final."""
+
+
+class _Found(NamedTuple):
+    """What the stage of reading hands on."""
+
+    base: LabelPlane
+    """The labels that the layer was made from, with their image."""
+    prediction: Prediction
+    """The same labels, in the form that corrections start from."""
+    corrections: "Corrections"
+
+
 class Opening:
-    """The steps from a plane of a Labels layer to its session.
-
-    1. `_begin` reads the plane's prediction and its image's corrections on a worker.
-    2. `_on_read` checks whether those corrections were made on that prediction. If they were not,
-       the prediction is adopted into them on a worker, or the opening fails.
-    3. `_bind` starts the session.
-
-    It begins anew if the project or the layer's result changes meanwhile.
+    """The way from a plane of a Labels layer to its session, one `Stage` at a time.
 
     Args:
         sessions: Gets the session, or the reason why there is none.
@@ -47,31 +90,38 @@ class Opening:
     """
 
     def __init__(self, sessions: SessionRegistry, frame: Frame, owner: QObject) -> None:
+        self.stage = Stage.NEW
         self._sessions = sessions
         self._frame = frame
         self._owner = owner
         self._callbacks: list[OnOpen] = []
         self._may_adopt = False
-        self._has_begun = False
-        self.is_binding = False
-        """True in the last step, when writes to the layer are ours and not the user's paint."""
+        """Whether any caller allows the layer to take on corrections that it does not show."""
+        self._read_with: tuple[Path, object] | None = None
+        """The project and the layer's result when reading last began."""
 
     def request(self, then: OnOpen | None, adopt: bool) -> None:
         """Add a caller's wishes, as in `Sessions.open`. The first request starts the work."""
         if then:
             self._callbacks.append(then)
         self._may_adopt |= adopt
-        if not self._has_begun:
-            self._has_begun = True
-            self._begin()
+        if self.stage is Stage.NEW:
+            self._read()
 
-    def _begin(self) -> None:
+    def _enter(self, stage: Stage, obstacle: Exception | None = None) -> None:
+        """Move to another stage, and tell the sessions if it is a final one."""
+        assert stage in _NEXT_STAGES.get(self.stage, ()), f"{self.stage} cannot lead to {stage}"
+        self.stage = stage
+        if stage not in _NEXT_STAGES:
+            self._sessions.end_opening(self._frame, obstacle)
+
+    def _read(self) -> None:
+        self._enter(Stage.READING)
         workspace = self._sessions.workspace
-        layer = self._frame.layer
-        name = str(layer.name)
-        classes = layer.metadata.get(CLASSES)
         project = workspace.project
-        self._begun_with = self._project_and_result()
+        name = str(self._frame.layer.name)
+        classes = self._frame.layer.metadata.get(CLASSES)
+        self._read_with = self._project_and_result()
         self._may_adopt |= bool(classes)
         try:
             read_base = LabelLayer(workspace, self._frame).base_reader()
@@ -79,89 +129,51 @@ class Opening:
             self._fail(error)
             return
 
-        def work(task: Task) -> "tuple[LabelPlane, Prediction, Corrections]":
-            from napari_cmdnet.editing.corrections import Corrections
-            from napari_cmdnet.editing.painting import to_uint32_labels
-
-            base = read_base()
-            if base.provenance is None:
-                base = replace(base, levels=[to_uint32_labels(base.labels[...], name)])
-            prediction = Prediction.from_plane(base)
-            corrections = Corrections.of_prediction(
-                prediction, project, base.source, base.path, name, base.objects
-            )
-            corrections.prepare()
-            if classes and not corrections.entries:  # else it was imported before, and corrected
-                corrections.set_classes(classes)
-            return base, prediction, corrections
+        def work(task: Task) -> _Found:
+            return _find_corrections(read_base(), project, name, classes)
 
         Task(self._owner, work, self._on_read, self._fail)
 
-    def _project_and_result(self) -> tuple[Path, object]:
-        workspace = self._sessions.workspace
-        output = workspace.output_of(self._frame.layer)
-        return workspace.project, output.result if output else None
-
-    def _drop_if_outdated(self) -> bool:
-        """End if the layer is gone, or begin anew if it has changed. Return whether either was."""
-        if self._frame.layer not in self._sessions.workspace.viewer.layers:
-            self._sessions.end_opening(self._frame)
-            return True
-        if self._begun_with != self._project_and_result():
-            self._begin()
-            return True
-        return False
-
-    def _on_read(self, outcome: "tuple[LabelPlane, Prediction, Corrections]") -> None:
-        base, prediction, corrections = outcome
-        if self._drop_if_outdated():
-            self._sessions.retire(corrections)
+    def _on_read(self, found: _Found) -> None:
+        """Decide whether to bind the corrections as they are, to adopt first, or to fail."""
+        if self._leave_if_outdated(found.corrections):
             return
-        live = [one for one in self._sessions.all if one.corrections.folder == corrections.folder]
-        is_shown_elsewhere = bool(live and live[0].corrections.entries)
-        if is_shown_elsewhere:
-            live[0].collect()
-            corrections = live[0].corrections
-            if base.source:
-                corrections.attach(base.source, base.path)
-        is_same = corrections.rests_on(prediction)
-        is_from_model = prediction.record.provenance is not None
-        is_repeated_run = is_same and is_from_model and not is_shown_elsewhere
+        in_use = self._corrections_in_use(found)
+        if in_use:
+            found = found._replace(corrections=in_use)
+        corrections = found.corrections
+        is_same_run = corrections.rests_on(found.prediction)
+        is_repeated_run = is_same_run and found.base.provenance is not None and in_use is None
         if corrections.step_count and not (self._may_adopt or is_repeated_run):
             self._fail(EarlierCorrections(f"{corrections.subject.name} has saved corrections."))
-        elif is_same:
-            self._bind(corrections, prediction)
+        elif is_same_run:
+            self._on_ready(found)
         else:
-            bind = partial(self._bind, corrections, prediction)
-            adopt_in_background(self._owner, corrections, prediction, bind, self._fail)
+            self._enter(Stage.ADOPTING)
+            done = partial(self._on_ready, found)
+            adopt_in_background(self._owner, corrections, found.prediction, done, self._fail)
 
-    def _bind(self, corrections: "Corrections", prediction: Prediction) -> None:
+    def _on_ready(self, found: _Found) -> None:
+        if self._sessions.defer_during_drag(partial(self._on_ready, found)):
+            self._enter(Stage.WAITING)
+        elif not self._leave_if_outdated(found.corrections):
+            self._bind(found)
+
+    def _bind(self, found: _Found) -> None:
         """Start the session, and carry over what was painted while it opened."""
-        from napari_cmdnet.editing.painting import find_painted_change, transfer_stroke
+        from napari_cmdnet.editing.painting import transfer_stroke
 
-        sessions = self._sessions
-        if sessions.defer_during_drag(partial(self._bind, corrections, prediction)):
-            return  # binding now would cut a stroke in two
-        if self._drop_if_outdated():
-            if all(session.corrections is not corrections for session in sessions.all):
-                sessions.retire(corrections)
-            return
-        frame = self._frame
-        predicted = prediction.labels[0]
-        stroke = None
+        self._enter(Stage.BINDING)
+        corrections = found.corrections
+        predicted = found.prediction.labels[0]
         is_fresh = not corrections.entries
-        self.is_binding = True
         try:
-            if planes.is_in_memory(frame.layer) and planes.shape_of(frame) == predicted.shape:
-                whole = Box.from_shape(predicted.shape)
-                stroke = find_painted_change(
-                    predicted, frame.layer.data[planes.plane_key(frame)], whole, whole
-                )
-            session = sessions.bind(frame, corrections)
+            stroke = _find_paint(self._frame, found.prediction)
+            session = self._sessions.bind(self._frame, corrections)
         except CmdnetError as error:
             self._fail(error)
             return
-        sessions.end_opening(frame)
+        self._enter(Stage.OPEN)
         if stroke and is_fresh:  # the paint is still in the layer
             session.collect(everywhere=True)
         elif stroke and predicted.shape == corrections.grid.shape:
@@ -172,12 +184,81 @@ class Opening:
             callback(session)
 
     def _fail(self, error: Exception) -> None:
-        self._sessions.end_opening(self._frame, obstacle=error)
+        self._enter(Stage.FAILED, obstacle=error)
         if self._may_adopt:
             show_error(f"These labels cannot be corrected. {describe(error)}")
             self._sessions.report_refusal(self._frame.layer, error)
         elif isinstance(error, EarlierCorrections):
             show_info("This image has saved corrections. The Correct widget brings them in.")
+
+    def _project_and_result(self) -> tuple[Path, object]:
+        workspace = self._sessions.workspace
+        output = workspace.output_of(self._frame.layer)
+        return workspace.project, output.result if output else None
+
+    def _leave_if_outdated(self, corrections: "Corrections") -> bool:
+        """Give up if the layer is gone, or read anew if it has changed. Return whether either was.
+
+        The corrections are then closed, unless another layer shows them.
+        """
+        sessions = self._sessions
+        if self._frame.layer not in sessions.workspace.viewer.layers:
+            self._enter(Stage.ABANDONED)
+        elif self._read_with != self._project_and_result():
+            self._read()
+        else:
+            return False
+        if all(session.corrections is not corrections for session in sessions.all):
+            sessions.retire(corrections)
+        return True
+
+    def _corrections_in_use(self, found: _Found) -> "Corrections | None":
+        """Return the same corrections as another layer has them, if it shows any edits."""
+        folder = found.corrections.folder
+        other = next((one for one in self._sessions.all if one.corrections.folder == folder), None)
+        if other is None or not other.corrections.entries:
+            return None
+        other.collect()
+        if found.base.source:
+            other.corrections.attach(found.base.source, found.base.path)
+        return other.corrections
+
+
+def _find_corrections(
+    base: LabelPlane, project: Path, name: str, classes: dict[int, str] | None
+) -> _Found:
+    """Open the saved corrections that labels belong to, or start afresh. For a worker.
+
+    Args:
+        base: The labels that the layer was made from.
+        project: The project's folder.
+        name: The layer's name.
+        classes: Those that the labels were imported with.
+    """
+    from napari_cmdnet.editing.corrections import Corrections
+    from napari_cmdnet.editing.painting import to_uint32_labels
+
+    if base.provenance is None:
+        base = replace(base, levels=[to_uint32_labels(base.labels[...], name)])
+    prediction = Prediction.from_plane(base)
+    corrections = Corrections.of_prediction(
+        prediction, project, base.source, base.path, name, base.objects
+    )
+    corrections.prepare()
+    if classes and not corrections.entries:  # else it was imported before, and corrected
+        corrections.set_classes(classes)
+    return _Found(base, prediction, corrections)
+
+
+def _find_paint(frame: Frame, prediction: Prediction) -> "Change | None":
+    """Return how a plane of a layer differs from its prediction, if it can be painted on."""
+    from napari_cmdnet.editing.painting import find_painted_change
+
+    predicted = prediction.labels[0]
+    if not planes.is_in_memory(frame.layer) or planes.shape_of(frame) != predicted.shape:
+        return None
+    whole = Box.from_shape(predicted.shape)
+    return find_painted_change(predicted, frame.layer.data[planes.plane_key(frame)], whole, whole)
 
 
 def adopt_in_background(

@@ -26,7 +26,7 @@ from napari_cmdnet.core.errors import StorageError
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT, ImageInput
 from napari_cmdnet.plugin.model.label_layers import LabelLayer
-from napari_cmdnet.plugin.model.opening import OnOpen, Opening
+from napari_cmdnet.plugin.model.opening import OnOpen, Opening, Stage
 from napari_cmdnet.plugin.model.pixel_sizes import PixelSizeKeeper
 from napari_cmdnet.plugin.model.saved_corrections import SavedCorrectionsFinder
 from napari_cmdnet.plugin.model.session import Edit, Session
@@ -345,7 +345,8 @@ class Sessions(QObject):
         painted = planes.painted_boxes(layer, planes.label_axes(self.workspace, layer), event)
         already_open = {session.frame for session in self.all if not session.is_outdated}
         for frame in painted.keys() - already_open:
-            is_own_write = frame in self.openings and self.openings[frame].is_binding
+            opening = self.openings.get(frame)
+            is_own_write = opening is not None and opening.stage is Stage.BINDING
             if not is_own_write:
                 self._open(frame, then=None, adopt=True)
 
