@@ -21,8 +21,8 @@ from napari_cmdnet.images.readers.opening import stem_of
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.labels.zarr_store import ZarrResult
 from napari_cmdnet.plugin.model.image_layers import ImageInput
+from napari_cmdnet.plugin.model.label_layers import CLASSES, IMPORTED_FROM
 from napari_cmdnet.plugin.model.landing import MADE_FOR, MadeFor, fits, lend_pixel_size
-from napari_cmdnet.plugin.model.origins import CLASSES
 from napari_cmdnet.plugin.model.overlying import follow_image
 from napari_cmdnet.plugin.model.result_layers import (
     LABEL_OPACITY,
@@ -38,9 +38,6 @@ from napari_cmdnet.plugin.qt.panel import show_info
 
 if TYPE_CHECKING:
     from napari_cmdnet.formats.imports import ImportedLabels
-
-IMPORTED_FROM = "cmdnet_imported_from"
-"""The key of the file's path in the metadata of an imported layer."""
 
 
 def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None:
@@ -174,9 +171,7 @@ def prepare_import(workspace: Workspace | None, path: Path) -> Callable[[Monitor
         imported = import_labels(path, target, monitor.part(0, 0.5), nuclei=nuclei)
         file = resolve_label_path(path)
         progress = progress_callback(monitor.part(0.5, 0.5))
-        stored = store_imported(
-            imported.labels, file, imported.are_nuclei, source, project, progress
-        )
+        stored = store_imported(imported, file, source, project, progress)
         return PendingLayer(path, imported, image=chosen, frame=frame, stored=stored)
 
     return read
@@ -187,7 +182,7 @@ def _import_without_image(path: Path, nuclei: bool, monitor: Monitor) -> Pending
     from napari_cmdnet.formats.imports import import_labels
 
     imported = import_labels(path, None, monitor, nuclei=nuclei)
-    if imported.labels.size > SMALL_SLIDE_PIXELS:
+    if Box.from_shape(imported.grid.shape).area > SMALL_SLIDE_PIXELS:
         raise InputError(f"The labels in {path.name} are for a slide. Open it first.")
     return PendingLayer(path, imported)
 
