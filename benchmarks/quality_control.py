@@ -50,7 +50,7 @@ def fit(arguments):
     sigmas = itertools.cycle(range(6, 17))
     for path, annotation in labelled_pairs(arguments.data / "glas/train"):
         clean, truth = read(path), read_label_image(annotation)
-        # The model withstands the usual blur and ink, and confidence must be fitted to failures.
+        # The model withstands the usual blur and ink, so stronger blur makes it fail.
         wrecked = ndimage.gaussian_filter(clean, np.array([1, 1, 0]) * next(sigmas))
         versions = clean, blurred(clean, rng)[0], inked(clean, rng)[0], wrecked
         for found, pixels in zip(rows.values(), versions, strict=True):
@@ -63,10 +63,11 @@ def fit(arguments):
             spread = np.nanquantile(values, (0, 0.05, 0.5, 0.95, 1)).round(4)
             print(f"{name:8}{sign:11} least, 5 %, median, 95 %, most: {spread}")
     # The model has seen the clean images, so their confidence alone would set the limit too high.
-    confidence, *_, dice = np.hstack((clean, soft, marked, wrecked))
-    limits = np.arange(0.5, 1, 0.005)
-    errors = [((confidence < limit) != (dice < FAILED_DICE)).sum() for limit in limits]
-    print(f"LEAST_CONFIDENCE {limits[np.argmin(errors)]:.3f}: best tells Dice under {FAILED_DICE}")
+    confidence, *_, dice = np.hstack((clean, soft, marked))
+    limit = np.floor(100 * confidence[dice >= FAILED_DICE].min()) / 100
+    print(f"LEAST_CONFIDENCE {limit:.2f}: the least of any copy with a Dice of {FAILED_DICE}")
+    failed = wrecked[0][wrecked[3] < FAILED_DICE]
+    print(f"It flags {(failed < limit).sum()} of the {len(failed)} wrecked copies that fail")
     print(f"LEAST_SHARPNESS {(clean[1].min() + np.quantile(soft[1], 0.95)) / 2:.2f}: midway")
     seen = marked[2][marked[2] > 0]
     print(f"MOST_INK {(clean[2].max() + np.quantile(seen, 0.05)) / 2:.3f}: midway")

@@ -4,13 +4,14 @@ import gc
 from collections import Counter
 
 from napari.layers import Layer
-from qtpy.QtCore import QEvent
+from qtpy.QtCore import QEvent, QObject
 from qtpy.QtWidgets import QApplication
 from support.nuclei import nuclei_field
 from support.window import WIDGETS, press_segment, settle
 
 from napari_cmdnet.inference.segmentation import Segmentation
 from napari_cmdnet.plugin.model.outputs import SegmentationLayers
+from napari_cmdnet.plugin.qt.controls import on_destroyed
 from napari_cmdnet.plugin.qt.panel import Panel
 from napari_cmdnet.plugin.qt.tasks import Task
 
@@ -46,3 +47,24 @@ def test_closed_widgets_are_freed(qtbot, viewer, dock):
         viewer.window.remove_dock_widget(dock(kind))
     settle(qtbot)
     assert not alive(Panel) - before
+
+
+def test_a_listener_that_the_garbage_collector_frees_does_not_crash(qapp):
+    called = []
+
+    def make_garbage():
+        def action():
+            called.append(cycle)
+
+        cycle = [action, QObject()]
+        on_destroyed(cycle[1], action)
+
+    make_garbage()
+    gc.collect()
+    assert not called
+
+    owner = QObject()
+    on_destroyed(owner, lambda: called.append("destroyed"))
+    owner.deleteLater()
+    QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
+    assert called == ["destroyed"]

@@ -4,7 +4,7 @@
     corrections.apply(tools.delete(corrections.scene(), [(120, 80)]), "Delete")
     corrections.labels[0][:]
 
-`State` documents what can be read.
+`CorrectionState` documents what can be read.
 """
 
 import zlib

@@ -31,7 +31,7 @@ from napari_cmdnet.plugin.model.opening import EarlierCorrections
 from napari_cmdnet.plugin.model.session import Session
 from napari_cmdnet.plugin.model.transform import bring_into_view
 from napari_cmdnet.plugin.model.workspace import Workspace
-from napari_cmdnet.plugin.qt.controls import Fold, Text, button, form
+from napari_cmdnet.plugin.qt.controls import Fold, Text, button, form, on_destroyed
 from napari_cmdnet.plugin.qt.job_bar import JobBar
 from napari_cmdnet.plugin.qt.panel import Panel
 from napari_cmdnet.plugin.qt.tasks import Task, describe
@@ -102,7 +102,7 @@ class MeasureWidget(Panel):
         self.on_show_changed.connect(self._mark_current)
         self.table.picked.connect(self.go_to)
         self.destroyed.connect(self.marks.deleteLater)
-        self.destroyed.connect(partial(_disable_input, weakref.ref(self._input)))
+        on_destroyed(self, partial(_disable_input, weakref.ref(self._input)))
 
     def go_to(self, label: int) -> None:
         """Mark an object on the canvas, and move the view to it."""
@@ -281,7 +281,7 @@ class MeasureWidget(Panel):
         )
 
 
-def _disable_input(reference: "weakref.ref[CanvasInput]", *_: object) -> None:
+def _disable_input(reference: "weakref.ref[CanvasInput]") -> None:
     """Unbind the keys and the mouse.
 
     The reference is weak because PySide keeps a slot's arguments, and they would keep the widget.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from types import MethodType
-from weakref import WeakMethod
+from weakref import WeakMethod, ref
 
 from napari.utils.events import EventEmitter
 from qtpy.QtCore import QObject, Qt, QTimer
@@ -210,18 +210,41 @@ def main_button(text: str, action: Callable[[], object]) -> QPushButton:
     return result
 
 
+def on_destroyed(owner: QObject, action: Callable[[], object]) -> None:
+    """Call `action` when Qt destroys `owner`, unless the garbage collector is freeing both."""
+    owner.destroyed.connect(_CollectableSlot(action))
+
+
+class _CollectableSlot:
+    """A slot that does nothing once the garbage collector has begun to take it apart.
+
+    Qt still emits `destroyed` at that point, and calling a half-freed function ends the process.
+    The collector clears weak references first, so one to this object tells.
+    """
+
+    _itself: "ref[_CollectableSlot] | None" = None
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action = action
+        self._itself = ref(self)
+
+    def __call__(self, *_: object) -> None:
+        if self._itself is not None and self._itself() is not None:
+            self._action()
+
+
 def listen(method: Callable[..., object], *events: EventEmitter) -> None:
     """Connect napari's events to a method of a QObject, until that object is destroyed."""
     assert isinstance(method, MethodType)
     assert isinstance(method.__self__, QObject)
     reference = WeakMethod(method)
 
-    def disconnect(*_: object) -> None:
+    def disconnect() -> None:
         if alive := reference():
             for event in events:
                 event.disconnect(alive)
 
-    method.__self__.destroyed.connect(disconnect)
+    on_destroyed(method.__self__, disconnect)
     for event in events:
         event.connect(method)
 

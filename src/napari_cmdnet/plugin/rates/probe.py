@@ -15,7 +15,7 @@ from napari_cmdnet.core.errors import Cancelled, CmdnetError
 from napari_cmdnet.inference.receptive_field import ReceptiveField, kernel_at, receptive_field
 from napari_cmdnet.measurement.rates import PIXELS, LengthUnit
 from napari_cmdnet.plugin.model.workspace import Workspace
-from napari_cmdnet.plugin.qt.controls import Text
+from napari_cmdnet.plugin.qt.controls import Text, on_destroyed
 from napari_cmdnet.plugin.qt.tasks import Task, describe
 from napari_cmdnet.plugin.rates.fields import RateField
 from napari_cmdnet.plugin.rates.overlays import KERNEL, FieldOverlay
@@ -60,7 +60,7 @@ class Probe(QObject):
             (viewer.mouse_drag_callbacks, self._on_drag),
         ):
             callbacks.append(callback)
-            self.destroyed.connect(partial(_remove_callback, callbacks, callback))
+            on_destroyed(self, partial(_remove_callback, callbacks, callback))
 
     def set_field(self, field: RateField | None) -> None:
         """Probe this field from now on. None turns the probe off."""
