@@ -50,7 +50,7 @@ def test_a_slide_fills_in_from_the_view_stops_resumes_and_reopens(
 
     monkeypatch.setattr(Predictor, "predict", one_then_wait)
     monkeypatch.setattr(Predictor, "tile_size", 640)
-    viewer.scene.camera.center, viewer.scene.camera.zoom = (150, 1500), 0.3
+    viewer.scene.camera.center, viewer.scene.camera.zoom = (150, 1200 * MICRONS), 0.37 / MICRONS
     bare = viewer.screenshot(flash=False)
     click(qtbot, segment_widget.segment_button)
     workspace = segment_widget.workspace
