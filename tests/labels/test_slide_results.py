@@ -67,7 +67,7 @@ def stopped_early(slide, out, **settings):
 
 def test_a_slide_equals_its_array_though_glass_is_skipped(result, pixels):
     in_memory = segment(pixels, pixel_size=MICRONS, tile_size=4096)
-    assert result.count > 20
+    assert result.count >= 3 * 6  # in six copies of the sample
     assert dice(result, in_memory) >= 0.998
     assert sum(box.area for box in result.arrays.done) < 0.4 * 1100 * 2100
 

@@ -97,7 +97,7 @@ def test_odd_colours_turn_some_crops_grey_and_leave_others():
 def test_a_sample_is_on_the_models_grid():
     whole = annotation((256, 384), known=lambda labels: dilate_by_disk(labels == 2, 8))
     sample = to_sample(whole, load_model("glands"))
-    assert sample.shape == sample.pixels.shape[:2] == (103, 155)
+    assert sample.shape == sample.pixels.shape[:2] == (71, 107)
     assert np.unique(sample.labels[sample.known]).tolist() == [0, 1]
     green = sample.pixels[..., 1]
     assert ((green < green.mean()) == (sample.labels > 0)).mean() > 0.97

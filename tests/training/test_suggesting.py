@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from support.corrections import result_of
+from support.slides import MICRONS
 from support.tuning import fields, labelled_folder
 
 from napari_cmdnet import load_model
@@ -47,7 +48,7 @@ def test_suggestions_are_uncertain_typical_and_unlike_each_other():
 def test_glass_and_approved_regions_are_not_offered(sample):
     pixels = np.full((320, 1280, 3), 255, np.uint8)
     pixels[:, :640] = np.hstack([sample[:320, :320], sample[192:, 192:]])
-    source, model = Image([pixels], "YXS", (1.24, 1.24), "slide").plane(), load_model()
+    source, model = Image([pixels], "YXS", (MICRONS, MICRONS), "slide").plane(), load_model()
     found = suggest(source, model)
     assert found.is_complete
     assert sorted(place.box.left for place in found.places) == [0, 320]
