@@ -65,8 +65,10 @@ def stopped_early(slide, out, **settings):
     return zarr_store.ZarrResult(zarr_store.partial_path(out))
 
 
-def test_a_slide_equals_its_array_though_glass_is_skipped(result, pixels):
-    in_memory = segment(pixels, pixel_size=MICRONS, tile_size=4096)
+def test_a_slide_equals_its_array_though_glass_is_skipped(slide, pixels, tmp_path):
+    # bfloat16 rounds differently in tiles of another shape, which can tip a borderline object.
+    result = segment(slide, out=tmp_path / "a.ome.zarr", precision="float32", **TILE)
+    in_memory = segment(pixels, pixel_size=MICRONS, tile_size=4096, precision="float32")
     assert result.count >= 3 * 6  # in six copies of the sample
     assert dice(result, in_memory) >= 0.998
     assert sum(box.area for box in result.arrays.done) < 0.4 * 1100 * 2100
