@@ -1,6 +1,5 @@
 """An opening of corrections ends in the stage that says what became of it."""
 
-import pytest
 from support.corrections import discs, picture
 from support.window import settle
 
@@ -11,9 +10,11 @@ from napari_cmdnet.plugin.model.sessions import Sessions
 LABELS = discs((128, 128))
 
 
-@pytest.fixture
-def reading(viewer):
-    """A layer, and its opening while that is still being read."""
+def start_reading(viewer):
+    """Return a layer, and its opening while that is still being read.
+
+    It is no fixture, because Qt's events run after a fixture and could finish the opening.
+    """
     viewer.add_image(picture(LABELS))
     layer = viewer.add_labels(LABELS.copy())
     sessions = Sessions.of(viewer)
@@ -23,8 +24,8 @@ def reading(viewer):
     return layer, opening
 
 
-def test_a_removed_layer_is_abandoned(qtbot, viewer, reading):
-    layer, opening = reading
+def test_a_removed_layer_is_abandoned(qtbot, viewer):
+    layer, opening = start_reading(viewer)
     viewer.layers.remove(layer)
     settle(qtbot)
     sessions = Sessions.of(viewer)
@@ -32,8 +33,8 @@ def test_a_removed_layer_is_abandoned(qtbot, viewer, reading):
     assert (sessions.all, sessions.openings, sessions.obstacles) == ([], {}, {})
 
 
-def test_another_project_is_read_anew(qtbot, viewer, reading, tmp_path):
-    layer, opening = reading
+def test_another_project_is_read_anew(qtbot, viewer, tmp_path):
+    layer, opening = start_reading(viewer)
     sessions = Sessions.of(viewer)
     sessions.workspace.choose_project(tmp_path / "other")
     settle(qtbot)
