@@ -198,7 +198,7 @@ class Probe(QObject):
 
 
 def _remove_callback(
-    callbacks: list[Callable[..., object]], callback: Callable[..., object], *_: object
+    callbacks: list[Callable[..., object]], callback: Callable[..., object]
 ) -> None:
     if callback in callbacks:
         callbacks.remove(callback)
