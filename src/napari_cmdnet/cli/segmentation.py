@@ -176,7 +176,7 @@ def measure(
     from napari_cmdnet.images.pixel_size import check_pixel_size
     from napari_cmdnet.inference.nuclei import NucleiOptions
     from napari_cmdnet.measurement.cohort import Cohort
-    from napari_cmdnet.measurement.report import write_report
+    from napari_cmdnet.measurement.table_files import write_tables
     from napari_cmdnet.models.model import NUCLEI_MODEL, load_model
 
     def log(line: str) -> None:
@@ -191,7 +191,7 @@ def measure(
             load_model(nuclei_model or NUCLEI_MODEL), device, cohort.project.path
         )
     with progress_bar("Measuring") as monitor:
-        report = write_report(
+        report = write_tables(
             cohort,
             out,
             sheet,

@@ -9,5 +9,5 @@ The data takes these steps, each of which has its own module:
    `Classifiers` add predicted classes, if those are wanted.
 5. `Tables` joins the planes.
 
-`Pipeline` runs the steps, both for `measure` in Python and for `write_report`.
+`Pipeline` runs the steps, both for `measure` in Python and for `write_tables`.
 """

@@ -1,4 +1,4 @@
-"""Measure the images of a cohort, a few at a time. `measure` and `write_report` both do it here."""
+"""Measure the images of a cohort, a few at a time. `measure` and `write_tables` both do it here."""
 
 import hashlib
 from collections import Counter

@@ -163,7 +163,7 @@ def check_replaceable(*paths: Path) -> None:
 
 
 def remove_stale(folder: Path, written: list[Path]) -> list[str]:
-    """Remove what an earlier report left that would pass for part of this one.
+    """Remove what an earlier run left that would pass for part of this one.
 
     Returns:
         A sentence for each file that was removed.

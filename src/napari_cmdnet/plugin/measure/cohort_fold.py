@@ -15,7 +15,7 @@ from napari_cmdnet.plugin.qt.tasks import Task
 
 if TYPE_CHECKING:
     from napari_cmdnet.inference.nuclei import NucleiOptions
-    from napari_cmdnet.measurement.report import Report
+    from napari_cmdnet.measurement.table_files import WrittenTables
 
 _MAX_LINES = 6
 
@@ -64,14 +64,14 @@ class CohortFold(Fold):
         fragments = self.fragments.isChecked()
         geojson = self.geojson.isChecked()
 
-        def work(task: Task) -> "Report":
+        def work(task: Task) -> "WrittenTables":
             from napari_cmdnet.formats.sample_sheet import read_manifest
             from napari_cmdnet.measurement.cohort import Cohort
-            from napari_cmdnet.measurement.report import write_report
+            from napari_cmdnet.measurement.table_files import write_tables
 
             sheet = read_manifest(Path(manifest)) if manifest else None
             cohort = Cohort.at(source, project if project.exists() else None)
-            return write_report(
+            return write_tables(
                 cohort,
                 out,
                 sheet,
@@ -85,7 +85,7 @@ class CohortFold(Fold):
         self.page_button.hide()
         self.bar.start(f"Measuring {source.name}…", work, self._show_report)
 
-    def _show_report(self, report: "Report") -> None:
+    def _show_report(self, report: "WrittenTables") -> None:
         lines = [str(report), *report.failures, *report.warnings]
         if len(lines) > _MAX_LINES:
             lines = [*lines[:_MAX_LINES], f"… and {len(lines) - _MAX_LINES} more."]

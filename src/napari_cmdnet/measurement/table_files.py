@@ -33,8 +33,8 @@ OUTLINES_FOLDER = "outlines"
 
 
 @dataclass(frozen=True)
-class Report:
-    """What `write_report` wrote, and what went wrong. `str` gives a one-line summary."""
+class WrittenTables:
+    """What `write_tables` wrote, and what went wrong. `str` gives a one-line summary."""
 
     files: list[Path]
     """The tables, then the folder of outlines and the quality page if there are any."""
@@ -59,7 +59,7 @@ class Report:
         return f"{', '.join(parts)}; {counts} counted -> {names}"
 
 
-def write_report(
+def write_tables(
     cohort: Cohort,
     out: Path,
     manifest: Manifest | None = None,
@@ -73,7 +73,7 @@ def write_report(
     classifier: Path | None = None,
     fragments: bool = False,
     device: str = "auto",
-) -> Report:
+) -> WrittenTables:
     """Measure a cohort and write its tables. An image that cannot be read fails alone.
 
     Args:
@@ -149,7 +149,7 @@ def write_report(
         quality_page.write_page(page, checks, failed, sorted(cohort.left_out))
         files.append(page)
     warnings += remove_stale(out, files)
-    return Report(
+    return WrittenTables(
         files=files,
         tables=tables,
         warnings=warnings,

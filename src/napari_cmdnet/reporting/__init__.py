@@ -1,0 +1,1 @@
+"""From the tables of a study to its report: groups compared, plots and methods."""
