@@ -1,5 +1,9 @@
 """Format counts of things for the user, in the singular or the plural."""
 
+from collections.abc import Iterable
+
+_MAX_LISTED = 5
+
 # Endings of plurals and of their singulars, the more particular first.
 _ENDINGS = {
     "nuclei": "nucleus",
@@ -31,6 +35,14 @@ def format_count(count: int, plural: str) -> str:
     The noun is given in the plural, because that is how models name their objects.
     """
     return f"{count:,} {singular(plural) if count == 1 else plural}"
+
+
+def list_briefly(names: Iterable[str]) -> str:
+    """Join the first few distinct names, and count the rest."""
+    distinct = list(dict.fromkeys(names))
+    listed = ", ".join(distinct[:_MAX_LISTED])
+    rest = len(distinct) - _MAX_LISTED
+    return f"{listed} and {rest} more" if rest > 0 else listed
 
 
 def singular(plural: str) -> str:

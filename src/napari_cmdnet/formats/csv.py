@@ -61,6 +61,11 @@ def escape_formula(value: object) -> object:
     return value
 
 
+def unescape_formula(text: str) -> str:
+    """Remove the apostrophe that `escape_formula` has put before text."""
+    return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
+
+
 def _format_rows(table: "DataFrame") -> Iterator[str]:
     """Yield a table's lines, many at a time.
 

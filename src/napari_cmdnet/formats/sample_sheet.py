@@ -11,20 +11,31 @@ from pathlib import Path
 from typing import NamedTuple
 
 from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.text import list_briefly
 from napari_cmdnet.images.pixel_size import PixelSize, check_pixel_size
 from napari_cmdnet.images.readers.opening import stem_of
 
 MAX_BYTES = 50 << 20
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
-_DELIMITERS = ";\t,|"
+DELIMITERS = ";\t,|"
 _MAX_TITLE_LINES = 50
 _MAX_HEADER_LENGTH = 65536
-_MAX_NAMES_IN_MESSAGE = 5
 _FILE_HEADINGS = (
     *("file", "filename", "filepath", "path", "image", "imagename", "imagefile"),
     *("slide", "slidename", "name"),
 )
 """Best first, as `_plain_heading` gives them."""
+_GROUP_COLUMNS = (
+    "group",
+    "grade",
+    "diagnosis",
+    "condition",
+    "treatment",
+    "cohort",
+    "class",
+    "type",
+)
+_UNIT_COLUMNS = ("patient", "case", "subject", "donor", "animal", "mouse")
 
 _MICRONS_PER_UNIT = {"μm": 1, "um": 1, "micron": 1, "nm": 1e-3, "mm": 1e3}
 _UNIT = f"({'|'.join(_MICRONS_PER_UNIT)})s?"
@@ -35,7 +46,7 @@ _AXIS_IN_HEADING = re.compile(r"(?:pixelsize|mpp|pixel)(x|y|width|height)")
 _UNIT_IN_HEADING = re.compile(rf"(?<![a-z]){_UNIT}(?![a-z])")
 _UNIT_IN_CELL = re.compile(rf"\s*{_UNIT}(\s*(/|per)\s*(px|pixel))?$")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
-_NOT_STATED = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
+NOT_STATED = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,11 @@ class Manifest:
     """The names of the columns other than the file and the pixel size."""
     rows: dict[str, ManifestRow]
     """By `_path_key` of the file."""
+
+    @classmethod
+    def from_rows(cls, path: Path, columns: tuple[str, ...], rows: list[ManifestRow]) -> "Manifest":
+        """Make a manifest of rows that were not read from a CSV file."""
+        return cls(path, columns, {_path_key(row.file): row for row in rows})
 
     def rows_for(self, images: Sequence[Path]) -> list[ManifestRow | None]:
         """Find each image's row: the one that says most of its path, with or without extension.
@@ -117,7 +133,7 @@ class Manifest:
             "has rows that match several images:": shared,
         }
         return [
-            f"{self.path.name} {fault} {_list_briefly(names)}."
+            f"{self.path.name} {fault} {list_briefly(names)}."
             for fault, names in faults.items()
             if names
         ]
@@ -155,12 +171,30 @@ def _common_suffix_length(first: list[str], second: list[str]) -> int:
     return count
 
 
-def _list_briefly(names: list[str]) -> str:
-    """Join the first few distinct names, and count the rest."""
-    names = list(dict.fromkeys(names))
-    listed = ", ".join(names[:_MAX_NAMES_IN_MESSAGE])
-    rest = len(names) - _MAX_NAMES_IN_MESSAGE
-    return f"{listed} and {rest} more" if rest > 0 else listed
+def column_name(heading: str) -> str:
+    """Return the name that a manifest's heading gets in the tables, which is in snake case."""
+    return "_".join(re.findall(r"\w+", heading.lower()))
+
+
+def guess_group_column(columns: Sequence[str]) -> str:
+    """Return the column whose name says that it holds groups, or "" if none does."""
+    return _first_named(columns, _GROUP_COLUMNS)
+
+
+def guess_unit_column(columns: Sequence[str]) -> str:
+    """Return the column whose name says that it holds patients, or "" if none does."""
+    return _first_named(columns, _UNIT_COLUMNS)
+
+
+def _first_named(columns: Sequence[str], names: tuple[str, ...]) -> str:
+    spellings = (name + ending for name in names for ending in ("", "_id", "id"))
+    return next((spelling for spelling in spellings if spelling in columns), "")
+
+
+def refuse_workbook(path: Path) -> None:
+    """Raise `InputError` for a spreadsheet's own kind of file, and say how to save it."""
+    if path.suffix.lower() in _WORKBOOKS:
+        raise InputError(f"{path} is a workbook. Save its sheet as 'CSV UTF-8'.")
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -169,8 +203,7 @@ def read_manifest(path: Path) -> Manifest:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than a manifest may be, {MAX_BYTES >> 20} MB.")
-        if path.suffix.lower() in _WORKBOOKS:
-            raise InputError(f"{path} is a workbook. Save its sheet as 'CSV UTF-8'.")
+        refuse_workbook(path)
         text = path.read_text("utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -209,7 +242,7 @@ class _Header:
         self.column_names: dict[int, str] = {}
         """The names of the other columns, in snake case, by index."""
         for index, heading in enumerate(headings):
-            name = "_".join(re.findall(r"\w+", heading.lower()))
+            name = column_name(heading)
             if name and index not in (self._file_column, *size_columns):
                 self.column_names[index] = name
 
@@ -253,7 +286,7 @@ def _find_header(path: Path, text: str) -> _Header:
     for number, line in enumerate(lines, 1):
         splits = {
             delimiter: next(csv.reader([line[:_MAX_HEADER_LENGTH]], delimiter=delimiter), [])
-            for delimiter in _DELIMITERS
+            for delimiter in DELIMITERS
         }
         most_cells_first = sorted(splits.items(), key=lambda split: -len(split[1]))
         for delimiter, cells in most_cells_first:
@@ -301,7 +334,7 @@ def _size_axis(heading: str) -> str:
 def _parse_microns(cell: str, heading: str, where: str) -> float | None:
     """Read a pixel size in µm. Its unit is the cell's, or else the heading's, or else µm."""
     text = cell.casefold()
-    if text in _NOT_STATED:
+    if text in NOT_STATED:
         return None
     unit = _UNIT_IN_CELL.search(text) or _UNIT_IN_HEADING.search(heading.casefold())
     try:
