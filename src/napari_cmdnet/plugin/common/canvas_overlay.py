@@ -130,13 +130,13 @@ class CanvasOverlay(QWidget):
                 self._draw_regions(painter, session)
                 self._draw_glands(painter, session)
             if box := self.under_review:
-                _draw_path(painter, _rectangle(box.expanded(4)), UNDER_REVIEW)
+                draw_path(painter, _rectangle(box.expanded(4)), UNDER_REVIEW)
             for preview in self.previews:
                 _draw_preview(painter, preview)
             if len(self.stroke) == 1:
                 _draw_dots(painter, np.array(self.stroke), STROKE)
             elif self.stroke:
-                _draw_path(painter, _path([self.stroke]), STROKE)
+                draw_path(painter, path_through([self.stroke]), STROKE)
         finally:
             painter.end()
 
@@ -145,8 +145,8 @@ class CanvasOverlay(QWidget):
 
         outline = session.corrections.approved_outline
         rings = shapely.get_rings(shapely.get_parts(outline))
-        path = _path([shapely.get_coordinates(ring) - 0.5 for ring in rings])
-        _draw_path(painter, path, APPROVED, _REGION_ALPHA)
+        path = path_through([shapely.get_coordinates(ring) - 0.5 for ring in rings])
+        draw_path(painter, path, APPROVED, _REGION_ALPHA)
 
     def _draw_glands(self, painter: QPainter, session: Session) -> None:
         """Outline the largest checked glands in view, and put a dot on the others."""
@@ -167,7 +167,7 @@ class CanvasOverlay(QWidget):
         for label, is_approved, *_ in glands[is_outlined].tolist():
             if label in self._outlines:
                 colour = APPROVED if is_approved else CORRECTED
-                _draw_path(painter, self._outlines[label], colour, _GLAND_ALPHA)
+                draw_path(painter, self._outlines[label], colour, _GLAND_ALPHA)
             else:
                 self._untraced.append(label)
                 self._tracer.start(_TRACING_DELAY_MS)
@@ -184,7 +184,7 @@ class CanvasOverlay(QWidget):
         while self.session and self._untraced and time.monotonic() < deadline:
             label = self._untraced.pop()
             pixels = self.session.corrections.overlay.pixels_of(label)
-            self._outlines[label] = _path(trace_outlines(pixels))
+            self._outlines[label] = path_through(trace_outlines(pixels))
         self.update()
 
     def _view_changed(self, event: Event | None = None) -> None:
@@ -249,7 +249,8 @@ def _polygon(points: ArrayLike) -> QPolygonF:
     return QPolygonF([QPointF(column, row) for row, column in np.asarray(points, float).tolist()])
 
 
-def _path(lines: Iterable[ArrayLike]) -> QPainterPath:
+def path_through(lines: Iterable[ArrayLike]) -> QPainterPath:
+    """Return one path through several lines of (row, column) points."""
     path = QPainterPath()
     for line in lines:
         path.addPolygon(_polygon(line))
@@ -265,7 +266,8 @@ def _pens(colour: str, width: float) -> list[QPen]:
     return pens
 
 
-def _draw_path(painter: QPainter, path: QPainterPath, colour: str, fill_alpha: int = 0) -> None:
+def draw_path(painter: QPainter, path: QPainterPath, colour: str, fill_alpha: int = 0) -> None:
+    """Draw a line that shows on any stain and has one width at any zoom, and perhaps tint it."""
     if fill_alpha:
         fill = QColor(colour)
         fill.setAlpha(fill_alpha)
@@ -275,7 +277,7 @@ def _draw_path(painter: QPainter, path: QPainterPath, colour: str, fill_alpha: i
 
 
 def _draw_preview(painter: QPainter, preview: PreviewMarks) -> None:
-    _draw_path(painter, _path(preview.lines), PREVIEW, _PREVIEW_ALPHA)
+    draw_path(painter, path_through(preview.lines), PREVIEW, _PREVIEW_ALPHA)
     for prompt in preview.prompts:
         if isinstance(prompt, Box):
             for pen in _pens(STROKE, 1):
