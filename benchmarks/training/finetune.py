@@ -35,7 +35,7 @@ from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.evaluation.scores import Scores
 from napari_cmdnet.formats.datasets import labelled_pairs
 from napari_cmdnet.formats.masks import read_label_image
-from napari_cmdnet.training import trainer
+from napari_cmdnet.training import tuning_trainer
 from napari_cmdnet.training.fine_tune import fine_tune
 from napari_cmdnet.training.suggesting import examine_regions, select_candidates
 from scripts.convert_starter import convert
@@ -120,7 +120,7 @@ class Bench:
 
     def tune(self, data, tissue, longer=1, **options):
         if self.steps:
-            trainer._GPU_BATCH_FACTOR = 1
+            tuning_trainer._GPU_BATCH_FACTOR = 1
             options["steps"] = longer * self.steps
         else:
             options["seconds"] = longer * self.seconds

@@ -10,7 +10,7 @@ from napari_cmdnet import load_model, segment
 from napari_cmdnet.plugin.finetune.training_data import ALL, SOME
 from napari_cmdnet.plugin.finetune.where_next import SUGGESTION
 from napari_cmdnet.plugin.finetune.widget import FineTuneWidget
-from napari_cmdnet.training import trainer
+from napari_cmdnet.training import tuning_trainer
 from napari_cmdnet.training.datasets import ReadOptions
 
 
@@ -121,7 +121,7 @@ def test_faults_get_a_message_and_change_nothing(
     def run_out(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(trainer, "segmentation_loss", run_out)
+    monkeypatch.setattr(tuning_trainer, "segmentation_loss", run_out)
     assert train(qtbot, widget).startswith("Out of memory")
     layer.data[:] = 0
     assert "annotations are empty" in train(qtbot, widget)

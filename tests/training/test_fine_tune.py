@@ -23,7 +23,7 @@ from napari_cmdnet.core.errors import (
 from napari_cmdnet.editing import tools
 from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.images.readers.opening import as_image
-from napari_cmdnet.training import holdout, judging, trainer, tuning_run
+from napari_cmdnet.training import holdout, judging, tuning_run, tuning_trainer
 from napari_cmdnet.training.crops import CropSampler
 from napari_cmdnet.training.datasets import ReadOptions, list_items
 from napari_cmdnet.training.fine_tune import fine_tune
@@ -150,7 +150,7 @@ def test_many_deletions_and_one_outline_keep_the_parents_skill(learned, tmp_path
 def test_a_model_that_floods_the_picture_is_not_better(untrained, tmp_path, monkeypatch):
     """With only the insides of objects known, it is right on every known pixel."""
     monkeypatch.setattr(tuning_run, "NEW_TISSUE", replace(NEW_KIND, bias_rate=0.1))
-    monkeypatch.setattr(trainer, "segmentation_loss", find_everything)
+    monkeypatch.setattr(tuning_trainer, "segmentation_loss", find_everything)
     data = [(image, labels, labels > 0) for image, labels in fields(3)]
     tuned = fine_tune(data, untrained, tmp_path, steps=20, objects="nuclei")
     assert tuned.best == untrained
@@ -287,7 +287,7 @@ def test_a_failed_run_leaves_all_as_it_was(untrained, tmp_path, monkeypatch, fau
             raise fault
         return logits.sum() * np.nan
 
-    monkeypatch.setattr(trainer, "segmentation_loss", loss)
+    monkeypatch.setattr(tuning_trainer, "segmentation_loss", loss)
     before = untrained.path.read_bytes()
     with pytest.raises(error, match=message):
         fine_tune((IMAGE, LABELS), untrained, tmp_path, steps=3)

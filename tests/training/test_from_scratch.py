@@ -33,6 +33,7 @@ from napari_cmdnet.training.distillation import Teacher, record_features
 from napari_cmdnet.training.pretrained import load_encoder
 from napari_cmdnet.training.progress import TrainingMonitor
 from napari_cmdnet.training.recipe_files import read_any_recipe, read_recipe
+from napari_cmdnet.training.recipe_trainer import RecipeTrainer
 from napari_cmdnet.training.recipes import (
     IMAGENET_COLOURS,
     Augmentation,
@@ -42,7 +43,6 @@ from napari_cmdnet.training.recipes import (
 )
 from napari_cmdnet.training.samples import Sample
 from napari_cmdnet.training.sources import list_data_source, split_by_case
-from napari_cmdnet.training.trainer import RecipeTrainer
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 TINY = """

@@ -12,6 +12,8 @@ Mask = NDArray[np.bool_]
 Colours = NDArray[np.float32]
 """Rows, columns and RGB, from 0 to 255."""
 
+STAIN_COLOURS = ((0.65, 0.70, 0.29), (0.07, 0.99, 0.11), (0.27, 0.57, 0.78))
+"""How haematoxylin, eosin and DAB absorb red, green and blue (Ruifrok and Johnston, 2001)."""
 TISSUE_VERSION = 2
 """The version of the method. Version 1 took tinted glass and rims of black fill for tissue."""
 USUAL_PIXEL_SIZE = 0.5

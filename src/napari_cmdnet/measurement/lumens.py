@@ -14,9 +14,9 @@ from napari_cmdnet.core.rle import Runs
 from napari_cmdnet.editing.distance import distance_transform
 from napari_cmdnet.images.pixel_values import has_light_background
 from napari_cmdnet.images.source import ImageSource
-from napari_cmdnet.images.tissue import Colours, resized_colours
+from napari_cmdnet.images.tissue import STAIN_COLOURS, Colours, resized_colours
 from napari_cmdnet.measurement.specimen import Specimen
-from napari_cmdnet.models.lumen_model import PIXEL_SIZE, STAIN_COLOURS
+from napari_cmdnet.models.lumen_model import PIXEL_SIZE
 
 # The values of the column lumen_source: that lumens were looked for in the image, or why not.
 FOUND = "found"

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
-from safetensors import SafetensorError, safe_open
 
 from napari_cmdnet.core.errors import ModelError
-from napari_cmdnet.core.files import atomic_write
 from napari_cmdnet.core.records import Record
-from napari_cmdnet.models.model import BUNDLED, SUFFIX, parse_card
+from napari_cmdnet.models.model import BUNDLED, SUFFIX, fill_network, read_card, write_model_file
 
 if TYPE_CHECKING:
     from napari_cmdnet.networks.base import Network
@@ -22,8 +20,6 @@ FORMAT_VERSION = 1
 BUNDLED_LUMEN_MODEL = BUNDLED / "lumens" / f"lumens{SUFFIX}"
 PIXEL_SIZE = 2.0
 """In µm. Most scanners store a level at or just under it, so slides are quick to read."""
-STAIN_COLOURS = ((0.65, 0.70, 0.29), (0.07, 0.99, 0.11), (0.27, 0.57, 0.78))
-"""How haematoxylin, eosin and DAB absorb red, green and blue (Ruifrok and Johnston, 2001)."""
 _CARD_KEY = "cmdnet_lumen_card"
 
 _Width = Annotated[int, Field(ge=4, le=256)]
@@ -54,12 +50,9 @@ class LumenCard(Record):
 
 def save_lumen_model(network: "Network", card: LumenCard, path: Path) -> None:
     """Write a network, in half precision, and its card to one file."""
-    from safetensors.torch import save
-
     weights = network.state_dict()
     tensors = {name: tensor.cpu().half().contiguous() for name, tensor in weights.items()}
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(save(tensors, metadata={_CARD_KEY: card.model_dump_json()}))
+    write_model_file(tensors, card, _CARD_KEY, path)
 
 
 def load_lumen_model(path: Path) -> "LumenNet":
@@ -68,12 +61,11 @@ def load_lumen_model(path: Path) -> "LumenNet":
     Raises:
         ModelError: If the file cannot be read, or is not a lumen model.
     """
-    try:
-        with safe_open(path, "pt") as file:
-            card = parse_card(LumenCard, (file.metadata() or {})[_CARD_KEY], path)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        network = card.architecture.build()
-        network.load_state_dict(tensors)
-    except (OSError, SafetensorError, KeyError, RuntimeError) as error:
-        raise ModelError(f"Cannot read the lumen model {path}: {error}") from None
+    from safetensors.torch import load_file
+
+    card = read_card(LumenCard, _CARD_KEY, path)
+    if card is None:
+        raise ModelError(f"{path} is not a model that finds lumens.")
+    network = card.architecture.build()
+    fill_network(network, load_file(path), path)
     return network.eval()

@@ -18,6 +18,8 @@ from napari_cmdnet.core.records import Record, parse_record
 from napari_cmdnet.models.card import FORMAT_VERSION, Card, CMDCArchitecture
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from napari_cmdnet.networks.base import Network
 
 BUNDLED = Path(__file__).with_name("weights")
@@ -63,12 +65,8 @@ class Model:
 
         file_bytes, _ = self.stamp
         network = build_network(self.card, file_bytes)
-        try:
-            with self._reading():
-                network.load_state_dict(load_file(self.path))
-        except (SafetensorError, RuntimeError) as error:
-            reason = " ".join(str(error).split())[:300]
-            raise ModelError(f"The weights in {self.path} do not fit its card: {reason}") from None
+        with self._reading():
+            fill_network(network, load_file(self.path), self.path)
         return network.eval()
 
     @contextmanager
@@ -83,6 +81,8 @@ class Model:
             yield
         except OSError as error:
             raise ModelError(f"Cannot read the model {self.path}: {error.strerror}.") from None
+        except SafetensorError as error:
+            raise ModelError(f"Cannot read the model {self.path}: {error}.") from None
 
 
 def bundled_names() -> list[str]:
@@ -119,17 +119,31 @@ def save_model(network: "Network", card: Card, path: Path) -> Model:
 
     Each tensor is stored in half precision where that loses nothing.
     """
-    from safetensors.torch import save
-
     card = card.changed(format_version=FORMAT_VERSION)
     tensors = {}
     for name, tensor in network.state_dict().items():
         tensor = tensor.detach().cpu().contiguous()
         fits_half = tensor.is_floating_point() and tensor.half().float().equal(tensor.float())
         tensors[name] = tensor.half() if fits_half else tensor
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(save(tensors, metadata={_CARD_KEY: card.model_dump_json()}))
+    write_model_file(tensors, card, _CARD_KEY, path)
     return load_model(path)
+
+
+def write_model_file(tensors: "dict[str, Tensor]", card: Record, key: str, path: Path) -> None:
+    """Write tensors to a safetensors file, with the card in its metadata under `key`."""
+    from safetensors.torch import save
+
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(save(tensors, metadata={key: card.model_dump_json()}))
+
+
+def fill_network(network: "Network", tensors: "dict[str, Tensor]", path: Path) -> None:
+    """Load the tensors of the model file at `path` into a network, or raise `ModelError`."""
+    try:
+        network.load_state_dict(tensors)
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())[:300]
+        raise ModelError(f"The weights in {path} do not fit its card: {reason}") from None
 
 
 def _read_stamp(path: Path) -> tuple[int, int]:
@@ -140,17 +154,19 @@ def _read_stamp(path: Path) -> tuple[int, int]:
 @lru_cache(32)
 def _load_cached(path: Path, stamp: tuple[int, int]) -> Model:
     """Read and check a file's card. The stamp keeps a replaced file from hitting the cache."""
-    text = _read_card_text(path)
-    if text is None:
+    card = read_card(Card, _CARD_KEY, path)
+    if card is None:
         raise ModelError(f"{path} holds weights but no CMD-Net model card.")
-    if len(text) > MAX_CARD_CHARACTERS:
-        raise ModelError(f"The card of {path} is longer than the limit, 1 MB.")
-    card = parse_card(Card, text, path)
     return Model(path, stamp, card)
 
 
-def parse_card(kind: type[_Card], text: str, path: Path) -> _Card:
-    """Check the JSON card of the model file at `path`, or raise `ModelError`."""
+def read_card(kind: type[_Card], key: str, path: Path) -> _Card | None:
+    """Read and check the card that a model file has under `key`. Return None if it has none."""
+    text = _read_metadata(path).get(key)
+    if text is None:
+        return None
+    if len(text) > MAX_CARD_CHARACTERS:
+        raise ModelError(f"The card of {path} is longer than the limit, 1 MB.")
     try:
         fields = json.loads(text)
         if not isinstance(fields["format_version"], int):
@@ -160,8 +176,8 @@ def parse_card(kind: type[_Card], text: str, path: Path) -> _Card:
     return parse_record(kind, fields, path, error_class=ModelError)
 
 
-def _read_card_text(path: Path) -> str | None:
-    """Return the card's JSON from the metadata of a safetensors file, or None if it has none."""
+def _read_metadata(path: Path) -> dict[str, str]:
+    """Return the metadata of a safetensors file, or say why the file is not one."""
     try:
         with path.open("rb") as raw:
             first_bytes = raw.read(4)
@@ -178,7 +194,7 @@ def _read_card_text(path: Path) -> str | None:
         raise ModelError(
             f"{path} is not a whole safetensors file ({error}). Copy or download it again."
         ) from None
-    return metadata.get(_CARD_KEY)
+    return metadata
 
 
 def build_network(card: Card, file_bytes: int | None = None) -> "Network":

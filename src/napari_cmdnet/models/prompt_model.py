@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pydantic import Field
-from safetensors import SafetensorError, safe_open
 
 from napari_cmdnet.core.errors import ModelError
-from napari_cmdnet.core.files import atomic_write
 from napari_cmdnet.core.records import Record
 from napari_cmdnet.models.card import Blocks
-from napari_cmdnet.models.model import BUNDLED, SUFFIX, parse_card
+from napari_cmdnet.models.model import BUNDLED, SUFFIX, fill_network, read_card, write_model_file
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -57,8 +55,6 @@ class PromptCard(Record):
 
 def save_prompt_model(network: "nn.Module", card: PromptCard, path: Path) -> None:
     """Write a network and its card to one file."""
-    from safetensors.torch import save
-
     tensors = {}
     for name, tensor in network.state_dict().items():
         tensor = tensor.detach().cpu().contiguous()
@@ -66,8 +62,7 @@ def save_prompt_model(network: "nn.Module", card: PromptCard, path: Path) -> Non
             tensors[name], tensors[name + _SCALE_ENDING] = _quantise(tensor)
         else:
             tensors[name] = tensor
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(save(tensors, metadata={_CARD_KEY: card.model_dump_json()}))
+    write_model_file(tensors, card, _CARD_KEY, path)
 
 
 def load_prompt_model(path: Path) -> "PromptNet":
@@ -76,27 +71,18 @@ def load_prompt_model(path: Path) -> "PromptNet":
     Raises:
         ModelError: If the file cannot be read, or is not a prompt model.
     """
-    try:
-        with safe_open(path, "pt") as file:
-            card = _parse_card((file.metadata() or {}).get(_CARD_KEY), path)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"Cannot read the prompt model {path}: {error}") from None
-    network = card.architecture.build()
-    try:
-        for name in network.state_dict():
-            if name + _SCALE_ENDING in tensors:
-                tensors[name] = tensors[name] * tensors.pop(name + _SCALE_ENDING)
-        network.load_state_dict(tensors)
-    except (KeyError, RuntimeError):
-        raise ModelError(f"The weights in {path} do not fit its card.") from None
-    return network.eval()
+    from safetensors.torch import load_file
 
-
-def _parse_card(text: str | None, path: Path) -> PromptCard:
-    if text is None:
+    card = read_card(PromptCard, _CARD_KEY, path)
+    if card is None:
         raise ModelError(f"{path} is not a model that outlines objects from prompts.")
-    return parse_card(PromptCard, text, path)
+    tensors = load_file(path)
+    for name in list(tensors):
+        if name + _SCALE_ENDING in tensors:
+            tensors[name] = tensors[name] * tensors.pop(name + _SCALE_ENDING)
+    network = card.architecture.build()
+    fill_network(network, tensors, path)
+    return network.eval()
 
 
 def _quantise(kernel: "Tensor") -> tuple["Tensor", "Tensor"]:

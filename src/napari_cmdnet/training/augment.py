@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from napari_cmdnet.images.tissue import STAIN_COLOURS
 from napari_cmdnet.models.card import FixedColours, Standardised
-from napari_cmdnet.models.lumen_model import STAIN_COLOURS
 from napari_cmdnet.training.crops import LATTICE, Batch, to_device, to_tensor, upsample_lattice
 from napari_cmdnet.training.recipes import Augmentation
 
@@ -74,6 +74,71 @@ def jitter_colours(
         offset = jitter(0.25) + jitter(0.08, (3, 1))
         values = torch.addcmul(to_tensor(offset, device), values, to_tensor(gain, device))
     return _jitter_sharpness(values.reshape(pixels.shape), jitter)
+
+
+def jitter_texture(
+    pixels: Tensor, colours: FixedColours | Standardised, share: float, random: np.random.Generator
+) -> Tensor:
+    """Give some crops the uneven stain, gamma, filter and noise of another scanner and section."""
+    if not share or not isinstance(colours, FixedColours):
+        return pixels
+    count, side, device = len(pixels), pixels.shape[-1], pixels.device
+    is_chosen = _choose_crops(count, share, random)
+
+    def amounts(low: float, high: float) -> NDArray[np.float64]:
+        return random.uniform(low, high, is_chosen.shape) * is_chosen
+
+    black = _normalise(colours, device, np.zeros((1, 1, 1, 1)))
+    white = _normalise(colours, device, np.ones((1, 1, 1, 1)))
+    density = ((pixels - black) / (white - black)).clamp_(0.004, 0.9999).log_().neg_()
+    thickness = random.normal(0, amounts(0, 0.35), (count, 1, 5, 5))
+    tint = random.normal(0, amounts(0, 0.1), (count, 3, 5, 5))
+    density *= upsample_lattice(np.exp(thickness + tint), side, device)
+    gamma = to_tensor(np.exp(amounts(-0.45, 0.35)), device)
+    rgb = density.pow_(gamma).neg_().exp_()
+
+    kernels = random.normal(0, amounts(0, 0.25), (count, 1, 3, 3))
+    kernels -= kernels.mean((2, 3), keepdims=True)
+    kernels[:, :, 1, 1] += 1
+    crops_as_channels = F.pad(rgb.transpose(0, 1), (1, 1, 1, 1), "replicate")
+    rgb = F.conv2d(crops_as_channels, to_tensor(kernels, device), groups=count).transpose(0, 1)
+
+    generator = torch.Generator(device).manual_seed(int(random.integers(1 << 62)))
+    for channels, strongest in ((1, 0.05), (3, 0.025)):
+        noise = torch.randn(count, channels, side, side, generator=generator, device=device)
+        rgb = torch.addcmul(rgb, noise, to_tensor(amounts(-0.02, strongest).clip(0), device))
+    return torch.lerp(black, white, rgb.clamp_(0, 1))
+
+
+def paste_neighbours(batch: Batch, share: float, random: np.random.Generator) -> Batch:
+    """Fill the gaps of some crops with their own objects, turned by 180°, so that objects touch."""
+    if not share:
+        return batch
+    pixels, target, weight = batch
+    donor = Batch(*(planes.flip(2, 3) for planes in batch))
+    is_chosen = to_tensor(_choose_crops(len(pixels), share, random), pixels.device)
+    inside, contour = target.split(1, dim=1)
+    cover = donor.target[:, :1] * (1 - inside) * is_chosen * (weight > 0.5) * (donor.weight > 0.5)
+    cover *= _dilate(_erode(cover, 7), 9)  # slivers would not look like objects
+    outline = _dilate(cover, 2) - _erode(cover, 2)
+    inside_after = torch.maximum(inside, cover)
+    contour_after = torch.maximum(torch.lerp(contour, donor.target[:, 1:], cover), outline)
+    is_gap = _dilate(cover, 4) * _dilate(inside, 4) * (weight > 0.5)
+    return Batch(
+        pixels=torch.lerp(pixels, donor.pixels, F.avg_pool2d(cover, 3, stride=1, padding=1)),
+        target=torch.cat((inside_after, contour_after), 1),
+        weight=torch.maximum(weight, 4 * is_gap),
+    )
+
+
+def _dilate(mask: Tensor, radius: int) -> Tensor:
+    side = 2 * radius + 1
+    rows = F.max_pool2d(mask, (side, 1), stride=1, padding=(radius, 0))
+    return F.max_pool2d(rows, (1, side), stride=1, padding=(0, radius))
+
+
+def _erode(mask: Tensor, radius: int) -> Tensor:
+    return -_dilate(-mask, radius)
 
 
 def add_blank_areas(

@@ -42,6 +42,9 @@ _LATER_KEYS = {
     "parent",
     "tears",
     "freezing",
+    "pasting",
+    "stochastic_depth",
+    "texture",
 }
 """Left out of the digest at their defaults, so that older releases' checkpoints are found."""
 

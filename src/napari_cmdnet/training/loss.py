@@ -14,6 +14,8 @@ _EDGE_DEPTH = 0.3
 """In pixels. Above 0, so that an object that is all edge still has a middle."""
 _GRADED_SHARE = 0.85
 """A graded contour fades out at this share of an object's depth."""
+_GRADED_REACH = 14
+"""Or after this many pixels, so that the lobes of a large object keep one core."""
 
 
 def make_targets(
@@ -54,7 +56,8 @@ def _shallowness(labels: NDArray[np.int32]) -> NDArray[np.float32]:
     depth = ndimage.distance_transform_edt(~is_edge) + _EDGE_DEPTH
     deepest = np.zeros(labels.max() + 1)
     np.maximum.at(deepest, labels.ravel(), depth.ravel())
-    shallowness: NDArray[np.float64] = 1 - depth / (_GRADED_SHARE * deepest[labels])
+    reach = np.minimum(_GRADED_SHARE * deepest, _GRADED_REACH)
+    shallowness: NDArray[np.float64] = 1 - depth / reach[labels]
     return shallowness.clip(0).astype(np.float32)
 
 

@@ -17,9 +17,9 @@ from napari_cmdnet.core import rle
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.distance import distance_transform
-from napari_cmdnet.images.tissue import resized_colours
+from napari_cmdnet.images.tissue import STAIN_COLOURS, resized_colours
 from napari_cmdnet.models.card import FixedColours
-from napari_cmdnet.models.lumen_model import PIXEL_SIZE, STAIN_COLOURS
+from napari_cmdnet.models.lumen_model import PIXEL_SIZE
 from napari_cmdnet.training.augment import jitter_colours
 from napari_cmdnet.training.crops import to_device, to_tensor
 from napari_cmdnet.training.lumen_recipe import LumenSchedule, OutlinedGland

@@ -11,7 +11,7 @@ from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.records import Record
 from napari_cmdnet.models.card import Share
 from napari_cmdnet.models.lumen_model import LumenArchitecture
-from napari_cmdnet.training.recipes import AuxiliarySchedule, Data, Rate, Text
+from napari_cmdnet.training.recipes import AuxiliarySchedule, Data, Rate, Recipe, Text
 
 _Point = tuple[float, float]
 
@@ -39,13 +39,10 @@ class LumenSchedule(AuxiliarySchedule):
     """The file of a lumen model to go on from, beside the recipe."""
 
 
-class LumenRecipe(Record):
+class LumenRecipe(Recipe):
     """All that decides a new lumen model."""
 
-    format_version: Literal[1] = 1
     kind: Literal["lumens"] = "lumens"
-    name: str = Field(min_length=1, max_length=200)
-    terms: str = "Those of its training data."
     architecture: LumenArchitecture = LumenArchitecture()
     training: LumenSchedule = LumenSchedule()
     data: tuple[LumenData, ...] = Field(min_length=1)

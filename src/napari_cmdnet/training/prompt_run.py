@@ -10,9 +10,10 @@ from napari_cmdnet.networks.prompt_net import PromptNet
 from napari_cmdnet.training.crowding import crowd
 from napari_cmdnet.training.object_crops import ObjectSampler, halve
 from napari_cmdnet.training.pretrained import load_stages
+from napari_cmdnet.training.prompt_recipe import PromptRecipe
 from napari_cmdnet.training.prompt_trainer import PromptTrainer
 from napari_cmdnet.training.recipe_run import RecipeRun
-from napari_cmdnet.training.recipes import PromptRecipe, TrainingRecipe
+from napari_cmdnet.training.recipes import TrainingRecipe
 from napari_cmdnet.training.samples import Sample
 from napari_cmdnet.training.sources import DataSource
 

@@ -4,8 +4,6 @@ Later clicks depend on the network's own errors. So some objects of each step co
 next with one more click, which needs no pass of the network that is not learned from.
 """
 
-import itertools
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -16,13 +14,14 @@ from torch import Tensor, nn
 from napari_cmdnet.models.card import IMAGENET_COLOURS
 from napari_cmdnet.networks.prompt_net import PromptNet, Windows
 from napari_cmdnet.training.augment import add_artifacts, jitter_colours
-from napari_cmdnet.training.loop import Budget, FitResult, LoopState, ParameterGroup, fit
+from napari_cmdnet.training.loop import FitResult, LoopState, ParameterGroup
 from napari_cmdnet.training.object_crops import Framing, ObjectCrops, ObjectSampler, RandomPlanes
 from napari_cmdnet.training.progress import TrainingMonitor
-from napari_cmdnet.training.recipes import Augmentation, PromptRecipe
+from napari_cmdnet.training.prompt_recipe import PromptRecipe
+from napari_cmdnet.training.recipes import Augmentation
 from napari_cmdnet.training.simulated_prompts import FirstPrompts, correct
 from napari_cmdnet.training.synthetic_tissue import TEXTURES_PER_CROP, draw_synthetic
-from napari_cmdnet.training.trainer import mixed_precision, tuned_cudnn
+from napari_cmdnet.training.trainer import Trainer, budget_of, mixed_precision, tuned_cudnn
 
 _ARTIFACTS = Augmentation(ink=0.03, blur=1.4)
 _INVERTED_SHARE = 0.04
@@ -30,21 +29,19 @@ _NOISE = 0.12
 _VALIDATION_BATCHES = 4
 
 
-class PromptTrainer:
+class PromptTrainer(Trainer[PromptNet]):
     """A trainer that follows a `PromptRecipe`."""
 
     def __init__(
         self, network: PromptNet, recipe: PromptRecipe, sampler: ObjectSampler, device: torch.device
     ) -> None:
         """`sampler` has a set for each of the recipe's tables, and then one for each's held out."""
-        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._network = network.train()
+        super().__init__(network.train(), device)
         self._schedule = recipe.training
         if recipe.training.pretrained:
             for parameter in network.backbone.fixed_parameters(network.stages):
                 parameter.requires_grad_(False)
         self._sampler = sampler
-        self._device = device
         batches = [table.batch for table in recipe.data]
         self._sets = np.repeat(np.arange(len(batches)), batches)
         held_out = self._sets + len(batches)
@@ -64,17 +61,11 @@ class PromptTrainer:
         resume_from: LoopState | None,
     ) -> FitResult:
         """Train for the recipe's budget."""
-        schedule = self._schedule
-        steps = itertools.count(resume_from.steps if resume_from else 0)
         with tuned_cudnn(self._device):
-            return fit(
-                self._network,
-                lambda: self._loss(next(steps)),
-                self._parameter_groups(),
-                Budget(seconds=schedule.seconds or math.inf, steps=schedule.max_steps or math.inf),
-                validate=self.validate if self.has_held_out else None,
-                report=monitor.report,
-                stop=monitor.stop,
+            return self._fit(
+                budget_of(self._schedule),
+                monitor,
+                self.validate if self.has_held_out else None,
                 after_step=after_step,
                 resume_from=resume_from,
             )

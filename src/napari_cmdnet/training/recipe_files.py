@@ -11,7 +11,8 @@ from pydantic import BaseModel, ValidationError
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.models.model import SUFFIX
 from napari_cmdnet.training.lumen_recipe import LumenRecipe
-from napari_cmdnet.training.recipes import FORMAT_VERSION, Data, PromptRecipe, TrainingRecipe
+from napari_cmdnet.training.prompt_recipe import PromptRecipe
+from napari_cmdnet.training.recipes import FORMAT_VERSION, Data, TrainingRecipe
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails

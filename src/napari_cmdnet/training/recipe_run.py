@@ -23,8 +23,9 @@ from napari_cmdnet.training.datasets import TrainingItem, read_plane
 from napari_cmdnet.training.loop import FitResult, LoopState
 from napari_cmdnet.training.lumen_recipe import LumenRecipe
 from napari_cmdnet.training.progress import TrainingMonitor
+from napari_cmdnet.training.prompt_recipe import PromptRecipe
 from napari_cmdnet.training.pseudo_labels import PseudoLabeller
-from napari_cmdnet.training.recipes import PromptRecipe, TrainingRecipe
+from napari_cmdnet.training.recipes import TrainingRecipe
 from napari_cmdnet.training.samples import Sample, to_sample
 from napari_cmdnet.training.sources import DataSource, RunSetup
 

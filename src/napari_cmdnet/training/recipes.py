@@ -32,7 +32,6 @@ from napari_cmdnet.models.card import (
     Standardised,
     UNetArchitecture,
 )
-from napari_cmdnet.models.prompt_model import PromptArchitecture
 from napari_cmdnet.training.progress import DEFAULT_SECONDS, MAX_SECONDS
 
 FORMAT_VERSION = 1
@@ -136,6 +135,8 @@ class Schedule(Record):
     """The share of the parent's weights that is blended back into the result."""
     imitation: float = Field(default=0, ge=0, le=1000)
     """The weight of matching, on crops with ink and blur, the parent's features without them."""
+    stochastic_depth: float = Field(default=0, ge=0, le=0.8)
+    """The share of crops that skip a ConvNeXt's last block. Earlier blocks are skipped less."""
     checkpoint_seconds: float = Field(default=120, ge=0)
     cuda_graph: bool = False
     """Whether the network's passes are replayed as CUDA graphs."""
@@ -164,6 +165,10 @@ class Augmentation(Record):
     """Changes of stain, hue and contrast. 1 spans the differences between laboratories."""
     odd_colours: Share = 0
     """The share of crops that get any hue, or none."""
+    texture: Share = 0
+    """The share that get uneven staining, another gamma, a random filter and noise."""
+    pasting: Share = 0
+    """The share in which more objects are pasted between the crop's own, so that they touch."""
     glass: Share = 0
     """The share of crops that are partly blanked, so that bare glass is not taken for a lumen."""
     tears: Share = 0
@@ -183,18 +188,23 @@ def has_backbone(layout: Architecture) -> bool:
     return isinstance(layout, CMDNetArchitecture | DeepLabArchitecture)
 
 
-class TrainingRecipe(Record):
+class Recipe(Record):
+    """The keys that every kind of recipe has."""
+
+    format_version: Literal[1] = 1
+    name: str = Field(min_length=1, max_length=200)
+    terms: str = "Those of its training data."
+
+
+class TrainingRecipe(Recipe):
     """All that decides a new model: its card, its network, its data and its training.
 
     The annotations settle `sizing`, `normalisation` and `labelling` where they are None.
     """
 
-    format_version: Literal[1] = 1
-    name: str = Field(min_length=1, max_length=200)
     objects: str = Field(default="objects", min_length=1, max_length=60)
     summary: str = ""
     limits: str = ""
-    terms: str = "Those of its training data."
     halo: int | None = Field(default=None, ge=0, le=512, multiple_of=32)
     mirror: int | None = Field(default=None, ge=0, le=256, multiple_of=32)
     architecture: Architecture = Field(default=CMDNetArchitecture(), discriminator="kind")
@@ -276,15 +286,6 @@ def default_recipe(
     return recipe.changed(objects=objects)
 
 
-class PromptData(Data):
-    """A `[[data]]` table. If it is `merged`, only its roughly elliptical objects are learned."""
-
-    batch: int = Field(default=8, ge=0, le=1024)
-    """Its weight among the tables, when a step's labelled objects are drawn."""
-    texture: bool = False
-    """Whether synthetic objects and their surroundings are painted with its pixels."""
-
-
 class AuxiliarySchedule(Record):
     """The keys of `[training]` that prompt and lumen models share. They are as in `Schedule`."""
 
@@ -298,43 +299,6 @@ class AuxiliarySchedule(Record):
     def max_steps(self) -> int | None:
         """The limit on the steps, or None if only time limits them."""
         return Schedule(steps=self.steps, seconds=self.seconds).max_steps
-
-
-class PromptSchedule(AuxiliarySchedule):
-    """The `[training]` table. The keys that other recipes also have mean the same."""
-
-    learning_rate: Rate = 1.2e-3
-    encoder_learning_rate: Rate = 3e-4
-    pretrained: Text | None = None
-    labelled: int = Field(default=8, ge=1, le=1024)
-    """New objects from the data in each step."""
-    synthetic: int = Field(default=0, ge=0, le=1024)
-    """Synthetic objects in each step."""
-    corrected: int = Field(default=4, ge=0, le=1024)
-    """Objects of one step that come back in the next, with a click on the network's error."""
-    colour: float = Field(default=1.5, ge=0, le=4)
-    """As in `Augmentation`."""
-    odd_colours: Share = 0.25
-
-
-class PromptRecipe(Record):
-    """All that decides a new prompt model."""
-
-    format_version: Literal[1] = 1
-    kind: Literal["prompts"] = "prompts"
-    name: str = Field(min_length=1, max_length=200)
-    terms: str = "Those of its training data."
-    architecture: PromptArchitecture = PromptArchitecture()
-    training: PromptSchedule = PromptSchedule()
-    data: tuple[PromptData, ...]
-
-    @model_validator(mode="after")
-    def _has_what_it_draws(self) -> Self:
-        if not any(table.batch for table in self.data):
-            raise ValueError("at least one [[data]] table needs a batch above 0")
-        if self.training.synthetic and not any(table.texture for table in self.data):
-            raise ValueError("training.synthetic needs a [[data]] table with texture = true")
-        return self
 
 
 class ScratchOptions(Record):

@@ -23,10 +23,10 @@ from napari_cmdnet.training.memory import require_memory
 from napari_cmdnet.training.new_class import card_for_new_kind, min_area_for
 from napari_cmdnet.training.pretrained import load_encoder
 from napari_cmdnet.training.recipe_run import RecipeRun
+from napari_cmdnet.training.recipe_trainer import Datasets, RecipeTrainer
 from napari_cmdnet.training.recipes import TrainingRecipe
 from napari_cmdnet.training.samples import Sample
 from napari_cmdnet.training.sources import DataSource, RunSetup
-from napari_cmdnet.training.trainer import Datasets, RecipeTrainer
 
 _ITEMS_TO_SIZE_BY = 32
 _MIN_BYTES_PER_FLOAT = 6

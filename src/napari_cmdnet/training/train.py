@@ -17,8 +17,9 @@ from napari_cmdnet.training.lumen_recipe import LumenRecipe
 from napari_cmdnet.training.memory import explain_out_of_memory
 from napari_cmdnet.training.outcome import NewModel
 from napari_cmdnet.training.progress import TrainingMonitor
+from napari_cmdnet.training.prompt_recipe import PromptRecipe
 from napari_cmdnet.training.recipe_files import AnyRecipe, read_any_recipe
-from napari_cmdnet.training.recipes import DatasetConfig, PromptRecipe, TrainingRecipe
+from napari_cmdnet.training.recipes import DatasetConfig, TrainingRecipe
 from napari_cmdnet.training.sources import RunSetup, list_data_source, split_by_case
 
 _MEMORY_ADVICE = "Use a smaller batch, crop or network, or another device."

@@ -47,7 +47,7 @@ from napari_cmdnet.training.samples import (
     split_into_parts,
     to_sample,
 )
-from napari_cmdnet.training.trainer import FineTuneTrainer, Tuned
+from napari_cmdnet.training.tuning_trainer import FineTuneTrainer, Tuned
 
 # Each stage before training may take its share of the budget, or these seconds if they are more.
 _STAGE_SHARE = 0.07
