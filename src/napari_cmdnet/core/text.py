@@ -1,5 +1,6 @@
 """Format counts of things for the user, in the singular or the plural."""
 
+import re
 from collections.abc import Iterable
 
 _MAX_LISTED = 5
@@ -37,12 +38,24 @@ def format_count(count: int, plural: str) -> str:
     return f"{count:,} {singular(plural) if count == 1 else plural}"
 
 
+def format_number(value: float) -> str:
+    """Format a measurement with few digits, as in "12,400", "5.3" and "0.87"."""
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if abs(value) > 1 else f"{value:.2f}"
+
+
 def list_briefly(names: Iterable[str]) -> str:
     """Join the first few distinct names, and count the rest."""
     distinct = list(dict.fromkeys(names))
     listed = ", ".join(distinct[:_MAX_LISTED])
     rest = len(distinct) - _MAX_LISTED
     return f"{listed} and {rest} more" if rest > 0 else listed
+
+
+def natural_order(name: str) -> str:
+    """Return a sort key by which "series 10" comes after "series 9"."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
 
 
 def singular(plural: str) -> str:

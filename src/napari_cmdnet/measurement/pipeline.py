@@ -26,12 +26,14 @@ from napari_cmdnet.inference.nuclei import NucleiOptions
 from napari_cmdnet.labels.export_record import LabelExport
 from napari_cmdnet.measurement.class_learning import Classifiers
 from napari_cmdnet.measurement.cohort import Cohort
+from napari_cmdnet.measurement.lumens import UNREADABLE
 from napari_cmdnet.measurement.measurement import Measurement
 from napari_cmdnet.measurement.members import Failure, Member
 from napari_cmdnet.measurement.nuclei import Nuclei
 from napari_cmdnet.measurement.object_rows import ObjectRows
 from napari_cmdnet.measurement.plane_rows import PlaneRows
 from napari_cmdnet.measurement.quality import QualityResult, assess_quality
+from napari_cmdnet.measurement.row_cache import MeasuredPlane, RowCache
 from napari_cmdnet.measurement.specimen import Specimen
 from napari_cmdnet.measurement.zones import MIN_SEGMENTED_SHARE, require_regions
 
@@ -78,6 +80,7 @@ class Pipeline:
         outlines: Path | None = None,
         classifiers: Classifiers | None = None,
         fragments: bool = False,
+        cache: RowCache | None = None,
     ) -> None:
         """Match the manifest's rows to the images.
 
@@ -92,6 +95,8 @@ class Pipeline:
             outlines: A folder for a GeoJSON file of each plane, with its measurements and nuclei.
             classifiers: They predict a class for each object that was not given one.
             fragments: Give each separate piece of tissue a row among the regions.
+            cache: Rows that need not be measured again. It is not used with `outlines`, which need
+                the pixels, nor with `classifiers`, which depend on the other images.
         """
         self._overrides = overrides
         self._check_quality = check_quality
@@ -101,6 +106,7 @@ class Pipeline:
         self._outlines = outlines
         self._classifiers = classifiers
         self._fragments = fragments
+        self._cache = None if outlines or classifiers else cache
         self._nuclei_warnings: set[str] = set()
         manifest = overrides.manifest
         self._manifest_rows = (
@@ -141,18 +147,21 @@ class Pipeline:
             raise InputError(f"Nothing could be measured. {reason}")
 
     def measure_image(
-        self, specimens: list[Specimen], image: Path, monitor: Monitor
+        self, specimens: list[Specimen], image: Path, monitor: Monitor, member: Member | None = None
     ) -> tuple[list[PlaneRows], list[QualityResult]]:
-        """Return the rows of each plane of one image, and their quality checks if asked for."""
+        """Return the rows of each plane of one image, and their quality checks if asked for.
+
+        Only the planes of a `member` are stored, and so only they can come from the cache.
+        """
         planes: list[PlaneRows] = []
         checks: list[QualityResult] = []
         for specimen in specimens:
             specimen = self._apply_overrides(specimen, image)
             self._check_pixel_size(specimen)
-            plane, check = self._measure_plane(specimen, monitor)
-            planes.append(plane)
-            if check:
-                checks.append(check)
+            plane = self._reuse_or_measure(replace(specimen, columns={}), member, monitor)
+            planes.append(plane.rows.with_columns(specimen.columns))
+            checks += plane.checks
+            self._nuclei_warnings.update(plane.warnings)
         return planes, checks
 
     def list_warnings(self, images: pd.DataFrame) -> list[str]:
@@ -178,16 +187,28 @@ class Pipeline:
         self, cohort: Cohort, monitor: Monitor, keep_going: bool, member: Member
     ) -> MeasuredMember | Failure:
         try:
-            planes, checks = self.measure_image(cohort.open(member), member.image, monitor)
+            planes, checks = self.measure_image(cohort.open(member), member.image, monitor, member)
         except (CmdnetError, MemoryError) as error:
             if isinstance(error, Cancelled) or not keep_going:
                 raise
             return Failure(member.name, f"{member.name}: {str(error) or 'Out of memory.'}")
         return MeasuredMember(member, planes, checks)
 
-    def _measure_plane(
-        self, specimen: Specimen, monitor: Monitor
-    ) -> tuple[PlaneRows, QualityResult | None]:
+    def _reuse_or_measure(
+        self, specimen: Specimen, member: Member | None, monitor: Monitor
+    ) -> MeasuredPlane:
+        if not (self._cache and member):
+            return self._measure_plane(specimen, monitor)
+        options = self._check_quality, self._paths, self._nuclei and self._nuclei.model.sha256
+        entry = self._cache.entry_for(member, specimen, options)
+        plane = entry.read()
+        if plane is None:
+            plane = self._measure_plane(specimen, monitor)
+            if plane.rows.image["lumen_source"] != UNREADABLE:  # the disk may be back next time
+                entry.write(plane)
+        return plane
+
+    def _measure_plane(self, specimen: Specimen, monitor: Monitor) -> MeasuredPlane:
         # The network takes nearly all of the time, if it runs.
         networks = bool(self._nuclei) + bool(self._classifiers)
         share = _SHARE_WITHOUT_NETWORKS if networks else 1
@@ -199,30 +220,29 @@ class Pipeline:
             predicted = self._classifiers.predict(
                 measured, rows, monitor.part(share, network_share)
             )
+        warnings: list[str] = []
         if self._nuclei:
             part = monitor.part(1 - network_share, network_share)
-            rows.add_nuclei(self._find_nuclei(measured, self._nuclei, part))
+            nuclei, warnings = self._find_nuclei(measured, self._nuclei, part)
+            rows.add_nuclei(nuclei)
         if self._outlines:
             _write_outlines(rows, self._outlines, Monitor(cancel=monitor.cancel))
         check = assess_quality(measured, rows, monitor) if self._check_quality else None
         quality_columns = check.columns() if check else None
         plane = PlaneRows.from_measurement(measured, rows, quality_columns, self._paths, predicted)
-        return plane, check
+        return MeasuredPlane(plane, [check] if check else [], warnings)
 
     def _find_nuclei(
         self, measured: Measurement, options: NucleiOptions, monitor: Monitor
-    ) -> Nuclei | None:
-        """Find a plane's nuclei. In a cohort, an image that can have none is still measured."""
+    ) -> tuple[Nuclei | None, list[str]]:
+        """Return a plane's nuclei, and any warnings. In a cohort, an image may have none."""
         try:
             nuclei = Nuclei.find(measured, options, monitor)
         except InputError as error:
             if not self._is_whole_cohort:
                 raise
-            self._nuclei_warnings.add(f"{error} Its columns of nuclei are empty.")
-            return None
-        if nuclei.finder.caveat:
-            self._nuclei_warnings.add(nuclei.finder.caveat)
-        return nuclei
+            return None, [f"{error} Its columns of nuclei are empty."]
+        return nuclei, [nuclei.finder.caveat] if nuclei.finder.caveat else []
 
     def _apply_overrides(self, specimen: Specimen, image: Path) -> Specimen:
         overrides = self._overrides

@@ -12,6 +12,7 @@ from napari_cmdnet.core import rle
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.measurement.measurement import DETECTED, UNKNOWN, Measurement
 from napari_cmdnet.measurement.object_rows import Columns, ObjectRows
+from napari_cmdnet.measurement.shapes import Values
 
 if TYPE_CHECKING:
     from napari_cmdnet.measurement.classifier import PredictedClasses
@@ -31,7 +32,7 @@ _GLAND_MEDIANS = {
     "uncut_wall_gap_median_um": "wall_gap_um",
     "uncut_length_median_um": "length_um",
 }
-_SOFTWARE = f"napari-cmdnet {version('napari-cmdnet')}"
+SOFTWARE = f"napari-cmdnet {version('napari-cmdnet')}"
 
 Row = dict[str, Any]
 """Numbers and text by their heading, in the order of the columns."""
@@ -81,13 +82,20 @@ class PlaneRows(NamedTuple):
             "plane": " ".join(map(str, specimen.index)),
             "scene": str(specimen.scene or ""),
         }
-        taken = {*trailing, *image, *columns, *(regions[0] if regions else ())}
-        for name, value in specimen.columns.items():
+        nuclei = rows.nuclei.nucleus_columns() if rows.nuclei else None
+        return cls(leading, columns, image, regions, trailing, nuclei).with_columns(
+            specimen.columns
+        )
+
+    def with_columns(self, columns: Mapping[str, str]) -> "PlaneRows":
+        """Return a copy with the manifest's columns, renamed where they clash with ours."""
+        leading = dict(self.leading)
+        taken = {*self.trailing, *self.image, *self.objects, *next(iter(self.regions), ())}
+        for name, value in columns.items():
             while name in taken or name in leading or name.startswith(CLASS_PREFIXES):
                 name = f"manifest_{name}"
             leading[name] = value
-        nuclei = rows.nuclei.nucleus_columns() if rows.nuclei else None
-        return cls(leading, columns, image, regions, trailing, nuclei)
+        return self._replace(leading=leading)
 
     def without_objects(self) -> "PlaneRows":
         """Return a copy with no rows of objects, which frees their memory."""
@@ -123,11 +131,13 @@ def summarise_zones(
         names = list(predicted.classifier.card.examples)
         numbers = pd.Index(names).get_indexer(pd.Index(predicted.classes)) + 1
         classes.append(_Classes(_PREDICTED, names, numbers))
+    # An image shows parts of objects that are counted elsewhere, and these say much of its tissue.
+    shown_rows = [np.arange(len(rows.columns["label"])), *rows.counted_rows[1:]]
     image, *regions = (
-        _summarise_zone(measured, rows, counted_rows, rle.area(zone), *pixel_counts)
+        _summarise_zone(measured, rows, counted_rows, shown, rle.area(zone), *pixel_counts)
         | _total_by_class(rows, counted_rows, classes)
-        for zone, counted_rows, pixel_counts in zip(
-            zones.all, rows.counted_rows, measured.pixel_counts.tolist(), strict=True
+        for zone, counted_rows, shown, pixel_counts in zip(
+            zones.all, rows.counted_rows, shown_rows, measured.pixel_counts.tolist(), strict=True
         )
     )
     image = {
@@ -190,6 +200,7 @@ def _summarise_zone(
     measured: Measurement,
     rows: ObjectRows,
     counted_rows: NDArray[np.intp],
+    shown_rows: NDArray[np.intp],
     zone_pixels: int,
     tissue_pixels: float,
     object_pixels: int,
@@ -211,9 +222,47 @@ def _summarise_zone(
         "tissue_area_px": tissue_pixels * image_pixels_each,
         "tissue_source": measured.tissue.source,
         "approved_count": int(rows.columns["approved"][counted_rows].sum()),
+        **_typical_values(rows.columns, shown_rows),
         **_shape_quantiles(rows.columns, uncut_rows),
         **(rows.nuclei.summary(counted_rows) if rows.nuclei else {}),
     }
+
+
+def typical_area(areas: Values) -> float:
+    """Return the area-weighted median: half of all the area lies in objects at least this large.
+
+    The image's edge cuts most large glands. Leaving those out would make cancer seem to have small
+    glands, and so would a plain median, in which each sliver at the edge counts as one. Unlike the
+    area-weighted mean, this is also not carried away by a single huge object on a slide.
+    """
+    if not len(areas):
+        return np.nan
+    ascending = np.sort(areas)
+    cumulative = np.cumsum(ascending)
+    return float(ascending[min(cumulative.searchsorted(cumulative[-1] / 2), len(areas) - 1)])
+
+
+def _typical_values(columns: Columns, rows: NDArray[np.intp]) -> dict[str, float]:
+    """Return summaries that take in the objects that the image's edge cuts."""
+    areas = columns["area_px"][rows]
+    lumen_shares = columns["lumen_share"][rows]
+    is_known = ~np.isnan(lumen_shares)
+    lumen_area_share = np.nan
+    if is_known.any():
+        lumen_area_share = float(np.average(lumen_shares[is_known], weights=areas[is_known]))
+    return {
+        "typical_area_um2": typical_area(columns["area_um2"][rows]),
+        "typical_area_px": typical_area(areas),
+        "lumen_area_share": lumen_area_share,
+        "epithelium_thickness_median_um": _median(columns["epithelium_thickness_um"][rows]),
+        "wall_gap_median_um": _median(columns["wall_gap_um"][rows]),
+    }
+
+
+def _median(values: Values) -> float:
+    """Return the median of the values that are known, or NaN if none is."""
+    known = values[~np.isnan(values)]
+    return float(np.median(known)) if len(known) else np.nan
 
 
 def _shape_quantiles(columns: Columns, uncut_rows: NDArray[np.intp]) -> dict[str, float]:
@@ -222,11 +271,6 @@ def _shape_quantiles(columns: Columns, uncut_rows: NDArray[np.intp]) -> dict[str
     def quantiles(column: str, shares: list[float]) -> list[float]:
         values = columns[column][uncut_rows] if len(uncut_rows) else np.array([np.nan])
         return np.quantile(values, shares).tolist()
-
-    def median_of_known(column: str) -> float:
-        values = columns[column][uncut_rows]
-        known = values[~np.isnan(values)]
-        return float(np.median(known)) if len(known) else np.nan
 
     def area_quantiles(unit: str) -> dict[str, float]:
         names = [f"uncut_area_{name}_{unit}" for name in _AREA_QUANTILES]
@@ -239,7 +283,7 @@ def _shape_quantiles(columns: Columns, uncut_rows: NDArray[np.intp]) -> dict[str
         "uncut_circularity_median": quantiles("circularity", [0.5])[0],
         "uncut_solidity_median": quantiles("solidity", [0.5])[0],
         **area_quantiles("px"),
-        **{heading: median_of_known(column) for heading, column in _GLAND_MEDIANS.items()},
+        **{name: _median(columns[column][uncut_rows]) for name, column in _GLAND_MEDIANS.items()},
     }
 
 
@@ -263,7 +307,7 @@ def _provenance_columns(rows: ObjectRows, paths: bool) -> Row:
         "review": rows.review,
         "image_id": specimen.image_identity or "",
         "image_path": image_path,
-        "software": _SOFTWARE,
+        "software": SOFTWARE,
         VERSION_COLUMN: FORMAT_VERSION,
     }
 

@@ -17,6 +17,7 @@ from napari_cmdnet.measurement.cohort import Cohort
 from napari_cmdnet.measurement.pipeline import MeasuredMember, Overrides, Pipeline
 from napari_cmdnet.measurement.plane_rows import PlaneRows
 from napari_cmdnet.measurement.quality import QualityResult
+from napari_cmdnet.measurement.row_cache import RowCache
 from napari_cmdnet.measurement.tables import (
     IMAGES_CSV,
     NUCLEI_CSV,
@@ -73,6 +74,7 @@ def write_tables(
     classifier: Path | None = None,
     fragments: bool = False,
     device: str = "auto",
+    reuse: bool = False,
 ) -> WrittenTables:
     """Measure a cohort and write its tables. An image that cannot be read fails alone.
 
@@ -90,6 +92,7 @@ def write_tables(
         classifier: A project or a classifier's file, from which to predict classes.
         fragments: Give each separate piece of tissue a row among the regions.
         device: Where the classifier's network runs.
+        reuse: Keep each image's rows in the project, and measure only what has changed since.
     """
     out = out.expanduser()
     objects_file = objects_path(out, {member.objects for member in cohort.members})
@@ -115,6 +118,7 @@ def write_tables(
         outlines=outlines,
         classifiers=classifiers,
         fragments=fragments,
+        cache=RowCache(cohort.project) if reuse else None,
     )
     planes: list[PlaneRows] = []
     checks: list[QualityResult] = []
@@ -163,7 +167,10 @@ def _progress_line(outcome: MeasuredMember) -> str:
     count = sum(plane.image["count"] for plane in outcome.planes)
     visible = sum(plane.image["visible_count"] for plane in outcome.planes)
     review = outcome.planes[0].trailing["review"]
-    return f"{member.name}: {count:,} counted of {format_count(visible, member.objects)}, {review}"
+    found = format_count(visible, member.objects)
+    if count < visible:
+        found += f" ({count:,} counted, as the rest begin outside the analysed area)"
+    return f"{member.name}: {found}, {review}"
 
 
 def _warn_of_unchecked_images(checks: list[QualityResult]) -> list[str]:

@@ -1,6 +1,5 @@
 """Read OME-Zarr images, stores of several (bioformats2raw, SpatialData), and plain arrays."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.files import is_zarr
+from napari_cmdnet.core.text import natural_order
 from napari_cmdnet.images import pixel_size
 from napari_cmdnet.images.image import Image, infer_axes
 from napari_cmdnet.images.readers.pyramids import without_padding
@@ -72,16 +72,13 @@ def _images_under(folder: Path) -> Iterator[tuple[Path, zarr.Group]]:
     if "multiscales" in _metadata(group):
         yield folder, group
         return
-    for child in sorted(filter(is_zarr, folder.iterdir()), key=_natural_order):
+    for child in sorted(
+        filter(is_zarr, folder.iterdir()), key=lambda path: natural_order(path.name)
+    ):
         if child.name not in _OTHER_GROUPS:
             for image_folder, image in _images_under(child):
                 if "image-label" not in _metadata(image):
                     yield image_folder, image
-
-
-def _natural_order(path: Path) -> str:
-    """Return a sort key by which series 10 comes after series 9."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(12), path.name)
 
 
 def _series_names(store: Path) -> dict[str, str | None]:
