@@ -19,12 +19,12 @@ def stained_field(shape):
     return np.where(mask[..., None], (60, 40, 120), (230, 190, 210)).astype(np.uint8), mask
 
 
-def threshold_model(path, monkeypatch):
+def threshold_model(path, monkeypatch, objects="nuclei"):
     """A model at 0.5 µm per pixel, and a list that gets each box on which it is run."""
     recipe = TrainingRecipe.model_validate(
         {
             "name": "dark",
-            "objects": "nuclei",
+            "objects": objects,
             "halo": 32,
             "architecture": {"kind": "ascnet", "depth": 2, "width": 4},
             "sizing": {"kind": "pixel size", "microns": 0.5},

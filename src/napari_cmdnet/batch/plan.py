@@ -1,6 +1,6 @@
 """Describe what a batch is to do, as plain data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from napari_cmdnet.batch.formats import FORMATS
@@ -28,6 +28,10 @@ class Request:
     settings: Settings = field(default_factory=Settings)
     pixel_size: PixelSize | None = None
     """It overrides what a file states, and a manifest overrides it."""
+    default_pixel_size: PixelSize | None = None
+    """For the files that have no pixel size from anywhere else."""
+    is_default_nominal: bool = False
+    """Whether that default is only what is typical of a magnification."""
     channel: int | None = None
     formats: tuple[str, ...] = ()
     """Names from `FORMATS`. By default TIFF for an image and Zarr for a slide."""
@@ -65,6 +69,13 @@ def plan(paths: list[Path], request: Request, manifest: Manifest | None = None) 
         Item(path=path, stems=stems, share=size / total, row=row)
         for path, stems, size, row in zip(paths, unique_stems(paths), sizes, rows, strict=True)
     ]
+
+
+def select(items: list[Item], paths: list[Path]) -> list[Item]:
+    """Return the items of these paths in that order, with their shares of this smaller batch."""
+    by_path = {item.path: item for item in items}
+    total = sum(by_path[path].share for path in paths)
+    return [replace(by_path[path], share=by_path[path].share / total) for path in paths]
 
 
 def size_on_disk(path: Path) -> int:

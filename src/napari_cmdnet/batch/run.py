@@ -33,6 +33,8 @@ _PIXEL_SIZE_SOURCES = {
     "manifest": "as the manifest says",
     "given": "as given",
     "file": "as the file states",
+    "default": "by default, as the file states none",
+    "magnification": "as is typical of the magnification",
 }
 _WORST_STATUS_FIRST = ("failed", "done", "skipped")
 _MAX_OUTPUTS_LISTED = 6
@@ -233,6 +235,9 @@ def _choose_pixel_size(
         return request.pixel_size, "given"
     if stated:
         return stated, "file"
+    if request.default_pixel_size:
+        source = "magnification" if request.is_default_nominal else "default"
+        return request.default_pixel_size, source
     return None, ""
 
 

@@ -3,19 +3,36 @@
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, BadParameter, Exit, Option
 
 from napari_cmdnet.cli import common
 from napari_cmdnet.cli.common import printable, progress_bar, warn
 
+if TYPE_CHECKING:
+    from napari_cmdnet.batch import Item, Request
+    from napari_cmdnet.formats.sample_sheet import Manifest
+    from napari_cmdnet.study.study import Study
+
 
 def segment(
-    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Images, slides or folders.")],
-    out: Annotated[Path, Option("--out", metavar="DIR", help="The folder for the results.")],
-    model: common.ModelName = "glands",
+    paths: Annotated[
+        list[Path], Argument(metavar="PATH...", help="Images, slides, folders, or a study.")
+    ],
+    out: Annotated[
+        Path | None,
+        Option("--out", metavar="DIR", help="The folder for the results. A study needs none."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option("--model", metavar="NAME|FILE", help="Default: glands, or what a study last used."),
+    ] = None,
     pixel_size: common.PixelSize = None,
+    default_pixel_size: Annotated[
+        float | None,
+        Option(metavar="UM", help="Micrometres per pixel, only for the files that state none."),
+    ] = None,
     device: common.Device = "auto",
     tta: common.Tta = False,
     formats: Annotated[
@@ -54,13 +71,19 @@ def segment(
     """Segment images and slides. What is already done is skipped, and stopped runs resume."""
     from napari_cmdnet import batch
     from napari_cmdnet.batch.cluster import run_on_cluster
-    from napari_cmdnet.formats.datasets import list_images
     from napari_cmdnet.formats.sample_sheet import read_manifest
     from napari_cmdnet.images.pixel_size import check_pixel_size
     from napari_cmdnet.inference.job import Settings
-    from napari_cmdnet.models.model import load_model
+    from napari_cmdnet.models.model import DEFAULT_MODEL, load_model
 
-    loaded = load_model(model)
+    study = _study_to_segment(paths, out)
+    if study:
+        out = study.results_folder
+    elif out is None:
+        raise BadParameter(
+            "Give a folder for the results. Only a study needs none.", param_hint="--out"
+        )
+    loaded = load_model(model or (study.model_reference if study else DEFAULT_MODEL))
     if device != "auto" and not scheduler:  # one message, and not one for each file
         from napari_cmdnet.inference.devices import choose_device
 
@@ -75,21 +98,20 @@ def segment(
             device=device, tta=tta, precision=precision, tile_size=tile_size
         ),
         pixel_size=None if pixel_size is None else check_pixel_size(pixel_size),
+        default_pixel_size=(
+            None if default_pixel_size is None else check_pixel_size(default_pixel_size)
+        ),
         channel=channel,
         formats=tuple(formats or ()),
         read_regions=regions,
     )
 
-    listing = list_images(paths)
-    images = listing.slides
     sheet = read_manifest(manifest) if manifest else None
-    for left_out in listing.left_out:
-        warn(left_out)
-    if sheet:
-        for sentence in sheet.mismatches([image.absolute() for image in images]):
-            warn(sentence)
-
-    items = batch.plan(images, request, sheet)
+    if study:
+        items, request = _plan_study(study, paths, request, sheet)
+        left_out_count = 0
+    else:
+        items, left_out_count = _plan_files(paths, request, sheet)
     counts: Counter[str] = Counter()
     with progress_bar("Segmenting") as monitor:
         if scheduler:
@@ -98,6 +120,8 @@ def segment(
             outcomes = batch.run_batch(items, request, monitor)
         for outcome in outcomes:
             counts[outcome.status] += 1
+            if study:
+                study.record_outcome(outcome)
             if outcome.status == "done" and counts["done"] == 1 and not scheduler:
                 # No earlier: a batch that is all skipped need not import torch.
                 from napari_cmdnet.inference.devices import explain_choice
@@ -105,14 +129,64 @@ def segment(
                 print(explain_choice(device))
             stream = sys.stderr if outcome.status == "failed" else sys.stdout
             print(printable(outcome), file=stream, flush=True)
-    print(batch.summary(counts, len(listing.left_out)))
+    print(batch.summary(counts, left_out_count))
     if counts["failed"]:
         raise Exit(1)
 
 
+def _study_to_segment(paths: list[Path], out: Path | None) -> "Study | None":
+    """Return the study that `out` is or, if there is no `out`, that the only path is or has."""
+    from napari_cmdnet.study.records import holds_study, is_study
+
+    if out is not None:
+        source = out.expanduser() if is_study(out.expanduser()) else None
+    else:
+        source = paths[0] if len(paths) == 1 and holds_study(paths[0].expanduser()) else None
+    if source is None:
+        return None
+    from napari_cmdnet.study.study import Study
+
+    return Study.open(source)
+
+
+def _plan_files(
+    paths: list[Path], request: "Request", sheet: "Manifest | None"
+) -> "tuple[list[Item], int]":
+    """Return the items of a plain batch, and the number of files that are left out of it."""
+    from napari_cmdnet import batch
+    from napari_cmdnet.formats.datasets import list_images
+
+    listing = list_images(paths)
+    for left_out in listing.left_out:
+        warn(left_out)
+    if sheet:
+        for sentence in sheet.mismatches([image.absolute() for image in listing.slides]):
+            warn(sentence)
+    return batch.plan(listing.slides, request, sheet), len(listing.left_out)
+
+
+def _plan_study(
+    study: "Study", paths: list[Path], request: "Request", sheet: "Manifest | None"
+) -> "tuple[list[Item], Request]":
+    """Plan a batch of all of a study's images, or of those among `paths`, which join it."""
+    from napari_cmdnet.study.records import holds_study
+
+    is_whole = len(paths) == 1 and holds_study(paths[0].expanduser())
+    is_whole = is_whole and study.path.is_relative_to(paths[0].expanduser().resolve())
+    images = None if is_whole else study.add(paths)
+    if sheet:
+        study.apply_manifest(sheet)
+    if request.default_pixel_size:
+        study.set_pixel_size(request.default_pixel_size)
+    for sentence in study.warnings:
+        warn(sentence)
+    return study.plan(request, images)
+
+
 def measure(
     source: Annotated[
-        Path, Argument(metavar="PROJECT|RESULTS", help="A project, or the --out of segment.")
+        Path,
+        Argument(metavar="PROJECT|RESULTS", help="A study or project, or the --out of segment."),
     ],
     out: Annotated[Path, Option("--out", metavar="DIR", help="The folder for the tables.")],
     manifest: Annotated[
@@ -178,13 +252,23 @@ def measure(
     from napari_cmdnet.measurement.cohort import Cohort
     from napari_cmdnet.measurement.table_files import write_tables
     from napari_cmdnet.models.model import NUCLEI_MODEL, load_model
+    from napari_cmdnet.study.records import holds_study
+    from napari_cmdnet.study.study import Study
 
     def log(line: str) -> None:
         print(printable(line))
 
     size = None if pixel_size is None else check_pixel_size(pixel_size)
     sheet = read_manifest(manifest) if manifest else None
-    cohort = Cohort.at(source, project, images, regions, model, lumens)
+    if holds_study(source.expanduser()):
+        study = Study.open(source)
+        if images or model or not regions:
+            cohort = Cohort.at(study.path, None, images, regions, model, lumens)
+        else:
+            cohort = study.cohort(lumens=lumens)
+        sheet = sheet or study.manifest_for(cohort)
+    else:
+        cohort = Cohort.at(source, project, images, regions, model, lumens)
     options = None
     if nuclei or nuclei_model:
         options = NucleiOptions(

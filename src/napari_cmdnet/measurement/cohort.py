@@ -80,7 +80,8 @@ class Cohort:
         inventory = Inventory()
         if in_project:
             inventory.add_corrections(cohort.project)
-        inventory.add_results(path / "results" if in_project else path, in_project)
+            inventory.add_results(path / "results", in_project=True)
+        inventory.add_results(path)  # a project has some too, if it began as a batch
         members = inventory.members
         if model is not None:
             members = _filter_by_model(members, model)

@@ -101,9 +101,9 @@ class Inventory:
     """A sentence for each result that can be read, but not measured."""
     failures: list[Failure] = field(default_factory=list)
 
-    def add_corrections(self, project: Project) -> None:
-        """Add a project's corrections, the latest edited first."""
-        for folder in project.corrected():
+    def add_corrections(self, project: Project, only: list[Path] | None = None) -> None:
+        """Add a project's corrections, the latest edited first, or else `only` these folders."""
+        for folder in project.corrected() if only is None else only:
             if holds_lumens(folder):  # they are measured as a part of their glands
                 continue
             try:

@@ -11,26 +11,35 @@ from napari_cmdnet.project.folder import IMAGE_RECORD, ImageRecord, Project, Ver
 FOLDER = "pixel-sizes"
 
 
-class _EnteredSize(Versioned):
+class EnteredSize(Versioned):
     """The file that is kept for one image. The size is height and width, in µm."""
 
     pixel_size: tuple[float, float]
+    is_nominal: bool = False
+    """Whether the user only chose a magnification, of which this size is typical."""
 
 
-def entered_pixel_size(project: Project, identity: str) -> PixelSize | None:
+def entered_size(project: Project, identity: str) -> EnteredSize | None:
     """Return what was last entered for an image, or None if nothing was."""
     path = _path(project, identity)
     if not path.is_file():
         return None
-    record = read_record(_EnteredSize, path, "Delete it, and enter the pixel size again.")
-    return record.pixel_size
+    return read_record(EnteredSize, path, "Delete it, and enter the pixel size again.")
 
 
-def save_entered_size(project: Project, identity: str, pixel_size: PixelSize | None) -> None:
+def entered_pixel_size(project: Project, identity: str) -> PixelSize | None:
+    """Return the size that was last entered for an image, or None if none was."""
+    entered = entered_size(project, identity)
+    return entered.pixel_size if entered else None
+
+
+def save_entered_size(
+    project: Project, identity: str, pixel_size: PixelSize | None, is_nominal: bool = False
+) -> None:
     """Save what was entered for an image, or with None forget it."""
     path = _path(project, identity)
     if pixel_size:
-        write_record(_EnteredSize(pixel_size=pixel_size), path)
+        write_record(EnteredSize(pixel_size=pixel_size, is_nominal=is_nominal), path)
     else:
         with reporting_write_errors(path):
             path.unlink(missing_ok=True)

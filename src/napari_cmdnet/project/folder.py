@@ -27,6 +27,8 @@ IMAGE_RECORD = "image.json"
 JOURNAL = "journal.bin"
 
 _CHOSEN_PROJECT = "chosen-project.txt"
+_RECENT_STUDIES = "recent-studies.txt"
+_MAX_RECENT_STUDIES = 5
 _CORRECTIONS_NAME = re.compile(r"[0-9a-z]+-[0-9a-z]+(-slide)?")
 """Matches the folders that we make.
 
@@ -134,6 +136,26 @@ def remember_project(folder: Path) -> None:
     if not os.environ.get(PROJECT_VARIABLE):
         with atomic_write(_user_folder() / _CHOSEN_PROJECT) as temporary:
             temporary.write_bytes(os.fsencode(folder))
+
+
+def recent_studies() -> list[Path]:
+    """List the studies that were last opened in the window and still exist, the latest first."""
+    if os.environ.get(PROJECT_VARIABLE):
+        return []
+    try:
+        lines = (_user_folder() / _RECENT_STUDIES).read_bytes().splitlines()
+    except OSError:
+        return []
+    folders = (Path(os.fsdecode(line)) for line in lines)
+    return [folder for folder in folders if os.path.isfile(folder / MARKER)]  # noqa: PTH113
+
+
+def remember_study(folder: Path) -> None:
+    """Put a study first among `recent_studies`, unless the environment names the project."""
+    if not os.environ.get(PROJECT_VARIABLE):
+        folders = list(dict.fromkeys([folder, *recent_studies()]))[:_MAX_RECENT_STUDIES]
+        with atomic_write(_user_folder() / _RECENT_STUDIES, durable=False) as temporary:
+            temporary.write_bytes(b"\n".join(map(os.fsencode, folders)))
 
 
 def _user_folder() -> Path:

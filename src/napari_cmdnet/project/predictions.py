@@ -251,7 +251,7 @@ class Prediction:
             result = ZarrResult(folder / ZARR)
             return result.labels, result
         arrays = None
-        if record.provenance:
+        if record.provenance and record.done:  # a batch's TIFF has a record, but no maps
             arrays = ResultArrays(record.provenance.grid_shape, record.rate_stride)
             arrays.done = [Box(*box) for box in record.done]
             for name, plane in _maps_by_name(arrays).items():

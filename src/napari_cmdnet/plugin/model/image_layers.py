@@ -30,6 +30,8 @@ OUTPUT = "cmdnet_output"
 """The role of a layer that this plugin computed. Such layers are never offered as images."""
 GIVEN_PIXEL_SIZE = "cmdnet_pixel_size"
 """The pixel size that the user entered."""
+IS_NOMINAL = "cmdnet_is_nominal"
+"""True if the user only chose a magnification, and `GIVEN_PIXEL_SIZE` is typical of that."""
 RECORDED_PIXEL_SIZE = "cmdnet_recorded_pixel_size"
 """The size at which labels that were opened on the image had been made."""
 PIXEL_SIZE_NOTE = "cmdnet_pixel_size_note"
@@ -42,12 +44,19 @@ FROM_SCANNER = "cmdnet_from_scanner"
 """True if the file is in a slide scanner's format."""
 IS_STACK = "cmdnet_is_stack"
 """True if three planes are known to be planes, not red, green and blue."""
+IS_SAMPLE = "cmdnet_is_sample"
+"""True for the bundled sample, which has no file and yet can be opened again."""
 SCENE = "cmdnet_scene"
 """Which scene of its slide the layer shows, if there are several."""
 
 # Where a pixel size is from, if the layer's scale does not show it.
 FROM_FILE = "from the file"
 FROM_LABELS = "from the labels' file"
+# Where a pixel size is from, if it is not the file's own.
+FROM_MAGNIFICATION = "only what is typical of the magnification"
+FROM_MANIFEST = "from the study's list"
+FROM_STUDY = "the study's, as the file states none"
+FROM_RESULT = "as it was segmented"
 
 _RGB = ("red", "green", "blue")
 # What was learned from the file of a layer that another reader opened.
@@ -106,7 +115,8 @@ class ImageInput:
         layer = self.layer
         axes = self.axes
         if given := layer.metadata.get(GIVEN_PIXEL_SIZE):
-            return pixel_sizes.check_pixel_size(given), "as you entered it"
+            origin = FROM_MAGNIFICATION if layer.metadata.get(IS_NOMINAL) else "as you entered it"
+            return pixel_sizes.check_pixel_size(given), origin
         plane_dims = axes.index("Y"), axes.index("X")
         sizes = [abs(float(layer.scale[dim])) for dim in plane_dims]
         units = [str(layer.units[dim]) for dim in plane_dims]

@@ -10,7 +10,7 @@ from qtpy.QtCore import QObject, Signal
 from napari_cmdnet.core.errors import CmdnetError, InputError, StorageError
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.pixel_size import PixelSize
-from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE, ImageInput
+from napari_cmdnet.plugin.model.image_layers import GIVEN_PIXEL_SIZE, IS_NOMINAL, ImageInput
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.panel import show_error
 from napari_cmdnet.plugin.qt.tasks import Task, describe
@@ -22,10 +22,13 @@ from napari_cmdnet.project.folder import Project
 class _Size(NamedTuple):
     microns: PixelSize | None
     is_entered: bool
+    is_nominal: bool
 
     @classmethod
     def from_input(cls, chosen: ImageInput) -> "_Size":
-        return cls(chosen.pixel_size()[0], bool(chosen.layer.metadata.get(GIVEN_PIXEL_SIZE)))
+        metadata = chosen.layer.metadata
+        is_entered = bool(metadata.get(GIVEN_PIXEL_SIZE))
+        return cls(chosen.pixel_size()[0], is_entered, bool(metadata.get(IS_NOMINAL)))
 
 
 class PixelSizeKeeper(QObject):
@@ -77,7 +80,7 @@ class PixelSizeKeeper(QObject):
         """Save a size, on the saver's thread. A failure is not retried: re-entering it is quick."""
         entered = size.microns if size.is_entered else None
         try:
-            entered_sizes.save_entered_size(project, image.identity, entered)
+            entered_sizes.save_entered_size(project, image.identity, entered, size.is_nominal)
             if size.microns:
                 entered_sizes.set_corrections_pixel_size(project, image, size.microns)
         except CmdnetError as error:
@@ -93,16 +96,17 @@ class PixelSizeKeeper(QObject):
         if image is None:
             return
 
-        def work(task: Task) -> PixelSize | None:
+        def work(task: Task) -> entered_sizes.EnteredSize | None:
             wait_for_saves()
             try:
-                return entered_sizes.entered_pixel_size(project, image.identity)
+                return entered_sizes.entered_size(project, image.identity)
             except InputError:  # pixels that cannot be read are reported when they are segmented
                 return None
 
-        def done(entered: PixelSize | None) -> None:
+        def done(entered: entered_sizes.EnteredSize | None) -> None:
             if entered and chosen in self._sizes and not self._sizes[chosen].is_entered:
-                chosen.layer.metadata[GIVEN_PIXEL_SIZE] = entered
+                chosen.layer.metadata[GIVEN_PIXEL_SIZE] = entered.pixel_size
+                chosen.layer.metadata[IS_NOMINAL] = entered.is_nominal
                 self._sizes[chosen] = _Size.from_input(chosen)
                 self._saved_in[chosen] = project.path
                 self.changed.emit(chosen)

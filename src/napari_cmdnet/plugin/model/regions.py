@@ -23,7 +23,16 @@ from napari_cmdnet.formats.region_files import Regions
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.inference.job import Job, Polygon
 from napari_cmdnet.labels.provenance import NamedRegion, Notes
-from napari_cmdnet.plugin.model.image_layers import FROM_FILE, FROM_LABELS, OUTPUT, ImageInput
+from napari_cmdnet.plugin.model.image_layers import (
+    FROM_FILE,
+    FROM_LABELS,
+    FROM_MAGNIFICATION,
+    FROM_MANIFEST,
+    FROM_RESULT,
+    FROM_STUDY,
+    OUTPUT,
+    ImageInput,
+)
 from napari_cmdnet.plugin.model.transform import (
     Frame,
     Placement,
@@ -48,6 +57,10 @@ _PIXEL_SIZE_SOURCES = {
     FROM_FILE: "file",
     "an estimate": "estimate",
     FROM_LABELS: "result",
+    FROM_RESULT: "result",
+    FROM_MAGNIFICATION: "magnification",
+    FROM_MANIFEST: "manifest",
+    FROM_STUDY: "default",
 }
 
 

@@ -1,0 +1,197 @@
+"""Find the images of a new study, with their groups: in a folder, a manifest or a batch."""
+
+import io
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from napari_cmdnet.core.errors import CmdnetError, InputError
+from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.formats.datasets import list_images
+from napari_cmdnet.formats.sample_sheet import Manifest, ManifestRow, read_manifest
+from napari_cmdnet.images.readers.opening import is_image_folder, open_slide, read_header
+from napari_cmdnet.project.folder import is_project
+from napari_cmdnet.study.records import StudyImage, new_key, normal_path
+
+GROUP = "group"
+"""The column that is made of the names of subfolders, or by giving images a group."""
+
+_MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".numbers")
+_LABEL_FOLDERS = ("labels", "annotation", "masks", "outdated")
+_THUMBNAIL_SIDE = 192
+_MAX_DEPTH = 3
+"""How many folders deep images are looked for: enough for group/patient/image."""
+
+
+@dataclass
+class Found:
+    """The images for a study, and what the user should know of them."""
+
+    images: list[StudyImage]
+    warnings: list[str] = field(default_factory=list)
+
+
+def is_manifest(path: Path) -> bool:
+    """Return whether a path is a table, and so is meant as a manifest."""
+    return path.suffix.lower() in _MANIFEST_SUFFIXES and not path.is_dir()
+
+
+def find_in_folder(folder: Path, reads_manifest: bool = True) -> Found:
+    """List the images in a folder and its subfolders.
+
+    An image in a subfolder has that subfolder's name as its group, unless a manifest says another.
+    With `reads_manifest`, a table in the folder that lists the images is taken for one.
+    """
+    found = _list_tree(folder)
+    subfolders = [image.path.relative_to(folder.resolve()).parts[:-1] for image in found.images]
+    if len({parts[:1] for parts in subfolders}) > 1:
+        for image, parts in zip(found.images, subfolders, strict=True):
+            image.columns = {GROUP: parts[0] if parts else ""}
+    if reads_manifest and (manifest := _manifest_in(folder, found)):
+        found.warnings.append(f"{manifest.path.name} is used as the manifest.")
+        found.warnings += apply_manifest(manifest, found.images)
+    return found
+
+
+def find_in_manifest(manifest: Manifest) -> Found:
+    """List the images that a manifest names: by their paths, or by name in and under its folder."""
+    path = manifest.path
+    named = (path.parent / row.file.replace("\\", "/") for row in manifest.rows.values())
+    paths = [normal_path(file) for file in named if os.path.exists(file)]  # noqa: PTH110
+    if len(paths) < len(manifest.rows):
+        with suppress(InputError):  # the folder has no image
+            paths += [image.path for image in _list_tree(path.parent).images]
+    paths = list(dict.fromkeys(paths))
+    rows = zip(paths, manifest.rows_for(paths), strict=True)
+    lines = {file: row.line for file, row in rows if row}
+    if not lines:
+        raise InputError(
+            f"None of the images that {path.name} names can be found. Put it into their folder, "
+            "or write each image's whole path into its column 'file'."
+        )
+    return Found(images_at(sorted(lines, key=lines.__getitem__)))
+
+
+def find_in_batch(folder: Path) -> Found:
+    """List the images that a batch's results were made from, with what it was told of them."""
+    from napari_cmdnet.batch.outputs import recorded_runs
+
+    images: dict[Path, StudyImage] = {}
+    identities: dict[Path, str] = {}
+    columns: dict[str, dict[str, str]] = {}
+    for run in recorded_runs(folder):
+        if run.notes.image_path and Path(run.notes.image_path).is_absolute():
+            (image,) = images_at([Path(run.notes.image_path)])
+            image = images.setdefault(image.path, image)
+            if run.notes.pixel_size_source in ("manifest", "given", "default"):
+                image.pixel_size = run.pixel_size
+        if run.notes.columns:  # only tables record them, and those do not name the image's folder
+            columns[run.image_identity] = run.notes.columns
+        elif run.notes.image_path:
+            identities[normal_path(Path(run.notes.image_path))] = run.image_identity
+    if not images:
+        raise InputError(f"The results in {folder} do not say where their images are.")
+    for path, image in images.items():
+        image.columns = columns.get(identities.get(path, ""), {})
+    return Found([images[path] for path in sorted(images)])
+
+
+def images_at(paths: Iterable[Path]) -> list[StudyImage]:
+    """Make an entry for each path, once."""
+    distinct = dict.fromkeys(map(normal_path, paths))
+    return [StudyImage(new_key(path), path) for path in distinct]
+
+
+def apply_manifest(manifest: Manifest, images: list[StudyImage]) -> list[str]:
+    """Give images their rows' columns and pixel sizes. Return sentences on what does not match."""
+    paths = [image.path for image in images]
+    for image, row in zip(images, manifest.rows_for(paths), strict=True):
+        if row:
+            image.columns = image.columns | row.columns
+            image.pixel_size = row.pixel_size or image.pixel_size
+    return manifest.mismatches(paths)
+
+
+def find_moved(missing: list[StudyImage], folder: Path, taken: set[Path]) -> dict[StudyImage, Path]:
+    """Find images in and under a folder, by their names and as much of their old paths as fits."""
+    rows = [ManifestRow(str(one.path), {}, None, line) for line, one in enumerate(missing)]
+    paths = [image.path for image in _list_tree(folder).images if image.path not in taken]
+    matches = zip(paths, Manifest.from_rows(folder, (), rows).rows_for(paths), strict=True)
+    return {missing[row.line]: path for path, row in matches if row}
+
+
+def count_without_pixel_size(images: list[StudyImage], monitor: Monitor) -> int:
+    """Count the images that were given no pixel size, and whose files are known to state none."""
+    count = 0
+    for image in images:
+        monitor.check()
+        header = None if image.pixel_size else read_header(image.path)
+        count += header is not None and header.pixel_size is None
+    return count
+
+
+def draw_thumbnail(path: Path) -> bytes:
+    """Return a small JPEG of an image's first scene and plane, or raise if it cannot be read."""
+    import PIL.Image
+
+    from napari_cmdnet.images.tissue import resized_colours
+
+    slide = open_slide(path)
+    image = slide.open(slide.numbers[0])
+    source = next((image if image.is_one_picture else replace(image, channel=0)).planes())
+    scale = min(_THUMBNAIL_SIDE / max(source.shape), 1)
+    height, width = (max(round(side * scale), 1) for side in source.shape)
+    colours = resized_colours(source, (height, width)).round().clip(0, 255).astype("uint8")
+    file = io.BytesIO()
+    PIL.Image.fromarray(colours).save(file, "JPEG", quality=80)
+    return file.getvalue()
+
+
+def _list_tree(folder: Path) -> Found:
+    """List the images of a folder and its subfolders. Finding none is an error."""
+    listing = list_images(_folders_in(folder.resolve(), _MAX_DEPTH))
+    found = Found([], [str(entry) for entry in listing.left_out])
+    for image in images_at(listing.slides):
+        if str(image.path).isprintable():
+            found.images.append(image)
+        else:  # JSON cannot hold a name whose bytes are not UTF-8
+            found.warnings.append(f"{image.name!r} is left out: its name is not text. Rename it.")
+    return found
+
+
+def _folders_in(folder: Path, depth: int) -> list[Path]:
+    """List a folder and those under it, without projects, labels and the parts of slides."""
+    folders = [folder]
+    if not depth:
+        return folders
+    try:
+        names = sorted(entry.name for entry in os.scandir(folder) if entry.is_dir())
+    except OSError as error:
+        raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+    for name in names:
+        inner = folder / name
+        is_ours = is_project(inner) or inner.suffix == ".partial" or name.lower() in _LABEL_FOLDERS
+        is_slide = is_image_folder(inner) or (inner / "Slidedat.ini").exists()
+        if not (name.startswith(".") or is_ours or is_slide or inner.is_symlink()):
+            folders += _folders_in(inner, depth - 1)
+    return folders
+
+
+def _manifest_in(folder: Path, found: Found) -> Manifest | None:
+    """Return the table in a folder that has rows for the most images, if any has some."""
+    paths = [image.path for image in found.images]
+    matches: list[tuple[int, Manifest]] = []
+    for table in sorted(folder.glob("[!.]*.[cCtT][sS][vV]")):
+        try:
+            manifest = read_manifest(table)
+        except CmdnetError as error:
+            if "manifest" in table.name.lower():  # any other table may be about something else
+                found.warnings.append(str(error))
+            continue
+        count = sum(row is not None for row in manifest.rows_for(paths))
+        is_our_table = any(name.startswith("cmdnet_") for name in manifest.columns)
+        if count and not is_our_table:
+            matches.append((count, manifest))
+    return max(matches, key=lambda match: match[0])[1] if matches else None

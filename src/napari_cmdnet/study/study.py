@@ -1,0 +1,411 @@
+"""A project with its list of images: segment them all, keep track of their review, and measure.
+
+    study = Study.open("slides")
+    study.segment()
+    study.measure().save("tables")
+
+What needs pandas or torch is imported when it is used, so that a study opens at once.
+"""
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from napari_cmdnet.core.errors import Cancelled, CmdnetError, InputError, StorageError
+from napari_cmdnet.core.files import atomic_write
+from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.core.text import format_count
+from napari_cmdnet.formats.datasets import find_results
+from napari_cmdnet.formats.sample_sheet import Manifest, read_manifest
+from napari_cmdnet.inference.job import Settings
+from napari_cmdnet.labels.provenance import Provenance, from_portable_path, to_portable_path
+from napari_cmdnet.models.card import PostProcessing
+from napari_cmdnet.models.model import DEFAULT_MODEL, Model, load_model
+from napari_cmdnet.project.autosave import wait_for_saves
+from napari_cmdnet.project.folder import JOURNAL, Project, result_path
+from napari_cmdnet.study import records, sources
+from napari_cmdnet.study.image_list import ImageList, PathLike
+from napari_cmdnet.study.records import FOLDER_NAME, STUDY_RECORD, State, StudyImage, is_study
+
+if TYPE_CHECKING:
+    from napari_cmdnet.batch import Item, Outcome, Request
+    from napari_cmdnet.measurement.cohort import Cohort
+    from napari_cmdnet.measurement.specimen import Specimen
+    from napari_cmdnet.measurement.tables import Tables
+
+
+class Study(ImageList):
+    """A project with its list of images. Make or open one with `Study.open`.
+
+    Every change is saved at once.
+
+    Attributes:
+        path: The study's folder, which is also its project.
+        images: Its images, each with its `path`, `columns`, `state` and `status`.
+        settings: Its `group_column`, `unit_column`, `pixel_size` and `model`.
+        warnings: Sentences on what was left out or did not match when images were last added.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.in_use: StudyImage | None = None
+        """The image that a window shows. That window alone changes its corrections."""
+        self._foreign: set[Path] = set()
+        """The results and corrections that are known to be of no image of the study."""
+        self.list_changed.connect(self._forget_foreign)
+
+    @classmethod
+    def open(
+        cls, source: PathLike, folder: PathLike | None = None, manifest: PathLike | None = None
+    ) -> "Study":
+        """Open a study, or make one of a folder of images, a manifest or the results of a batch.
+
+        Args:
+            source: A study, a folder of images, a manifest, or the `--out` of `cmdnet segment`.
+                Subfolders of images are groups. Images that are new in it join an existing study.
+            folder: Where the study is kept. By default, that is the folder `cmdnet-study` beside
+                the images, or a batch's own folder.
+            manifest: A CSV file with more columns and a pixel size for each image.
+        """
+        source = Path(source).expanduser().resolve()
+        if source.name == STUDY_RECORD:
+            source = source.parent
+        if not source.exists():
+            raise InputError(f"There is no folder or manifest {source}.")
+        sheet = read_manifest(Path(manifest)) if manifest else None
+        if is_study(source):
+            study = cls(source)
+        elif sources.is_manifest(source):
+            sheet = read_manifest(source)
+            found = sources.find_in_manifest(sheet)
+            study = cls(Path(folder or source.parent / FOLDER_NAME))
+            study._add(found)
+        elif not source.is_dir():
+            raise InputError(f"{source} is neither a folder nor a manifest, which is a CSV file.")
+        elif find_results(source) and not (folder or is_study(source / FOLDER_NAME)):
+            study = cls(source)
+            study._take_over_batch()
+        else:
+            found = sources.find_in_folder(source, reads_manifest=sheet is None)
+            study = cls(Path(folder or source / FOLDER_NAME))
+            study._add(found)
+        if sheet:
+            study.apply_manifest(sheet)
+        return study
+
+    def __repr__(self) -> str:
+        return f"<Study {self.name}: {self.describe_progress()}>"
+
+    # Segmenting
+
+    @property
+    def results_folder(self) -> Path:
+        """The folder into which its images are segmented."""
+        return self.path if self.settings.has_results_at_top else self.path / "results"
+
+    @property
+    def model_reference(self) -> str:
+        """The name or the path of the model that it was last segmented with, or of the default."""
+        return from_portable_path(self.settings.model or DEFAULT_MODEL, self._file)
+
+    def segment(
+        self,
+        model: PathLike | Model | None = None,
+        images: Iterable[StudyImage] | None = None,
+        *,
+        labelling: PostProcessing | None = None,
+        settings: Settings | None = None,
+        monitor: Monitor | None = None,
+    ) -> "list[Outcome]":
+        """Segment the images, and return what became of each. What is already done is skipped.
+
+        An image that gets a new result is to be reviewed again. Its corrections are kept.
+
+        Args:
+            model: A bundled model's name or a model file. By default, the one that was last used.
+            images: Only these, in this order.
+            labelling: The thresholds and areas. By default, the model's own.
+            settings: The device, and how the network is run.
+            monitor: For progress and cancelling.
+        """
+        from napari_cmdnet import batch
+
+        loaded = load_model(model or self.model_reference)
+        request = batch.Request(
+            out=self.results_folder,
+            model=loaded.reference,
+            labelling=labelling or loaded.card.labelling,
+            settings=settings or Settings(),
+        )
+        monitor = monitor or Monitor()
+        items, request = self.plan(request, images)
+        outcomes = []
+        for outcome in batch.run_batch(items, request, monitor):
+            self.record_outcome(outcome, Monitor(cancel=monitor.cancel))
+            outcomes.append(outcome)
+        return outcomes
+
+    def plan(
+        self, request: "Request", images: Iterable[StudyImage] | None = None
+    ) -> "tuple[list[Item], Request]":
+        """Return the items of a batch that segments into the study, and its completed request.
+
+        Hand each of that batch's outcomes to `record_outcome`.
+        """
+        from napari_cmdnet import batch
+
+        self._save(model=to_portable_path(request.model, self._file))
+        request = replace(
+            request,
+            out=self.results_folder,
+            formats=tuple(dict.fromkeys(("zarr", *request.formats))),  # only it keeps the maps
+            default_pixel_size=self.settings.pixel_size,
+            is_default_nominal=self.settings.is_pixel_size_nominal,
+        )
+        # All are planned, so that an output's name does not depend on which images are chosen.
+        items = batch.plan([image.path for image in self.images], request, self.manifest())
+        if images is not None:
+            items = batch.select(items, [image.path for image in images])
+        return items, request
+
+    def record_outcome(self, outcome: "Outcome", monitor: Monitor | None = None) -> None:
+        """Note what a batch has made of an image, and count its objects."""
+        image = self.find(outcome.path)
+        if image is None:  # it has been taken off the list meanwhile
+            return
+        self.record_results(image, outcome.outputs, monitor)
+        if outcome.status == "failed":
+            self._update_status(image, error=outcome.message)
+
+    def record_results(
+        self, image: StudyImage, paths: Iterable[Path], monitor: Monitor | None = None
+    ) -> None:
+        """Make these results an image's present ones, merge its corrections in, and count it."""
+        from napari_cmdnet.study import results
+
+        found = [result for path in paths for result in find_results(path)]
+        if not found:
+            return
+        present = {self.path / name for name in image.status.results[: len(found)]}
+        if not present.issuperset(found):
+            for result in found:  # an earlier model's may be chosen again, and the newest counts
+                with suppress(OSError):
+                    os.utime(result)
+        earlier = image.status.runs
+        self._attach(image, found)
+        error = ""
+        if image.status.runs != earlier and image is not self.in_use:
+            error = results.adopt_results(self.project, found)
+        if image.status.error:  # it is measured anew, which tells whether the fault remains
+            self._update_status(image, error="", measured_at=0)
+        self.refresh([image], monitor)
+        if error:
+            self._update_status(image, error=error)
+
+    def result_path(self, run: Provenance) -> Path:
+        """Return where to store a run that is not made by a batch, so that a batch finds it."""
+        from napari_cmdnet.study import results
+
+        image = self.find(run.notes.image_path)
+        if image is None:
+            return result_path(run, self.path)
+        paths = [one.path for one in self.images]
+        return results.choose_path(self.results_folder, paths, image.path, run, self.project)
+
+    # Measuring
+
+    def thumbnail(self, image: StudyImage) -> Path | None:
+        """Return a small JPEG file of an image, with its outlines if it has been counted.
+
+        It is made now if there is none. None means that the image cannot be read.
+        """
+        path = records.thumbnail_path(self.path, image.key)
+        if not path.is_file():
+            try:
+                picture = sources.draw_thumbnail(image.path)
+                with self._lock:
+                    if not path.is_file():  # one with outlines may have come meanwhile
+                        _write_thumbnail(path, picture)
+            except CmdnetError:
+                return None
+        return path
+
+    def refresh(
+        self, images: Iterable[StudyImage] | None = None, monitor: Monitor | None = None
+    ) -> None:
+        """Bring the counts, flags and thumbnails up to date with the results and corrections."""
+        monitor = monitor or Monitor()
+        corrected = self._find_new_work()
+        chosen = self.images if images is None else list(images)
+        for index, image in enumerate(chosen):
+            monitor.update(index / len(chosen))
+            status = image.status
+            journals = (one / JOURNAL for name in status.identities for one in corrected[name])
+            stored = [*(self.path / name for name in status.results), *journals]
+            may_be_mended = images is None and bool(status.identities) and status.count is None
+            if may_be_mended or records.last_written(stored) != status.measured_at:
+                self._summarise(image, stored, Monitor(cancel=monitor.cancel))
+
+    def cohort(self, images: Iterable[StudyImage] | None = None, lumens: bool = True) -> "Cohort":
+        """Return the stored labels of these images, by default of all, and of no others."""
+        from napari_cmdnet.study import results
+
+        self._find_new_work()
+        chosen = self.images if images is None else list(images)
+        cohort = results.cohort_of(self.project, chosen, lumens)
+        if not cohort.members and not cohort.failures:
+            what = chosen[0].name if len(chosen) == 1 else f"The study {self.name}"
+            raise InputError(" ".join([f"{what} is not segmented yet.", *cohort.left_out]))
+        if waiting := sum(image.state is State.NOT_SEGMENTED for image in chosen):
+            images_text = format_count(waiting, "images")
+            cohort.warnings.append(f"The tables lack {images_text} without a segmentation.")
+        return cohort
+
+    def identities(self) -> set[str]:
+        """Return the identities of its images' planes, by which their corrections are known."""
+        self._find_new_work()
+        return {identity for image in self.images for identity in image.status.identities}
+
+    def manifest_for(self, cohort: "Cohort") -> Manifest:
+        """Return the manifest of just the images in a cohort, so that no row is left over."""
+        measured = set(cohort.image_paths)
+        return self.manifest(image for image in self.images if image.path in measured)
+
+    def specimens(self, image: StudyImage, lumens: bool = False) -> "list[Specimen]":
+        """Open the present labels of each of an image's scenes and planes, with their pixels."""
+        cohort = self.cohort([image], lumens)
+        opened = [specimen for member in cohort.members for specimen in cohort.open(member)]
+        return [specimen.with_pixel_size(image.pixel_size, "manifest") for specimen in opened]
+
+    def measure(
+        self, lumens: bool = True, quality: bool = False, monitor: Monitor | None = None
+    ) -> "Tables":
+        """Measure all segmented images with their corrections. The tables have their columns.
+
+        Args:
+            lumens: Measure each gland's lumens, epithelium, middle line and gap.
+            quality: Add the columns `flags`, `sharpness` and `ink_mm2` to the table of images.
+            monitor: For progress and cancelling.
+        """
+        from napari_cmdnet.measurement.pipeline import Overrides, Pipeline
+        from napari_cmdnet.measurement.tables import Tables
+
+        cohort = self.cohort(lumens=lumens)
+        if cohort.failures:
+            raise StorageError(cohort.failures[0].reason)
+        overrides = Overrides(manifest=self.manifest_for(cohort))
+        pipeline = Pipeline(cohort.image_paths, overrides, check_quality=quality)
+        groups = pipeline.measure_cohort(cohort, monitor or Monitor())
+        members = (member for group in groups for member in group)
+        tables = Tables.from_planes([plane for member in members for plane in member.planes])
+        for sentence in cohort.sorted_warnings() + pipeline.list_warnings(tables.images):
+            warnings.warn(sentence, stacklevel=2)
+        return tables
+
+    # Keeping each image's status in step with the folder
+
+    def _forget_foreign(self) -> None:
+        self._foreign = set()
+
+    def _take_over_batch(self) -> None:
+        """List a batch's images, and copy in the work that the user's own project has on them."""
+        from napari_cmdnet.study import results
+
+        self.settings = self.settings.changed(has_results_at_top=True)
+        self._add(sources.find_in_batch(self.path))
+        own = Project.at()
+        if copied := results.copy_work(own, self.project, self.identities()):
+            self.warnings.append(
+                f"The corrections of {format_count(copied, 'images')} were copied into the study "
+                f"from {own.path}."
+            )
+
+    def _attach(self, image: StudyImage, paths: list[Path], corrected: Iterable[str] = ()) -> None:
+        """Add results, and the identities of corrected planes, to what an image has."""
+        from napari_cmdnet.study import results
+
+        with self._lock:
+            status = records.read_status(self.path, image.key)
+            known = [self.path / name for name in status.results]
+            members = results.rank_results(self.project, dict.fromkeys(paths + known))
+            runs = results.present_runs(members)
+            identities = [*(member.identity for member in members), *corrected, *status.identities]
+            self._update_status(
+                image,
+                results=[member.path.relative_to(self.path).as_posix() for member in members],
+                runs=runs,
+                identities=tuple(dict.fromkeys(identities)),
+                is_done=status.is_done and runs == status.runs,
+            )
+
+    def _find_new_work(self) -> dict[str, list[Path]]:
+        """Tie to the images whatever has been written without the study's knowledge.
+
+        Returns:
+            All folders of corrections, by the identity of their image.
+        """
+        wait_for_saves()
+        corrected = defaultdict(list)
+        for folder in self.project.corrected():
+            corrected[records.identity_of(folder)].append(folder)
+        identities = {identity for image in self.images for identity in image.status.identities}
+        folders = [one for name in corrected.keys() - identities for one in corrected[name]]
+        folders = [folder for folder in folders if folder not in self._foreign]
+        unknown = self._unknown_results()
+        if unknown or folders:
+            from napari_cmdnet.study import results
+
+            members = results.list_stored(self.project, unknown, folders).members
+            matched = results.match_members(members, self.images)
+            for image, own in matched.items():
+                paths = [member.path for member in own if not member.is_corrections]
+                self._attach(image, paths, [member.identity for member in own])
+            ours = {member.path for own in matched.values() for member in own}
+            self._foreign |= {member.path for member in members} - ours
+        return corrected
+
+    def _unknown_results(self) -> list[Path]:
+        """List the results that no image's status names. Only those are opened."""
+        known = {name for image in self.images for name in image.status.results}
+        unknown = []
+        for prefix in ("results/", ""):
+            with suppress(OSError):
+                for name in os.listdir(self.path / prefix):  # noqa: PTH208
+                    if prefix + name not in known and name.endswith((".zarr", ".tif")):
+                        unknown.append(self.path / prefix / name)
+        unknown = [path for path in unknown if path not in self._foreign]
+        return [result for path in unknown for result in find_results(path)]
+
+    def _summarise(self, image: StudyImage, stored: list[Path], monitor: Monitor) -> None:
+        """Measure an image for its status, from these results and journals."""
+        from napari_cmdnet.study import results
+
+        written_at = records.last_written(stored)
+        if not written_at:  # they have been deleted
+            with suppress(OSError):
+                records.thumbnail_path(self.path, image.key).unlink()
+            self._update_status(image, **dict(records.ImageStatus()))
+            return
+        self._attach(image, [])  # a result may have been made anew under its old name
+        cohort = results.cohort_of(self.project, [image], lumens=False)
+        try:
+            fields, thumbnail = results.summarise(cohort, self.manifest([image]), monitor)
+        except Cancelled:
+            raise
+        except Exception as error:  # as in a batch, a fault in one image does not stop the others
+            reason = str(error) if isinstance(error, CmdnetError) else repr(error)
+            self._update_status(image, error=reason, count=None, measured_at=written_at)
+            return
+        with self._lock:
+            _write_thumbnail(records.thumbnail_path(self.path, image.key), thumbnail)
+        self._update_status(image, **fields, error="", measured_at=written_at)
+
+
+def _write_thumbnail(path: Path, picture: bytes) -> None:
+    with atomic_write(path, durable=False) as temporary:
+        temporary.write_bytes(picture)
