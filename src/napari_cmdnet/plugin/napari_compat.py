@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+from napari._vispy.visuals.labels import LabelNode
 from napari.components import LayerList, ViewerModel
 from napari.layers import Labels, Layer
 from napari.utils.events import Event
@@ -49,6 +50,20 @@ def canvas_of(window: QMainWindow) -> QWidget:
     centre = window.centralWidget()
     assert centre is not None
     return next(child for child in centre.findChildren(QWidget) if child.inherits("QOpenGLWidget"))
+
+
+def labels_visual(viewer: ViewerModel, layer: Labels) -> LabelNode | None:
+    """Return what draws a layer in 2D, if anything does. napari replaces it now and then."""
+    window = getattr(getattr(viewer, "window", None), "_qt_window", None)
+    drawn = window._qt_viewer.canvas.layer_to_visual.get(layer) if window else None
+    return drawn.node if drawn and isinstance(drawn.node, LabelNode) else None
+
+
+def layer_docks(viewer: ViewerModel) -> list[QDockWidget]:
+    """Return the docks of napari's layer controls and layer list, if the viewer has a window."""
+    window = main_window(viewer)
+    docks = window.findChildren(QDockWidget) if window else []
+    return [dock for dock in docks if dock.objectName() in ("layer controls", "layer list")]
 
 
 def shorten_dock_title(dock: QDockWidget) -> None:

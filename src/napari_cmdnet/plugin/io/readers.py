@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from napari_cmdnet.core.errors import InputError, StorageError
 from napari_cmdnet.images.image import Image, displayed_levels
+from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.readers.opening import SUFFIXES, is_image_folder, open_slide, stem_of
 from napari_cmdnet.images.sample import sample_image
 from napari_cmdnet.inference.segmentation import open_result
@@ -15,6 +17,7 @@ from napari_cmdnet.labels.zarr_store import PARTIAL, is_result
 from napari_cmdnet.plugin.io.importing import is_exported_labels, read_labels, transform_arguments
 from napari_cmdnet.plugin.model.image_layers import (
     FROM_SCANNER,
+    IS_SAMPLE,
     IS_STACK,
     PATH,
     PIXEL_SIZE_NOTE,
@@ -34,6 +37,9 @@ _CHANNEL_COLOURS = ("blue", "green", "red", "magenta", "cyan", "yellow")
 _GAP_BETWEEN_SCENES = 0.05
 """As a share of a scene's width."""
 
+SizeWithNote = tuple[PixelSize, str]
+"""A pixel size, and where it is from in words for the user."""
+
 
 def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None:
     """Return napari's reader for one image, slide or result, or None for anything else."""
@@ -52,33 +58,39 @@ def read_layers(path: str | Path) -> list[LayerData]:
         return _result_layers(path)
     if path.suffix == PARTIAL:
         raise InputError(f"{path} is unfinished. Segment the image again to resume it.")
-    return _slide_layers(path)
+    return slide_layers(path)
 
 
 def sample_layers() -> list[LayerData]:
     """Return the bundled sample as napari's layer data."""
     image = sample_image()
-    return _image_layers(image, image.name, {PIXEL_SIZE_NOTE: "an estimate"})
+    return _image_layers(image, image.name, {PIXEL_SIZE_NOTE: "an estimate", IS_SAMPLE: True})
 
 
-def _slide_layers(path: Path) -> list[LayerData]:
-    """Open every scene of a slide, side by side from the left, so that none is overlooked."""
+def slide_layers(
+    path: Path, choose_size: Callable[[Image], SizeWithNote | None] = lambda image: None
+) -> list[LayerData]:
+    """Open every scene of a slide, side by side from the left, so that none is overlooked.
+
+    `choose_size` may give a scene a pixel size in place of the file's.
+    """
     slide = open_slide(path)
     stem = stem_of(path)
-    metadata = {PATH: str(path)}
-    if len(slide.scenes) == 1:
-        return _image_layers(slide.open(), stem, metadata)
     images = {}
-    for number, scene in enumerate(slide.scenes, 1):
+    for number, scene in zip(slide.numbers, slide.scenes, strict=True):
         own_name = f" ({scene.name})" if scene.name else ""
-        images[f"{stem}, scene {number}{own_name}"] = slide.open(number)
+        images[f"{stem}, scene {number}{own_name}" if number else stem] = slide.open(number)
     # Releases up to 0.2.0 showed the scenes as one image, and corrections may have been made on it.
     if slide.canvas and _has_corrections(slide.canvas.open()):
         images[f"{stem}, all scenes"] = slide.canvas.open()
     layers = []
     left = 0.0
     for name, image in images.items():
-        layers += _image_layers(image, name, {**metadata, SCENE: image.scene}, left)
+        metadata: dict[str, object] = {PATH: str(path), SCENE: image.scene}
+        if chosen := choose_size(image):
+            size, metadata[PIXEL_SIZE_NOTE] = chosen
+            image = replace(image, pixel_size=size)
+        layers += _image_layers(image, name, metadata, left)
         pixel_width = image.pixel_size[1] if image.pixel_size else 1
         left += image.shape[1] * pixel_width * (1 + _GAP_BETWEEN_SCENES)
     return layers

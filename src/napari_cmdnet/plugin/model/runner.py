@@ -86,7 +86,8 @@ class Runner(QObject):
         if not self.is_idle:
             return
         image = chosen.image()
-        project = self._workspace.project
+        workspace = self._workspace
+        path_of = workspace.choose_result_path or partial(result_path, project=workspace.project)
         output = self._output_for(chosen, frame, job)
         if output.is_being_made:
             message = "Another widget is segmenting this image. Wait for it."
@@ -110,7 +111,7 @@ class Runner(QObject):
                 return segmenting.segment_image(image, job, task.monitor)
             if not image.is_slide:
                 return segmenting.segment_in_memory(job, task.monitor)
-            path = result_path(job.provenance, project)
+            path = path_of(job.provenance)
             return segmenting.segment_to_disk(job, path, task.monitor, started=started)
 
         self._start(f"Segmenting {chosen.layer.name}…", output, job, work, maps=True)

@@ -188,6 +188,11 @@ class Sessions(QObject):
         self._closing.append(corrections)
         self._check_saving()
 
+    def close_retired(self) -> None:
+        """Wait until the corrections that no layer shows are saved, and close them."""
+        wait_for_saves()
+        self._check_saving()
+
     def close_window(self, session: Session) -> None:
         """Close a slide's editing window, and remove its layer."""
         layer = session.close_window()

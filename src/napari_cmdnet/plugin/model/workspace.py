@@ -1,6 +1,7 @@
 """What the widgets of one viewer share: the current image, model and project, and the outputs."""
 
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,6 +11,7 @@ from napari.utils.events import Event
 from qtpy.QtCore import QObject, Signal
 
 from napari_cmdnet.core.errors import CmdnetError
+from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.models.model import SUFFIX, Model, bundled_names, load_model
 from napari_cmdnet.plugin.model.image_layers import ImageInput, list_inputs
 from napari_cmdnet.plugin.model.outputs import SegmentationLayers
@@ -61,6 +63,8 @@ class Workspace(QObject):
         self.input: ImageInput | None = None
         """The current image."""
         self.project: Path = default_project()
+        self.choose_result_path: Callable[[Provenance], Path] | None = None
+        """While a study is open, it says where each run on disk is kept."""
         self.model = load_model()
         self.models: list[Model] = []
         self.unusable: list[Path] = []

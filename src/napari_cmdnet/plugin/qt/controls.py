@@ -6,7 +6,7 @@ from types import MethodType
 from weakref import WeakMethod, ref
 
 from napari.utils.events import EventEmitter
-from qtpy.QtCore import QObject, Qt, QTimer
+from qtpy.QtCore import QEvent, QObject, Qt, QTimer
 from qtpy.QtGui import QFocusEvent, QValidator, QWheelEvent
 from qtpy.QtWidgets import (
     QComboBox,
@@ -22,10 +22,14 @@ from qtpy.QtWidgets import (
 )
 from superqt.utils import signals_blocked
 
-from napari_cmdnet.images.pixel_size import MAX_PIXEL_SIZE, MIN_PIXEL_SIZE
+from napari_cmdnet.images.pixel_size import MAX_PIXEL_SIZE, MIN_PIXEL_SIZE, PixelSize
 
 # A tinted background, because no red text is legible in both the dark and the light theme.
 _ERROR_STYLE = "background: rgba(229, 83, 75, 50); border-left: 3px solid #e5534b; padding: 3px;"
+_ERROR_PADDING = 6
+
+MAGNIFICATIONS = {"10×": 1.0, "20×": 0.5, "40×": 0.25}
+"""Typical pixel sizes in µm, by the scanner's magnification."""
 
 
 class Text(QLabel):
@@ -39,13 +43,39 @@ class Text(QLabel):
         self.setMinimumWidth(1)  # so that a long path cannot widen the dock
         self.setText(text)
         if not text:
-            self.hide()
+            self._show_if(False)
 
     def show_message(self, text: str, is_error: bool = False) -> None:
         """Show a message, in red if it is an error. An empty one hides the label."""
-        self.setStyleSheet(_ERROR_STYLE if is_error else "")
+        style = _ERROR_STYLE if is_error else ""
+        if style != self.styleSheet():  # setting it makes Qt style the label anew, which is slow
+            self.setStyleSheet(style)
         self.setText(text)
-        self.setVisible(bool(text))
+        self._show_if(bool(text))
+
+    def _show_if(self, has_text: bool) -> None:
+        self.setVisible(has_text)
+
+
+class Hint(Text):
+    """Text that keeps room for some lines even while empty, so that nothing under it moves."""
+
+    def __init__(self, lines: int = 2, text: str = "") -> None:
+        self._lines = lines
+        super().__init__(text)
+        self._reserve_room()
+
+    def _show_if(self, has_text: bool) -> None:
+        """Stay, with or without text."""
+
+    def changeEvent(self, event: QEvent | None) -> None:
+        """Follow the font, which napari's theme sets only once this is in the window."""
+        super().changeEvent(event)
+        if event is not None and event.type() == QEvent.Type.FontChange:
+            self._reserve_room()
+
+    def _reserve_room(self) -> None:
+        self.setMinimumHeight(self._lines * self.fontMetrics().lineSpacing() + _ERROR_PADDING)
 
 
 class Choice(QComboBox):
@@ -115,6 +145,11 @@ class Microns(Number):
     def pixel_size(self) -> float | None:
         """The size in µm, or None if none is entered."""
         return max(self.value(), MIN_PIXEL_SIZE) if self.value() else None
+
+    def show_size(self, size: PixelSize | None) -> None:
+        """Show a pixel's width, or that it is unknown, without a signal."""
+        with signals_blocked(self):
+            self.setValue(size[1] if size else 0)
 
     def textFromValue(self, value: float) -> str:
         """Write the size without trailing zeros."""

@@ -21,11 +21,14 @@ _REFRESH_MS = 300
 
 
 class JobBar(QWidget):
-    """A bar that runs one job at a time, with progress, time left, Cancel, and the outcome."""
+    """A bar that runs one job at a time, with progress, time left, Cancel, and the outcome.
+
+    It always keeps room for `message_lines` lines of text, so that what is under it stays there.
+    """
 
     busy_changed = Signal(bool)
 
-    def __init__(self) -> None:
+    def __init__(self, message_lines: int = 0) -> None:
         super().__init__()
         self.task: Task | None = None
         self.message = Text()
@@ -34,7 +37,11 @@ class JobBar(QWidget):
         self._controls = QWidget()
         row(self.progress, self.cancel_button, parent=self._controls)
         self._controls.hide()
-        vbox(self._controls, self.message, parent=self)
+        layout = vbox(self._controls, self.message, parent=self)
+        if message_lines:
+            layout.setSpacing(2)
+            layout.addStretch()
+            self.setMinimumHeight(message_lines * (self.fontMetrics().lineSpacing() + 2))
         self._timer = QTimer(self)
         self._timer.timeout.connect(self._show_progress)
         self._start_time = 0.0
