@@ -97,4 +97,4 @@ def test_imagenet_features_without_a_network(viewer, dock, qtbot, monkeypatch):
     bar = widget.from_scratch.training.bar
     wait_for(qtbot, lambda: not bar.is_busy)
     assert "Name or service not known" in bar.message.text()
-    assert "untick Begin with ImageNet features" in bar.message.text()
+    assert "untick Start from a network" in bar.message.text()

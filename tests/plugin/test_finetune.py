@@ -58,7 +58,7 @@ def test_stop_keeps_a_better_model_and_one_click_goes_back(qtbot, viewer, widget
     assert not widget.training.start_button.isVisible()
     click(qtbot, widget.training.stop_button)
     wait_for(qtbot, lambda: widget.tuned)
-    assert widget.training.verdict.text().startswith("Better than tiny: it makes ")
+    assert widget.training.verdict.text().startswith("Better than the model 'tiny': it makes ")
     assert widget.picture.isVisible()
     assert 0 < widget.picture.height() < widget.picture.width()
     assert saved(project_folder) == [widget.model.currentText()] == ["tiny-tuned-1"]
@@ -72,7 +72,7 @@ def test_the_old_model_stays_selected_if_the_new_is_no_better(qtbot, viewer, wid
     widget.workspace.choose_model(parent := load_model("nuclei"))
     add_field(viewer, widget, model=parent)
     train(qtbot, widget)
-    assert widget.training.verdict.text().startswith("No better than nuclei")
+    assert widget.training.verdict.text().startswith("No better than the model 'nuclei'")
     assert widget.workspace.model == parent
     assert widget.apply_button.text() == "Apply anyway"
     assert widget.model.findText("nuclei-tuned-1") >= 0

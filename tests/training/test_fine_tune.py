@@ -45,7 +45,8 @@ def test_it_learns_and_says_so(untrained, learned):
     assert learned.best == learned.model
     assert (learned.comparison.images, learned.comparison.objects) == (1, 12)
     assert re.fullmatch(
-        r"Better than tiny: it makes \d+% fewer mistakes on 12 cells in 1 held-out image\.",
+        r"Better than the model 'tiny': it makes \d+% fewer mistakes "
+        r"on 12 cells in 1 held-out image\.",
         learned.summary().splitlines()[0],
     )
 
@@ -117,7 +118,7 @@ def test_a_model_that_is_no_better_is_saved_but_not_preferred(learned, tmp_path)
     tuned = fine_tune(its_own, learned, tmp_path, steps=5)
     assert tuned.is_better is False
     assert tuned.best == learned.model
-    assert tuned.summary().startswith("No better than learned")
+    assert tuned.summary().startswith("No better than the model 'learned'")
     assert tuned.path == tmp_path / "learned-tuned-1.safetensors"
     assert fine_tune(its_own, tuned, tmp_path, steps=1).path.stem == "learned-tuned-2"
 

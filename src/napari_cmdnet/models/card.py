@@ -184,25 +184,26 @@ class PostProcessing(Record):
 
     object_threshold: Share = Field(
         default=0.5,
-        title="Extent",
-        description="How sure a pixel must be. Lower: larger objects.",
+        title="Outline threshold",
+        description="How sure the model must be of a pixel. Lower values give larger objects.",
         json_schema_extra={SOFT_MAXIMUM: 0.99},  # no pixel is more likely than 1
     )
     """Pixels more likely than this to be object are shared out among the cores."""
     core_threshold: Share = Field(
-        title="Core",
-        description="How sure an object's core must be. Lower: more objects.",
+        title="Detection threshold",
+        description="How sure it must be of an object's middle. Lower values find more objects.",
         json_schema_extra={SOFT_MAXIMUM: 0.99},
     )
     """A core's pixels are more likely than this to be object."""
     contour_threshold: Share = Field(
-        title="Contour", description="The strongest contour in a core. Lower: more splits."
+        title="Splitting threshold",
+        description="How strong a border must be to part two objects. Lower values split more.",
     )
     """A core's pixels are at most this likely to be contour."""
     min_core_area: float = Field(
         ge=0,
-        title="Smallest core",
-        description="Smaller cores do not become objects.",
+        title="Smallest middle",
+        description="An object needs at least this much area of which the model is sure.",
         json_schema_extra={SOFT_MAXIMUM: 1e7},
     )
     min_area: float = Field(

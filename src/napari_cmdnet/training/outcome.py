@@ -114,7 +114,7 @@ class FineTuneResult(NewModel):
     def verdict(self) -> str:
         """One sentence that says whether the new model is better, and on what evidence."""
         comparison = self.comparison
-        parent = self.parent.card.name
+        parent = f"the model '{self.parent.card.name}'"  # "glands" alone reads as the objects
         if comparison is None:
             return f"Nothing was held out, so it is not known whether it is better than {parent}."
         evidence = _describe_held_out(comparison, self.model.card.objects)

@@ -307,7 +307,7 @@ class ScratchOptions(Record):
     architecture: Architecture = Field(discriminator="kind", title="Network")
     from_imagenet: bool = Field(
         default=True,
-        title="Begin with ImageNet features",
+        title="Start from a network trained on photographs",
         description="Downloads up to 180 MB from the Hugging Face hub, once",
     )
     minutes: float = Field(default=30, ge=1, le=MAX_SECONDS // 60, title="Time")
