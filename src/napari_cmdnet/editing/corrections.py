@@ -20,6 +20,7 @@ from napari_cmdnet.core.errors import InputError, StorageError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.records import read_record
 from napari_cmdnet.editing.change import Change, NothingChanged
+from napari_cmdnet.editing.deleting import Deletion, plan_deletion
 from napari_cmdnet.editing.entries import Entry, GlandStatus, Region, Step
 from napari_cmdnet.editing.history import EditSummary, History
 from napari_cmdnet.editing.merge_prediction import Adoption, as_prediction, plan_adoption
@@ -220,6 +221,13 @@ class Corrections(History):
         """Give each of these labels its own class, all in one undoable step."""
         self._set_status_field("Set class", "category", classes)
 
+    def delete(self, labels: Iterable[int]) -> None:
+        """Remove any number of objects as one undoable step.
+
+        To keep a window responsive, run `plan_deletion` on a snapshot in a worker, then `commit`.
+        """
+        self.commit(plan_deletion(self, labels))
+
     def approve_region(self, vertices: ArrayLike | None = None) -> Region:
         """Mark everything in a polygon as right, background too, and return the new region.
 
@@ -251,14 +259,14 @@ class Corrections(History):
         """
         self.commit(plan_adoption(self, as_prediction(segmentation)))
 
-    def commit(self, adoption: Adoption) -> bool:
-        """Carry out what `plan_adoption` planned, and return whether that could be done.
+    def commit(self, plan: Adoption | Deletion) -> bool:
+        """Carry out a plan of `plan_adoption` or `plan_deletion`, and return whether it could be.
 
         If there were edits since it was planned, nothing is changed: plan again.
         """
-        if adoption.revision != self.revision:
+        if plan.revision != self.revision:
             return False
-        self._record(adoption.entry, adoption.prediction)
+        self._record(plan.entry, plan.prediction if isinstance(plan, Adoption) else None)
         return True
 
     def undo(self) -> None:
