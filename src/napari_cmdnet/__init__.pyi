@@ -22,6 +22,8 @@ from .measurement.tables import Tables as Tables
 from .models.bioimageio import export_model as export_model
 from .models.model import Model as Model
 from .models.model import load_model as load_model
+from .study.records import StudyImage as StudyImage
+from .study.study import Study as Study
 from .training.fine_tune import fine_tune as fine_tune
 from .training.outcome import FineTuneResult as FineTuneResult
 from .training.train import AuxiliaryTrainResult as AuxiliaryTrainResult

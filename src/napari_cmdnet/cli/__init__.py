@@ -19,7 +19,7 @@ from napari_cmdnet.core.errors import CmdnetError, reporting_memory
 
 
 def view(files: Annotated[list[Path] | None, typer.Argument(metavar="[FILE...]")] = None) -> None:
-    """Open napari with the plugin, on these files or on the sample."""
+    """Open napari with the plugin, on a study's folder, on these files, or on the sample."""
     from napari_cmdnet.plugin.launch import launch
 
     launch(files or [])
@@ -45,7 +45,7 @@ class _Command(TyperCommand):
 COMMANDS = (view, segment, evaluate, finetune, train, measure, models, package, check)
 
 app = typer.Typer(
-    help="Segment glands and nuclei. `cmdnet [FILE...]` opens napari, with no file on the sample.",
+    help="Segment glands and nuclei. `cmdnet [FOLDER | FILE...]` opens the window.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
