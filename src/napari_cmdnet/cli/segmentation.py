@@ -90,10 +90,11 @@ def segment(
         choose_device(device)
     asked = {"min_area": min_area, "smoothing": smoothing}
     changes = {name: value for name, value in asked.items() if value is not None}
+    labelling = study.labelling_for(loaded) if study else loaded.card.labelling
     request = batch.Request(
         out=out.expanduser().absolute(),
         model=loaded.reference,
-        labelling=loaded.card.labelling.changed(**changes),
+        labelling=labelling.changed(**changes),
         settings=Settings().changed(
             device=device, tta=tta, precision=precision, tile_size=tile_size
         ),

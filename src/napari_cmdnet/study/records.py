@@ -13,6 +13,7 @@ from pydantic import Field
 from napari_cmdnet.core.errors import StorageError
 from napari_cmdnet.core.records import Record, read_record
 from napari_cmdnet.images.pixel_size import PixelSize
+from napari_cmdnet.models.card import PostProcessing
 from napari_cmdnet.project.folder import Versioned
 
 STUDY_RECORD = "study.json"
@@ -57,6 +58,8 @@ class StudySettings(Record):
     """Whether that size is only what is typical of a magnification."""
     model: str = ""
     """The model that it was last segmented with: a bundled one's name, or a file's path."""
+    labelling: PostProcessing | None = None
+    """The thresholds that it was last segmented with, unless they were that model's own."""
     has_results_at_top: bool = False
     """Whether it began as a batch, whose results lie in the folder itself and not in results/."""
     removed: tuple[str, ...] = ()
@@ -81,6 +84,8 @@ class ImageStatus(Versioned):
     """The digest of the run that counts, for each scene, plane and kind of object."""
     identities: tuple[str, ...] = ()
     """The identity of each of its scenes and planes that has a result or corrections."""
+    assumed_size: tuple[float, float] | None = None
+    """The study's pixel size as it was then, if the image was segmented at that."""
     error: str = ""
     """Why it could not be segmented or measured."""
     objects: str = ""

@@ -17,6 +17,7 @@ from napari_cmdnet.editing.corrections import Corrections
 from napari_cmdnet.editing.merge_prediction import plan_adoption
 from napari_cmdnet.editing.subjects import folder_kind
 from napari_cmdnet.formats.sample_sheet import Manifest
+from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.readers.opening import SCENE_ENDING
 from napari_cmdnet.inference.segmentation import Segmentation
 from napari_cmdnet.labels import zarr_store
@@ -66,6 +67,13 @@ def present_runs(ranked: list[Member]) -> tuple[str, ...]:
     """Return the digest of the first run of each plane and kind of object."""
     runs = {(one.identity, one.objects): one.runs[0].digest for one in reversed(ranked)}
     return tuple(sorted(runs.values()))
+
+
+def assumed_size(ranked: list[Member]) -> PixelSize | None:
+    """Return the pixel size of the run that counts, if it was the study's and not the image's."""
+    run = ranked[0].runs[0] if ranked else None
+    is_assumed = run and run.notes.pixel_size_source in ("default", "magnification")
+    return run.pixel_size if run and is_assumed else None
 
 
 def match_members(

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from napari_cmdnet.core.errors import CmdnetError, InputError
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.formats.datasets import list_images
+from napari_cmdnet.formats.datasets import find_results, list_images
 from napari_cmdnet.formats.sample_sheet import Manifest, ManifestRow, read_manifest
 from napari_cmdnet.images.readers.opening import is_image_folder, open_slide, read_header
 from napari_cmdnet.project.folder import is_project
-from napari_cmdnet.study.records import StudyImage, new_key, normal_path
+from napari_cmdnet.study.records import STUDY_RECORD, StudyImage, new_key, normal_path
 
 GROUP = "group"
 """The column that is made of the names of subfolders, or by giving images a group."""
@@ -36,6 +36,13 @@ class Found:
 def is_manifest(path: Path) -> bool:
     """Return whether a path is a table, and so is meant as a manifest."""
     return path.suffix.lower() in _MANIFEST_SUFFIXES and not path.is_dir()
+
+
+def is_study_source(path: Path) -> bool:
+    """Return whether a path is meant as a study, and not as one image or one result."""
+    if not path.is_dir():
+        return is_manifest(path) or path.name == STUDY_RECORD
+    return not is_image_folder(path) and find_results(path) != [path]
 
 
 def find_in_folder(folder: Path, reads_manifest: bool = True) -> Found:

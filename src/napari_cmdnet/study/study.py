@@ -113,6 +113,18 @@ class Study(ImageList):
         """The name or the path of the model that it was last segmented with, or of the default."""
         return from_portable_path(self.settings.model or DEFAULT_MODEL, self._file)
 
+    def labelling_for(self, model: Model) -> PostProcessing:
+        """Return the thresholds that it was last segmented with by a model, or the model's own."""
+        is_same = to_portable_path(model.reference, self._file) == self.settings.model
+        return (self.settings.labelling if is_same else None) or model.card.labelling
+
+    def at_earlier_size(self) -> list[StudyImage]:
+        """List the images that were segmented at a pixel size that the study no longer has."""
+        sizes = None, self.settings.pixel_size
+        return [
+            one for one in self.images if not (one.pixel_size or one.status.assumed_size in sizes)
+        ]
+
     def segment(
         self,
         model: PathLike | Model | None = None,
@@ -129,7 +141,7 @@ class Study(ImageList):
         Args:
             model: A bundled model's name or a model file. By default, the one that was last used.
             images: Only these, in this order.
-            labelling: The thresholds and areas. By default, the model's own.
+            labelling: The thresholds and areas. By default, those that were last used.
             settings: The device, and how the network is run.
             monitor: For progress and cancelling.
         """
@@ -139,7 +151,7 @@ class Study(ImageList):
         request = batch.Request(
             out=self.results_folder,
             model=loaded.reference,
-            labelling=labelling or loaded.card.labelling,
+            labelling=labelling or self.labelling_for(loaded),
             settings=settings or Settings(),
         )
         monitor = monitor or Monitor()
@@ -159,7 +171,11 @@ class Study(ImageList):
         """
         from napari_cmdnet import batch
 
-        self._save(model=to_portable_path(request.model, self._file))
+        is_models_own = request.labelling == load_model(request.model).card.labelling
+        self._save(
+            model=to_portable_path(request.model, self._file),
+            labelling=None if is_models_own else request.labelling,
+        )
         request = replace(
             request,
             out=self.results_folder,
@@ -264,6 +280,11 @@ class Study(ImageList):
         if waiting := sum(image.state is State.NOT_SEGMENTED for image in chosen):
             images_text = format_count(waiting, "images")
             cohort.warnings.append(f"The tables lack {images_text} without a segmentation.")
+        if outdated := set(self.at_earlier_size()).intersection(chosen):
+            cohort.warnings.append(
+                f"The study's pixel size has changed since {format_count(len(outdated), 'images')} "
+                "had been segmented. The earlier size holds until you segment the study again."
+            )
         return cohort
 
     def identities(self) -> set[str]:
@@ -293,13 +314,15 @@ class Study(ImageList):
             monitor: For progress and cancelling.
         """
         from napari_cmdnet.measurement.pipeline import Overrides, Pipeline
+        from napari_cmdnet.measurement.row_cache import RowCache
         from napari_cmdnet.measurement.tables import Tables
 
+        cache = RowCache(self.project)
         cohort = self.cohort(lumens=lumens)
         if cohort.failures:
             raise StorageError(cohort.failures[0].reason)
         overrides = Overrides(manifest=self.manifest_for(cohort))
-        pipeline = Pipeline(cohort.image_paths, overrides, check_quality=quality)
+        pipeline = Pipeline(cohort.image_paths, overrides, check_quality=quality, cache=cache)
         groups = pipeline.measure_cohort(cohort, monitor or Monitor())
         members = (member for group in groups for member in group)
         tables = Tables.from_planes([plane for member in members for plane in member.planes])
@@ -339,6 +362,7 @@ class Study(ImageList):
                 image,
                 results=[member.path.relative_to(self.path).as_posix() for member in members],
                 runs=runs,
+                assumed_size=results.assumed_size(members),
                 identities=tuple(dict.fromkeys(identities)),
                 is_done=status.is_done and runs == status.runs,
             )

@@ -23,7 +23,9 @@ from napari_cmdnet.plugin.common.study_layers import (
     find_labels,
     read_image,
 )
+from napari_cmdnet.plugin.io.readers import sample_layers
 from napari_cmdnet.plugin.model.closing import close_images
+from napari_cmdnet.plugin.model.image_layers import IS_SAMPLE
 from napari_cmdnet.plugin.model.placement import add_layers
 from napari_cmdnet.plugin.model.result_layers import LABELS
 from napari_cmdnet.plugin.model.sessions import Sessions
@@ -81,6 +83,7 @@ class OpenStudy(QObject):
         self._ready: ImageLayers | None = None
         self._upcoming: StudyImage | None = None
         self._ahead_timer = single_shot(self, self._read_ahead)
+        self._leave_timer = single_shot(self, self._leave_for_sample)
         self._image_changed.connect(self._on_image_changed, Qt.ConnectionType.QueuedConnection)
         self._list_changed.connect(self._on_list_changed, Qt.ConnectionType.QueuedConnection)
         workspace.project_changed.connect(self._on_project_changed)
@@ -136,12 +139,16 @@ class OpenStudy(QObject):
         if self.is_on_screen:
             self._ahead_timer.start(_READ_AHEAD_MS)
 
-    def reload(self) -> None:
-        """Show the current image anew, where the view is now, once the mouse button is up."""
+    def reload(self, keep_view: bool = True) -> None:
+        """Show the current image anew, once the mouse button is up."""
         if self._sessions.defer_during_drag(self.reload) or self.current is None:
             return
         camera = self.workspace.viewer.scene.camera
-        view = {"center": camera.center, "zoom": camera.zoom} if self.is_on_screen else {}
+        view = (
+            {"center": camera.center, "zoom": camera.zoom}
+            if self.is_on_screen and keep_view
+            else {}
+        )
         self._drop_loaded()
         self.is_on_screen = False
         self.show(self.current, partial(camera.update, view))
@@ -327,10 +334,19 @@ class OpenStudy(QObject):
             self._set_study(None)
             self.opened.emit()
 
+    def _leave_for_sample(self) -> None:
+        """Close the study and keep the sample, so that no work on that gets into the study."""
+        if self.study:
+            self.close()
+            add_layers(self.workspace.viewer, sample_layers())
+            self.workspace.viewer.fit_to_view()
+
     def _on_input_changed(self) -> None:
         """Notice that the user has closed the image, or opened another beside it."""
+        chosen = self.workspace.input
+        if self.study and chosen and IS_SAMPLE in chosen.layer.metadata:
+            self._leave_timer.start(0)  # not now: napari is in the middle of adding it
         if self._layers and self.study and self.study.in_use is self.current:
-            chosen = self.workspace.input
             self.is_on_screen = chosen is not None and chosen.layer in self._layers
             if not self.is_on_screen:
                 self._drop_loaded()  # it may be the very image whose corrections were read ahead

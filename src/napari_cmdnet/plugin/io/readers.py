@@ -39,6 +39,12 @@ _GAP_BETWEEN_SCENES = 0.05
 
 SizeWithNote = tuple[PixelSize, str]
 """A pixel size, and where it is from in words for the user."""
+SizeChooser = Callable[[Image], SizeWithNote | None]
+"""It may give a scene a pixel size in place of the file's."""
+
+
+def _keep_size(image: Image) -> None:
+    return None
 
 
 def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None:
@@ -49,7 +55,7 @@ def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None
     return read_layers if is_ours else None
 
 
-def read_layers(path: str | Path) -> list[LayerData]:
+def read_layers(path: str | Path, choose_size: SizeChooser = _keep_size) -> list[LayerData]:
     """Open an image, a slide, a result or exported labels as napari's layer data."""
     path = Path(path).absolute()
     if is_exported_labels(path):
@@ -58,7 +64,7 @@ def read_layers(path: str | Path) -> list[LayerData]:
         return _result_layers(path)
     if path.suffix == PARTIAL:
         raise InputError(f"{path} is unfinished. Segment the image again to resume it.")
-    return slide_layers(path)
+    return slide_layers(path, choose_size)
 
 
 def sample_layers() -> list[LayerData]:
@@ -67,13 +73,8 @@ def sample_layers() -> list[LayerData]:
     return _image_layers(image, image.name, {PIXEL_SIZE_NOTE: "an estimate", IS_SAMPLE: True})
 
 
-def slide_layers(
-    path: Path, choose_size: Callable[[Image], SizeWithNote | None] = lambda image: None
-) -> list[LayerData]:
-    """Open every scene of a slide, side by side from the left, so that none is overlooked.
-
-    `choose_size` may give a scene a pixel size in place of the file's.
-    """
+def slide_layers(path: Path, choose_size: SizeChooser = _keep_size) -> list[LayerData]:
+    """Open every scene of a slide, side by side from the left, so that none is overlooked."""
     slide = open_slide(path)
     stem = stem_of(path)
     images = {}

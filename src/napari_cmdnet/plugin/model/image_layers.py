@@ -53,9 +53,11 @@ SCENE = "cmdnet_scene"
 FROM_FILE = "from the file"
 FROM_LABELS = "from the labels' file"
 # Where a pixel size is from, if it is not the file's own.
+AS_ENTERED = "as you entered it"
 FROM_MAGNIFICATION = "only what is typical of the magnification"
 FROM_MANIFEST = "from the study's list"
 FROM_STUDY = "the study's, as the file states none"
+FROM_NEIGHBOUR = "as you entered it for the last image of this folder"
 FROM_RESULT = "as it was segmented"
 
 _RGB = ("red", "green", "blue")
@@ -115,7 +117,7 @@ class ImageInput:
         layer = self.layer
         axes = self.axes
         if given := layer.metadata.get(GIVEN_PIXEL_SIZE):
-            origin = FROM_MAGNIFICATION if layer.metadata.get(IS_NOMINAL) else "as you entered it"
+            origin = FROM_MAGNIFICATION if layer.metadata.get(IS_NOMINAL) else AS_ENTERED
             return pixel_sizes.check_pixel_size(given), origin
         plane_dims = axes.index("Y"), axes.index("X")
         sizes = [abs(float(layer.scale[dim])) for dim in plane_dims]

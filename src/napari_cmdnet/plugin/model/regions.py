@@ -24,10 +24,12 @@ from napari_cmdnet.images.image import Image
 from napari_cmdnet.inference.job import Job, Polygon
 from napari_cmdnet.labels.provenance import NamedRegion, Notes
 from napari_cmdnet.plugin.model.image_layers import (
+    AS_ENTERED,
     FROM_FILE,
     FROM_LABELS,
     FROM_MAGNIFICATION,
     FROM_MANIFEST,
+    FROM_NEIGHBOUR,
     FROM_RESULT,
     FROM_STUDY,
     OUTPUT,
@@ -53,7 +55,8 @@ _ELLIPSE_VERTICES = 64
 _COLOURS = {False: "#00c853", True: "red"}
 """By whether a region is ignored."""
 _PIXEL_SIZE_SOURCES = {
-    "as you entered it": "given",
+    AS_ENTERED: "given",
+    FROM_NEIGHBOUR: "given",
     FROM_FILE: "file",
     "an estimate": "estimate",
     FROM_LABELS: "result",

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from weakref import WeakMethod, ref
 
@@ -9,11 +10,13 @@ from napari.utils.events import EventEmitter
 from qtpy.QtCore import QEvent, QObject, Qt, QTimer
 from qtpy.QtGui import QFocusEvent, QValidator, QWheelEvent
 from qtpy.QtWidgets import (
+    QAction,
     QComboBox,
     QDoubleSpinBox,
     QFormLayout,
     QHBoxLayout,
     QLabel,
+    QMenu,
     QPushButton,
     QSizePolicy,
     QToolButton,
@@ -27,6 +30,7 @@ from napari_cmdnet.images.pixel_size import MAX_PIXEL_SIZE, MIN_PIXEL_SIZE, Pixe
 # A tinted background, because no red text is legible in both the dark and the light theme.
 _ERROR_STYLE = "background: rgba(229, 83, 75, 50); border-left: 3px solid #e5534b; padding: 3px;"
 _ERROR_PADDING = 6
+_PRESET_WIDTH = 40
 
 MAGNIFICATIONS = {"10×": 1.0, "20×": 0.5, "40×": 0.25}
 """Typical pixel sizes in µm, by the scanner's magnification."""
@@ -63,6 +67,7 @@ class Hint(Text):
     def __init__(self, lines: int = 2, text: str = "") -> None:
         self._lines = lines
         super().__init__(text)
+        self.setAlignment(Qt.AlignmentFlag.AlignTop)
         self._reserve_room()
 
     def _show_if(self, has_text: bool) -> None:
@@ -243,6 +248,24 @@ def main_button(text: str, action: Callable[[], object]) -> QPushButton:
     result.setStyleSheet("font-weight: bold; padding: 7px;")
     result.pressed.connect(result.setFocus)
     return result
+
+
+def magnification_buttons(choose: Callable[[float], object]) -> dict[str, QPushButton]:
+    """Return a button for each of `MAGNIFICATIONS`, which calls `choose` with its size in µm."""
+    buttons = {}
+    for name, size in MAGNIFICATIONS.items():
+        tip = f"Typically {size} µm, but scanners differ"
+        buttons[name] = button(name, partial(choose, size), tip)
+        buttons[name].setFixedWidth(_PRESET_WIDTH)
+    return buttons
+
+
+def add_action(menu: QMenu, text: str, action: Callable[[], object]) -> QAction:
+    """Add an entry to a menu that calls `action` without arguments. Its text is shown as it is."""
+    entry = QAction(text.replace("&", "&&"), menu)
+    entry.triggered.connect(lambda *_: action())
+    menu.addAction(entry)
+    return entry
 
 
 def on_destroyed(owner: QObject, action: Callable[[], object]) -> None:

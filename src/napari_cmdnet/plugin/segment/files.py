@@ -1,22 +1,34 @@
-"""Open images and results, and segment a whole folder, in the background."""
+"""Open images and results in the background, in place of those that are open."""
 
-from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
-from qtpy.QtWidgets import QAction, QCheckBox, QFileDialog, QMenu, QPlainTextEdit, QPushButton
+from qtpy.QtWidgets import QFileDialog, QMenu, QPushButton, QWidget
 
 from napari_cmdnet.images.readers.listing import dicom_slides
 from napari_cmdnet.images.readers.opening import SUFFIXES
-from napari_cmdnet.inference.job import Settings
-from napari_cmdnet.models.card import PostProcessing
-from napari_cmdnet.plugin.io.readers import read_layers
+from napari_cmdnet.plugin.common.open_study import OpenStudy
+from napari_cmdnet.plugin.io.readers import SizeWithNote, read_layers
+from napari_cmdnet.plugin.model.closing import close_images
+from napari_cmdnet.plugin.model.image_layers import (
+    AS_ENTERED,
+    FROM_MAGNIFICATION,
+    FROM_NEIGHBOUR,
+    PATH,
+)
 from napari_cmdnet.plugin.model.placement import add_layers
 from napari_cmdnet.plugin.model.result_layers import LayerData
 from napari_cmdnet.plugin.model.workspace import Workspace
-from napari_cmdnet.plugin.qt.controls import Fold, button
+from napari_cmdnet.plugin.qt.controls import add_action
 from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.panel import show_info
 from napari_cmdnet.plugin.qt.tasks import Task
+
+_PASSED_ON = {
+    AS_ENTERED: FROM_NEIGHBOUR,
+    FROM_NEIGHBOUR: FROM_NEIGHBOUR,
+    FROM_MAGNIFICATION: FROM_MAGNIFICATION,
+}
+"""The origins of a pixel size that the next image of a folder takes over, and its note there."""
 
 
 class OpenButton(QPushButton):
@@ -27,26 +39,49 @@ class OpenButton(QPushButton):
         self._workspace = workspace
         self._bar = bar
         menu = QMenu(self)
-        for title, ask in (
-            ("Slide or image…", self._ask_for_files),
-            ("OME-Zarr image, DICOM folder or result…", self._ask_for_folder),
-        ):
-            action = QAction(title, menu)
-            menu.addAction(action)
-            action.triggered.connect(ask)
+        add_action(menu, "Slide or image…", self._ask_for_files)
+        add_action(menu, "OME-Zarr image, DICOM folder or result…", self._ask_for_folder)
         self.setMenu(menu)
         bar.busy_changed.connect(self.setDisabled)
 
     def open(self, paths: list[Path]) -> None:
-        """Read images and results in the background, and add their layers."""
-        self._bar.start(
-            "Opening…",
-            lambda task: [layer for path in _each_slide_once(paths) for layer in read_layers(path)],
-            self._add_opened,
-        )
+        """Open images in place of the last, or lay results over it. A study shows its own."""
+        opened = OpenStudy.of(self._workspace)
+        if opened.study and len(paths) == 1 and (image := opened.study.find(paths[0])):
+            opened.show(image)
+            return
+        sizes = self._sizes_by_folder()
+
+        def read(path: Path) -> list[LayerData]:
+            size = sizes.get(path.absolute().parent)
+            return read_layers(path, lambda image: None if image.pixel_size else size)
+
+        def work(task: Task) -> list[LayerData]:
+            return [layer for path in _each_slide_once(paths) for layer in read(path)]
+
+        self._bar.start("Opening…", work, self._add_opened)
+
+    def _sizes_by_folder(self) -> dict[Path, SizeWithNote]:
+        """Return the pixel size that the user gave the current image, by that image's folder."""
+        chosen = self._workspace.input
+        size, origin = chosen.pixel_size() if chosen else (None, "")
+        if chosen and chosen.path and size and origin in _PASSED_ON:
+            return {chosen.path.parent: (size, _PASSED_ON[origin])}
+        return {}
+
+    def _close_last(self) -> None:
+        """Close the open images, and the study, which the new image does not belong to."""
+        opened = OpenStudy.of(self._workspace)
+        if opened.study:
+            show_info(f"The study {opened.study.name} is closed, as this image is not in it.")
+            opened.close()
+        with self._workspace.viewer.layers.batched_update():
+            close_images(self._workspace)
 
     def _add_opened(self, layers: list[LayerData]) -> None:
         workspace = self._workspace
+        if any(PATH in arguments["metadata"] for _, arguments, kind in layers if kind == "image"):
+            self._close_last()
         known = workspace.inputs
         add_layers(workspace.viewer, layers)
         # Of the last slide, start with the first scene and the first channel, which is often DAPI.
@@ -62,82 +97,22 @@ class OpenButton(QPushButton):
             workspace.viewer.fit_to_view(layers=[workspace.input.layer])
 
     def _ask_for_files(self) -> None:
-        patterns = " ".join(f"*{suffix} *{suffix.upper()}" for suffix in SUFFIXES)
-        filters = f"Images ({patterns});;All files (*)"
-        if paths := QFileDialog.getOpenFileNames(self, "Open", "", filters)[0]:
-            self.open([Path(path) for path in paths])
+        if paths := ask_for_images(self):
+            self.open(paths)
 
     def _ask_for_folder(self) -> None:
         if folder := QFileDialog.getExistingDirectory(self, "Open an OME-Zarr or DICOM folder"):
             self.open([Path(folder)])
 
 
+def ask_for_images(parent: QWidget) -> list[Path]:
+    """Let the user pick images or slides."""
+    patterns = " ".join(f"*{suffix} *{suffix.upper()}" for suffix in SUFFIXES)
+    filters = f"Images ({patterns});;All files (*)"
+    return [Path(path) for path in QFileDialog.getOpenFileNames(parent, "Open", "", filters)[0]]
+
+
 def _each_slide_once(paths: list[Path]) -> list[Path]:
     """Keep one path for each DICOM slide. Users select all its files, and each opens it whole."""
     slides = dicom_slides(paths)
     return list(dict.fromkeys(slides.get(path, path) for path in paths))
-
-
-class FolderPanel(Fold):
-    """The section that segments every image of a folder into files, without opening them."""
-
-    def __init__(
-        self, workspace: Workspace, get_settings: Callable[[], tuple[PostProcessing, Settings]]
-    ) -> None:
-        super().__init__("Whole folder")
-        self._workspace = workspace
-        self._get_settings = get_settings
-        self.same_pixel_size = QCheckBox("All have the pixel size above")
-        self.same_pixel_size.setToolTip("Otherwise each file must state its own")
-        self.start_button = button("Choose folders and start…", self._ask_for_folders)
-        self.bar = JobBar()
-        self.bar.busy_changed.connect(self.start_button.setDisabled)
-        self.log = QPlainTextEdit()
-        self.log.setReadOnly(True)
-        self.log.setMaximumHeight(120)
-        self.log.hide()
-        for widget in (self.same_pixel_size, self.start_button, self.bar, self.log):
-            self.form.addRow(widget)
-
-    def start(self, images: Path, out: Path) -> None:
-        """Segment the folder `images` into `out`, with the current model and settings."""
-        model = self._workspace.model
-        pixel_size = None
-        if self.same_pixel_size.isChecked():
-            chosen = self._workspace.input
-            pixel_size = chosen.pixel_size()[0] if chosen else None
-            if pixel_size is None:
-                message = "Open one of the images and enter its pixel size first."
-                self.bar.message.show_message(message, is_error=True)
-                return
-        labelling, settings = self._get_settings()
-
-        def work(task: Task) -> tuple[str, bool]:
-            from napari_cmdnet import batch
-            from napari_cmdnet.formats.datasets import list_images
-
-            request = batch.Request(out, model.reference, labelling, settings, pixel_size)
-            statuses: Counter[str] = Counter()
-            listing = list_images([images])
-            for left_out in listing.left_out:
-                task.post(self.log.appendPlainText, str(left_out))
-            items = batch.plan(listing.slides, request)
-            for outcome in batch.run_batch(items, request, task.monitor):
-                statuses[outcome.status] += 1
-                task.post(self.log.appendPlainText, str(outcome))
-            return batch.summary(statuses, len(listing.left_out)), statuses["failed"] > 0
-
-        def done(outcome: tuple[str, bool]) -> None:
-            summary, has_failures = outcome
-            self.bar.message.show_message(summary, is_error=has_failures)
-
-        self.log.clear()
-        self.log.show()
-        self.bar.start(f"Segmenting {images.name}…", work, done)
-
-    def _ask_for_folders(self) -> None:
-        images = QFileDialog.getExistingDirectory(self, "Folder of images or slides")
-        if not images:
-            return
-        if out := QFileDialog.getExistingDirectory(self, "Folder for the results", images):
-            self.start(Path(images), Path(out))

@@ -6,14 +6,19 @@ from functools import partial
 from qtpy.QtCore import Qt
 from qtpy.QtGui import QPainter, QPaintEvent
 from qtpy.QtWidgets import QWidget
-from superqt.utils import signals_blocked
 
-from napari_cmdnet.plugin.model.image_layers import FROM_FILE, FROM_LABELS, GIVEN_PIXEL_SIZE
+from napari_cmdnet.plugin.model.image_layers import (
+    FROM_FILE,
+    FROM_LABELS,
+    FROM_MAGNIFICATION,
+    FROM_NEIGHBOUR,
+    GIVEN_PIXEL_SIZE,
+    IS_NOMINAL,
+)
 from napari_cmdnet.plugin.model.workspace import Workspace
-from napari_cmdnet.plugin.qt.controls import Microns, Text, button, listen, row, vbox
+from napari_cmdnet.plugin.qt.controls import Hint, Microns, listen, magnification_buttons, row, vbox
 
-PRESETS = {"10×": 1.0, "20×": 0.5, "40×": 0.25}
-"""Typical pixel sizes in µm, by the scanner's magnification."""
+_NOT_THE_FILES = (FROM_MAGNIFICATION, FROM_NEIGHBOUR)
 
 
 class PixelSizeControl(QWidget):
@@ -27,22 +32,23 @@ class PixelSizeControl(QWidget):
         self._workspace = workspace
         self.value = Microns("unknown")
         self.value.valueChanged.connect(self._entered)
-        self.presets = {
-            name: button(name, partial(self.value.setValue, size), f"Typically {size} µm")
-            for name, size in PRESETS.items()
-        }
-        self._presets = QWidget()
-        row(*self.presets.values(), parent=self._presets)
-        self.note = Text()
+        self.presets = magnification_buttons(partial(self._store, is_nominal=True))
+        entry = row(self.value, *self.presets.values())
+        entry.setStretch(0, 1)
+        self.note = Hint(2)
         self.ruler = Ruler(workspace)
-        vbox(self.value, self._presets, self.note, self.ruler, parent=self)
+        vbox(entry, self.note, self.ruler, parent=self)
         workspace.inputs_changed.connect(self._refresh)
         workspace.model_changed.connect(self._refresh)
         self._refresh()
 
     def _entered(self) -> None:
+        self._store(self.value.pixel_size, is_nominal=False)
+
+    def _store(self, microns: float | None, is_nominal: bool) -> None:
         if chosen := self._workspace.input:
-            chosen.layer.metadata[GIVEN_PIXEL_SIZE] = self.value.pixel_size
+            chosen.layer.metadata[GIVEN_PIXEL_SIZE] = microns
+            chosen.layer.metadata[IS_NOMINAL] = is_nominal
             self._workspace.inputs_changed.emit()
 
     def _refresh(self) -> None:
@@ -50,8 +56,7 @@ class PixelSizeControl(QWidget):
         chosen = workspace.input
         size, origin = chosen.pixel_size() if chosen else (None, "")
         is_needed = chosen is not None and workspace.model.card.pixel_size is not None
-        with signals_blocked(self.value):
-            self.value.setValue(size[1] if size else 0)
+        self.value.show_size(size)
         self.setEnabled(chosen is not None)
         if not size:
             request = "Enter it, or choose the magnification." if is_needed else ""
@@ -61,7 +66,8 @@ class PixelSizeControl(QWidget):
         else:
             self.note.show_message(origin.capitalize())
         is_entered = bool(chosen and chosen.layer.metadata.get(GIVEN_PIXEL_SIZE))
-        self._presets.setVisible(is_entered or (is_needed and not size))
+        for preset in self.presets.values():  # a typical size must not replace the file's own
+            preset.setEnabled(is_entered or not size or origin in _NOT_THE_FILES)
         # napari's own bar is right only if the size is the layer's and all layers have units.
         on_canvas = bool(size and not is_entered and origin not in (FROM_FILE, FROM_LABELS))
         if on_canvas or is_entered:

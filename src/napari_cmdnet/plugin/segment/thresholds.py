@@ -49,23 +49,29 @@ class Thresholds(Fold):
 
     @property
     def labelling(self) -> PostProcessing:
-        """The card's settings with the user's changes. The rest are not rounded by their boxes."""
+        """The settings that are shown. Those that the user left are not rounded by their boxes."""
         values = {name: box.value() for name, box in self.numbers.items()}
         changes = {name: value for name, value in values.items() if value != self._initial[name]}
         switches = {name: switch.isChecked() for name, switch in self.switches.items()}
-        return self._card.labelling.changed(**changes, **switches)
+        return self._start.changed(**changes, **switches)
 
     def start_from(self, card: Card) -> None:
         """Show a model's own settings, without a signal."""
         self._card = card
         unit = " µm" if card.pixel_size else " px"
         suffixes = "", unit, unit + "²"
+        for name, box in self.numbers.items():
+            box.setSuffix(suffixes[_NUMBERS[name].power])
+        self.set_labelling(card.labelling)
+
+    def set_labelling(self, labelling: PostProcessing) -> None:
+        """Show these settings, without a signal."""
+        self._start = labelling
         with signals_blocked(self):
             for name, box in self.numbers.items():
-                box.setSuffix(suffixes[_NUMBERS[name].power])
-                box.setValue(getattr(card.labelling, name))
+                box.setValue(getattr(labelling, name))
             for name, switch in self.switches.items():
-                switch.setChecked(getattr(card.labelling, name))
+                switch.setChecked(getattr(labelling, name))
         self._initial = {name: box.value() for name, box in self.numbers.items()}
 
     def _reset(self) -> None:

@@ -10,6 +10,7 @@ from qtpy.QtWidgets import QCheckBox
 from napari_cmdnet.core.errors import CmdnetError, InputError, PixelSizeNeeded
 from napari_cmdnet.inference.job import Job, Polygon, Settings
 from napari_cmdnet.models.card import PostProcessing
+from napari_cmdnet.plugin.common.open_study import OpenStudy
 from napari_cmdnet.plugin.common.pickers import DevicePicker, ImagePicker, ModelPicker
 from napari_cmdnet.plugin.model.image_layers import ImageInput
 from napari_cmdnet.plugin.model.regions import NamedRegions
@@ -18,11 +19,11 @@ from napari_cmdnet.plugin.model.runner import Runner
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import Workspace
-from napari_cmdnet.plugin.qt.controls import Fold, Text, form, main_button, row, single_shot
+from napari_cmdnet.plugin.qt.controls import Fold, Hint, Text, form, main_button, row, single_shot
 from napari_cmdnet.plugin.qt.job_bar import JobBar
 from napari_cmdnet.plugin.qt.panel import Panel
 from napari_cmdnet.plugin.qt.tasks import Task
-from napari_cmdnet.plugin.segment.files import FolderPanel, OpenButton
+from napari_cmdnet.plugin.segment.files import OpenButton
 from napari_cmdnet.plugin.segment.pixel_size import PixelSizeControl
 from napari_cmdnet.plugin.segment.preview import LivePreview
 from napari_cmdnet.plugin.segment.scope import AreaPicker, PlanesPicker, ScenePicker
@@ -42,10 +43,10 @@ class SegmentWidget(Panel):
         Sessions.of(workspace)  # from now on, paint on an output is saved
         self._named_regions = NamedRegions.of(workspace)
         self.image = ImagePicker(workspace)
-        self.bar = JobBar()
+        self.bar = JobBar(message_lines=3)
         self.open_button = OpenButton(workspace, self.bar)
         self.model = ModelPicker(workspace)
-        self.summary = Text()
+        self.summary = Hint(3)
         self.card = Text()
         self.pixel_size = PixelSizeControl(workspace)
         self.scene = ScenePicker(workspace)
@@ -61,23 +62,21 @@ class SegmentWidget(Panel):
         self.tta.setToolTip("Test-time augmentation: a little more accurate, eight times the work")
         self.preview_note = Text()
         self.preview = LivePreview(workspace, self._plane_job, self.preview_note)
-        self.folder = FolderPanel(workspace, self._settings)
         self._relabel_timer = single_shot(self, self._relabel)
         self._lay_out()
         self._connect()
         self._show_model()
         self._show_input()
+        self._show_study()
 
     def _lay_out(self) -> None:
-        self._form = form()
-        self._form.addRow("Image", row(self.image, self.open_button))
-        self._form.addRow("Scene", self.scene)
-        self._form.addRow("Model", self.model)
-        self._form.addRow(self.summary)
-        self._form.addRow("Pixel size", self.pixel_size)
-        self._form.addRow("Area", self.area)
-        self._form.addRow("Planes", self.planes)
-        self.column.addLayout(self._form)
+        fields = form()
+        fields.addRow("Image", row(self.image, self.open_button))
+        fields.addRow("Model", self.model)
+        fields.addRow(self.summary)
+        fields.addRow("Pixel size", self.pixel_size)
+        fields.addRow("Area", row(self.area, self.scene, self.planes))
+        self.column.addLayout(fields)
         about = Fold("About this model")
         about.form.addRow(self.card)
         options = Fold("Options")
@@ -86,12 +85,13 @@ class SegmentWidget(Panel):
         for widget in (self.segment_button, self.bar, self.legend, self.preview, self.preview_note):
             self.column.addWidget(widget)
         self.column.addWidget(self.device_advice)
-        for fold in (about, self.thresholds, options, self.folder):
+        for fold in (about, self.thresholds, options):
             self.column.addWidget(fold)
 
     def _connect(self) -> None:
         self.workspace.model_changed.connect(self._show_model)
         self.workspace.inputs_changed.connect(self._show_input)
+        OpenStudy.of(self.workspace).opened.connect(self._show_study)
         self.model.refused.connect(self._refuse)
         self.device.advised.connect(self.device_advice.show_message)
         self.segment_button.clicked.connect(self.device.search)
@@ -129,14 +129,15 @@ class SegmentWidget(Panel):
             raise InputError("Open an image first.")
         return self.workspace.input
 
-    def _settings(self) -> tuple[PostProcessing, Settings]:
+    def settings(self) -> tuple[PostProcessing, Settings]:
+        """Return the thresholds and the options that are set."""
         settings = Settings(device=self.device.device, tta=self.tta.isChecked())
         return self.thresholds.labelling, settings
 
     def _job(self, frame: Frame, polygons: tuple[Polygon, ...] | None) -> Job:
         image = self._require_input().image()
         source = next(image.planes()) if frame.index is None else image.plane(frame.index)
-        labelling, settings = self._settings()
+        labelling, settings = self.settings()
         try:
             return Job(source, self.workspace.model, labelling, settings, regions=polygons)
         except PixelSizeNeeded:
@@ -180,7 +181,6 @@ class SegmentWidget(Panel):
             self._relabel_timer.stop()
             self.preview.setChecked(False)
             self.bar.cancel()
-            self.folder.bar.cancel()
 
     def _show_model(self) -> None:
         card = self.workspace.model.card
@@ -190,11 +190,16 @@ class SegmentWidget(Panel):
         )
         self.thresholds.start_from(card)
 
+    def _show_study(self) -> None:
+        """Take up the thresholds of the study, so that images that join it get the same."""
+        if study := OpenStudy.of(self.workspace).study:
+            self.thresholds.set_labelling(study.labelling_for(self.workspace.model))
+
     def _show_input(self) -> None:
         self.scene.refresh()
-        self._form.setRowVisible(self.scene, self.scene.count() > 0)
+        self.scene.setVisible(self.scene.count() > 0)
         self.planes.refresh()
-        self._form.setRowVisible(self.planes, self.planes.count() > 0)
+        self.planes.setVisible(self.planes.count() > 0)
         self._enable()
 
     def _enable(self) -> None:
