@@ -35,7 +35,7 @@ from napari_cmdnet.project.predictions import Prediction
 if TYPE_CHECKING:
     from napari_cmdnet.editing.corrections import Corrections
 
-_Loaded = tuple["Corrections", NDArray[np.uint32] | None]
+LoadedCorrections = tuple["Corrections", NDArray[np.uint32] | None]
 """Corrections with their labels, or with None for a slide, which stays lazy."""
 
 
@@ -84,16 +84,16 @@ class SavedCorrectionsFinder(QObject):
         """Read corrections in the background, and add them as a layer with a session."""
         path = saved.input.path
 
-        def work(task: Task) -> _Loaded:
+        def work(task: Task) -> LoadedCorrections:
             from napari_cmdnet.editing.corrections import Corrections
 
             corrections = Corrections.open(saved.folder)
             corrections.attach(saved.source, path)
-            return _load(corrections)
+            return load_corrections(corrections)
 
-        def done(loaded: _Loaded) -> None:
+        def done(loaded: LoadedCorrections) -> None:
             self._restoring.discard(saved.folder)
-            self._show(saved.input, *loaded)
+            self.show(saved.input, *loaded)
 
         def failed(error: Exception) -> None:
             self._restoring.discard(saved.folder)
@@ -129,7 +129,7 @@ class SavedCorrectionsFinder(QObject):
         project = workspace.project
         path = image.path
 
-        def work(pixels: Image, task: Task) -> _Loaded:
+        def work(pixels: Image, task: Task) -> LoadedCorrections:
             from napari_cmdnet.editing.corrections import Corrections
 
             source = pixels.plane(frame.index or ())
@@ -137,16 +137,18 @@ class SavedCorrectionsFinder(QObject):
             if pixels.is_slide:
                 grid = grid_on_slide or slide_grid(source, model)
             blank = Prediction.blank(grid, pixels.is_slide)
-            return _load(Corrections.of_prediction(blank, project, source, path, "", objects))
+            return load_corrections(
+                Corrections.of_prediction(blank, project, source, path, "", objects)
+            )
 
-        def done(loaded: _Loaded) -> None:
+        def done(loaded: LoadedCorrections) -> None:
             # A new layer takes the mouse, which would cut a stroke in two.
             if self._sessions.defer_during_drag(partial(done, loaded)):
                 return
             waiting = self._starting.pop(key)
             if workspace.project != project:
                 self._sessions.retire(loaded[0])
-            elif session := self._show(image, *loaded):
+            elif session := self.show(image, *loaded):
                 workspace.viewer.layers.selection.active = session.front
                 for callback in waiting:
                     callback(session)
@@ -166,7 +168,7 @@ class SavedCorrectionsFinder(QObject):
         self._search_key = None
         self._search()
 
-    def _show(
+    def show(
         self, image: ImageInput, corrections: "Corrections", labels: NDArray[np.uint32] | None
     ) -> Session | None:
         """Return the session that shows these corrections, or None if their image is gone."""
@@ -250,7 +252,7 @@ def slide_grid(source: ImageSource, model: Model) -> Grid:
     return grid
 
 
-def _load(corrections: "Corrections") -> _Loaded:
+def load_corrections(corrections: "Corrections") -> LoadedCorrections:
     """Read all that showing the corrections needs. For a worker."""
     warm_up()
     corrections.prepare()
