@@ -17,6 +17,8 @@ from .inference.segmentation import Segmentation as Segmentation
 from .inference.segmentation import StackSegmentation as StackSegmentation
 from .inference.segmentation import open_result as open_result
 from .labels.plane import LabelPlane as LabelPlane
+from .measurement.audit import Answer as Answer
+from .measurement.audit import Audit as Audit
 from .measurement.measure import measure as measure
 from .measurement.tables import Tables as Tables
 from .models.bioimageio import export_model as export_model

@@ -29,6 +29,7 @@ from napari_cmdnet.measurement.cohort import Cohort
 from napari_cmdnet.measurement.members import Member
 from napari_cmdnet.measurement.specimen import Specimen
 from napari_cmdnet.measurement.zones import Zones
+from napari_cmdnet.project.autosave import wait_for_saves
 from napari_cmdnet.project.folder import JOURNAL, Project, Versioned
 
 MAX_PLACES = 200
@@ -175,6 +176,7 @@ def fingerprints(project: Project) -> dict[str, int]:
 
     Times of writing would change when the project is copied.
     """
+    wait_for_saves()
     journals = [folder / JOURNAL for folder in project.corrected()]
     results = [*find_results(project.path), *find_results(project.path / "results")]
     numbers = {}
