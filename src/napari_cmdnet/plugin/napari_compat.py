@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-from napari._vispy.visuals.labels import LabelNode
 from napari.components import LayerList, ViewerModel
 from napari.layers import Labels, Layer
 from napari.utils.events import Event
 from numpy.typing import ArrayLike, NDArray
 from qtpy.QtWidgets import QDockWidget, QMainWindow, QWidget
+from vispy.gloo import Texture2D, VertexBuffer
+from vispy.visuals import ImageVisual
 
 
 class MouseEvent(Protocol):
@@ -52,11 +53,18 @@ def canvas_of(window: QMainWindow) -> QWidget:
     return next(child for child in centre.findChildren(QWidget) if child.inherits("QOpenGLWidget"))
 
 
-def labels_visual(viewer: ViewerModel, layer: Labels) -> LabelNode | None:
-    """Return what draws a layer in 2D, if anything does. napari replaces it now and then."""
+def flat_visual(viewer: ViewerModel, layer: Layer) -> ImageVisual | None:
+    """Return what draws a layer as one flat texture, if any does. napari may replace it."""
     window = getattr(getattr(viewer, "window", None), "_qt_window", None)
     drawn = window._qt_viewer.canvas.layer_to_visual.get(layer) if window else None
-    return drawn.node if drawn and isinstance(drawn.node, LabelNode) else None
+    return drawn.node if drawn and isinstance(drawn.node, ImageVisual) else None
+
+
+def texture_of(visual: ImageVisual) -> tuple[Texture2D, VertexBuffer]:
+    """Return a visual's texture, and where in that each of its vertices lies."""
+    if not visual._subdiv_texcoord.size:  # it is filled for the first frame
+        visual._build_vertex_data()
+    return visual._texture, visual._subdiv_texcoord
 
 
 def layer_docks(viewer: ViewerModel) -> list[QDockWidget]:

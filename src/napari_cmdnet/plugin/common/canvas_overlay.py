@@ -16,7 +16,9 @@ from qtpy.QtGui import QColor, QPainter, QPainterPath, QPaintEvent, QPen, QPolyg
 from qtpy.QtWidgets import QWidget
 
 from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.figures.style import Drawing
 from napari_cmdnet.inference.prompts import Click
+from napari_cmdnet.plugin.common.display import Display
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.session import Session
 from napari_cmdnet.plugin.napari_compat import canvas_of, main_window
@@ -27,9 +29,9 @@ if TYPE_CHECKING:
 
 APPROVED = "#00e676"
 CORRECTED = "#40c4ff"
-UNDER_REVIEW = "#ffea00"
+UNDER_REVIEW = "#ffffff"
 STROKE = "#ffffff"
-PREVIEW = "#ffff00"
+PREVIEW = "#00ffff"
 EXCLUDED = "#ff1744"
 _PREVIEW_ALPHA = 45
 _CLICK_RADIUS = 7
@@ -48,8 +50,9 @@ _MAX_DOTS = 2000
 # The columns of a table of glands.
 _LABEL = 0
 _IS_APPROVED = 1
-_TOP_LEFT = slice(2, 4)
-_BOTTOM_RIGHT = slice(4, 6)
+_HAS_CLASS = 2
+_TOP_LEFT = slice(3, 5)
+_BOTTOM_RIGHT = slice(5, 7)
 
 
 class PreviewMarks(NamedTuple):
@@ -83,6 +86,9 @@ class CanvasOverlay(QWidget):
         self._glands: NDArray[np.int64] | None = None
         """The table of the approved and corrected glands, made when it is first drawn."""
         self._tracer = single_shot(self, self._trace_some)
+        self._outlines_shown = Display.of(viewer).outlines
+        self._outlines_shown.changed.connect(self._view_changed)
+        self.lower()  # under the legend and the scale bar
         canvas.installEventFilter(self)
         for events in (viewer.scene.camera.events, viewer.layers.events, viewer.dims.events):
             events.connect(self._view_changed)
@@ -126,7 +132,8 @@ class CanvasOverlay(QWidget):
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
             painter.setTransform(_labels_to_canvas(session))
             is_displayed = planes.is_displayed(session.workspace.viewer, session.frame)
-            if self.shows_approvals and is_displayed:
+            is_bare = self._outlines_shown.drawing is Drawing.NONE
+            if self.shows_approvals and is_displayed and not is_bare:
                 self._draw_regions(painter, session)
                 self._draw_glands(painter, session)
             if box := self.under_review:
@@ -160,7 +167,8 @@ class CanvasOverlay(QWidget):
 
         zoom = abs(transform.determinant()) ** 0.5
         sizes = (glands[:, _BOTTOM_RIGHT] - glands[:, _TOP_LEFT]).max(1)
-        is_outlined = sizes * zoom >= _DOT_BELOW
+        # A second outline would cover the colour of a class.
+        is_outlined = (sizes * zoom >= _DOT_BELOW) & (glands[:, _HAS_CLASS] == 0)
         is_outlined[np.argsort(-sizes, kind="stable")[_MAX_OUTLINES:]] = False
 
         self._untraced = []
@@ -192,11 +200,14 @@ class CanvasOverlay(QWidget):
 
 
 def _gland_table(session: Session, labels: Set[int]) -> NDArray[np.int64]:
-    """Return a row for each checked gland among `labels`: label, whether approved, and box."""
+    """Return a row of the table of glands for each checked gland among `labels`."""
     state = session.corrections
-    boxes = ((label, state.overlay.extent(label)) for label in state.trusted & labels)
-    rows = [(label, state.gland(label).approved, *box) for label, box in boxes if box]
-    return np.array(rows, np.int64).reshape(-1, 6)
+    rows = []
+    for label in state.trusted & labels:
+        if box := state.overlay.extent(label):
+            gland = state.gland(label)
+            rows.append((label, gland.approved, bool(gland.category), *box))
+    return np.array(rows, np.int64).reshape(-1, 7)
 
 
 def _thin_out(points: NDArray[np.float64], spacing: float) -> NDArray[np.float64]:

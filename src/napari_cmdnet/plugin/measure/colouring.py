@@ -3,70 +3,52 @@
 It is a layer of its own, because napari takes seconds to give many labels a colour each.
 """
 
+from collections.abc import Callable
 from functools import partial
-from html import escape
 from typing import NamedTuple
 
 import numpy as np
 from napari.layers import Image, Labels
-from napari.utils.colormaps import Colormap, ensure_colormap
+from napari.utils.colormaps import Colormap
 from napari.utils.events import Event
 from numpy.typing import NDArray
-from qtpy.QtCore import Qt
-from qtpy.QtWidgets import QLabel, QWidget
+from qtpy.QtWidgets import QWidget
 
 from napari_cmdnet.core.arrays import ComputedArray, Sliceable
+from napari_cmdnet.core.colours import category_colours
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.figures.colouring import (
+    MAX_SHADES,
+    ObjectColours,
+    colour_by_category,
+    colour_by_number,
+)
+from napari_cmdnet.figures.style import Drawing
+from napari_cmdnet.plugin.common.display import Display
+from napari_cmdnet.plugin.common.outline_filter import TABLE_SIZE
+from napari_cmdnet.plugin.common.outlines import VALUES_PER_SHADE
 from napari_cmdnet.plugin.measure.live import LiveMeasurement
 from napari_cmdnet.plugin.measure.measured_layer import MeasuredLayer
 from napari_cmdnet.plugin.measure.table import Columns, column_title, format_value
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.managed_layer import ManagedLayer
+from napari_cmdnet.plugin.model.result_layers import LABEL_OPACITY
 from napari_cmdnet.plugin.model.transform import Frame
-from napari_cmdnet.plugin.qt.controls import Choice, form
+from napari_cmdnet.plugin.qt.controls import Choice, Text, form
 from napari_cmdnet.plugin.qt.tasks import LatestTask, describe
 
 ROLE = "measurement colours"
 PREDICTED_CLASS = "predicted_class"
 
-_COLORMAP_SIZE = 64
-# The colormap begins with a clear background and a grey for objects without a value.
-_NO_VALUE = 1
-_FIRST_COLOUR = 2
-# A pixel holds its colour's index times this, so that rounding on the GPU cannot change it.
-_INDEX_SPACING = 4
-_CATEGORY_COLOURS = (
-    "#00c853",
-    "#ff1744",
-    "#2979ff",
-    "#ffea00",
-    "#00e5ff",
-    "#ff9100",
-    "#d500f9",
-    "#ffffff",
-)
-_FIXED_COLOURS = {"normal": 0, "tumour": 1, "yes": 0, "no": 1}
-_PREDICTED_OPACITY = 0.5
-_MAX_LEGEND_ENTRIES = 20
 _MAX_PIXELS_WITHOUT_PYRAMID = 1 << 28
-
-
-class _Palette(NamedTuple):
-    """The colours for one column."""
-
-    indices: NDArray[np.intp]
-    """Each object's place in the colormap."""
-    colormap: Colormap
-    legend: str
-    """Rich text."""
 
 
 class _Rendering(NamedTuple):
     """The data of the layer of colours."""
 
     levels: list[Sliceable]
-    palette: _Palette
+    colours: ObjectColours
 
 
 class _LayerUnder(ManagedLayer):
@@ -77,26 +59,24 @@ class _LayerUnder(ManagedLayer):
 
 
 class Colouring(QWidget):
-    """The "Colour by" choice with its legend, and the layer that shows those colours."""
+    """The "Colour by" choice, and the layer that shows those colours. The canvas has the legend."""
 
     def __init__(self, live: LiveMeasurement) -> None:
         super().__init__()
         self._live = live
+        self._outlines = Display.of(live.workspace).outlines
         self._columns: Columns = {}
         self._colours = _LayerUnder(live.workspace.viewer, ROLE)
         self._faded: tuple[Labels, float] | None = None
         """The Labels layer that is made transparent meanwhile, and the opacity that it had."""
         self._rendering = LatestTask(self, self._on_failure)
         self.choice = Choice()
-        self.legend = QLabel()
-        self.legend.setTextFormat(Qt.TextFormat.RichText)
-        self.legend.setWordWrap(True)
-        self.legend.setMinimumWidth(1)
-        self.legend.hide()
+        self.message = Text()
         layout = form(self)
         layout.addRow("Colour by", self.choice)
-        layout.addRow(self.legend)
+        layout.addRow(self.message)
         self.choice.currentIndexChanged.connect(self._update)
+        self.choice.activated.connect(self._on_chosen)
         live.workspace.viewer.layers.events.removed.connect(self._on_layer_removed)
 
     @property
@@ -136,22 +116,44 @@ class Colouring(QWidget):
             self._rendering.cancel()
             self._clear()
         else:
-            render = partial(_render, shown, self._columns, column)
-            self._rendering.request(lambda task: render(), partial(self._on_rendered, shown.frame))
+            colour = self._colouring_of(column)
+            self._rendering.request(
+                lambda task: _render(shown, colour()), partial(self._on_rendered, shown.frame)
+            )
+
+    def _colouring_of(self, column: str) -> Callable[[], ObjectColours]:
+        """Return a function for a worker, which gives each object its colour for a column."""
+        columns = self._columns
+        labels = columns["label"]
+        values = columns[column]
+        title = column_title(column)
+        if values.dtype.kind == "f":
+            return lambda: colour_by_number(labels, np.asarray(values, np.float64), title)
+        if column not in ("class", PREDICTED_CLASS):
+            return partial(_colour_by_value, labels, values, title, category_colours)
+        is_predicted = None
+        if column == PREDICTED_CLASS:
+            is_predicted = values != ""
+            values = np.where(is_predicted, values, columns["class"])
+        colours = self._outlines.class_colours(sorted(set(values)))
+        return partial(_colour_by_value, labels, values, "Class", lambda _: colours, is_predicted)
+
+    def _on_chosen(self) -> None:
+        """Fill the objects for a measurement, as its shades cannot be told apart in a line."""
+        if self.column and self._columns[self.column].dtype.kind == "f":
+            self._outlines.set_drawing(Drawing.FILL)
 
     def _on_failure(self, error: Exception) -> None:
         self._clear()
-        self.legend.setText(escape(describe(error)))
-        self.legend.show()
+        self.message.show_message(describe(error), is_error=True)
 
     def _on_rendered(self, frame: Frame, rendering: _Rendering) -> None:
         if frame.layer in self._live.workspace.viewer.layers:
             self._show_layer(frame, rendering)
-            self.legend.setText(rendering.palette.legend)
-            self.legend.show()
+            self.message.show_message("")
 
     def _show_layer(self, frame: Frame, rendering: _Rendering) -> None:
-        colormap = rendering.palette.colormap
+        colormap = _make_colormap(rendering.colours)
         levels = [frame.shaped(level) for level in rendering.levels]
         data = levels if len(levels) > 1 else levels[0]
         if self._faded and self._faded[0] is not frame.layer:
@@ -164,11 +166,12 @@ class Colouring(QWidget):
             rgb=False,
             multiscale=len(levels) > 1,
             colormap=colormap,
-            contrast_limits=(0, 255),
-            opacity=0.65,
+            contrast_limits=(0, TABLE_SIZE - 1),
+            opacity=LABEL_OPACITY,
         )
-        if layer.colormap.name != colormap.name:
+        if not np.array_equal(layer.colormap.colors, colormap.colors):
             layer.colormap = colormap
+        self._outlines.show_column(layer, rendering.colours, frame.layer)
         if self._faded is None:
             self._faded = frame.layer, frame.layer.opacity
             frame.layer.opacity = 0
@@ -180,40 +183,47 @@ class Colouring(QWidget):
             self._faded = None
             labels.opacity = labels.opacity or opacity
         self._colours.remove()
-        self.legend.hide()
+        self.message.show_message("")
 
     def _on_layer_removed(self, event: Event) -> None:
         if self._colours.was_deleted:
             self.choice.setCurrentIndex(0)
 
 
-def _render(shown: MeasuredLayer, columns: Columns, column: str) -> _Rendering:
-    """Make the pyramid of colours for one of the columns. A slide's is computed lazily."""
-    labels = columns["label"]
-    values = columns[column]
-    if column == PREDICTED_CLASS:
-        palette = _given_and_predicted_palette(columns["class"], values)
-    elif values.dtype.kind == "f":
-        palette = _continuous_palette(np.asarray(values, np.float64))
-    else:
-        palette = _categorical_palette(values)
-    # With a last entry that no label passes, so that every search ends inside the arrays.
-    known_labels = np.append(labels, np.iinfo(np.int64).max)
-    shades = np.append(palette.indices * _INDEX_SPACING + _INDEX_SPACING // 2, 0).astype(np.uint8)
+def _colour_by_value(
+    labels: NDArray[np.integer],
+    values: NDArray[np.generic],
+    title: str,
+    choose_colours: Callable[[list[str]], dict[str, str]],
+    is_predicted: NDArray[np.bool_] | None = None,
+) -> ObjectColours:
+    """Give each distinct value a colour."""
+    import pandas as pd
 
-    def colour_box(level: Sliceable, box: Box) -> NDArray[np.uint8]:
+    codes, categories = pd.factorize(values, sort=True)
+    names = [format_value(category) for category in categories]
+    colours = choose_colours([name for name in names if name])
+    return colour_by_category(labels, codes, names, colours, title, is_predicted)
+
+
+def _render(shown: MeasuredLayer, colours: ObjectColours) -> _Rendering:
+    """Make the pyramid of colours. A slide's is computed lazily."""
+
+    def colour_box(level: Sliceable, box: Box) -> NDArray[np.uint16]:
         """Colour a box of labels, looking up each stretch of one label only once."""
         flat = np.asarray(level[box.slices]).ravel()
         starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
-        rows = np.searchsorted(known_labels, flat[starts])
-        run_shades = np.where(known_labels[rows] == flat[starts], shades[rows], np.uint8(0))
-        return np.repeat(run_shades, np.diff(starts, append=len(flat))).reshape(box.shape)
+        labels = flat[starts].astype(np.int64)
+        # The second term keeps a line between neighbours of one colour.
+        values = colours.indices_of(labels) * VALUES_PER_SHADE + labels % (VALUES_PER_SHADE - 1) + 1
+        values = np.where(labels != 0, values, 0).astype(np.uint16)
+        return np.repeat(values, np.diff(starts, append=len(flat))).reshape(box.shape)
 
     levels: list[Sliceable] = [
-        ComputedArray(Box.from_shape(level.shape).shape, np.uint8, partial(colour_box, level))
+        ComputedArray(Box.from_shape(level.shape).shape, np.uint16, partial(colour_box, level))
         for level in _levels_to_colour(shown)
     ]
-    return _Rendering(levels if len(levels) > 1 else [levels[0][...]], palette)
+    return _Rendering(levels if len(levels) > 1 else [levels[0][...]], colours)
 
 
 def _levels_to_colour(shown: MeasuredLayer) -> list[Sliceable]:
@@ -227,67 +237,7 @@ def _levels_to_colour(shown: MeasuredLayer) -> list[Sliceable]:
     return levels
 
 
-def _continuous_palette(values: NDArray[np.float64]) -> _Palette:
-    """Spread viridis from the 1st to the 99th percentile, so that outliers do not take it all."""
-    count = _COLORMAP_SIZE - _FIRST_COLOUR
-    known = values[~np.isnan(values)]
-    low, high = np.quantile(known, (0.01, 0.99), method="nearest") if len(known) else (0.0, 1.0)
-    share = np.nan_to_num((values - low) / (high - low or 1)).clip(0, 1)
-    indices = np.where(np.isnan(values), _NO_VALUE, _FIRST_COLOUR + np.rint(share * (count - 1)))
-    colours = ensure_colormap("viridis").map(np.linspace(0, 1, count))
-    bar = "".join(_swatch(colour, "█") for colour in colours[::4])
-    legend = f"{format_value(low)} {bar} {format_value(high)}"
-    return _Palette(indices.astype(np.intp), _make_colormap("values", colours), legend)
-
-
-def _categorical_palette(values: NDArray[np.generic]) -> _Palette:
-    """Give each distinct value a colour. Some names always have the same one."""
-    import pandas as pd
-    from napari.utils.colormaps.standardize_color import transform_color
-
-    codes, categories = pd.factorize(values, sort=True)
-    names = [format_value(category) for category in categories]
-    colours = transform_color(list(_CATEGORY_COLOURS))
-    taken = {_FIXED_COLOURS.get(name) for name in names}
-    free = [number for number in range(len(colours)) if number not in taken]
-    other_names = [name for name in names if name and name not in _FIXED_COLOURS]
-    numbers = _FIXED_COLOURS | {name: free[i % len(free)] for i, name in enumerate(other_names)}
-    indices = [numbers[name] + _FIRST_COLOUR if name else _NO_VALUE for name in names]
-    legend = " ".join(
-        f"{_swatch(colours[numbers[name]])}&nbsp;{escape(name)}"
-        for name in names[:_MAX_LEGEND_ENTRIES]
-        if name
-    )
-    return _Palette(
-        indices=np.array(indices, np.intp)[codes],
-        colormap=_make_colormap("classes", colours),
-        legend=legend or "None has one yet.",
-    )
-
-
-def _given_and_predicted_palette(
-    given: NDArray[np.object_], predicted: NDArray[np.object_]
-) -> _Palette:
-    """Give each class its colour, which is fainter where the class is only predicted."""
-    palette = _categorical_palette(np.where(given != "", given, predicted))
-    count = len(_CATEGORY_COLOURS)
-    strong = palette.colormap.colors[_FIRST_COLOUR : _FIRST_COLOUR + count]
-    faint = strong * (1, 1, 1, _PREDICTED_OPACITY)
-    return _Palette(
-        indices=palette.indices + count * (predicted != ""),
-        colormap=_make_colormap("predicted classes", np.vstack((strong, faint))),
-        legend=f"{palette.legend} (faint if predicted)",
-    )
-
-
-def _make_colormap(name: str, colours: NDArray[np.floating]) -> Colormap:
-    """Make a stepped colormap of the background, grey, and these RGBA colours over and over."""
-    clear_and_grey = [(0, 0, 0, 0), (0.6, 0.6, 0.6, 1)]
-    table = np.vstack((clear_and_grey, np.resize(colours, (_COLORMAP_SIZE - _FIRST_COLOUR, 4))))
-    return Colormap(table, name=f"cmdnet {name}", interpolation="zero")
-
-
-def _swatch(colour: NDArray[np.floating], text: str = "■") -> str:
-    """Return rich text in an RGBA colour whose channels run from 0 to 1."""
-    code = bytes((colour[:3] * 255).astype(np.uint8)).hex()
-    return f'<span style="color: #{code}">{text}</span>'
+def _make_colormap(colours: ObjectColours) -> Colormap:
+    """Return a stepped colormap of the shades, for napari's thumbnail and its view in 3D."""
+    names = np.resize([shade.colour for shade in colours.shades], MAX_SHADES).tolist()
+    return Colormap(names, name="cmdnet colours", interpolation="zero", low_color="transparent")

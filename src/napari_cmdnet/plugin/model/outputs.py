@@ -12,9 +12,7 @@ from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
 from napari_cmdnet.plugin.model.image_layers import OUTPUT, ImageInput
 from napari_cmdnet.plugin.model.result_layers import (
     LABELS,
-    RATE,
     LayerContent,
-    apply_style,
     checksum,
 )
 from napari_cmdnet.plugin.model.transform import Frame, transform_events
@@ -131,7 +129,6 @@ class SegmentationLayers:
         is_visible = content.style.get("visible", True)
         layer = Layer.create(data, arguments, content.kind)
         if role == LABELS:
-            apply_style(layer, role)
             self._note_labels(layer, content)
             layer.events.paint.connect(self._labels_changed)
             layer.events.data.connect(self._labels_changed)
@@ -140,9 +137,6 @@ class SegmentationLayers:
         insert_unselected(viewer.layers, self._insertion_index(viewer, role), layer)
         self.frame.place(layer, content.step)  # the image may have moved since the last step
         yield
-        if role == RATE:
-            apply_style(layer, role)
-            yield
         if is_visible and layer in viewer.layers:
             layer.visible = True
             if role == LABELS:

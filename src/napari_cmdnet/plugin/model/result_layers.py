@@ -1,22 +1,22 @@
 """The data and style of the layers that show a result. They may be prepared on any thread."""
 
-import colorsys
 import zlib
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from napari.layers import Labels, Layer
 from napari.utils.colormaps import CyclicLabelColormap
-from numpy.typing import NDArray
 
-from napari_cmdnet.core.arrays import ChunkedArray, ComputedArray, Pyramid, Sliceable
-from napari_cmdnet.core.geometry import Box, Grid
+from napari_cmdnet.core.arrays import ChunkedArray, ComputedArray, Sliceable
+from napari_cmdnet.core.colours import OUTLINE, to_rgb
+from napari_cmdnet.core.geometry import Grid
+from napari_cmdnet.figures import rate_field
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
 from napari_cmdnet.labels.result import CERTAIN, ResultArrays
-from napari_cmdnet.labels.zarr_store import ZarrResult
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
 
 # The roles of a result's layers, which they hold in their metadata under `OUTPUT`.
@@ -25,7 +25,7 @@ RATE = "rate field"
 OBJECT = "object probability"
 CONTOUR = "contour probability"
 
-# The unit goes into the rate layer's name, because napari's colour bar has no title.
+# The unit of the rate layer's values, which its name ends in.
 IN_PIXELS = "(px)"
 IN_MICRONS = "(µm)"
 
@@ -33,8 +33,12 @@ RESULT_PATH = "cmdnet_result_path"
 """In a layer's metadata: the saved result that it was read from."""
 
 LABEL_OPACITY = 0.5
-_MAX_PIXELS_OUTLINED = 1 << 22
-"""napari takes over 50 ms to outline more."""
+"""At this opacity, outlines are solid. More makes the tint inside them stronger."""
+DISTINCT_LABELS = 65_534
+"""The labels up to this one each have a value of their own on the graphics card."""
+_COLORMAP_NAME = "cmdnet outlines"
+_rates: "WeakKeyDictionary[Segmentation, list[ComputedArray]]" = WeakKeyDictionary()
+"""Kept, because finding the tissue reads the image."""
 
 LayerData = tuple[Any, dict[str, Any], str]
 """A layer as napari's readers describe it: its data, its other arguments, and its kind."""
@@ -67,26 +71,42 @@ def layer_contents(
         objects: What the labels outline, such as "glands". It names their layer.
         maps: Whether to include the rate field and the probabilities.
     """
-    planes = result.planes if isinstance(result, StackSegmentation) else [result]
-    if planes[0].path:
-        lazy = lazy_layer_contents(planes[0].grid, planes[0].arrays, objects)
-        return lazy if maps else {LABELS: lazy[LABELS]}
-    labels = np.array(result.labels, order="C")  # a copy: the prediction never changes
+    first = result.planes[0] if isinstance(result, StackSegmentation) else result
     style = _label_style(objects)
-    by_role = {LABELS: LayerContent("labels", [labels], (1, 1), style, checksum(labels))}
-    if maps:
-        per_plane = [_map_contents(plane.grid, plane.arrays) for plane in planes]
-        for role, first in per_plane[0].items():
-            arrays = [np.asarray(plane[role].levels[0]) for plane in per_plane]
-            data = result.stacked(arrays) if isinstance(result, StackSegmentation) else arrays[0]
-            by_role[role] = LayerContent("image", [data], first.step, first.style)
+    if first.path:
+        content = LayerContent("labels", list(first.arrays.labels), first.grid.step, style)
+    else:
+        labels = np.array(result.labels, order="C")  # a copy: the prediction never changes
+        content = LayerContent("labels", [labels], (1, 1), style, checksum(labels))
+    return {LABELS: content, **(map_contents(result) if maps else {})}
+
+
+def map_contents(result: Segmentation | StackSegmentation) -> dict[str, LayerContent]:
+    """Return the content of the rate field's layer, if there is one, and of the probabilities."""
+    planes = result.planes if isinstance(result, StackSegmentation) else [result]
+    per_plane = [_plane_maps(plane.grid, plane.arrays, rates_of(plane)) for plane in planes]
+    if planes[0].path:
+        return per_plane[0]
+    by_role = {}
+    for role, first in per_plane[0].items():
+        arrays = [np.asarray(plane[role].levels[0]) for plane in per_plane]
+        data = result.stacked(arrays) if isinstance(result, StackSegmentation) else arrays[0]
+        by_role[role] = LayerContent("image", [data], first.step, first.style)
     return by_role
 
 
 def lazy_layer_contents(grid: Grid, arrays: ResultArrays, objects: str) -> dict[str, LayerContent]:
-    """Return the content of a slide's layers by role, as pyramids that are read on demand."""
+    """Return the content of an unfinished slide's layers by role, as pyramids that fill up."""
     labels = LayerContent("labels", list(arrays.labels), grid.step, _label_style(objects))
-    return {LABELS: labels, **_map_contents(grid, arrays)}
+    return {LABELS: labels, **_plane_maps(grid, arrays, rate_field.rates_on_tissue(arrays, None))}
+
+
+def rates_of(result: Segmentation) -> list[ComputedArray]:
+    """Return the pyramid of a result's rates on its tissue, which is empty if it has none."""
+    if result not in _rates and result.arrays.rate:
+        tissue = rate_field.find_tissue(result.arrays, result.job.source if result.job else None)
+        _rates[result] = rate_field.rates_on_tissue(result.arrays, tissue)
+    return _rates.get(result, [])
 
 
 def checksum(labels: object) -> int | None:
@@ -114,46 +134,50 @@ def standalone_placement(
     }
 
 
-def apply_style(layer: Layer, role: str) -> None:
-    """Apply the style that a layer's constructor does not take.
-
-    Labels are drawn as outlines where that is fast enough, which leaves the rate field clear.
-    """
-    if role == RATE:
-        layer.colorbar.visible = True
-    elif role == LABELS:
+def apply_style(layer: Layer, role: str = LABELS) -> None:
+    """Have a Labels layer drawn as outlines. Other layers stay as they are."""
+    if isinstance(layer, Labels) and not is_outlined(layer):
         layer.colormap = label_colormap()
-        if layer.multiscale or _can_be_outlined(layer.data.shape):
-            layer.contour = 2
-            layer.opacity = 1
+        layer.opacity = LABEL_OPACITY
 
 
 def label_colormap() -> CyclicLabelColormap:
-    """Return cyans, and purple to orange: none of the blues, greens and yellows of a rate field."""
-    spread = np.arange(48) * 0.618 % 1  # by the golden ratio, so that neighbours differ
-    hues = np.interp(spread, (0, 0.2, 0.201, 1), (0.5, 0.57, 0.78, 1.1)) % 1
-    colours = []
-    for index, hue in enumerate(hues):
-        saturation = 0.85 - 0.1 * (index % 3)
-        colours.append((*colorsys.hsv_to_rgb(hue, saturation, 1), 1))
-    return CyclicLabelColormap(colors=[(0, 0, 0, 0), *colours])
+    """Return the colormap by which a Labels layer is known to be drawn as outlines.
+
+    All its colours are the same. There are many, because napari sends the graphics card each
+    label's place in the cycle, and a line is drawn between two objects only if those differ.
+    """
+    colours = np.empty((DISTINCT_LABELS + 1, 4), np.float32)
+    colours[0] = 0
+    colours[1:] = (*to_rgb(OUTLINE), 1)
+    return CyclicLabelColormap(colors=colours, name=_COLORMAP_NAME)
+
+
+def is_outlined(layer: Layer) -> bool:
+    """Return whether a layer has the colormap that `label_colormap` returns."""
+    return isinstance(layer, Labels) and layer.colormap.name == _COLORMAP_NAME
 
 
 @cache
 def warm_up() -> None:
     """Have napari load the compiled kernel that makes its first Labels layer slow. For a worker."""
-    apply_style(Labels(np.eye(4, dtype=np.uint32)), LABELS)
-
-
-def _can_be_outlined(shape: tuple[int, ...]) -> bool:
-    return shape[-2] * shape[-1] <= _MAX_PIXELS_OUTLINED
+    apply_style(Labels(np.eye(4, dtype=np.uint32)))
 
 
 def _label_style(objects: str) -> dict[str, object]:
-    return {"name": objects, "opacity": LABEL_OPACITY, "metadata": {OUTPUT: LABELS}}
+    return {
+        "name": objects,
+        "colormap": label_colormap(),
+        "opacity": LABEL_OPACITY,
+        "metadata": {OUTPUT: LABELS},
+    }
 
 
-def _map_contents(grid: Grid, arrays: ResultArrays) -> dict[str, LayerContent]:
+def _plane_maps(
+    grid: Grid, arrays: ResultArrays, rates: list[ComputedArray]
+) -> dict[str, LayerContent]:
+    """Return the content of one plane's maps. All start hidden, so that the tissue is seen."""
+
     def content(role: str, levels: list[Sliceable], stride: int, **style: object) -> LayerContent:
         step = grid.step[0] * stride, grid.step[1] * stride
         style |= {
@@ -161,52 +185,25 @@ def _map_contents(grid: Grid, arrays: ResultArrays) -> dict[str, LayerContent]:
             "metadata": {OUTPUT: role},
             "rgb": False,
             "interpolation2d": "linear",
+            "visible": False,
         }
         return LayerContent("image", levels, step, style)
 
     by_role = {}
-    if arrays.rate and arrays.rate_stride:
-        limits = _rate_limits(grid, arrays.rate, arrays.rate_stride)
-        style = {"colormap": "viridis", "contrast_limits": limits, "opacity": 0.55}
-        levels: list[Sliceable]
-        if isinstance(arrays, ZarrResult):
-            levels = [_nan_where_skipped(level) for level in arrays.rate]
-        else:
-            levels = list(arrays.rate)
-            # Filled labels over the rate field would be muddy.
-            style["visible"] = _can_be_outlined(grid.image_shape)
-        by_role[RATE] = content(RATE, levels, arrays.rate_stride, **style)
+    if rates and arrays.rate_stride:
+        limits = rate_field.rate_limits(rates, grid, arrays.rate_stride)
+        style = {"colormap": "viridis", "contrast_limits": limits, "opacity": rate_field.OPACITY}
+        by_role[RATE] = content(RATE, list(rates), arrays.rate_stride, **style)
     for role, pyramid, colormap in (
         (OBJECT, arrays.object, "gray"),
         (CONTOUR, arrays.contour, "magma"),
     ):
-        style = {"colormap": colormap, "contrast_limits": (0, 1), "opacity": 0.7, "visible": False}
+        style = {"colormap": colormap, "contrast_limits": (0, 1), "opacity": 0.7}
         by_role[role] = content(role, [_as_probability(level) for level in pyramid], 1, **style)
     return by_role
-
-
-def _nan_where_skipped(level: ChunkedArray) -> ComputedArray:
-    """Turn the rates of skipped glass into NaN, for which napari draws nothing."""
-
-    def read(box: Box) -> NDArray[np.float32]:
-        values = level.read(box)
-        return np.where(values > 0, values, np.float32("nan"))
-
-    return ComputedArray(level.box.shape, np.float32, read)
 
 
 def _as_probability(level: ChunkedArray) -> ComputedArray:
     return ComputedArray(
         level.box.shape, np.float32, lambda box: level.read(box) / np.float32(CERTAIN)
     )
-
-
-def _rate_limits(grid: Grid, rate: Pyramid, stride: int) -> tuple[float, float]:
-    """Return contrast limits that span nearly all rates, judged by the coarsest level."""
-    coarsest = rate[-1]
-    every = max(max(coarsest.shape) // 512, 1)
-    sample = coarsest.read(Box.from_shape(coarsest.shape))[::every, ::every]
-    if not sample.any():  # nothing is computed yet: span the rates that networks learn
-        return 0.0, 6.0 * stride * float(np.mean(grid.step))
-    low, high = np.percentile(sample[sample > 0], (0.5, 99.5))
-    return float(low), float(max(high, low * 1.01))

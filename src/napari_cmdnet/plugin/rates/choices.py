@@ -6,8 +6,8 @@ from napari.layers import Layer
 from qtpy.QtCore import QObject, Signal
 
 from napari_cmdnet.core.errors import CmdnetError
-from napari_cmdnet.inference.segmentation import StackSegmentation
 from napari_cmdnet.models.model import Model
+from napari_cmdnet.plugin.common.rate_display import explain_missing_rates
 from napari_cmdnet.plugin.model.outputs import SegmentationLayers
 from napari_cmdnet.plugin.model.result_layers import RATE
 from napari_cmdnet.plugin.model.runner import Runner
@@ -121,18 +121,8 @@ class FieldChoices(QObject):
         self.changed.emit()
 
 
-def explain_missing_field(workspace: Workspace, has_fields: bool) -> str:
+def explain_missing_field(workspace: Workspace) -> str:
     """Return why the current result has no field to explore, or "" if there is nothing to say."""
-    output = workspace.output
-    if output is None:
-        return "" if has_fields else "Segment an image to see its rate field."
-    result = output.result
-    if result is None:
+    if workspace.output and workspace.output.result is None:
         return "The rate field can be explored once the slide is finished."
-    first_plane = result.planes[0] if isinstance(result, StackSegmentation) else result
-    if first_plane.arrays.rate is None:
-        name = output.job.model.card.name
-        return f"The model '{name}' has no rate field: its kernels have fixed sizes."
-    if not has_fields:
-        return "The rate field's layer was deleted. Segment again to bring it back."
-    return ""
+    return explain_missing_rates(workspace)

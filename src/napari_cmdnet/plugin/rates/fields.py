@@ -8,6 +8,7 @@ from napari.layers import Image, Labels
 from numpy.typing import NDArray
 from qtpy.QtCore import QObject, Signal
 
+from napari_cmdnet.core.arrays import ComputedArray
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
 from napari_cmdnet.labels.plane import LabelPlane
@@ -16,7 +17,7 @@ from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
 from napari_cmdnet.plugin.model.label_layers import saved_result
 from napari_cmdnet.plugin.model.outputs import SegmentationLayers
-from napari_cmdnet.plugin.model.result_layers import LABELS, RATE, RESULT_PATH
+from napari_cmdnet.plugin.model.result_layers import LABELS, RATE, RESULT_PATH, rates_of
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.transform import Frame
 from napari_cmdnet.plugin.model.workspace import Workspace
@@ -66,14 +67,10 @@ class RateField:
         """Image pixels per pixel of the rate layer."""
         return np.multiply(self.result.grid.step, self.stride)
 
-    def has_rate(self, rates: NDArray[np.floating]) -> NDArray[np.bool_]:
-        """Return which of these values of the layer are rates that the network gave.
-
-        A rate may be 0, but where parts of the image were skipped, 0 marks those.
-        """
-        job = self.result.job
-        is_whole = job and not (self.result.path or job.regions or job.ignored)
-        return rates >= 0 if is_whole else rates > 0
+    @property
+    def shown_rates(self) -> list[ComputedArray]:
+        """The pyramid of rates in image pixels, with NaN wherever the layer shows nothing."""
+        return rates_of(self.result)
 
     def shares_image(self, other: "RateField") -> bool:
         """Return whether both fields are of the same plane of the same image."""

@@ -9,11 +9,14 @@ from napari.utils.colormaps import Colormap
 from napari.utils.events import Event
 from numpy.typing import DTypeLike, NDArray
 
-from napari_cmdnet.core.arrays import ChunkedArray, ComputedArray, Sliceable
+from napari_cmdnet.core.arrays import ComputedArray, Sliceable
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.tiles import nearest_indices
+from napari_cmdnet.figures.colouring import ColourBar, Legend
 from napari_cmdnet.measurement.rates import LengthUnit
 from napari_cmdnet.measurement.region_stats import box_around
+from napari_cmdnet.plugin.common.canvas_key import bar_colours
+from napari_cmdnet.plugin.common.display import LEGEND
 from napari_cmdnet.plugin.model.image_layers import OUTPUT
 from napari_cmdnet.plugin.model.managed_layer import ManagedLayer, set_visible
 from napari_cmdnet.plugin.model.result_layers import IN_MICRONS, IN_PIXELS
@@ -54,7 +57,7 @@ def show_range(overlay: FieldOverlay, field: RateField, low: float, high: float)
     """Highlight the pixels whose rate, in image pixels, lies in a range."""
 
     def in_range(rates: _Rates, box: Box, level: int) -> NDArray[np.uint8]:
-        return ((rates >= low) & (rates <= high) & field.has_rate(rates)).view(np.uint8)
+        return ((rates >= low) & (rates <= high)).view(np.uint8)
 
     overlay.reveal(
         field,
@@ -71,8 +74,8 @@ def show_difference(
     overlay: FieldOverlay, field: RateField, other: RateField, unit: LengthUnit
 ) -> None:
     """Show the other field minus this one, on this one's pixels."""
-    levels = field.result.arrays.rate or []
-    other_levels = other.result.arrays.rate or []
+    levels = field.shown_rates
+    other_levels = other.shown_rates
 
     def difference(rates: _Rates, box: Box, level: int) -> _Rates:
         other_level = min(level, len(other_levels) - 1)
@@ -86,13 +89,14 @@ def show_difference(
         centres = slice(stride // 2, None, stride)
         rows, columns = rows[centres], columns[centres]
         under = box_around(rows, columns)
-        block = other_levels[other_level].read(under)
+        block = other_levels[other_level][under.slices]
         other_rates = block[np.ix_(rows - under.top, columns - under.left)]
-        is_known = field.has_rate(rates) & other.has_rate(other_rates)
-        return np.where(is_known, (other_rates - rates) * unit.length, np.nan).astype(np.float32)
+        return np.asarray((other_rates - rates) * unit.length, np.float32)
 
     coarsest = levels[-1]
-    sample = np.abs(difference(coarsest[:, :], coarsest.box, len(levels) - 1)[::2, ::2])
+    sample = np.abs(
+        difference(coarsest[:, :], Box.from_shape(coarsest.shape), len(levels) - 1)[::2, ::2]
+    )
     limit = float(np.nanpercentile(sample, 99)) if np.isfinite(sample).any() else 0
     limit = limit or 1
     layer = overlay.reveal(
@@ -105,7 +109,8 @@ def show_difference(
         opacity=0.85,
         rgb=False,
     )
-    layer.colorbar.visible = True
+    title = f"Sampling distance of {other.model_name} minus {field.model_name} ({unit.name})"
+    layer.metadata[LEGEND] = Legend(title, bar=ColourBar(-limit, limit, bar_colours(layer)))
 
 
 def _map_rates(
@@ -113,14 +118,15 @@ def _map_rates(
 ) -> _LayerData:
     """Return layer data that `convert(rates, box, level)` computes only where it is displayed."""
 
-    def lazy_level(level: int, rates: ChunkedArray) -> Sliceable:
+    def lazy_level(level: int, rates: ComputedArray) -> Sliceable:
         plane = ComputedArray(
-            rates.box.shape, dtype, lambda box: convert(rates.read(box), box, level)
+            Box.from_shape(rates.shape).shape,
+            dtype,
+            lambda box: convert(rates[box.slices], box, level),
         )
         return field.frame.shaped(plane)
 
-    pyramid = field.result.arrays.rate or []
-    levels = [lazy_level(level, rates) for level, rates in enumerate(pyramid)]
+    levels = [lazy_level(level, rates) for level, rates in enumerate(field.shown_rates)]
     return levels if len(levels) > 1 else levels[0]
 
 
@@ -158,9 +164,7 @@ def set_unit(field: RateField, unit: LengthUnit) -> None:
 def _scale_rates(field: RateField, in_pixels: _LayerData, factor: np.float32) -> _LayerData:
     if isinstance(in_pixels, np.ndarray):
         return in_pixels * factor
-    return _map_rates(
-        field, np.float32, lambda rates, box, level: np.where(rates > 0, rates * factor, np.nan)
-    )
+    return _map_rates(field, np.float32, lambda rates, box, level: rates * factor)
 
 
 def _on_new_data(event: Event) -> None:

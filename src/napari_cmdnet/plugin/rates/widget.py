@@ -11,9 +11,9 @@ from qtpy.QtWidgets import QCheckBox, QMenu, QPushButton, QVBoxLayout, QWidget
 
 from napari_cmdnet.measurement import rates
 from napari_cmdnet.measurement.rates import PIXELS, LengthUnit, RateStatistics
+from napari_cmdnet.plugin.common.display import Display
 from napari_cmdnet.plugin.common.export_panel import FileType, ask_where_to_save
 from napari_cmdnet.plugin.model.managed_layer import remove_all, set_visible
-from napari_cmdnet.plugin.model.result_layers import RATE, apply_style
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.controls import Choice, Fold, Text, form, listen, row, single_shot
@@ -40,9 +40,11 @@ _SAVED = {
 }
 """The kind of file that each entry of the Save menu writes."""
 _ABOUT = (
-    "The rate is how far apart the nine samples of the network's kernel lie. It is learned for "
-    "each place: small where fine detail matters, large where context does. ρ is Spearman's rank "
-    "correlation between an object's area and its mean rate."
+    "At each place, the model reads nine points in a 3 × 3 pattern, and it has learned how far "
+    "apart to put them. That distance is the rate. It is small where fine detail matters, and "
+    "large where the surroundings do. It describes the model, and is not a mitotic rate or any "
+    "other property of the tissue. In the lower plot, ρ is Spearman's rank correlation between an "
+    "object's area and its mean rate."
 )
 _SETTLE_MS = 30
 
@@ -62,13 +64,15 @@ class RateFieldWidget(Panel):
         super().__init__()
         workspace = Workspace.of(napari_viewer)
         self.workspace = workspace
+        self._rate_display = Display.of(workspace).rates
         self.message = Text()
         self.bar = JobBar()
         self.save_bar = JobBar()  # of its own, so that saving need not wait for a comparison
         self.choices = FieldChoices(self, workspace, self.bar)
         self.unit = Choice("px", "µm")
         self.unit.setMinimumContentsLength(3)
-        self.probing = QCheckBox("Show the kernel under the cursor")
+        self._wants_microns = True
+        self.probing = QCheckBox("Show the nine points under the cursor")
         self.probing.setChecked(True)
         self.probe = Probe(self, workspace)
         self.difference = QCheckBox("Show the difference on the image")
@@ -79,6 +83,8 @@ class RateFieldWidget(Panel):
         """Made when there is first something to plot, since matplotlib loads slowly."""
         self._live = LiveStatistics(self, workspace)
         self._display: _Display | None = None
+        self._was_switched_on = False
+        """Whether the rate field was on show before this widget showed it."""
         self._plotted_with: tuple[LengthUnit, str] | None = None
         """The unit and theme of the plots; None if they are out of date."""
         self._update_timer = single_shot(self, self._update)
@@ -113,6 +119,7 @@ class RateFieldWidget(Panel):
         workspace = self.workspace
         sessions = Sessions.of(workspace)
         workspace.input_changed.connect(self.save_bar.forget)
+        self.unit.currentIndexChanged.connect(self._on_unit_chosen)
         self._live.changed.connect(self._on_new_statistics)
         self._live.failed.connect(self._show_error)
         self.docked_changed.connect(self._on_docked_changed)
@@ -219,9 +226,10 @@ class RateFieldWidget(Panel):
         if not self.is_on_show:
             self._remove_overlays()
             return
+        self._rate_display.add_layer()
         fields = self.choices.update()
         self._body.setVisible(bool(fields))
-        self.message.show_message(explain_missing_field(self.workspace, bool(fields)))
+        self.message.show_message(explain_missing_field(self.workspace))
         self.difference.setVisible(len(fields) == 2)
         self._live.set_fields(fields)
         if not fields:
@@ -229,14 +237,19 @@ class RateFieldWidget(Panel):
             return
         has_microns = fields[0].pixel_size is not None
         self.unit.setEnabled(has_microns)
-        self.unit.set_entries(["px", "µm"], self.unit.currentIndex() if has_microns else 0)
+        self.unit.set_entries(["px", "µm"], int(has_microns and self._wants_microns))
         self.probe.unit = self._chosen_unit()
         self.probe.set_field(fields[0] if self.probing.isChecked() else None)
         display = _Display(fields, self._chosen_unit(), self.difference.isChecked())
+        if self._display is None:
+            self._was_switched_on = self._rate_display.is_on
         if display != self._display:
             self._display = display
             self._show_layers(display)
         self._plot_timer.start(_SETTLE_MS)  # in a turn of its own
+
+    def _on_unit_chosen(self, index: int) -> None:
+        self._wants_microns = bool(index)
 
     def _chosen_unit(self) -> LengthUnit:
         size = self.choices.fields[0].pixel_size if self.choices.fields else None
@@ -249,18 +262,19 @@ class RateFieldWidget(Panel):
         self.differences.hide()
         for field in self.choices.fields_of_image:
             overlays.set_unit(field, display.unit)
-            apply_style(field.layer, RATE)
             set_visible(field.layer, field == explored and not shows_difference)
         if shows_difference:
             overlays.show_difference(self.differences, explored, compared[0], display.unit)
 
     def _remove_overlays(self) -> None:
-        """Remove the widget's layers, and show the explored field again if a difference hid it."""
+        """Remove the widget's layers, and leave the rate field shown or hidden as it was found."""
         if self._display is None:
             return
         difference = self.differences.layer
         if difference is not None and difference.visible:
             self._display.fields[0].layer.visible = True
+        if not self._was_switched_on:  # the other steps need the tissue
+            self._rate_display.switch(False)
         self.probe.set_field(None)
         own = self.probe.taps, self.probe.receptive, self.highlighted, self.differences
         remove_all(self.workspace.viewer, *own)

@@ -10,11 +10,12 @@ from qtpy.QtWidgets import QCheckBox
 from napari_cmdnet.core.errors import CmdnetError, InputError, PixelSizeNeeded
 from napari_cmdnet.inference.job import Job, Polygon, Settings
 from napari_cmdnet.models.card import PostProcessing
+from napari_cmdnet.plugin.common.display import Display
 from napari_cmdnet.plugin.common.open_study import OpenStudy
 from napari_cmdnet.plugin.common.pickers import DevicePicker, ImagePicker, ModelPicker
 from napari_cmdnet.plugin.model.image_layers import ImageInput
 from napari_cmdnet.plugin.model.regions import NamedRegions
-from napari_cmdnet.plugin.model.result_layers import RATE, warm_up
+from napari_cmdnet.plugin.model.result_layers import warm_up
 from napari_cmdnet.plugin.model.runner import Runner
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.transform import Frame
@@ -30,7 +31,6 @@ from napari_cmdnet.plugin.segment.scope import AreaPicker, PlanesPicker, ScenePi
 from napari_cmdnet.plugin.segment.thresholds import Thresholds
 
 _SETTLE_MS = 120
-_LEGEND = "The shading is the rate field: how far apart the network samples the image."
 
 
 class SegmentWidget(Panel):
@@ -41,6 +41,7 @@ class SegmentWidget(Panel):
         workspace = Workspace.of(napari_viewer)
         self.workspace = workspace
         Sessions.of(workspace)  # from now on, paint on an output is saved
+        Display.of(workspace)
         self._named_regions = NamedRegions.of(workspace)
         self.image = ImagePicker(workspace)
         self.bar = JobBar(message_lines=3)
@@ -54,7 +55,6 @@ class SegmentWidget(Panel):
         self.planes = PlanesPicker(workspace)
         self.segment_button = main_button("Segment", self.segment)
         self.runner = Runner(workspace, self.bar)
-        self.legend = Text()
         self.thresholds = Thresholds(workspace.model.card)
         self.device = DevicePicker()
         self.device_advice = Text()
@@ -82,7 +82,7 @@ class SegmentWidget(Panel):
         options = Fold("Options")
         options.form.addRow("Device", self.device)
         options.form.addRow(self.tta)
-        for widget in (self.segment_button, self.bar, self.legend, self.preview, self.preview_note):
+        for widget in (self.segment_button, self.bar, self.preview, self.preview_note):
             self.column.addWidget(widget)
         self.column.addWidget(self.device_advice)
         for fold in (about, self.thresholds, options):
@@ -96,7 +96,6 @@ class SegmentWidget(Panel):
         self.device.advised.connect(self.device_advice.show_message)
         self.segment_button.clicked.connect(self.device.search)
         self.runner.idle_changed.connect(self._enable)
-        self.workspace.outputs_changed.connect(self._show_legend)
         self.docked_changed.connect(self._docked_changed)
         self.thresholds.changed.connect(self._thresholds_changed)
         self.tta.toggled.connect(self.preview.refresh)
@@ -165,12 +164,6 @@ class SegmentWidget(Panel):
             and output.job.labelling != labelling
         ):
             self.runner.relabel(output, labelling)
-
-    def _show_legend(self) -> None:
-        """Say what the rate field is while one is visible: napari's colour bar has no title."""
-        rates = (output.layers.get(RATE) for output in self.workspace.outputs)
-        is_shown = any(layer and layer.visible for layer in rates)
-        self.legend.show_message(_LEGEND if is_shown else "")
 
     def _refuse(self, message: str) -> None:
         self.bar.message.show_message(message, is_error=True)

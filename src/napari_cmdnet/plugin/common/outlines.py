@@ -1,0 +1,238 @@
+"""Draw the plugin's labels as outlines, each object in the colour of its class."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from napari.layers import Labels, Layer
+from napari.utils.events import Event
+from numpy.typing import NDArray
+from qtpy.QtCore import QObject, Signal
+
+from napari_cmdnet.figures.colouring import (
+    MAX_SHADES,
+    Legend,
+    ObjectColours,
+    class_colours,
+    colour_by_class,
+)
+from napari_cmdnet.figures.style import Drawing
+from napari_cmdnet.labels.plane import LUMENS, UNKNOWN_OBJECTS, strip_import_digest
+from napari_cmdnet.plugin.common.outline_filter import TABLE_SIZE, OutlineFilter, shade_table
+from napari_cmdnet.plugin.model.label_layers import CLASSES, IMPORTED_FROM
+from napari_cmdnet.plugin.model.outputs import OBJECTS
+from napari_cmdnet.plugin.model.result_layers import (
+    DISTINCT_LABELS,
+    LABEL_OPACITY,
+    LABELS,
+    apply_style,
+    is_outlined,
+)
+from napari_cmdnet.plugin.model.session import Session
+from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.transform import data_to_world
+from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.napari_compat import flat_visual, main_window
+from napari_cmdnet.plugin.qt.controls import listen
+
+if TYPE_CHECKING:
+    from napari_cmdnet.editing.history import EditSummary
+
+VALUES_PER_SHADE = TABLE_SIZE // MAX_SHADES
+"""A layer of colours holds this times the place of a shade, plus what tells neighbours apart."""
+
+_THIN_BELOW = 0.3
+"""With fewer screen pixels than this for a pixel of the labels, a wide line would hide a gland."""
+_TOO_MANY = "There are too many objects to colour by class here. Use Colour by, in Measure."
+
+
+@dataclass
+class _Colours:
+    """The colours of one layer, and the same as a table for the graphics card."""
+
+    objects: ObjectColours
+    table: NDArray[np.uint8]
+    labels: Layer
+    """The Labels layer whose objects these are."""
+
+
+class Outlines(QObject):
+    """Keeps an `OutlineFilter` on each layer that the plugin styled, and its colours up to date.
+
+    A layer that is given another colormap goes back to napari's own look.
+    """
+
+    changed = Signal()
+    """The way of drawing, the outlined layers or their colours have changed."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self._workspace = workspace
+        self._sessions = Sessions.of(workspace)
+        self.drawing = Drawing.OUTLINE
+        self._class_names: list[str] = []
+        """Every class that was seen, in that order, so that each keeps its colour."""
+        self._filters: dict[Layer, OutlineFilter] = {}
+        self._by_class: dict[Layer, _Colours] = {}
+        self._by_column: dict[Layer, _Colours] = {}
+        viewer = workspace.viewer
+        # Last, because napari makes and replaces what draws a layer on these same events.
+        viewer.layers.events.inserted.connect(self._on_inserted, position="last")
+        viewer.dims.events.ndisplay.connect(self._draw_all, position="last")
+        listen(self._on_removed, viewer.layers.events.removed)
+        listen(self._draw_all, viewer.scene.camera.events.zoom)
+        listen(self._on_plane_changed, viewer.dims.events.current_step)
+        self._sessions.listed.connect(self._recolour_all)
+        self._sessions.changed.connect(self._on_edit)
+        for layer in viewer.layers:
+            self._watch(layer)
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The layers that are outlined, from the bottom to the top."""
+        return [layer for layer in self._workspace.viewer.layers if self._is_outlined(layer)]
+
+    def set_drawing(self, drawing: Drawing) -> None:
+        """Draw all objects in this way, also those of images that are opened later."""
+        if drawing is not self.drawing:
+            self.drawing = drawing
+            self._draw_all()
+            self.changed.emit()
+
+    def class_colours(self, names: list[str]) -> dict[str, str]:
+        """Return the colour of each of these classes, and of all that were seen before."""
+        self._class_names = list(dict.fromkeys([*self._class_names, *filter(None, names)]))
+        return class_colours(self._class_names)
+
+    def colours_of(self, labels: Layer) -> ObjectColours:
+        """Return the colours in which a Labels layer's objects are seen."""
+        by_column = (one for one in self._by_column.values() if one.labels is labels)
+        return (next(by_column, None) or self._colours(labels)).objects
+
+    def show_column(self, layer: Layer, colours: ObjectColours, labels: Layer) -> None:
+        """Outline an image layer that stands in for `labels`; see `VALUES_PER_SHADE`."""
+        indices = (np.arange(TABLE_SIZE) // VALUES_PER_SHADE).clip(max=len(colours.shades) - 1)
+        is_new = layer not in self._by_column
+        self._by_column[layer] = _Colours(colours, shade_table(colours.shades, indices), labels)
+        if is_new:
+            self._watch(layer)
+        self._draw(layer)
+        self.changed.emit()
+
+    def legend(self) -> Legend | None:
+        """Return what the colours of the top visible layer mean, unless all are the usual one."""
+        shown = [layer for layer in self.layers if layer.visible and layer.opacity]
+        for layer in reversed(shown):
+            colours = self._colours(layer).objects
+            if layer in self._by_column or len(colours.labels):
+                return Legend(note=_TOO_MANY) if self._has_too_many(layer) else colours.legend
+        return None
+
+    # Colours
+
+    def _is_outlined(self, layer: Layer) -> bool:
+        return layer in self._by_column or is_outlined(layer)
+
+    def _session_of(self, layer: Layer) -> Session | None:
+        return self._sessions.find(layer) if isinstance(layer, Labels) else None
+
+    def _classes_of(self, layer: Layer) -> Mapping[int, str]:
+        session = self._session_of(layer)
+        if session:
+            return session.corrections.label_plane().classes
+        return layer.metadata.get(CLASSES) or {}
+
+    def _has_too_many(self, layer: Layer) -> bool:
+        """Return whether two labels may share a value of the texture, and so their colour."""
+        if layer in self._by_column:
+            return False
+        if session := self._session_of(layer):
+            return session.corrections.next_label - 1 > DISTINCT_LABELS
+        return max(self._classes_of(layer), default=0) > DISTINCT_LABELS
+
+    def _colours(self, layer: Layer) -> _Colours:
+        if known := self._by_column.get(layer) or self._by_class.get(layer):
+            return known
+        classes = dict(self._classes_of(layer).items())
+        objects = strip_import_digest(layer.metadata.get(OBJECTS) or UNKNOWN_OBJECTS)
+        names = sorted(set(classes.values()))
+        colours = colour_by_class(classes, objects, self.class_colours(names))
+        indices = np.zeros(TABLE_SIZE, np.intp)
+        if not self._has_too_many(layer):
+            indices[colours.labels] = colours.indices
+        self._by_class[layer] = _Colours(colours, shade_table(colours.shades, indices), layer)
+        return self._by_class[layer]
+
+    def _recolour_all(self) -> None:
+        self._by_class.clear()
+        self._draw_all()
+        self.changed.emit()
+
+    def _on_plane_changed(self) -> None:
+        if any(layer.ndim > 2 for layer in self._by_class):
+            self._recolour_all()
+
+    def _on_edit(self, session: Session, edit: "EditSummary") -> None:
+        """Show what was edited: no change should be made to outlines that cannot be seen."""
+        corrections = session.corrections
+        if self.drawing is Drawing.NONE and not edit.everything:
+            self.set_drawing(Drawing.OUTLINE)
+        known = [self._by_class.get(layer) for layer in session.layers]
+        had_classes = any(colours and len(colours.objects.labels) for colours in known)
+        has_class = any(corrections.gland(label).category for label in edit.labels)
+        if has_class and not is_outlined(session.layer) and corrections.subject.objects != LUMENS:
+            apply_style(session.layer, LABELS)  # the user's own layer could not show the class
+        if edit.everything or had_classes or has_class:
+            self._recolour_all()
+
+    # Drawing
+
+    def _watch(self, layer: Layer) -> None:
+        if not (isinstance(layer, Labels) or layer in self._by_column):
+            return
+        if IMPORTED_FROM in layer.metadata and not is_outlined(layer):  # napari's reader added it
+            apply_style(layer, LABELS)
+        layer.events.set_data.connect(self._on_redrawn, position="last")
+        for event in (layer.events.colormap, layer.events.opacity, layer.events.visible):
+            event.connect(self._on_restyled, position="last")
+        self._draw(layer)
+
+    def _on_inserted(self, event: Event) -> None:
+        self._watch(event.value)
+        self.changed.emit()
+
+    def _on_removed(self, event: Event) -> None:
+        for by_layer in (self._filters, self._by_class, self._by_column):
+            by_layer.pop(event.value, None)
+        self.changed.emit()
+
+    def _on_redrawn(self, event: Event) -> None:
+        self._draw(event.source)
+
+    def _on_restyled(self, event: Event) -> None:
+        self._draw(event.source)
+        self.changed.emit()
+
+    def _draw_all(self) -> None:
+        for layer in self.layers:
+            self._draw(layer)
+
+    def _draw(self, layer: Layer) -> None:
+        """Style a layer's filter, which is new if napari has replaced what draws the layer."""
+        viewer = self._workspace.viewer
+        visual = flat_visual(viewer, layer) if self._is_outlined(layer) else None
+        outline = self._filters.get(layer)
+        if outline and outline.visual is not visual:
+            outline.visual.detach(self._filters.pop(layer))
+            outline = None
+        window = main_window(viewer)
+        if visual is None or window is None:
+            return
+        outline = self._filters[layer] = outline or OutlineFilter(visual)
+        outline.set_table(self._colours(layer).table)
+        first, second = (data_to_world(viewer, layer, [at] * layer.ndim)[-2:] for at in (0, 1))
+        zoom = viewer.scene.camera.zoom * np.linalg.norm(second - first) / np.sqrt(2)
+        width = 1 if zoom < _THIN_BELOW else 2
+        strength = layer.opacity / LABEL_OPACITY
+        outline.set_style(self.drawing, width, window.devicePixelRatioF(), strength)
