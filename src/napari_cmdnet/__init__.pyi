@@ -26,6 +26,8 @@ from .models.model import Model as Model
 from .models.model import load_model as load_model
 from .study.records import StudyImage as StudyImage
 from .study.study import Study as Study
+from .reporting.report import Report as Report
+from .reporting.report import report as report
 from .training.fine_tune import fine_tune as fine_tune
 from .training.outcome import FineTuneResult as FineTuneResult
 from .training.train import AuxiliaryTrainResult as AuxiliaryTrainResult

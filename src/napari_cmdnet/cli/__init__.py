@@ -13,6 +13,7 @@ from typer.core import TyperArgument, TyperCommand
 import napari_cmdnet
 from napari_cmdnet.cli.check import check
 from napari_cmdnet.cli.models import evaluate, models, package
+from napari_cmdnet.cli.report import report
 from napari_cmdnet.cli.segmentation import measure, segment
 from napari_cmdnet.cli.training import finetune, train
 from napari_cmdnet.core.errors import CmdnetError, reporting_memory
@@ -42,7 +43,7 @@ class _Command(TyperCommand):
         return re.sub(types, lambda found: " " * len(found[0]), super().get_help(ctx))
 
 
-COMMANDS = (view, segment, evaluate, finetune, train, measure, models, package, check)
+COMMANDS = (view, segment, evaluate, finetune, train, measure, report, models, package, check)
 
 app = typer.Typer(
     help="Segment glands and nuclei. `cmdnet [FOLDER | FILE...]` opens the window.",

@@ -31,6 +31,12 @@ def write_table(path: Path, table: "DataFrame") -> None:
         add_rows(table)
 
 
+def table_bytes(table: "DataFrame") -> bytes:
+    """Return what `write_table` would write."""
+    text = _format_header(table) + "".join(_format_rows(table) if len(table) else ())
+    return text.encode(ENCODING, errors="replace")
+
+
 @contextmanager
 def table_writer(path: Path) -> Iterator[Callable[["DataFrame"], None]]:
     """Yield a function that appends tables with the same columns to a new file.
@@ -46,7 +52,7 @@ def table_writer(path: Path) -> Iterator[Callable[["DataFrame"], None]]:
         def add_rows(table: "DataFrame") -> None:
             nonlocal has_header
             if not has_header:
-                file.write(",".join(map(_format_cell, table.columns)) + _LINE_END)
+                file.write(_format_header(table))
                 has_header = True
             if len(table):
                 file.writelines(_format_rows(table))
@@ -64,6 +70,10 @@ def escape_formula(value: object) -> object:
 def unescape_formula(text: str) -> str:
     """Remove the apostrophe that `escape_formula` has put before text."""
     return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
+
+
+def _format_header(table: "DataFrame") -> str:
+    return ",".join(map(_format_cell, table.columns)) + _LINE_END
 
 
 def _format_rows(table: "DataFrame") -> Iterator[str]:

@@ -197,12 +197,25 @@ def refuse_workbook(path: Path) -> None:
         raise InputError(f"{path} is a workbook. Save its sheet as 'CSV UTF-8'.")
 
 
-def read_manifest(path: Path) -> Manifest:
-    """Read a manifest as spreadsheets save it: with any usual delimiter, and perhaps a title."""
-    path = path.expanduser()
+class Sheet(NamedTuple):
+    """The cells of a CSV file that has a column of file names."""
+
+    header_line: int
+    """Counted from 1."""
+    delimiter: str
+    headings: list[str]
+    lines: Iterator[tuple[int, list[str]]]
+    """The number and the cells of each later line, but for empty ones and repeated headings."""
+
+
+def read_sheet(path: Path, kind: str) -> Sheet:
+    """Read a CSV file as spreadsheets save it: with any usual delimiter, and perhaps a title.
+
+    `kind` is what a message calls the file, such as "manifest".
+    """
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is larger than a manifest may be, {MAX_BYTES >> 20} MB.")
+            raise InputError(f"{path} is larger than a {kind} may be, {MAX_BYTES >> 20} MB.")
         refuse_workbook(path)
         text = path.read_text("utf-8-sig")
     except OSError as error:
@@ -210,13 +223,22 @@ def read_manifest(path: Path) -> Manifest:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
 
-    header = _find_header(path, text)
+    header_line, delimiter, headings = _find_header(path, text)
+    lines = (
+        (line, cells)
+        for line, cells in _read_lines(path, text, delimiter)
+        if line > header_line and any(cells) and cells != headings and cells[0][:2] != "# "
+    )
+    return Sheet(header_line, delimiter, headings, lines)
+
+
+def read_manifest(path: Path) -> Manifest:
+    """Read a manifest as spreadsheets save it."""
+    path = path.expanduser()
+    sheet = read_sheet(path, "manifest")
+    header = _Header(path, sheet.header_line, sheet.delimiter, sheet.headings)
     rows: dict[str, ManifestRow] = {}
-    for line, cells in _read_lines(path, text, header.delimiter):
-        if line <= header.line or not any(cells):
-            continue
-        if cells == header.headings or cells[0].startswith("# "):
-            continue
+    for line, cells in sheet.lines:
         row = header.parse_row(line, cells)
         earlier = rows.setdefault(_path_key(row.file), row)
         if (earlier.columns, earlier.pixel_size) != (row.columns, row.pixel_size):
@@ -280,8 +302,8 @@ class _Header:
         return cell.replace(",", ".") if has_decimal_comma else cell
 
 
-def _find_header(path: Path, text: str) -> _Header:
-    """Find the first line with a heading for files, under any delimiter. Titles may come before."""
+def _find_header(path: Path, text: str) -> tuple[int, str, list[str]]:
+    """Return the number, delimiter and cells of the first line that has a heading for files."""
     lines = text.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES]
     for number, line in enumerate(lines, 1):
         splits = {
@@ -291,7 +313,7 @@ def _find_header(path: Path, text: str) -> _Header:
         most_cells_first = sorted(splits.items(), key=lambda split: -len(split[1]))
         for delimiter, cells in most_cells_first:
             if len(cells) > 1 and any(_plain_heading(cell) in _FILE_HEADINGS for cell in cells):
-                return _Header(path, number, delimiter, [_clean(cell) for cell in cells])
+                return number, delimiter, [_clean(cell) for cell in cells]
     raise InputError(
         f"{path} has no line of headings with 'file' and at least one more, such as "
         "file,patient,group,pixel_size."
