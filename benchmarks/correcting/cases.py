@@ -1,7 +1,8 @@
-"""Predictions beside their truth, all at 0.62 µm per pixel, for the correction benchmarks."""
+"""Predictions beside their truth, for the benchmarks of correcting and reviewing."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from scipy import ndimage
 from skimage.measure import label
 from skimage.transform import resize
 
-from benchmarks.common import SHARED
+from benchmarks.common import EBHI_PIXEL_SIZE, SHARED
 from napari_cmdnet import load_model, segment
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.editing.scene import ModelMaps, Scene
@@ -18,8 +19,9 @@ from napari_cmdnet.formats.masks import read_label_image
 from napari_cmdnet.images.readers.opening import as_image
 
 PIXEL_SIZE = 0.62
-SETS = ("test", "perturbed", "unseen")
-PERTURBED_COPIES = 3
+SETS = ("test", "perturbed", "unseen", "ebhi-test", "ebhi-train")
+PERTURBED_COPIES = 2
+EBHI_TRAIN_STEP = 2
 
 
 @dataclass
@@ -37,21 +39,32 @@ class Case:
 
 def add_options(parser):
     parser.add_argument("--data", type=Path, default=os.environ.get("CMDNET_DATA", SHARED / "data"))
+    parser.add_argument("--cache", type=Path, help="a folder that keeps the segmentations")
 
 
 def load_cases(name, options):
-    """Segment one of the sets. `test` is `glands` on GlaS test, and the others are for tuning.
+    """Segment one of the sets. `test` is `glands` on GlaS test, and `ebhi-test` on EBHI test.
 
-    `perturbed` is `glands` on spoilt copies of GlaS train, and `unseen` is `glands-open` on GlaS
-    train, which it has not learned from.
+    The others are for tuning. `perturbed` is `glands` on spoilt copies of GlaS train, `unseen` is
+    `glands-open` on GlaS train, which it has not learned from, and `ebhi-train` is `glands` on
+    every second training image of EBHI.
     """
-    parts = ("testA", "testB") if name == "test" else ("train",)
-    pairs = [pair for part in parts for pair in labelled_pairs(options.data / "glas" / part)]
+    folders = {
+        "test": ("glas/testA", "glas/testB"),
+        "ebhi-test": ("ebhi/test",),
+        "ebhi-train": ("ebhi/train",),
+    }.get(name, ("glas/train",))
+    pairs = [pair for folder in folders for pair in labelled_pairs(options.data / folder)]
     model = load_model("glands-open" if name == "unseen" else "glands")
+    cache = options.cache and options.cache / f"{name}-{model.sha256[:12]}"
+    make_case = partial(_case, model, cache)
     if name == "perturbed":
         copies = enumerate(pairs * PERTURBED_COPIES)
-        return [_case(model, *_perturbed(*_read(pair), seed)) for seed, pair in copies]
-    return [_case(model, *_read(pair), PIXEL_SIZE) for pair in pairs]
+        return [make_case(seed, *_perturbed(*_read(pair), seed)) for seed, pair in copies]
+    if name == "ebhi-train":
+        pairs = pairs[::EBHI_TRAIN_STEP]
+    pixel_size = EBHI_PIXEL_SIZE if name.startswith("ebhi") else PIXEL_SIZE
+    return [make_case(pair[0].stem, *_read(pair), pixel_size) for pair in pairs]
 
 
 def _read(pair):
@@ -76,8 +89,25 @@ def _perturbed(image, truth, seed):
     return image.astype(np.uint8), truth, PIXEL_SIZE * random.uniform(0.7, 1.3)
 
 
-def _case(model, image, truth, pixel_size):
+def _case(model, cache, name, image, truth, pixel_size):
+    path = cache and cache / f"{name}.npz"
+    if path and path.exists():
+        found = dict(np.load(path))
+    else:
+        found = _segment(model, image, pixel_size)
+        if path:
+            cache.mkdir(parents=True, exist_ok=True)
+            np.savez(path, **found)
+    predicted = found["labels"]
+    maps = ModelMaps.of_arrays(found["object"], found["contour"], float(found["step"]))
+    maps = replace(maps, labels=lambda box: predicted[box.slices])
+    return Case(predicted.copy(), label(truth).astype(np.uint16), maps, image)
+
+
+def _segment(model, image, pixel_size):
+    """The labels and the maps, at the image's size."""
     result = segment(image, model, pixel_size)
-    maps = ModelMaps.of_result(result.arrays, Grid(truth.shape, result.grid.shape))
-    labels = maps.labels(Box.from_shape(truth.shape))
-    return Case(labels, label(truth).astype(np.uint16), maps, image)
+    whole = Box.from_shape(image.shape[:2])
+    maps = ModelMaps.of_result(result.arrays, Grid(whole.shape, result.grid.shape))
+    planes = {name: getattr(maps, name)(whole) for name in ("labels", "object", "contour")}
+    return planes | {"step": maps.step}

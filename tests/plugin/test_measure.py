@@ -48,7 +48,7 @@ def widget(viewer, dock, qtbot):
 
 
 def test_the_table_sorts_selects_and_centres(widget, viewer, qtbot):
-    assert widget.summary.text().startswith("12 objects counted")
+    assert widget.summary.text().startswith("12 objects, covering")
     assert widget.widget().minimumSizeHint().width() <= 300
     widget.table.sortByColumn(1, Qt.SortOrder.AscendingOrder)
     assert widget.table.model().index(0, 1).data() == "1,012"

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from napari_cmdnet.editing.outliers import is_huge
 from napari_cmdnet.measurement import shapes
 from napari_cmdnet.measurement.measurement import Measurement
 from napari_cmdnet.measurement.nuclei import NUCLEI_COLUMNS, Nuclei
@@ -55,6 +56,7 @@ class ObjectRows:
             "region": geometry.region_names,
             "counted": np.bincount(self.counted_rows[0], minlength=len(labels)) > 0,
             "cut_by_edge": geometry.is_cut_by_edge,
+            "outlier": geometry.is_huge,
             "approved": review.is_approved,
             "corrected": review.is_corrected,
             "x_px": geometry.centres[:, 1],
@@ -170,6 +172,7 @@ class _Geometry:
         in_regions = self.counted_rows[1 : 1 + len(names)]
         self.region_names = _join_region_names(names, in_regions, len(listed))
         self.is_cut_by_edge = shapes.cut_by_edge(listed, grid.shape)
+        self.is_huge = is_huge(listed.pixels)
         self.centres = (listed.centres + 0.5) * grid.step - 0.5
 
         in_pixels = shapes.measure_shapes(listed, grid.step)

@@ -122,7 +122,7 @@ class PlaceView(QWidget):
 
 
 def _draw_outlines(painter: QPainter, place: "Place", answer: "Answer") -> None:
-    """Draw the frame and all outlines. A wrong one is crossed out, so colour alone need not tell."""
+    """Draw the frame and all outlines. A wrong one is crossed out, for the colour-blind."""
     dashed = QPen(QColor(_NEIGHBOUR), 1.5, Qt.PenStyle.DashLine)
     dashed.setCosmetic(True)
     for outline in place.outlines:

@@ -18,7 +18,7 @@ from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.images import pixel_size as pixel_sizes
 from napari_cmdnet.labels.export_record import LabelExport
-from napari_cmdnet.labels.plane import LUMENS
+from napari_cmdnet.labels.plane import LUMENS, strip_import_digest
 from napari_cmdnet.plugin.common.export_panel import Measurer
 from napari_cmdnet.plugin.model import planes
 from napari_cmdnet.plugin.model.label_layers import LabelLayer
@@ -47,6 +47,11 @@ class MeasuredLayer:
     rows: "ObjectRows"
     summaries: "list[Row]"
     """The image's, then each region's, then each fragment's."""
+
+    @property
+    def objects(self) -> str:
+        """The kind of object, such as "glands"."""
+        return strip_import_digest(self.measured.specimen.objects)
 
     @property
     def step(self) -> NDArray[np.float64]:

@@ -17,6 +17,8 @@ from qtpy.QtGui import QFocusEvent, QKeyEvent, QResizeEvent
 from qtpy.QtWidgets import QAbstractItemView, QHeaderView, QTableView
 from superqt.utils import signals_blocked
 
+from napari_cmdnet.core.text import format_number
+
 Columns = dict[str, NDArray[Any]]
 """As `ObjectRows` has them. Importing that would load pandas when the widget opens."""
 
@@ -51,11 +53,13 @@ _TOOLTIPS = {
     "eosin_od": "The mean optical density of eosin in its epithelium",
     "dab_od": "The mean optical density of DAB in its epithelium. It means nothing in H&E",
     "counted": "Its top lies in the analysed area, so a neighbouring field would not count it",
-    "cut_by_edge": "It touches the image's edge, and is left out of size statistics",
+    "cut_by_edge": "It touches the image's edge, so its size and shape are those of a part",
+    "outlier": "It is far larger than the other objects of the image",
     "approved": "You have approved it, or a region round it",
     "corrected": "You have changed its outline",
 }
-_MAX_SELECTED_RANGES = 500
+_MAX_SELECTED_RANGES = 5000
+"""Qt is slow with more. Such a selection is dropped whole, so that no edit acts on a part of it."""
 
 
 class ObjectTable(QTableView):
@@ -66,11 +70,15 @@ class ObjectTable(QTableView):
 
     picked = Signal(int)
     """The label whose row the user has moved to."""
+    selection_changed = Signal()
+    rows_changed = Signal()
+    """It has other rows, or another order."""
 
-    def __init__(self, on_key: Callable[[str], bool]) -> None:
+    def __init__(self, on_key: Callable[[QKeyEvent], bool]) -> None:
         """Make an empty table. `on_key` gets each key first, and returns whether it has used it."""
         super().__init__()
-        self._on_key = on_key
+        self.use_key = on_key
+        self._is_listed: NDArray[np.bool_] | None = None
         self._model = _ArrayModel(self)
         self._sort_column = "label"
         self._is_descending = False
@@ -80,7 +88,7 @@ class ObjectTable(QTableView):
         self.setSelectionBehavior(QAbstractItemView.SelectionBehavior.SelectRows)
         self.setHorizontalScrollMode(QAbstractItemView.ScrollMode.ScrollPerPixel)
         self.setWordWrap(False)
-        self.setFixedHeight(230)
+        self.setFixedHeight(200)
 
         row_header = self.verticalHeader()
         assert row_header is not None
@@ -99,16 +107,23 @@ class ObjectTable(QTableView):
 
     @property
     def labels(self) -> NDArray[np.int64]:
-        """All labels, in the order of the rows."""
-        return self._model.columns.get("label", np.empty(0, np.int64))[self._model.order]
+        """The labels of the listed objects, in the order of the rows."""
+        return self._model.labels
 
     @property
     def selected(self) -> list[int]:
         """The labels of the selected rows."""
-        labels = self.labels
+        return [label for rows in self._selected_rows for label in self.labels[rows].tolist()]
+
+    @property
+    def selected_count(self) -> int:
+        """The number of selected rows."""
+        return sum(rows.stop - rows.start for rows in self._selected_rows)
+
+    @property
+    def _selected_rows(self) -> list[slice]:
         ranges = self._selection.selection()
-        spans = [(ranges[i].top(), ranges[i].bottom() + 1) for i in range(ranges.count())]
-        return [label for start, stop in spans for label in labels[start:stop].tolist()]
+        return [slice(ranges[i].top(), ranges[i].bottom() + 1) for i in range(ranges.count())]
 
     @property
     def current(self) -> int | None:
@@ -122,14 +137,40 @@ class ObjectTable(QTableView):
         assert selection is not None
         return selection
 
-    def show_columns(self, columns: Columns) -> None:
-        """Replace the contents, and keep the order, the selection and the scroll position."""
+    def is_selected(self, row: int) -> bool:
+        """Return whether a row is selected."""
+        return self._selection.isSelected(self._model.index(row, 0))
+
+    def value(self, row: int, column: str) -> object:
+        """Return the value in a cell."""
+        return self._model.columns[column][self._model.order[row]]
+
+    def caption(self, row: int) -> str:
+        """Describe a row by its class and the value by which it is sorted, or else its area."""
+        names = self._model.names
+        is_telling = self._sort_column in names and self._sort_column not in ("label", "class")
+        name = self._sort_column if is_telling else names[1]
+        _, unit = _split_unit(name)
+        parts = format_value(self.value(row, name)), unit, str(self.value(row, "class"))
+        return " ".join(filter(None, parts))
+
+    def step_past_single_row(self) -> None:
+        """If just one row is selected, go to the next."""
+        if self.selected_count == 1:
+            self.selectRow(self._selected_rows[0].stop)
+
+    def show_columns(self, columns: Columns, is_listed: NDArray[np.bool_] | None = None) -> None:
+        """Replace the contents, and keep the order, the selection and the scroll position.
+
+        Objects for which `is_listed` is false get no row, and so cannot stay selected.
+        """
+        self._is_listed = is_listed
         selected = self.selected
         current = self.current
         has_other_columns = self._model.names != list(columns)
         bars = [bar for bar in (self.verticalScrollBar(), self.horizontalScrollBar()) if bar]
         scroll_positions = [bar.value() for bar in bars]
-        self._model.fill(columns, self._sort_column, self._is_descending)
+        self._model.fill(columns, self._sort_column, self._is_descending, is_listed)
         if has_other_columns:
             self._fit_columns()
             self._move_sort_indicator()
@@ -137,6 +178,8 @@ class ObjectTable(QTableView):
         self.updateGeometries()
         for bar, position in zip(bars, scroll_positions, strict=True):
             bar.setValue(position)
+        self.rows_changed.emit()
+        self.selection_changed.emit()
 
     def select(self, labels: list[int], current: int | None) -> None:
         """Select the rows of these labels and make one current, without sending `picked`."""
@@ -144,7 +187,8 @@ class ObjectTable(QTableView):
         row_labels = self.labels
         ends = np.flatnonzero(np.diff(np.isin(row_labels, labels), prepend=False, append=False))
         selection = QItemSelection()
-        for start, stop in ends.reshape(-1, 2)[:_MAX_SELECTED_RANGES].tolist():
+        spans = ends.reshape(-1, 2)
+        for start, stop in spans.tolist() if len(spans) <= _MAX_SELECTED_RANGES else ():
             selection.select(model.index(start, 0), model.index(stop - 1, len(model.names) - 1))
         self._is_quiet = True
         for row in np.flatnonzero(row_labels == current).tolist():
@@ -165,6 +209,11 @@ class ObjectTable(QTableView):
         if not self._is_quiet and (label := self.current) is not None:
             self.picked.emit(label)
 
+    def selectionChanged(self, selected: QItemSelection, deselected: QItemSelection) -> None:
+        """Send `selection_changed`."""
+        super().selectionChanged(selected, deselected)
+        self.selection_changed.emit()
+
     def focusInEvent(self, event: QFocusEvent | None) -> None:
         """Take the focus quietly: Qt makes the first row current, which must not move the view."""
         self._is_quiet = True
@@ -173,7 +222,7 @@ class ObjectTable(QTableView):
 
     def keyPressEvent(self, event: QKeyEvent | None) -> None:
         """Offer the key to `on_key` before Qt uses it."""
-        if event and not self._on_key(event.text().upper()):
+        if event and not self.use_key(event):
             super().keyPressEvent(event)
 
     def keyboardSearch(self, text: str | None) -> None:
@@ -204,7 +253,7 @@ class ObjectTable(QTableView):
         if 0 <= section < len(self._model.names):
             self._sort_column = self._model.names[section]
             self._is_descending = order == Qt.SortOrder.DescendingOrder
-            self.show_columns(self._model.columns)
+            self.show_columns(self._model.columns, self._is_listed)
             self.scrollToTop()
 
 
@@ -216,14 +265,25 @@ class _ArrayModel(QAbstractTableModel):
         self.columns: Columns = {}
         self.names: list[str] = []
         self.order = np.empty(0, np.intp)
+        """For each row, its place in the arrays."""
+        self.labels = np.empty(0, np.int64)
+        """For each row."""
 
-    def fill(self, columns: Columns, sort_column: str, is_descending: bool) -> None:
+    def fill(
+        self,
+        columns: Columns,
+        sort_column: str,
+        is_descending: bool,
+        is_listed: NDArray[np.bool_] | None,
+    ) -> None:
         """Replace the columns. They are sorted by label if `sort_column` is not among them."""
         self.beginResetModel()
         self.columns = columns
         self.names = list(columns)
-        keys = columns.get(sort_column, columns.get("label", np.empty(0)))
-        self.order = _stable_argsort(keys, is_descending)
+        labels = columns.get("label", np.empty(0, np.int64))
+        order = _stable_argsort(columns.get(sort_column, labels), is_descending)
+        self.order = order if is_listed is None else order[is_listed[order]]
+        self.labels = labels[self.order]
         self.endResetModel()
 
     def rowCount(self, parent: QModelIndex | None = None) -> int:
@@ -274,9 +334,7 @@ def format_value(value: object) -> str:
         return str(value)
     if np.isnan(value):
         return ""
-    if abs(value) >= 100:
-        return f"{value:,.0f}"
-    return f"{value:.1f}" if abs(value) > 1 else f"{value:.2f}"
+    return format_number(value)
 
 
 def _split_unit(column: str) -> tuple[str, str]:

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Labels
 from qtpy.QtCore import QTimer
@@ -20,6 +19,7 @@ from napari_cmdnet.plugin.common.export_panel import (
     ask_where_to_save,
 )
 from napari_cmdnet.plugin.common.pickers import LabelsPicker
+from napari_cmdnet.plugin.measure.bulk_edits import BulkEdits
 from napari_cmdnet.plugin.measure.classes import CanvasInput, ClassButtons
 from napari_cmdnet.plugin.measure.cohort_fold import CohortFold
 from napari_cmdnet.plugin.measure.colouring import PREDICTED_CLASS, Colouring
@@ -27,15 +27,15 @@ from napari_cmdnet.plugin.measure.live import LiveMeasurement
 from napari_cmdnet.plugin.measure.lumens import LumenControl
 from napari_cmdnet.plugin.measure.measured_layer import MeasuredLayer, make_measurer
 from napari_cmdnet.plugin.measure.nuclei import NucleiControl
+from napari_cmdnet.plugin.measure.object_list import ObjectList
 from napari_cmdnet.plugin.measure.predicting import PredictionControl
 from napari_cmdnet.plugin.measure.regions_fold import RegionsFold
 from napari_cmdnet.plugin.measure.scores_fold import ScoresFold
-from napari_cmdnet.plugin.measure.table import Columns, ObjectTable, format_value
+from napari_cmdnet.plugin.measure.table import Columns, format_value
 from napari_cmdnet.plugin.model.opening import EarlierCorrections
-from napari_cmdnet.plugin.model.session import Session
 from napari_cmdnet.plugin.model.transform import bring_into_view
 from napari_cmdnet.plugin.model.workspace import Workspace
-from napari_cmdnet.plugin.qt.controls import Fold, Text, button, form, on_destroyed
+from napari_cmdnet.plugin.qt.controls import Fold, Hint, Text, button, form, on_destroyed
 from napari_cmdnet.plugin.qt.job_bar import JobBar
 from napari_cmdnet.plugin.qt.panel import Panel
 from napari_cmdnet.plugin.qt.tasks import Task, describe
@@ -43,8 +43,12 @@ from napari_cmdnet.plugin.qt.tasks import Task, describe
 if TYPE_CHECKING:
     from napari_cmdnet.measurement.classifier import PredictedClasses
 
-MAX_CLASSIFIED_AT_ONCE = 1000
 _PROGRESS_MS = 300
+_SUMMARY_TIP = (
+    "An object whose top lies outside the image belongs to the neighbouring field,\n"
+    "so it is left out of the density. Half of all the outlined area\n"
+    "lies in objects of at least the typical size."
+)
 
 
 class MeasureWidget(Panel):
@@ -57,11 +61,14 @@ class MeasureWidget(Panel):
         self.workspace = workspace
         self.live = live
         self.picker = LabelsPicker(self, live.sessions, offers_lumens=False)
-        self.summary = Text()
-        self.summary.setToolTip("An object whose top is cut off counts in the neighbouring field")
+        self.summary = Hint(lines=3)
+        self.summary.setToolTip(_SUMMARY_TIP)
         self.caveat = Text()
-        self.message = Text()
-        self.table = ObjectTable(self._on_table_key)
+        self.message = Hint(lines=1)
+        self.bar = JobBar()
+        self.edits = BulkEdits(live, self.bar)
+        self.objects = ObjectList(live, self.edits, self._on_table_key)
+        self.table = self.objects.table
         self.colouring = Colouring(live)
         self.classes = ClassButtons(self._classify_selected)
         self.prediction = PredictionControl(live)
@@ -70,7 +77,6 @@ class MeasureWidget(Panel):
         self.regions = RegionsFold(live)
         self.scores = ScoresFold(live)
         self.save_button = button("Save tables…", self._ask_to_save, "Objects and summary, as CSV")
-        self.bar = JobBar()
         self.export = ExportPanel(workspace, lambda: live.layer, self._make_measurer)
         self.cohort = CohortFold(workspace, self.nuclei.options, self.prediction.classifier_path)
         self.marks = CanvasOverlay(workspace.viewer)
@@ -90,12 +96,12 @@ class MeasureWidget(Panel):
         for widget in (
             self.summary,
             self.caveat,
-            self.table,
-            self.lumens,
-            self.nuclei,
-            self.colouring,
+            self.objects,
             self.classes,
             self.message,
+            self.colouring,
+            self.lumens,
+            self.nuclei,
             self.prediction,
             self.save_button,
             self.bar,
@@ -115,6 +121,8 @@ class MeasureWidget(Panel):
         self.prediction.offered.connect(self._on_offered)
         self.picker.layer_changed.connect(self._clear_messages)
         self.on_show_changed.connect(self._mark_current)
+        self.on_show_changed.connect(self.objects.set_on_show)
+        self.edits.said.connect(self.message.show_message)
         self.table.picked.connect(self.go_to)
         self.destroyed.connect(self.marks.deleteLater)
         on_destroyed(self, partial(_disable_input, weakref.ref(self._input)))
@@ -128,20 +136,7 @@ class MeasureWidget(Panel):
 
     def classify(self, labels: list[int], name: str) -> None:
         """Give objects a class. If the regions have just changed, only those that stay listed."""
-        if not labels:
-            self.message.show_message(
-                "Select objects in the table, or point at one and press its key."
-            )
-        elif self.live.has_new_regions():
-            self.message.show_message("The class will be given once the table is up to date.")
-            self.live.when_current(partial(self._classify_listed, labels, name))
-        elif len(labels) > MAX_CLASSIFIED_AT_ONCE:
-            self.message.show_message(
-                f"Select at most {MAX_CLASSIFIED_AT_ONCE:,} objects for one class.", is_error=True
-            )
-        elif self.live.layer is not None:
-            self.message.show_message("")
-            self.live.sessions.open(self.live.layer, partial(self._record_class, labels, name))
+        self.edits.classify(labels, name)
 
     def save_tables(self, path: Path) -> None:
         """Write the objects to `path` and the summaries beside it, once they are up to date."""
@@ -168,6 +163,7 @@ class MeasureWidget(Panel):
         if not self.is_docked:
             self.colouring.choice.setCurrentIndex(0)
             self.marks.follow(None)
+        self.objects.set_on_show(self.is_docked and self.is_on_show)
         self.scores.set_references([other for other in self.picker.offered if other is not layer])
         self._input.set_enabled(layer is not None)
         self.live.set_layer(layer)
@@ -177,7 +173,7 @@ class MeasureWidget(Panel):
         shown = live.shown
         self._show_columns()
         self.classes.add_classes(shown.rows.classes if shown else [])
-        for control in (self.table, self.colouring, self.classes, self.save_button):
+        for control in (self.objects, self.colouring, self.classes, self.save_button):
             control.setEnabled(shown is not None)
         text = _summary_text(shown) if shown else "Segment an image, or open or import labels."
         self.summary.show_message(live.problem or text, is_error=bool(live.problem))
@@ -194,7 +190,7 @@ class MeasureWidget(Panel):
         shown = self.live.shown
         columns = _table_columns(shown, self.prediction.predicted_for(shown)) if shown else {}
         are_first_predictions = PREDICTED_CLASS in columns.keys() - self.colouring.offered
-        self.table.show_columns(columns)
+        self.objects.show_columns(columns)
         self.colouring.show_columns(columns)
         if are_first_predictions:
             self.colouring.choose(PREDICTED_CLASS)
@@ -227,6 +223,8 @@ class MeasureWidget(Panel):
 
     def _on_offered(self, label: int) -> None:
         """Select an object and go to it. The table takes the keys, so that they act on it."""
+        if label not in self.table.labels:
+            self.objects.filter.clear()
         self.table.select([label], label)
         self.table.setFocus()
         self.go_to(label)
@@ -254,48 +252,12 @@ class MeasureWidget(Panel):
             return False
         selected = self.table.selected
         self.classify(selected, name)
-        if len(selected) == 1 and selected != [self.prediction.on_offer]:
-            self.table.selectRow(self.table.currentIndex().row() + 1)
+        if selected != [self.prediction.on_offer]:
+            self.table.step_past_single_row()
         return True
 
     def _classify_selected(self, name: str) -> None:
         self.classify(self.table.selected, name)
-
-    def _classify_listed(self, labels: list[int], name: str, shown: MeasuredLayer) -> None:
-        listed = np.intersect1d(labels, shown.rows.columns["label"]).tolist()
-        if listed:
-            self.classify(listed, name)
-        else:
-            self.message.show_message(
-                "None of those objects lies in the regions, so none got the class."
-            )
-
-    def _record_class(self, labels: list[int], name: str, session: Session) -> None:
-        """Add the class to the corrections.
-
-        The edit records where each object lies, which on a slide takes a search in the background.
-        """
-
-        def record(_: object = None) -> None:
-            on_refused = partial(self._on_refused, session.layer)
-            session.do(lambda corrections: corrections.classify(labels, name), on_refused)
-
-        if not session.corrections.is_slide or (len(labels) == 1 and not self.bar.is_busy):
-            record()
-            return
-        state = session.corrections.snapshot()  # it shares what it finds with the original
-
-        def search(task: Task) -> None:
-            for done, label in enumerate(labels):
-                task.monitor.check()
-                task.monitor.progress(done / len(labels))
-                state.bounds(label)
-
-        self.bar.enqueue("Giving the class…", search, record)
-
-    def _on_refused(self, layer: Labels, error: Exception) -> None:
-        if layer is self.live.layer:
-            self.message.show_message(describe(error), is_error=True)
 
     # Saving
 
@@ -341,7 +303,7 @@ def _table_columns(shown: MeasuredLayer, predicted: "PredictedClasses | None") -
 
     columns = object_columns(shown.measured, shown.rows, predicted)
     area, *other_measures = shown.rows.measure_names
-    flags = ["counted", "cut_by_edge", "approved", "corrected"]
+    flags = ["counted", "cut_by_edge", "outlier", "approved", "corrected"]
     classes = ["class", PREDICTED_CLASS, "predicted_probability"]
     places = ["region", "fragment"] if shown.measured.zones.named else ["fragment"]
     names = ["label", area, *classes, *other_measures, *flags, *places]
@@ -351,16 +313,19 @@ def _table_columns(shown: MeasuredLayer, predicted: "PredictedClasses | None") -
 def _summary_text(shown: MeasuredLayer) -> str:
     specimen = shown.measured.specimen
     image = shown.summaries[0]
-    count = format_count(image["count"], specimen.objects)
-    lines = [f"{count} counted, of {image['visible_count']:,} visible"]
+    visible = image["visible_count"]
+    found = format_count(visible, shown.objects)
     if not math.isnan(image["area_share"]):
-        density = format_value(image["density_per_mm2"])
-        share = f"{image['area_share']:.0%} of the tissue"
-        lines.append(f"{density} per mm², {share}" if density else share)
-    if image["uncut_count"]:
+        found += f", covering {image['area_share']:.0%} of the tissue"
+    sentences = [f"{found}."]
+    if density := format_value(image["density_per_mm2"]):
+        outside = visible - image["count"]
+        without = f", leaving out {outside:,} cut off at the top" if outside else ""
+        sentences.append(f"The density is {density} per mm²{without}.")
+    if visible:
         suffix, unit = ("um2", "µm²") if specimen.pixel_size else ("px", "px²")
-        median = format_value(image[f"uncut_area_median_{suffix}"])
-        lines.append(f"Median {median} {unit}, of {image['uncut_count']:,} uncut")
+        typical = format_value(image[f"typical_area_{suffix}"])
+        sentences.append(f"The typical size is {typical} {unit}.")
     if specimen.pixel_size is None:
-        lines.append("For µm, enter the pixel size in Segment.")
-    return "\n".join(lines)
+        sentences.append("For µm, enter the pixel size in Segment.")
+    return " ".join(sentences)
