@@ -6,6 +6,7 @@ from .evaluation.evaluate import Evaluation as Evaluation
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.scores import Scores as Scores
 from .evaluation.scores import score as score
+from .figures.one_image import save_figure as save_figure
 from .formats.exports import export_labels as export_labels
 from .formats.imports import ImportedLabels as ImportedLabels
 from .formats.imports import import_labels as import_labels
@@ -24,10 +25,11 @@ from .measurement.tables import Tables as Tables
 from .models.bioimageio import export_model as export_model
 from .models.model import Model as Model
 from .models.model import load_model as load_model
-from .study.records import StudyImage as StudyImage
-from .study.study import Study as Study
 from .reporting.report import Report as Report
 from .reporting.report import report as report
+from .study.records import StudyImage as StudyImage
+from .study.study import Study as Study
+from .study.study_figures import save_figures as save_figures
 from .training.fine_tune import fine_tune as fine_tune
 from .training.outcome import FineTuneResult as FineTuneResult
 from .training.train import AuxiliaryTrainResult as AuxiliaryTrainResult

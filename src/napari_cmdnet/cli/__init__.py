@@ -12,6 +12,7 @@ from typer.core import TyperArgument, TyperCommand
 
 import napari_cmdnet
 from napari_cmdnet.cli.check import check
+from napari_cmdnet.cli.figures import figures
 from napari_cmdnet.cli.models import evaluate, models, package
 from napari_cmdnet.cli.report import report
 from napari_cmdnet.cli.segmentation import measure, segment
@@ -43,7 +44,19 @@ class _Command(TyperCommand):
         return re.sub(types, lambda found: " " * len(found[0]), super().get_help(ctx))
 
 
-COMMANDS = (view, segment, evaluate, finetune, train, measure, report, models, package, check)
+COMMANDS = (
+    view,
+    segment,
+    evaluate,
+    finetune,
+    train,
+    measure,
+    report,
+    figures,
+    models,
+    package,
+    check,
+)
 
 app = typer.Typer(
     help="Segment glands and nuclei. `cmdnet [FOLDER | FILE...]` opens the window.",

@@ -81,7 +81,7 @@ def colour_by_class(
     shades = tuple(dict.fromkeys([Shade(OUTLINE), *(Shade(colours[name]) for name in names)]))
     places = {name: shades.index(Shade(colours[name])) for name in names}
     labels = sorted(by_label)
-    plain = ("no class" if names else objects, Shade(OUTLINE))
+    plain = (f"{objects} without a class" if names else objects, Shade(OUTLINE))
     legend = _list_swatches("", [(name, Shade(colours[name])) for name in names])
     return ObjectColours(
         labels=np.array(labels, np.int64),

@@ -135,9 +135,9 @@ def measure(
         planes = [plane for group in groups for outcome in group for plane in outcome.planes]
         messages = cohort.sorted_warnings()
     else:
-        specimens = _to_specimens(source)
+        specimens = to_specimens(source)
         if image is not None:
-            specimens = [_lay_on_image(specimen, image) for specimen in specimens]
+            specimens = [lay_on_image(specimen, image) for specimen in specimens]
         if project is None and isinstance(source, Corrections):
             project = source.folder.parents[1]
         specimens = [_with_lumens(specimen, lumens, project) for specimen in specimens]
@@ -152,7 +152,7 @@ def measure(
     return tables
 
 
-def _to_specimens(source: InMemory) -> list[Specimen]:
+def to_specimens(source: InMemory) -> list[Specimen]:
     """Return a specimen for each plane of corrections, a segmentation or an array."""
     if isinstance(source, CorrectionState):
         return [Specimen.from_state(source.snapshot(), getattr(source, "source", None))]
@@ -177,7 +177,7 @@ def _to_specimens(source: InMemory) -> list[Specimen]:
     ]
 
 
-def _lay_on_image(specimen: Specimen, image: object) -> Specimen:
+def lay_on_image(specimen: Specimen, image: object) -> Specimen:
     """Give labels their image, with its name and, unless they have their own, its pixel size."""
     opened = as_image(image, scene=specimen.scene)
     if opened.shape != specimen.image_shape:

@@ -105,10 +105,9 @@ class Outlines(QObject):
         self._class_names = list(dict.fromkeys([*self._class_names, *filter(None, names)]))
         return class_colours(self._class_names)
 
-    def colours_of(self, labels: Layer) -> ObjectColours:
-        """Return the colours in which a Labels layer's objects are seen."""
-        by_column = (one for one in self._by_column.values() if one.labels is labels)
-        return (next(by_column, None) or self._colours(labels)).objects
+    def column_colours(self, labels: Layer) -> ObjectColours | None:
+        """Return the colours of a Labels layer's objects, while those are by a measurement."""
+        return next((one.objects for one in self._by_column.values() if one.labels is labels), None)
 
     def show_column(self, layer: Layer, colours: ObjectColours, labels: Layer) -> None:
         """Outline an image layer that stands in for `labels`; see `VALUES_PER_SHADE`."""

@@ -6,11 +6,15 @@ from functools import partial
 
 import numpy as np
 from napari.components import ViewerModel
+from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QGridLayout, QLineEdit, QPushButton, QSizePolicy, QVBoxLayout, QWidget
 
+from napari_cmdnet.core.colours import OUTLINE
 from napari_cmdnet.core.geometry import Box
+from napari_cmdnet.plugin.common.display import Display
 from napari_cmdnet.plugin.measure.measured_layer import MeasuredLayer
 from napari_cmdnet.plugin.model import planes
+from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.napari_compat import MouseEvent
 from napari_cmdnet.plugin.qt.controls import button
 
@@ -19,6 +23,8 @@ CLASS_KEYS = ("J", "K", "U", "Q", "8", "9")
 """The keys that neither napari's layers nor the Correct widget use."""
 _MAX_CLASSES = 11
 _BUTTONS_PER_ROW = 3
+_MAX_NAME_WIDTH = 72
+"""In screen pixels, so that a button has room for its key too."""
 _MAX_CLICK_DISTANCE = 4
 """How many screen pixels the mouse may move before a click becomes a drag."""
 
@@ -26,9 +32,10 @@ _MAX_CLICK_DISTANCE = 4
 class ClassButtons(QWidget):
     """A button for each class, and a field in which to name another."""
 
-    def __init__(self, classify: Callable[[str], object]) -> None:
+    def __init__(self, classify: Callable[[str], object], workspace: Workspace) -> None:
         """Make the first buttons. `classify` gets the chosen class, which is "" for none."""
         super().__init__()
+        self._outlines = Display.of(workspace).outlines
         self._classify = classify
         self.names: list[str] = []
         self.buttons: dict[str, QPushButton] = {}
@@ -60,11 +67,12 @@ class ClassButtons(QWidget):
                 self.names.append(name)
 
     def _add_button(self, name: str, text: str, key: str) -> None:
-        if len(text) > 9:
-            text = f"{text[:8]}…"
+        colour = self._outlines.class_colours([name])[name] if name else OUTLINE
+        text = self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideRight, _MAX_NAME_WIDTH)
         text = text.replace("&", "&&")  # Qt takes a single one for the mark of a shortcut
         tip = "For the selected rows. The key also acts on the object under the pointer."
         control = button(f"{text} ({key})" if key else text, partial(self._classify, name), tip)
+        control.setStyleSheet(f"QPushButton {{ border-bottom: 3px solid {colour}; }}")
         control.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
         self._grid.addWidget(control, *divmod(len(self.buttons), _BUTTONS_PER_ROW))
         self.buttons[name] = control

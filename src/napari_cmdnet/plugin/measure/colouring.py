@@ -105,7 +105,8 @@ class Colouring(QWidget):
         self._columns = columns
         names = list(columns)
         index = names.index(previous) if previous in names else 0
-        self.choice.set_entries([column_title(name) for name in names], index)
+        titles = ["Nothing" if name == "label" else column_title(name) for name in names]
+        self.choice.set_entries(titles, index)
         self._update()
 
     def _update(self) -> None:

@@ -70,7 +70,7 @@ class MeasureWidget(Panel):
         self.objects = ObjectList(live, self.edits, self._on_table_key)
         self.table = self.objects.table
         self.colouring = Colouring(live)
-        self.classes = ClassButtons(self._classify_selected)
+        self.classes = ClassButtons(self._classify_selected, workspace)
         self.prediction = PredictionControl(live)
         self.lumens = LumenControl(live)
         self.nuclei = NucleiControl(live)

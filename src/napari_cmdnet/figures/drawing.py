@@ -1,0 +1,195 @@
+"""Draw one image with its objects, legend and scale bar, and write it to a file."""
+
+import threading
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from matplotlib.transforms import Affine2D
+
+from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.files import atomic_write
+from napari_cmdnet.core.geometry import Box, Grid
+from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.figures import rate_field
+from napari_cmdnet.figures.colouring import Legend, ObjectColours, colour_by_class, viridis
+from napari_cmdnet.figures.legend_strip import FONT_SIZE, LegendStrip, text_width
+from napari_cmdnet.figures.object_lines import choose_level, draw_objects, extent_of
+from napari_cmdnet.figures.options import FigureOptions, format_of
+from napari_cmdnet.figures.style import Drawing, format_length, round_length
+from napari_cmdnet.labels.plane import LabelPlane, strip_import_digest
+from napari_cmdnet.measurement.crops import read_crop
+
+_POINTS_PER_INCH = 72
+_TALLEST = 1.3
+"""An image is at most this many times as high as the figure is wide, so that it fits a page."""
+_LONGEST_BAR = 0.25
+"""As a share of the image's width."""
+# Text stays text, which journals ask for and a drawing program can edit.
+_FONT_SETTINGS = {"svg.fonttype": "none", "pdf.fonttype": 42}
+_settings_lock = threading.Lock()
+_WRITER_OPTIONS = {
+    "png": {"pil_kwargs": {"compress_level": 1}},  # a third of the time, for a tenth more bytes
+    "tiff": {"pil_kwargs": {"compression": "tiff_lzw"}},
+}
+
+
+def write_figure(
+    plane: LabelPlane,
+    path: Path,
+    options: FigureOptions,
+    view: Box | None = None,
+    colours: ObjectColours | None = None,
+    monitor: Monitor | None = None,
+) -> list[str]:
+    """Save a figure of labels on their image, and return a sentence on each thing that it lacks.
+
+    Args:
+        plane: The labels, with their image.
+        path: The file, whose suffix chooses the format.
+        options: What to show, and how large.
+        view: The part of the image to show, in its pixels. By default, all of it.
+        colours: Of the objects. By default, those of their classes.
+        monitor: For progress and cancelling.
+    """
+    monitor = monitor or Monitor()
+    kind = format_of(path)
+    if plane.path and path.exists() and plane.path.exists() and path.samefile(plane.path):
+        raise InputError(f"{path.name} is the image itself. Give the figure another name.")
+    figure = draw_figure(plane, options, view, colours, monitor.part(0, 0.7))
+    monitor.update(0.7)
+    with atomic_write(path) as temporary, _settings_lock, matplotlib.rc_context(_FONT_SETTINGS):
+        figure.savefig(temporary, format=kind, dpi=options.dpi, **_WRITER_OPTIONS.get(kind, {}))
+    lacks = []
+    if options.scale_bar and plane.pixel_size is None:
+        lacks.append(f"The figure of {plane.name} has no scale bar, as its pixel size is unknown.")
+    if options.rate_field and not (plane.maps and plane.maps.rate):
+        lacks.append(f"The figure of {plane.name} has no rate field, as its result holds none.")
+    return lacks
+
+
+def draw_figure(
+    plane: LabelPlane,
+    options: FigureOptions,
+    view: Box | None,
+    colours: ObjectColours | None,
+    monitor: Monitor,
+) -> Figure:
+    """Return the figure that `write_figure` saves."""
+    if plane.source is None:
+        raise InputError(f"A figure needs the image {plane.name}, which was not found.")
+    whole = Box.from_shape(plane.image_shape)
+    view = whole if view is None else view & whole
+    if not view.area:
+        raise InputError(f"That view holds no part of {plane.name}.")
+    colours = colours or colour_by_class(plane.classes, strip_import_digest(plane.objects))
+
+    # All sizes are in whole pixels of the figure, so that the image has sharp edges.
+    points_per_pixel = _POINTS_PER_INCH / options.dpi
+    width = options.width_pixels
+    true_height, true_width = np.multiply(view.shape, plane.pixel_size or 1)
+    scale = min(width / true_width, _TALLEST * width / true_height)
+    image_width = max(round(true_width * scale), 1)
+    image_height = max(round(true_height * scale), 1)
+    figure = Figure(facecolor="white", dpi=options.dpi)
+    axes = figure.add_axes((0, 0, 1, 1))
+
+    crop = read_crop(plane.source, view, max(image_width, image_height))
+    top, left, bottom, right = crop.extent
+    axes.imshow(crop.pixels, extent=(left, right, bottom, top))
+    monitor.update(0.3)
+    legends = []
+    if options.show != Drawing.NONE:
+        size = image_width, image_width * points_per_pixel
+        used = draw_objects(axes, plane, view, colours, options.show, size, monitor.part(0.3, 0.7))
+        legends.append(_keep_to_shades(colours, used))
+    if options.rate_field and plane.maps and plane.maps.rate:
+        legends.append(_draw_rates(axes, plane, view, image_width))
+    left, right, bottom, top = extent_of(view, Grid(whole.shape, whole.shape))
+    axes.set(xlim=(left, right), ylim=(bottom, top), aspect="auto")
+    axes.set_axis_off()
+
+    strip = LegendStrip(legends if options.legend else [], width * points_per_pixel)
+    strip_height = round(strip.height / points_per_pixel)
+    height = image_height + strip_height
+    # matplotlib rounds a figure's pixels down, so a little is added.
+    figure.set_size_inches((width + 0.01) / options.dpi, (height + 0.01) / options.dpi)
+    indent = (width - image_width) // 2
+    axes.set_position(
+        (indent / width, strip_height / height, image_width / width, image_height / height)
+    )
+    if strip_height:
+        strip.draw(figure.add_axes((0, 0, 1, strip_height / height)))
+    if options.scale_bar and plane.pixel_size:
+        corner = (indent + image_width) * points_per_pixel, strip_height * points_per_pixel
+        _draw_scale_bar(figure, corner, true_width, scale * points_per_pixel)
+    return figure
+
+
+def _keep_to_shades(colours: ObjectColours, used: set[int]) -> Legend:
+    """Return the legend of only those colours that are in the figure."""
+    present = {colours.shades[place].colour for place in used}
+    legend = colours.legend
+    swatches = tuple((name, shade) for name, shade in legend.swatches if shade.colour in present)
+    return legend._replace(swatches=swatches)
+
+
+def _draw_rates(axes: Axes, plane: LabelPlane, view: Box, pixels: int) -> Legend:
+    """Lay the rate field over the tissue, and return its colour bar."""
+    maps = plane.maps
+    assert maps
+    assert maps.rate_stride
+    levels = rate_field.rates_on_tissue(maps, rate_field.find_tissue(maps, plane.source))
+    model_grid = Grid(plane.image_shape, maps.shape)
+    low, high = rate_field.rate_limits(levels, model_grid, maps.rate_stride)
+    number = choose_level(list(levels), plane, view, pixels // 2)
+    stride = maps.rate_stride << number
+    box = model_grid.covering(view).coarser(stride).expanded(1)
+    box &= Box.from_shape(levels[number].shape)
+    axes.imshow(
+        levels[number][box.slices],
+        extent=extent_of(box.finer(stride), model_grid),
+        cmap="viridis",
+        vmin=low,
+        vmax=high,
+        alpha=rate_field.OPACITY,
+        interpolation="bilinear",
+        zorder=1,
+    )
+    return rate_field.rate_legend((low, high), viridis(64), plane.pixel_size)._replace(note="")
+
+
+def _draw_scale_bar(
+    figure: Figure, corner: tuple[float, float], image_microns: float, points_per_micron: float
+) -> None:
+    """Draw a round length on a white plate in the image's bottom right corner.
+
+    Args:
+        figure: Where to draw.
+        corner: That corner, in points from the figure's bottom left.
+        image_microns: The width of what the image shows.
+        points_per_micron: Its magnification.
+    """
+    microns = round_length(_LONGEST_BAR * image_microns)
+    text = format_length(microns)
+    length = microns * points_per_micron
+    padding = 3
+    thickness = 2
+    plate_width = max(length, text_width(text)) + 2 * padding
+    plate_height = thickness + FONT_SIZE + 2 * padding
+    left = max(corner[0] - padding - plate_width, 0)
+    bottom = corner[1] + padding
+    middle = left + plate_width / 2
+    in_points = Affine2D().scale(1 / _POINTS_PER_INCH) + figure.dpi_scale_trans
+    style = {"transform": in_points, "linewidth": 0}
+    plate = Rectangle((left, bottom), plate_width, plate_height, color="white", alpha=0.85, **style)
+    bar = Rectangle((middle - length / 2, bottom + padding), length, thickness, color="k", **style)
+    figure.add_artist(plate)
+    figure.add_artist(bar)
+    baseline = bottom + padding + thickness + 2.5
+    figure.text(
+        middle, baseline, text, fontsize=FONT_SIZE, color="k", ha="center", transform=in_points
+    )
