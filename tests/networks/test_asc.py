@@ -228,7 +228,8 @@ print(*{"torch._dynamo", "sympy", "triton"} & set(sys.modules))
 def test_kernels_for_a_cpu_without_avx512():
     code = """
 import torch
-from napari_cmdnet.networks.asc import cpu, reference, simd
+from napari_cmdnet.networks import simd
+from napari_cmdnet.networks.asc import cpu, reference
 torch.manual_seed(0)
 x, grad = torch.randn(1, 32, 9, 9), torch.randn(1, 24, 9, 9)
 inputs = x, torch.rand(1, 1, 9, 9) * 4, torch.randn(24, 32, 3, 3)

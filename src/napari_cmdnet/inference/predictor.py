@@ -135,7 +135,7 @@ class Predictor:
         network = self.model.network()
         fastest = devices.fastest_dtype(self.device, type(network))
         self.dtype = torch.float32 if full_precision else fastest
-        self.network = freeze(network, self.device, self.dtype)
+        self.network = freeze(network, self.device, self.dtype, int8=not full_precision)
         for module in self.network.modules():
             if any(module.children()):
                 module.register_forward_pre_hook(lambda *_: self._check())

@@ -180,6 +180,15 @@ class ConvNeXtBlock(nn.Module):
         gain = self.gamma.to(change.dtype).view(-1, 1, 1)
         return torch.addcmul(x, change, gain)
 
+    def folded_perceptron(self) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """Return each linear layer's weight and bias, with all factors around them folded in.
+
+        The norm's scale and shift go into the first layer, and the block's gain into the second.
+        """
+        first = self.fc1.weight * self.norm.weight, self.fc1(self.norm.bias)
+        second = self.fc2.weight * self.gamma[:, None], self.fc2.bias * self.gamma
+        return first, second
+
 
 class ConvNeXt(Backbone):
     """A ConvNeXt backbone (Liu, Mao, Wu, Feichtenhofer, Darrell and Xie, 2022).

@@ -11,6 +11,7 @@ from napari_cmdnet.networks import cpu_memory
 from napari_cmdnet.networks.backbones import LAYER_NORM_EPSILON, ConvNeXtBlock
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.cmdc import Fuse
+from napari_cmdnet.networks.int8 import Int8Blocks, suits_int8
 from napari_cmdnet.networks.layers import AdaptiveConvBlock, ConvBlock, RateNet, batch_norm_affine
 from napari_cmdnet.networks.torch_compat import FusedConvolution, can_fuse_convolutions
 
@@ -19,13 +20,22 @@ _LARGE_OUTPUT = 1 << 21
 
 
 @torch.no_grad()
-def freeze(network: Network, device: torch.device, dtype: torch.dtype) -> Network:
-    """Return a copy for inference: without batch norm, in `dtype`, and fused on the CPU."""
+def freeze(
+    network: Network, device: torch.device, dtype: torch.dtype, int8: bool = False
+) -> Network:
+    """Return a copy for inference: without batch norm, in `dtype`, and fused on the CPU.
+
+    With `int8`, ConvNeXt blocks multiply in int8 on a CPU where that is faster.
+    """
     network = copy.deepcopy(network).eval()
     for module in list(network.modules()):
         if isinstance(module, ConvBlock | Fuse):
             module.fold()
     network.requires_grad_(False)
+    if int8 and device.type == "cpu":
+        for name, module in list(network.named_modules()):
+            if suits_int8(module):
+                network.set_submodule(name, Int8Blocks(module))
     _convert(network, device, dtype)
     return network
 
@@ -95,11 +105,9 @@ class FusedConvNeXtBlock(nn.Module):
     def __init__(self, block: ConvNeXtBlock, dtype: torch.dtype) -> None:
         super().__init__()
         self.depthwise = block.conv_dw.to(dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        # The norm's scale and shift go into the first layer, and the block's gain into the second.
-        self.first_weight = (block.fc1.weight * block.norm.weight).to(dtype)
-        self.first_bias = block.fc1(block.norm.bias).to(dtype)
-        self.second_weight = (block.fc2.weight * block.gamma[:, None]).to(dtype)
-        self.second_bias = (block.fc2.bias * block.gamma).to(dtype)
+        first, second = block.folded_perceptron()
+        self.first_weight, self.first_bias = (tensor.to(dtype) for tensor in first)
+        self.second_weight, self.second_bias = (tensor.to(dtype) for tensor in second)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the block, in place if `x` is channels-last."""

@@ -4,14 +4,18 @@ A release of torch may rename these or change their arguments. Each is therefore
 first use. If it fails, public functions give the same result, only more slowly.
 """
 
+import platform
 from collections.abc import Callable
 from functools import cache
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 # oneDNN picks the layout of its weights for an input of about this height and width.
 _TYPICAL_SIDE = 128
+_TYPICAL_ROWS = 1024
 
 
 def _works(call: Callable[[], object]) -> bool:
@@ -119,3 +123,48 @@ def _probe_fused_convolution() -> bool:
         fused(x, residual=fused(x))
 
     return _works(call)
+
+
+class Int8Product:
+    """A product of bytes with int8 weights as one oneDNN call on the CPU.
+
+    Make one only if `int8_pair_limit()` is above 0, and keep to that limit.
+
+    Args:
+        weight: (outputs, inputs), in int8.
+        steps: For each output, what a weight of 1 stands for.
+    """
+
+    def __init__(self, weight: Tensor, steps: Tensor) -> None:
+        self._weight = torch.ops.onednn.qlinear_prepack(weight, [_TYPICAL_ROWS, weight.shape[1]])
+        self._steps = steps
+        self._zeros = torch.zeros(len(steps), dtype=torch.int64)
+
+    def __call__(self, x: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Multiply (rows, inputs) by the weights, and return (rows, outputs)."""
+        inputs = (torch.from_numpy(x), 1.0, 0)
+        weights = (self._weight, self._steps, self._zeros, None)
+        outputs = (1.0, 0, torch.float32, "none", [], "")
+        product: Tensor = torch.ops.onednn.qlinear_pointwise.default(*inputs, *weights, *outputs)
+        return product.numpy()
+
+
+@cache
+def int8_pair_limit() -> int:
+    """Return the largest sum that two neighbouring weights of an `Int8Product` may have.
+
+    Without VNNI, a CPU adds pairs of products in 16 bits, which larger weights would overflow.
+    The limit is 0 where int8 is not to be used: only for x86 with AVX2 is it known to be faster.
+    """
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    if not is_x86 or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return 0
+    brightest = np.full((16, 64), 255, np.uint8)
+    for weight, limit in ((127, 255), (64, 128)):
+        try:
+            multiply = Int8Product(torch.full((64, 64), weight, dtype=torch.int8), torch.ones(64))
+            if (multiply(brightest) == 64 * 255 * weight).all():
+                return limit
+        except (AttributeError, TypeError, RuntimeError):
+            break
+    return 0

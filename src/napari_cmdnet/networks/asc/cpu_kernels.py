@@ -6,15 +6,13 @@ addresses or column offsets in bytes, whose sum is negative outside the image. A
 is a vector of zeros, whose length picks the length that a function is compiled for.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
-from napari_cmdnet.networks.asc import simd
-from napari_cmdnet.networks.asc.simd import (
+from napari_cmdnet.networks import simd
+from napari_cmdnet.networks.simd import (
     FLOAT_BYTES,
+    MEDIUM,
     NARROW,
     NARROW_ROWS,
     WIDE,
@@ -32,42 +30,34 @@ Spans = tuple[Span, Span, Span]
 Matrix = tuple[int, int, int]
 """An address, the bytes between rows and the bytes between columns."""
 
-# Vectors have no Python type, so the functions that take them can have no wrappers.
-_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_kernel = njit(nogil=True, cache=True, error_model="numpy")
-_routine = njit(error_model="numpy", **_NO_WRAPPERS)
-_inlined = njit(forceinline=True, **_NO_WRAPPERS)
 
-
-@_inlined
-def _address(array: Floats) -> int:
-    return int(np.int64(array.ctypes.data))
-
-
-@_inlined
+@simd.inlined
 def _matrix(array: Floats) -> Matrix:
-    return _address(array), array.strides[0], FLOAT_BYTES
+    return simd.address(array), array.strides[0], FLOAT_BYTES
 
 
-@_routine
+@simd.routine
 def _matmul(c: Matrix, a: Matrix, b: Matrix, shape: tuple[int, int, int], accumulate: bool) -> None:
     """Compute C = A B, or C += A B, tile by tile. `shape` is (rows, depth, columns)."""
     rows, depth, columns = shape
     column = 0
     while column < columns:
-        wide = columns - column >= WIDE
+        left = columns - column
+        lanes = WIDE if left >= WIDE else MEDIUM if left >= MEDIUM else NARROW
         panel = (b[0] + column * FLOAT_BYTES, b[1], b[2])
-        for row in range(0, rows, WIDE_ROWS if wide else NARROW_ROWS):
+        for row in range(0, rows, WIDE_ROWS if lanes == WIDE else NARROW_ROWS):
             tile = (c[0] + row * c[1] + column * FLOAT_BYTES, c[1], c[2])
             strip = (a[0] + row * a[1], a[1], a[2])
-            if wide:
+            if lanes == WIDE:
                 simd.multiply_tile(WIDE_ROWS, WIDE, tile, strip, panel, depth, accumulate)
+            elif lanes == MEDIUM:
+                simd.multiply_tile(NARROW_ROWS, MEDIUM, tile, strip, panel, depth, accumulate)
             else:
                 simd.multiply_tile(NARROW_ROWS, NARROW, tile, strip, panel, depth, accumulate)
-        column += WIDE if wide else NARROW
+        column += lanes
 
 
-@_inlined
+@simd.inlined
 def _split_rate(rate: np.float32, limit: int) -> tuple[int, np.float32]:
     """Split a rate into whole and fractional pixels.
 
@@ -79,13 +69,13 @@ def _split_rate(rate: np.float32, limit: int) -> tuple[int, np.float32]:
     return limit, rate if rate != rate else np.float32(0)
 
 
-@_inlined
+@simd.inlined
 def _position(index: int, count: int, origin: int, stride: int) -> int:
     """Return the address or offset of element `index`, or OUTSIDE if it is not among `count`."""
     return origin + index * stride if np.uint64(index) < np.uint64(count) else OUTSIDE
 
 
-@_inlined
+@simd.inlined
 def _spans(index: int, whole: int, count: int, origin: int, stride: int) -> Spans:
     """Return the spans around `index` for a rate whose whole part is `whole`."""
     near_before = _position(index - whole, count, origin, stride)
@@ -96,18 +86,18 @@ def _spans(index: int, whole: int, count: int, origin: int, stride: int) -> Span
     return (near_before, far_before), (centre, centre), (near_after, far_after)
 
 
-@_inlined
+@simd.inlined
 def _lerp(near: Vector, far: Vector, fraction: np.float32) -> Vector:
     return simd.multiply_add(fraction, simd.subtract(far, near), near)
 
 
-@_inlined
+@simd.inlined
 def _read(address: int, blank: int, zero: Vector) -> Vector:
     """Read a vector, or the zeros at `blank` for an address outside the image."""
     return simd.load(address if address >= 0 else blank, zero)
 
 
-@_inlined
+@simd.inlined
 def _sample_tap(
     i: int, j: int, rows: Spans, columns: Spans, fraction: np.float32, blank: int, zero: Vector
 ) -> tuple[Vector, Vector]:
@@ -132,13 +122,13 @@ def _sample_tap(
     return _lerp(near_row, far_row, fraction), simd.add(slope_y, slope_x)
 
 
-@_inlined
+@simd.inlined
 def _unravel(pixel: int, height: int, width: int) -> tuple[int, int, int]:
     """Return the image, row and column of a pixel that is counted through the whole batch."""
     return pixel // (height * width), pixel // width % height, pixel % width
 
 
-@_inlined
+@simd.inlined
 def _next_pixel(image: int, y: int, column: int, height: int, width: int) -> tuple[int, int, int]:
     """Step to the next image, row and column, without the divisions of `_unravel`."""
     if column + 1 < width:
@@ -146,20 +136,20 @@ def _next_pixel(image: int, y: int, column: int, height: int, width: int) -> tup
     return (image, y + 1, 0) if y + 1 < height else (image + 1, 0, 0)
 
 
-@_routine
+@simd.routine
 def _gather(x: Floats, rate: Floats, first: int, count: int, samples: Floats, zero: Vector) -> None:
     """Fill a row of `samples` for each of `count` pixels. Its last row must hold zeros."""
     _, height, width, channels = x.shape
     pixel_bytes = channels * FLOAT_BYTES
-    blank = _address(samples) + BLOCK * samples.strides[0]
+    blank = simd.address(samples) + BLOCK * samples.strides[0]
     image, y, column = _unravel(first, height, width)
     for pixel in range(count):
         whole, fraction = _split_rate(rate[first + pixel], max(height, width) + 1)
-        origin = _address(x) + image * height * width * pixel_bytes
+        origin = simd.address(x) + image * height * width * pixel_bytes
         rows = _spans(y, whole, height, origin, width * pixel_bytes)
         for offset in range(0, pixel_bytes, simd.byte_size(zero)):
             columns = _spans(column, whole, width, offset, pixel_bytes)
-            slot = _address(samples) + pixel * 9 * pixel_bytes + offset
+            slot = simd.address(samples) + pixel * 9 * pixel_bytes + offset
             for i in range(3):
                 for j in range(3):
                     sample, _slope = _sample_tap(i, j, rows, columns, fraction, blank, zero)
@@ -167,7 +157,7 @@ def _gather(x: Floats, rate: Floats, first: int, count: int, samples: Floats, ze
         image, y, column = _next_pixel(image, y, column, height, width)
 
 
-@_routine
+@simd.routine
 def _write_outputs(
     sums: Floats, bias: Floats, floor: np.float32, out: Floats, first: int, count: int
 ) -> None:
@@ -176,17 +166,17 @@ def _write_outputs(
     zero = simd.zeros(NARROW)
     in_vectors = outputs - outputs % NARROW
     for pixel in range(count):
-        source = _address(sums) + pixel * sums.strides[0]
-        target = _address(out) + (first + pixel) * outputs * FLOAT_BYTES
+        source = simd.address(sums) + pixel * sums.strides[0]
+        target = simd.address(out) + (first + pixel) * outputs * FLOAT_BYTES
         for at in range(0, in_vectors * FLOAT_BYTES, NARROW * FLOAT_BYTES):
-            total = simd.add(simd.load(source + at, zero), simd.load(_address(bias) + at, zero))
+            total = simd.add(simd.load(source + at, zero), simd.load(simd.address(bias) + at, zero))
             simd.store(target + at, simd.at_least(total, floor))
         for channel in range(in_vectors, outputs):
             value = sums[pixel, channel] + bias[channel]
             out[first + pixel, channel] = floor if value < floor else value
 
 
-@_kernel
+@simd.kernel
 def forward_band(
     x: Floats,
     rate: Floats,
@@ -220,20 +210,22 @@ def forward_band(
         count = min(BLOCK, stop * width - first)
         if channels % WIDE == 0:
             _gather(x, rate, first, count, samples, simd.zeros(WIDE))
+        elif x.shape[3] % MEDIUM == 0:
+            _gather(x, rate, first, count, samples, simd.zeros(MEDIUM))
         else:
             _gather(x, rate, first, count, samples, simd.zeros(NARROW))
         _matmul(_matrix(sums), _matrix(samples), _matrix(weight), shape, False)
         _write_outputs(sums, bias, floor, out, first, count)
 
 
-@_inlined
+@simd.inlined
 def _add_at(address: int, sink: int, weight: np.float32, grad: Vector) -> None:
     """Add weight × grad to a vector, or to the unused `sink` for an address outside the image."""
     address = address if address >= 0 else sink
     simd.store(address, simd.multiply_add(weight, grad, simd.load(address, grad)))
 
 
-@_inlined
+@simd.inlined
 def _scatter_tap(
     i: int, j: int, rows: Spans, columns: Spans, fraction: np.float32, sink: int, grad: Vector
 ) -> None:
@@ -253,14 +245,14 @@ def _scatter_tap(
         _add_at(far_y + far_x, sink, fraction * fraction, grad)
 
 
-@_inlined
+@simd.inlined
 def _look_up(addresses: NDArray[np.int64], span: Span) -> Span:
     """Turn a span of row numbers into a span of row addresses."""
     near, far = span
     return addresses[near] if near >= 0 else OUTSIDE, addresses[far] if far >= 0 else OUTSIDE
 
 
-@_routine
+@simd.routine
 def _scatter(
     x: Floats,
     rate: Floats,
@@ -277,12 +269,12 @@ def _scatter(
     """
     _, height, width, channels = x.shape
     pixel_bytes = channels * FLOAT_BYTES
-    blank = _address(samples) + BLOCK * samples.strides[0]
+    blank = simd.address(samples) + BLOCK * samples.strides[0]
     sink = blank + pixel_bytes
     image, y, column = _unravel(first, height, width)
     for pixel in range(count):
         whole, fraction = _split_rate(rate[first + pixel], max(height, width) + 1)
-        origin = _address(x) + image * height * width * pixel_bytes
+        origin = simd.address(x) + image * height * width * pixel_bytes
         rows = _spans(y, whole, height, origin, width * pixel_bytes)
         above, at, below = _spans(y, whole, height, image * height, 1)
         targets = _look_up(grad_rows, above), _look_up(grad_rows, at), _look_up(grad_rows, below)
@@ -291,7 +283,7 @@ def _scatter(
             columns = _spans(column, whole, width, offset, pixel_bytes)
             for i in range(3):
                 for j in range(3):
-                    slot = _address(samples) + (9 * pixel + 3 * i + j) * pixel_bytes + offset
+                    slot = simd.address(samples) + (9 * pixel + 3 * i + j) * pixel_bytes + offset
                     grad = simd.load(slot, zero)
                     sample, slope = _sample_tap(i, j, rows, columns, fraction, blank, zero)
                     simd.store(slot, sample)
@@ -301,7 +293,7 @@ def _scatter(
         image, y, column = _next_pixel(image, y, column, height, width)
 
 
-@_kernel
+@simd.kernel
 def backward_band(
     x: Floats,
     rate: Floats,

@@ -5,28 +5,31 @@ Its body runs once, at compile time: it gets the numba *types* of the arguments,
 signature and a function that emits the IR for their *values*.
 
 Memory is addressed by plain integers, in bytes, and nothing here checks bounds. numba's disk
-cache does not notice changes to this file: touch `cpu_kernels.py` after editing it.
+cache does not notice changes to this file: after editing it, touch the files that import it.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import config, extending, types
+from numba import config, extending, njit, types
 from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.codegen import get_host_cpu_features
 from numba.core.typing import Context, Signature
 from numba.extending import models, register_model
+from numpy.typing import NDArray
 
 _FORCED_FEATURES = getattr(config, "CPU_FEATURES", None)
 _FEATURES = get_host_cpu_features() if _FORCED_FEATURES is None else _FORCED_FEATURES
 _HAS_AVX512 = "+avx512f" in _FEATURES
 
 FLOAT_BYTES = 4
-# The two lengths of vector, in lanes. A wide one fills two registers.
+# The lengths of vector, in lanes. A medium one fills a register, and a wide one two.
 NARROW = 8
-WIDE = 32 if _HAS_AVX512 else 16
+MEDIUM = 16 if _HAS_AVX512 else 8
+WIDE = 2 * MEDIUM
 # Rows of a matrix tile: enough sums in flight to hide the latency, and few enough for registers.
 NARROW_ROWS = 8
 WIDE_ROWS = 8 if _HAS_AVX512 else 6
@@ -37,6 +40,16 @@ _INT64 = ir.IntType(64)
 
 # What an intrinsic returns to numba: its signature, and the function that generates its code.
 _Definition = tuple[Signature, Callable[..., ir.Value]]
+_Operation = Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]
+
+# Vectors have no Python type, so the functions that take them can have no wrappers.
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+kernel = njit(nogil=True, cache=True, error_model="numpy")
+"""Compiles a function that Python calls."""
+routine = njit(error_model="numpy", **_NO_WRAPPERS)
+"""Compiles a function that only kernels call."""
+inlined = njit(error_model="numpy", forceinline=True, **_NO_WRAPPERS)
+"""Compiles a function into each kernel that calls it."""
 
 intrinsic: Any = extending.intrinsic  # callers omit the first parameter, which its stubs keep
 
@@ -69,6 +82,11 @@ def _define(signature: Signature, emit: Callable[..., ir.Value | None]) -> _Defi
     return signature, generate
 
 
+def _operand(given: types.Type) -> types.Type:
+    """Return the type as which an argument is taken: a vector as it is, any number as float32."""
+    return given if isinstance(given, Vector) else types.float32
+
+
 def _emit_load(builder: ir.IRBuilder, address: ir.Value, ir_type: ir.Type) -> ir.Value:
     pointer = builder.inttoptr(address, ir_type.as_pointer())
     return builder.load(pointer, align=FLOAT_BYTES)
@@ -95,7 +113,22 @@ def _emit_multiply_add(
     function = cgutils.get_or_insert_function(
         builder.module, ir.FunctionType(ir_type, [ir_type] * 3), f"llvm.fmuladd.v{ir_type.count}f32"
     )
-    return builder.call(function, [_emit_broadcast(builder, factor, ir_type), vector, addend])
+    factor = _emit_broadcast(builder, factor, ir_type)
+    return builder.call(function, [factor, vector, _emit_broadcast(builder, addend, ir_type)])
+
+
+def _emit_at_least(builder: ir.IRBuilder, vector: ir.Value, floor: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered("<", vector, floor), floor, vector)
+
+
+def _emit_at_most(builder: ir.IRBuilder, vector: ir.Value, ceiling: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered(">", vector, ceiling), ceiling, vector)
+
+
+@inlined
+def address(array: NDArray[np.generic]) -> int:
+    """Return the address of an array's first element."""
+    return int(np.int64(array.ctypes.data))
 
 
 @intrinsic(prefer_literal=True)
@@ -130,39 +163,63 @@ def store(_: Context, address: types.Integer, vector: Vector) -> _Definition:
 
 
 @intrinsic
-def add(_: Context, a: Vector, b: Vector) -> _Definition:
-    """Return a + b, lane by lane."""
-    return _define(a(a, a), lambda builder, a, b: builder.fadd(a, b))
+def store_bytes(_: Context, address: types.Integer, vector: Vector) -> _Definition:
+    """Write the whole part of each lane as one byte. The lanes must be from 0 to below 256."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> None:
+        whole = builder.fptosi(vector, ir.VectorType(_INT32, vector.type.count))
+        as_bytes = builder.trunc(whole, ir.VectorType(ir.IntType(8), vector.type.count))
+        _emit_store(builder, address, as_bytes)
+
+    return _define(types.void(types.int64, vector), emit)
+
+
+def _lane_by_lane(vector: Vector, other: types.Type, emit: _Operation) -> _Definition:
+    """Define an operation on a vector and either another vector or a number."""
+    return _define(
+        vector(vector, _operand(other)),
+        lambda builder, a, b: emit(builder, a, _emit_broadcast(builder, b, a.type)),
+    )
 
 
 @intrinsic
-def subtract(_: Context, a: Vector, b: Vector) -> _Definition:
-    """Return a - b, lane by lane."""
-    return _define(a(a, a), lambda builder, a, b: builder.fsub(a, b))
+def add(_: Context, a: Vector, b: types.Type) -> _Definition:
+    """Return a + b, for a `b` that is a vector or a number."""
+    return _lane_by_lane(a, b, ir.IRBuilder.fadd)
 
 
 @intrinsic
-def multiply_add(_: Context, factor: types.Type, vector: Vector, addend: Vector) -> _Definition:
-    """Return factor × vector + addend, for a factor that is a vector or a number."""
-    factor = factor if isinstance(factor, Vector) else types.float32
-    return _define(vector(factor, vector, vector), _emit_multiply_add)
+def subtract(_: Context, a: Vector, b: types.Type) -> _Definition:
+    """Return a - b, for a `b` that is a vector or a number."""
+    return _lane_by_lane(a, b, ir.IRBuilder.fsub)
 
 
 @intrinsic
-def at_least(_: Context, vector: Vector, floor: types.Float) -> _Definition:
-    """Raise the lanes below `floor` to it. NaN stays NaN."""
-
-    def emit(builder: ir.IRBuilder, vector: ir.Value, floor: ir.Value) -> ir.Value:
-        floor = _emit_broadcast(builder, floor, vector.type)
-        is_below = builder.fcmp_ordered("<", vector, floor)
-        return builder.select(is_below, floor, vector)
-
-    return _define(vector(vector, types.float32), emit)
+def multiply(_: Context, a: Vector, b: types.Type) -> _Definition:
+    """Return a × b, for a `b` that is a vector or a number."""
+    return _lane_by_lane(a, b, ir.IRBuilder.fmul)
 
 
 @intrinsic
-def lane_sum(_: Context, vector: Vector) -> _Definition:
-    """Return the sum of a vector's lanes, by adding its halves until one lane is left."""
+def multiply_add(_: Context, factor: types.Type, vector: Vector, addend: types.Type) -> _Definition:
+    """Return factor × vector + addend. The factor and the addend are vectors or numbers."""
+    return _define(vector(_operand(factor), vector, _operand(addend)), _emit_multiply_add)
+
+
+@intrinsic
+def at_least(_: Context, vector: Vector, floor: types.Type) -> _Definition:
+    """Raise the lanes below `floor`, which is a vector or a number, to it. NaN stays NaN."""
+    return _lane_by_lane(vector, floor, _emit_at_least)
+
+
+@intrinsic
+def at_most(_: Context, vector: Vector, ceiling: types.Type) -> _Definition:
+    """Lower the lanes above `ceiling`, which is a vector or a number, to it. NaN stays NaN."""
+    return _lane_by_lane(vector, ceiling, _emit_at_most)
+
+
+def _across_lanes(vector: Vector, combine: _Operation) -> _Definition:
+    """Define a reduction that combines a vector's halves until one lane is left."""
 
     def emit(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
         while vector.type.count > 1:
@@ -170,10 +227,28 @@ def lane_sum(_: Context, vector: Vector) -> _Definition:
             mask = ir.VectorType(_INT32, half)
             low = builder.shuffle_vector(vector, vector, mask(list(range(half))))
             high = builder.shuffle_vector(vector, vector, mask(list(range(half, 2 * half))))
-            vector = builder.fadd(low, high)
+            vector = combine(builder, low, high)
         return builder.extract_element(vector, _INT32(0))
 
     return _define(types.float32(vector), emit)
+
+
+@intrinsic
+def lane_sum(_: Context, vector: Vector) -> _Definition:
+    """Return the sum of a vector's lanes."""
+    return _across_lanes(vector, ir.IRBuilder.fadd)
+
+
+@intrinsic
+def lane_min(_: Context, vector: Vector) -> _Definition:
+    """Return the least of a vector's lanes."""
+    return _across_lanes(vector, _emit_at_most)
+
+
+@intrinsic
+def lane_max(_: Context, vector: Vector) -> _Definition:
+    """Return the greatest of a vector's lanes."""
+    return _across_lanes(vector, _emit_at_least)
 
 
 @intrinsic(prefer_literal=True)
