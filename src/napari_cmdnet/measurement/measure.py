@@ -25,7 +25,7 @@ from napari_cmdnet.images.readers.opening import as_image
 from napari_cmdnet.inference.nuclei import NucleiOptions
 from napari_cmdnet.labels.plane import HasLabelPlanes, LabelPlane
 from napari_cmdnet.labels.provenance import NamedRegion
-from napari_cmdnet.measurement.class_learning import Classifiers
+from napari_cmdnet.measurement.class_prediction import Classifiers
 from napari_cmdnet.measurement.cohort import Cohort
 from napari_cmdnet.measurement.pipeline import Overrides, Pipeline
 from napari_cmdnet.measurement.specimen import Specimen, image_file_name

@@ -24,7 +24,7 @@ from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.readers.opening import SCENE_ENDING, stem_of
 from napari_cmdnet.inference.nuclei import NucleiOptions
 from napari_cmdnet.labels.export_record import LabelExport
-from napari_cmdnet.measurement.class_learning import Classifiers
+from napari_cmdnet.measurement.class_prediction import Classifiers
 from napari_cmdnet.measurement.cohort import Cohort
 from napari_cmdnet.measurement.lumens import UNREADABLE
 from napari_cmdnet.measurement.measurement import Measurement

@@ -12,7 +12,7 @@ from napari_cmdnet.formats.sample_sheet import Manifest
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.inference.nuclei import NucleiOptions
 from napari_cmdnet.measurement import quality_page
-from napari_cmdnet.measurement.class_learning import Classifiers
+from napari_cmdnet.measurement.class_prediction import Classifiers
 from napari_cmdnet.measurement.cohort import Cohort
 from napari_cmdnet.measurement.pipeline import MeasuredMember, Overrides, Pipeline
 from napari_cmdnet.measurement.plane_rows import PlaneRows
