@@ -2,10 +2,12 @@
 
 import threading
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
+import PIL.Image
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.transforms import Affine2D
@@ -14,14 +16,13 @@ from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.files import atomic_write
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.figures import rate_field
-from napari_cmdnet.figures.colouring import Legend, ObjectColours, colour_by_class, viridis
+from napari_cmdnet.figures.background import add_rates, read_view
+from napari_cmdnet.figures.colouring import Legend, ObjectColours, colour_by_class
 from napari_cmdnet.figures.legend_strip import FONT_SIZE, LegendStrip, text_width
-from napari_cmdnet.figures.object_lines import choose_level, draw_objects, extent_of
+from napari_cmdnet.figures.object_lines import draw_objects, extent_of
 from napari_cmdnet.figures.options import FigureOptions, format_of
 from napari_cmdnet.figures.style import Drawing, format_length, round_length
 from napari_cmdnet.labels.plane import LabelPlane, strip_import_digest
-from napari_cmdnet.measurement.crops import read_crop
 
 _POINTS_PER_INCH = 72
 _TALLEST = 1.3
@@ -31,10 +32,21 @@ _LONGEST_BAR = 0.25
 # Text stays text, which journals ask for and a drawing program can edit.
 _FONT_SETTINGS = {"svg.fonttype": "none", "pdf.fonttype": 42}
 _settings_lock = threading.Lock()
-_WRITER_OPTIONS = {
-    "png": {"pil_kwargs": {"compress_level": 1}},  # a third of the time, for a tenth more bytes
-    "tiff": {"pil_kwargs": {"compression": "tiff_lzw"}},
+_COMPRESSION: dict[str, dict[str, int | str]] = {
+    "png": {"compress_level": 1},  # the usual level takes longer than all the drawing
+    "tiff": {"compression": "tiff_lzw"},
 }
+
+
+class _Sheet(NamedTuple):
+    """A figure in two parts."""
+
+    figure: Figure
+    """The outlines, scale bar and legend, on a clear background."""
+    picture: PIL.Image.Image
+    """What goes under its first axes, which start at its top."""
+    indent: int
+    """The pixels to the left of those axes."""
 
 
 def write_figure(
@@ -59,10 +71,11 @@ def write_figure(
     kind = format_of(path)
     if plane.path and path.exists() and plane.path.exists() and path.samefile(plane.path):
         raise InputError(f"{path.name} is the image itself. Give the figure another name.")
-    figure = draw_figure(plane, options, view, colours, monitor.part(0, 0.7))
+    sheet = _draw_sheet(plane, options, view, colours, monitor.part(0, 0.7))
     monitor.update(0.7)
-    with atomic_write(path) as temporary, _settings_lock, matplotlib.rc_context(_FONT_SETTINGS):
-        figure.savefig(temporary, format=kind, dpi=options.dpi, **_WRITER_OPTIONS.get(kind, {}))
+    write = _write_pixels if kind in _COMPRESSION else _write_vectors
+    with atomic_write(path) as temporary:
+        write(sheet, temporary, kind)
     lacks = []
     if options.scale_bar and plane.pixel_size is None:
         lacks.append(f"The figure of {plane.name} has no scale bar, as its pixel size is unknown.")
@@ -71,14 +84,13 @@ def write_figure(
     return lacks
 
 
-def draw_figure(
+def _draw_sheet(
     plane: LabelPlane,
     options: FigureOptions,
     view: Box | None,
     colours: ObjectColours | None,
     monitor: Monitor,
-) -> Figure:
-    """Return the figure that `write_figure` saves."""
+) -> _Sheet:
     if plane.source is None:
         raise InputError(f"A figure needs the image {plane.name}, which was not found.")
     whole = Box.from_shape(plane.image_shape)
@@ -94,12 +106,10 @@ def draw_figure(
     scale = min(width / true_width, _TALLEST * width / true_height)
     image_width = max(round(true_width * scale), 1)
     image_height = max(round(true_height * scale), 1)
-    figure = Figure(facecolor="white", dpi=options.dpi)
+    figure = Figure(facecolor="none", dpi=options.dpi)
     axes = figure.add_axes((0, 0, 1, 1))
 
-    crop = read_crop(plane.source, view, max(image_width, image_height))
-    top, left, bottom, right = crop.extent
-    axes.imshow(crop.pixels, extent=(left, right, bottom, top))
+    picture = read_view(plane.source, view, (image_width, image_height))
     monitor.update(0.3)
     legends = []
     if options.show != Drawing.NONE:
@@ -107,7 +117,7 @@ def draw_figure(
         used = draw_objects(axes, plane, view, colours, options.show, size, monitor.part(0.3, 0.7))
         legends.append(_keep_to_shades(colours, used))
     if options.rate_field and plane.maps and plane.maps.rate:
-        legends.append(_draw_rates(axes, plane, view, image_width))
+        legends.append(add_rates(picture, plane, view))
     left, right, bottom, top = extent_of(view, Grid(whole.shape, whole.shape))
     axes.set(xlim=(left, right), ylim=(bottom, top), aspect="auto")
     axes.set_axis_off()
@@ -126,7 +136,7 @@ def draw_figure(
     if options.scale_bar and plane.pixel_size:
         corner = (indent + image_width) * points_per_pixel, strip_height * points_per_pixel
         _draw_scale_bar(figure, corner, true_width, scale * points_per_pixel)
-    return figure
+    return _Sheet(figure, picture, indent)
 
 
 def _keep_to_shades(colours: ObjectColours, used: set[int]) -> Legend:
@@ -137,29 +147,22 @@ def _keep_to_shades(colours: ObjectColours, used: set[int]) -> Legend:
     return legend._replace(swatches=swatches)
 
 
-def _draw_rates(axes: Axes, plane: LabelPlane, view: Box, pixels: int) -> Legend:
-    """Lay the rate field over the tissue, and return its colour bar."""
-    maps = plane.maps
-    assert maps
-    assert maps.rate_stride
-    levels = rate_field.rates_on_tissue(maps, rate_field.find_tissue(maps, plane.source))
-    model_grid = Grid(plane.image_shape, maps.shape)
-    low, high = rate_field.rate_limits(levels, model_grid, maps.rate_stride)
-    number = choose_level(list(levels), plane, view, pixels // 2)
-    stride = maps.rate_stride << number
-    box = model_grid.covering(view).coarser(stride).expanded(1)
-    box &= Box.from_shape(levels[number].shape)
-    axes.imshow(
-        levels[number][box.slices],
-        extent=extent_of(box.finer(stride), model_grid),
-        cmap="viridis",
-        vmin=low,
-        vmax=high,
-        alpha=rate_field.OPACITY,
-        interpolation="bilinear",
-        zorder=1,
-    )
-    return rate_field.rate_legend((low, high), viridis(64), plane.pixel_size)._replace(note="")
+def _write_vectors(sheet: _Sheet, path: Path, kind: str) -> None:
+    axes = sheet.figure.axes[0]
+    extent = (*axes.get_xlim(), *axes.get_ylim())
+    axes.imshow(sheet.picture, extent=extent, interpolation="none", aspect="auto", zorder=0)
+    with _settings_lock, matplotlib.rc_context(_FONT_SETTINGS):
+        sheet.figure.savefig(path, format=kind, dpi="figure", facecolor="white")
+
+
+def _write_pixels(sheet: _Sheet, path: Path, kind: str) -> None:
+    canvas = FigureCanvasAgg(sheet.figure)
+    canvas.draw()
+    lines = PIL.Image.fromarray(np.asarray(canvas.buffer_rgba()))
+    page = PIL.Image.new("RGB", lines.size, "white")
+    page.paste(sheet.picture, (sheet.indent, 0))
+    page.paste(lines, mask=lines)
+    page.save(path, kind, dpi=(sheet.figure.dpi,) * 2, **_COMPRESSION[kind])
 
 
 def _draw_scale_bar(

@@ -7,7 +7,7 @@ from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.figures.style import Drawing
 
 FORMATS = {".png": "png", ".tif": "tiff", ".tiff": "tiff", ".pdf": "pdf", ".svg": "svg"}
-"""matplotlib's name for the format of each suffix."""
+"""The format of each suffix, as matplotlib and Pillow name it."""
 FIGURES_FOLDER = "figures"
 """In a study: where its figures go by default."""
 MM_PER_INCH = 25.4
