@@ -15,6 +15,8 @@ from napari_cmdnet.formats.region_files import write_regions
 from napari_cmdnet.labels.provenance import NamedRegion
 from napari_cmdnet.measurement.measure import measure
 from napari_cmdnet.measurement.measurement import Measurement
+from napari_cmdnet.plugin.common.display import Display
+from napari_cmdnet.plugin.common.outlines import VALUES_PER_SHADE
 from napari_cmdnet.plugin.io.readers import read_layers
 from napari_cmdnet.plugin.measure.widget import MeasureWidget
 from napari_cmdnet.plugin.model.placement import add_layers
@@ -108,15 +110,16 @@ def test_colours_follow_a_column_and_go_again(widget, viewer, qtbot):
     opacity = labels.opacity
     widget.colouring.choose("area_um2")
     settle(qtbot, widget)
-    shades = widget.colouring.layer.data
+    shades = widget.colouring.layer.data // VALUES_PER_SHADE
     assert shades[0, 0] == 0 < shades[192, 194] < shades[64, 64] == shades[64, 192]
     assert widget.colouring.layer.data_to_world((3, 4)) == labels.data_to_world((3, 4))
     widget.colouring.choose("class")
     widget.classify([1], "<i>odd")
     settle(qtbot, widget)
-    shades = widget.colouring.layer.data
+    shades = widget.colouring.layer.data // VALUES_PER_SHADE
     assert shades[64, 64] != shades[64, 192] == shades[192, 194]
-    assert "&lt;i&gt;odd" in widget.colouring.legend.text()
+    (legend,) = Display.of(viewer).legends()
+    assert [name for name, _ in legend.swatches] == ["<i>odd"]
     viewer.layers.remove(widget.colouring.layer)
     assert (labels.opacity, widget.colouring.column) == (opacity, None)
 

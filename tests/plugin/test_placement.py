@@ -75,14 +75,14 @@ def test_what_is_drawn_agrees_among_units_and_with_swapped_axes(
     labels, frame = output.labels, output.frame
     image.data[...] = np.where(labels.data[..., None] > 0, 255, 0)
     image.refresh()
-    labels.contour = 0
+    labels.colormap = ["transparent", "white"]
+    labels.opacity = 1
 
     def lit_by(shown):
         for layer in viewer.layers:
             layer.visible = layer is shown
         return viewer.screenshot(flash=False)[..., :3].max(2) > 127
 
-    viewer.canvas.overlays.scale_bar.visible = False
     viewer.canvas.background_color_override = "black"
     viewer.dims.transpose()
     frame.centre_on(viewer, (100, 180))

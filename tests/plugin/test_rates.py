@@ -85,7 +85,10 @@ def test_a_user_explores_the_sample(viewer, explore, qtbot, tmp_path):
     image = add_sample(viewer)
     widget, output = explore()
     rate, found, canvas = output.layers[RATE], widget.statistics[0], canvas_of(viewer)
-    assert rate.colorbar.visible
+    assert rate.visible
+    assert widget.unit.currentText() == "µm"
+    widget.unit.setCurrentText("px")
+    settle(qtbot, widget)
     assert widget.widget().minimumSizeHint().width() <= 300
 
     point = on_canvas(viewer, image.data_to_world((200, 300)))
@@ -136,6 +139,7 @@ def test_a_user_explores_the_sample(viewer, explore, qtbot, tmp_path):
 
     viewer.window.remove_dock_widget(widget)
     assert list(viewer.layers) == [image, *sorted(output.layers.values(), key=viewer.layers.index)]
+    assert not rate.visible
 
 
 def test_a_new_run_keeps_the_unit_and_deleting_layers_is_safe(
@@ -143,9 +147,7 @@ def test_a_new_run_keeps_the_unit_and_deleting_layers_is_safe(
 ):
     add_sample(viewer)
     widget, output = explore()
-    in_pixels = output.layers[RATE].data.copy()
-    widget.unit.setCurrentText("µm")
-    settle(qtbot, widget)
+    in_pixels = output.result.arrays.rate[0][:, :]
     segment_widget.segment()
     wait_for(qtbot, lambda: segment_widget.runner.is_idle)
     settle(qtbot, widget)
@@ -157,8 +159,8 @@ def test_a_new_run_keeps_the_unit_and_deleting_layers_is_safe(
     widget.probe.move_to((100, 100))
     viewer.layers.remove(output.layers[RATE])
     widget.probe.move_to((150, 100))
-    settle(qtbot, widget)
-    assert "was deleted" in widget.message.text()
+    wait_for(qtbot, lambda: RATE in output.layers and output.layers[RATE].visible)
+    viewer.layers.remove(output.layers[RATE])
     output.result.arrays.rate = None
     widget.refresh()
     settle(qtbot, widget)
@@ -182,7 +184,7 @@ def test_two_models_are_compared(viewer, explore, qtbot, tmp_path):
     widget.canvas.draw()
     widget.difference.setChecked(True)
     settle(qtbot, widget)
-    stride = 8 * output.result.grid.step[0]  # in the image's pixels
+    stride = 8 * output.result.grid.step[0] * 0.62  # in µm
     np.testing.assert_allclose(np.asarray(widget.differences.layer.data), 0.25 * stride, atol=0.01)
 
 

@@ -15,6 +15,7 @@ from support.window import add_sample, click, press_segment, wait_for
 
 from napari_cmdnet import score, segment
 from napari_cmdnet.inference.predictor import Predictor
+from napari_cmdnet.plugin.common.display import Display
 from napari_cmdnet.plugin.launch import open_window
 from napari_cmdnet.plugin.model.result_layers import RATE
 from napari_cmdnet.plugin.segment.scope import ALL_PLANES, COLOURS, REGIONS, VIEW
@@ -38,29 +39,32 @@ def trigger(menu, *titles):
     return trigger(action.menu(), *titles[1:]) if titles[1:] else action.trigger()
 
 
+def only_dock(qtbot, viewer):
+    wait_for(qtbot, lambda: list(viewer.window.dock_widgets) == ["CMD-Net"])
+    return viewer.window.dock_widgets["CMD-Net"]
+
+
 def test_from_the_menus_to_the_layers(make_napari_viewer, npe2pm, qtbot, sample):
     npe2pm.register(PluginManifest.from_distribution("napari-cmdnet"))
     viewer = make_napari_viewer(show=True)
     trigger(viewer.window.file_menu, "Open Sample", "Colon glands")
     trigger(viewer.window.plugins_menu, "CMD-Net", "Segment")
-    (widget,) = viewer.window.dock_widgets.values()
+    widget = only_dock(qtbot, viewer).segment
     assert (widget.pixel_size.value.value(), widget.pixel_size.note.text()) == (0.62, "An estimate")
-    assert viewer.canvas.overlays.scale_bar.visible
     output = press_segment(qtbot, widget)
     assert widget.bar.message.text().startswith(f"{output.result.count} glands")
-    assert widget.legend.isVisible()
-    assert widget.parent().windowTitle() == "Segment"
+    assert Display.of(viewer).key.scale_bar.isVisible()
     assert len(viewer.layers) == 5
     assert viewer.layers.selection.active is viewer.layers[-1] is output.labels
-    assert output.layers[RATE].visible
+    assert not output.layers[RATE].visible
     np.testing.assert_array_equal(output.labels.data, segment(sample, pixel_size=0.62).labels)
     shown = viewer.screenshot(flash=False)
-    output.labels.visible = output.layers[RATE].visible = False
-    assert (viewer.screenshot(flash=False) != shown).any(2).mean() > 0.2
+    output.labels.visible = False
+    assert 0.005 < (viewer.screenshot(flash=False) != shown).any(2).mean() < 0.15
 
 
 def test_the_command_opens_the_menus_dock_and_puts_outlines_on_their_image(
-    viewer, npe2pm, monkeypatch, sample, tmp_path
+    viewer, npe2pm, qtbot, monkeypatch, sample, tmp_path
 ):
     PIL.Image.fromarray(sample).save(tmp_path / "a.png")
     square = {"type": "Polygon", "coordinates": [[[0, 0], [30, 0], [30, 20], [0, 20], [0, 0]]]}
@@ -71,7 +75,7 @@ def test_the_command_opens_the_menus_dock_and_puts_outlines_on_their_image(
     labels = viewer.layers[1].data
     assert (labels.shape, np.count_nonzero(labels)) == ((512, 512), 600)
     trigger(viewer.window.plugins_menu, "CMD-Net", "Segment")
-    (widget,) = viewer.window.dock_widgets.values()
+    widget = only_dock(qtbot, viewer).segment
     assert widget.workspace.input.frame(viewer).view_box(viewer).shape == (512, 512)
 
 
@@ -79,11 +83,9 @@ def test_opening_the_widgets_does_not_import_torch():
     script = (
         "import sys; from qtpy.QtWidgets import QApplication; application = QApplication([]);"
         "import napari; viewer = napari.Viewer(show=False);"
-        "from npe2 import PluginManifest; from npe2.manifest.utils import import_python_name;"
-        "commands = PluginManifest.from_distribution('napari-cmdnet').contributions.commands;"
-        "names = [c.python_name for c in commands if c.python_name.endswith('Widget')];"
-        "widgets = [import_python_name(name)(viewer) for name in names]; assert len(widgets) == 5;"
-        "[widget.show() for widget in widgets]; application.processEvents();"
+        "from napari_cmdnet.plugin.study import dock, steps; dock = dock.StudyDock.of(viewer);"
+        "widgets = [dock.go_to(step) for step in (*steps.IN_ORDER, *steps.OPTIONAL)];"
+        "viewer.show(); application.processEvents();"
         "viewer.close(); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
@@ -97,9 +99,10 @@ def test_an_unknown_pixel_size_is_asked_for_and_kept_with_its_image(
     assert "pixel size" in segment_widget.bar.message.text()
     click(qtbot, segment_widget.pixel_size.presets["10×"])
     assert press_segment(qtbot, segment_widget).job.source.pixel_size == (1, 1)
-    microns, length = segment_widget.pixel_size.ruler.bar()
-    assert segment_widget.pixel_size.ruler.isVisible()
-    assert length == pytest.approx(microns * 2 * viewer.scene.camera.zoom)
+    bar = Display.of(viewer).key.scale_bar
+    assert bar.isVisible()
+    microns = float(bar.text.removeprefix("about ").removesuffix(" µm"))
+    assert bar.length == pytest.approx(microns * 2 * viewer.scene.camera.zoom, abs=0.5)
     assert tuple(first.scale) == (2, 2)
     viewer.add_image(pixels[::-1])
     assert segment_widget.pixel_size.value.value() == 0
