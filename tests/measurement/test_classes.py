@@ -13,7 +13,7 @@ from support.commands import cmdnet
 from support.corrections import painted
 from support.slides import write_slide
 
-from napari_cmdnet import LabelPlane, Monitor, measure
+from napari_cmdnet import LabelPlane, Monitor, import_labels, measure
 from napari_cmdnet.core.errors import CmdnetError, InputError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.editing.corrections import Corrections
@@ -190,6 +190,25 @@ def test_several_images_teach_one_classifier_for_a_cohort(study, tmp_path, capsy
         written = pd.read_csv(tmp_path / "out/objects.csv", keep_default_na=False, dtype=str)
         assert written["predicted_class"].tolist() == objects["predicted_class"].tolist()
         assert set(written["classifier"]) == {Classifier.load(saved).digest}
+
+
+def test_predictions_reach_geojson_and_do_not_come_back_as_given(study, tmp_path):
+    project, truth = study
+    objects = measure(project, classifier=project, geojson=tmp_path / "outlines").objects
+    path = next((tmp_path / "outlines").glob("0*.geojson"))
+    document = json.loads(path.read_bytes())
+    first, second, third, *others = (one["properties"] for one in document["features"])
+    assert [one["classification"]["name"] for one in (first, second, third, *others)] == [
+        *truth[:2],
+        *(f"{name}: predicted" for name in truth[2:6]),
+    ]
+    assert "predicted_probability" not in first["measurements"]
+    assert third["measurements"]["predicted_probability"] == objects["predicted_probability"][2]
+
+    third["classification"] = {"name": "plain"}  # as if the user had confirmed it in QuPath
+    others[0]["classification"] = {"names": ["plain", "predicted"]}  # as QuPath writes it back
+    path.write_text(json.dumps(document))
+    assert import_labels(path).classes == {1: "striped", 2: "striped", 3: "plain"}
 
 
 def test_new_weights_refuse_the_file_and_learn_the_project_again(study, tmp_path, monkeypatch):

@@ -5,6 +5,9 @@ from support.slides import GLASS
 from support.window import click, wait_for
 
 from napari_cmdnet import measure
+from napari_cmdnet.core.progress import Monitor
+from napari_cmdnet.labels.export_record import LabelExport
+from napari_cmdnet.plugin.common.display import Display
 from napari_cmdnet.plugin.measure.widget import MeasureWidget
 from napari_cmdnet.plugin.qt.tasks import Task
 
@@ -41,11 +44,17 @@ def test_classes_are_learned_offered_saved_and_carried_to_the_next_image(
     widget.classify([3], "plain")
     settle(qtbot, widget)
     assert predicted(widget) == ["", "striped", "", "plain", "plain", "striped"]
-    colours = widget.colouring.layer
-    given, guessed, other = colours.colormap.map(colours.data[64, [64, 192, 320]] / 255)
-    assert (given[:3] == guessed[:3]).all()
-    assert guessed[3] < given[3]
-    assert (other != given).any()
+    colours = Display.of(viewer).outlines.column_colours(layer)
+    given, guessed, other = (colours.shades[index] for index in colours.indices[:3])
+    assert guessed == given._replace(is_dotted=True) != given
+    assert other.colour != given.colour
+    export = widget._make_measurer(layer)(LabelExport([]), Monitor())
+    assert {label: name for label, (name, _) in export.predicted.items()} == {
+        2: "striped",
+        4: "plain",
+        5: "plain",
+        6: "striped",
+    }
 
     least_sure = int(np.nanargmin(control.outcome.predicted.probability)) + 1
     click(qtbot, control.next_button)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.core.colours import OUTLINE, category_colours
+from napari_cmdnet.core.colours import CATEGORY_COLOURS, OUTLINE, category_colours
 
 NO_VALUE = "#999999"
 """The colour of an object that lacks the value by which the others are coloured."""
@@ -121,6 +121,15 @@ def colour_by_category(
     if not legend.swatches:
         legend = legend._replace(note="No object has one yet.")
     return ObjectColours(labels.astype(np.int64), indices, tuple(shades), legend)
+
+
+def colour_by_label(labels: NDArray[np.integer]) -> ObjectColours:
+    """Let the colours take turns, which shows whether two pieces are one object."""
+    shades = tuple(Shade(colour) for colour in (OUTLINE, *CATEGORY_COLOURS))
+    legend = Legend(note="The colours only tell objects apart.")
+    return ObjectColours(
+        labels.astype(np.int64), (labels % len(shades)).astype(np.intp), shades, legend
+    )
 
 
 def colour_by_number(

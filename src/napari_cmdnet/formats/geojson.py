@@ -16,6 +16,7 @@ from typing import IO, Any
 import numpy as np
 import orjson
 
+from napari_cmdnet.core.colours import category_colours, to_rgb
 from napari_cmdnet.core.contours import Outlines, Polygon
 from napari_cmdnet.core.errors import CmdnetError, InputError
 from napari_cmdnet.core.files import atomic_write, is_stray
@@ -58,6 +59,9 @@ LABEL_MEASUREMENT = "Label"
 GLAND_MEASUREMENT = "Gland label"
 """The measurement in which a nucleus names its gland. It tells our nuclei from other objects."""
 NUCLEUS_CLASS = "Nucleus"
+PREDICTED_ENDING = ": predicted"
+"""It makes a class that QuPath derives from the given one, and counts apart from it."""
+PROBABILITY_MEASUREMENT = "predicted_probability"
 MAX_ANNOTATIONS = 5000
 """More objects are written as detections, which QuPath draws much faster but cannot reshape."""
 
@@ -88,7 +92,12 @@ def _features(labels: LabelExport, progress: Progress) -> Iterator[dict[str, obj
         object_type = "annotation" if len(outlines) <= MAX_ANNOTATIONS else "detection"
         for label, polygons in outlines_from(labels.bounds, outlines):
             measured = labels.measurements.get(label, {})
-            properties = _properties(object_type, label, measured, labels.classes.get(label))
+            category = labels.classes.get(label)
+            if not category and label in labels.predicted:
+                name, probability = labels.predicted[label]
+                category = name + PREDICTED_ENDING
+                measured = {**measured, PROBABILITY_MEASUREMENT: probability}
+            properties = _properties(object_type, label, measured, category)
             if labels.nuclei:
                 properties["childObjects"] = [
                     _nucleus_feature(nucleus, label, labels.bounds, z_and_t)
@@ -142,6 +151,11 @@ def _class_colour(name: str) -> tuple[int, ...]:
     """Return an RGB colour that is the same for this class in every file."""
     if name in _QUPATH_COLOURS:
         return _QUPATH_COLOURS[name]
+    if name.endswith(PREDICTED_ENDING):  # paler than the given class
+        given = _class_colour(name.removesuffix(PREDICTED_ENDING))
+        return tuple((value + 255) // 2 for value in given)
+    if name in ("normal", "tumour"):  # as on the canvas
+        return tuple(round(255 * share) for share in to_rgb(category_colours([name])[name]))
     hue = zlib.crc32(name.encode(errors="replace")) % 360 / 360
     return tuple(round(255 * share) for share in colorsys.hsv_to_rgb(hue, 0.8, 0.85))
 
@@ -349,7 +363,7 @@ def _drawing(geometry: dict[str, Any] | None, properties: dict[str, object], kin
     return Drawing(
         polygons=_polygons(geometry),
         name="" if name is None else str(name),
-        category=_class_name(properties.get("classification")),
+        category=_given_class(properties),
         kind=kind,
         label=_exported_label(properties.get("measurements")),
         plane=(int(plane.get("z", 0)), int(plane.get("t", 0))) if plane else None,
@@ -365,6 +379,14 @@ def _polygons(geometry: dict[str, Any] | None) -> list[Polygon]:
     if geometry["type"] not in _WITH_AREA:
         raise ValueError(f"{geometry['type']!r:.40} is not a kind of geometry")
     return geometry["coordinates"]
+
+
+def _given_class(properties: dict[str, object]) -> str:
+    """Return an object's class, unless we only predicted it and nobody has changed it since."""
+    name = _class_name(properties.get("classification"))
+    measurements = properties.get("measurements")
+    was_predicted = isinstance(measurements, dict) and PROBABILITY_MEASUREMENT in measurements
+    return "" if was_predicted and name.endswith(PREDICTED_ENDING) else name
 
 
 def _class_name(stated: object) -> str:

@@ -82,6 +82,8 @@ class LabelExport:
     """The lengths of the axes before rows and columns. Empty for a single plane."""
     measurements: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
     """By label, and then by the measurement's name."""
+    predicted: Mapping[int, tuple[str, float]] = field(default_factory=dict)
+    """By label: a class that a classifier predicts, and its probability. Only GeoJSON holds it."""
     nuclei: Sequence[NucleusTracer] = ()
     """One for each plane, or none. Only GeoJSON can hold objects inside others."""
     with_names: bool = False

@@ -80,6 +80,11 @@ class PredictedClasses(NamedTuple):
         """Return those of some of the objects."""
         return self._replace(classes=self.classes[indices], probability=self.probability[indices])
 
+    def by_label(self, labels: NDArray[np.int64]) -> dict[int, tuple[str, float]]:
+        """Return the class and probability of each of the objects that has a prediction."""
+        rows = zip(labels.tolist(), self.classes, self.probability.tolist(), strict=True)
+        return {label: (name, probability) for label, name, probability in rows if name}
+
     def spread(self, mask: NDArray[np.bool_]) -> "PredictedClasses":
         """Return a longer copy that has these where `mask` is true, and none elsewhere."""
         longer = self.none(len(mask))._replace(classifier=self.classifier)

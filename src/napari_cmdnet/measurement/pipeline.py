@@ -25,6 +25,7 @@ from napari_cmdnet.images.readers.opening import SCENE_ENDING, stem_of
 from napari_cmdnet.inference.nuclei import NucleiOptions
 from napari_cmdnet.labels.export_record import LabelExport
 from napari_cmdnet.measurement.class_prediction import Classifiers
+from napari_cmdnet.measurement.classifier import PredictedClasses
 from napari_cmdnet.measurement.cohort import Cohort
 from napari_cmdnet.measurement.lumens import UNREADABLE
 from napari_cmdnet.measurement.measurement import Measurement
@@ -226,7 +227,7 @@ class Pipeline:
             nuclei, warnings = self._find_nuclei(measured, self._nuclei, part)
             rows.add_nuclei(nuclei)
         if self._outlines:
-            _write_outlines(rows, self._outlines, Monitor(cancel=monitor.cancel))
+            _write_outlines(rows, predicted, self._outlines, Monitor(cancel=monitor.cancel))
         check = assess_quality(measured, rows, monitor) if self._check_quality else None
         quality_columns = check.columns() if check else None
         plane = PlaneRows.from_measurement(measured, rows, quality_columns, self._paths, predicted)
@@ -273,7 +274,9 @@ class Pipeline:
             )
 
 
-def _write_outlines(rows: ObjectRows, folder: Path, monitor: Monitor) -> None:
+def _write_outlines(
+    rows: ObjectRows, predicted: PredictedClasses | None, folder: Path, monitor: Monitor
+) -> None:
     """Export a plane for QuPath, under a name that no other plane of the cohort has."""
     specimen = rows.specimen
     stem = stem_of(Path(specimen.name.replace("/", "_")))
@@ -287,6 +290,7 @@ def _write_outlines(rows: ObjectRows, folder: Path, monitor: Monitor) -> None:
     labels = LabelExport(
         planes=[for_writing(specimen)],
         measurements=rows.values_by_label(),
+        predicted=predicted.by_label(rows.columns["label"]) if predicted else {},
         nuclei=[rows.nuclei.tracer()] if rows.nuclei else (),
     )
     export_labels(labels, path, monitor=monitor)

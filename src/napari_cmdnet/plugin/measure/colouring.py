@@ -22,6 +22,7 @@ from napari_cmdnet.figures.colouring import (
     MAX_SHADES,
     ObjectColours,
     colour_by_category,
+    colour_by_label,
     colour_by_number,
 )
 from napari_cmdnet.figures.style import Drawing
@@ -88,7 +89,7 @@ class Colouring(QWidget):
     def column(self) -> str | None:
         """The chosen column; None while the labels have their own colours."""
         index = self.choice.currentIndex()
-        return list(self._columns)[index] if index > 0 else None
+        return list(self._columns)[index - 1] if index > 0 else None
 
     @property
     def offered(self) -> list[str]:
@@ -97,16 +98,15 @@ class Colouring(QWidget):
 
     def choose(self, column: str) -> None:
         """Colour the objects by this column."""
-        self.choice.setCurrentIndex(list(self._columns).index(column))
+        self.choice.setCurrentIndex(list(self._columns).index(column) + 1)
 
     def show_columns(self, columns: Columns) -> None:
-        """Offer these columns, and colour anew. The first, "label", means the layer's colours."""
+        """Offer these columns, and colour anew."""
         previous = self.column
         self._columns = columns
         names = list(columns)
-        index = names.index(previous) if previous in names else 0
-        titles = ["Nothing" if name == "label" else column_title(name) for name in names]
-        self.choice.set_entries(titles, index)
+        index = names.index(previous) + 1 if previous in names else 0
+        self.choice.set_entries(["Nothing", *map(column_title, names)], index)
         self._update()
 
     def _update(self) -> None:
@@ -128,6 +128,8 @@ class Colouring(QWidget):
         labels = columns["label"]
         values = columns[column]
         title = column_title(column)
+        if column == "label":
+            return partial(colour_by_label, labels)
         if values.dtype.kind == "f":
             return lambda: colour_by_number(labels, np.asarray(values, np.float64), title)
         if column not in ("class", PREDICTED_CLASS):

@@ -1,6 +1,7 @@
 """Learn from the classes as they are given, predict the others, and offer the least sure next."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from qtpy.QtWidgets import QCheckBox, QFileDialog, QWidget
 from napari_cmdnet.core.errors import Cancelled, CmdnetError
 from napari_cmdnet.core.text import format_count
 from napari_cmdnet.models.model import SUFFIX
-from napari_cmdnet.plugin.common.export_panel import FileType, ask_where_to_save
+from napari_cmdnet.plugin.common.export_panel import FileType, Measurer, ask_where_to_save
 from napari_cmdnet.plugin.measure.live import LiveMeasurement
 from napari_cmdnet.plugin.measure.measured_layer import MeasuredLayer
 from napari_cmdnet.plugin.model.session import Session
@@ -102,6 +103,12 @@ class PredictionControl(QWidget):
     def predicted_for(self, shown: MeasuredLayer) -> "PredictedClasses | None":
         """Return the latest predictions for these rows. New objects have none yet."""
         return self.outcome.aligned_with(shown.rows) if self.outcome else None
+
+    def add_to_export(self, measurer: Measurer) -> Measurer:
+        """Return a measurer that also adds the predictions that are on screen now."""
+        outcome = self.outcome
+        predicted = outcome.predicted.by_label(outcome.labels) if outcome else {}
+        return lambda labels, monitor: replace(measurer(labels, monitor), predicted=predicted)
 
     def when_current(self, callback: WhenPredicted) -> None:
         """Call back once measurements and predictions are up to date, unless the plane goes."""

@@ -47,7 +47,7 @@ _PROGRESS_MS = 300
 _SUMMARY_TIP = (
     "An object whose top lies outside the image belongs to the neighbouring field,\n"
     "so it is left out of the density. Half of all the outlined area\n"
-    "lies in objects of at least the typical size."
+    "lies in objects of at least the typical area."
 )
 
 
@@ -263,7 +263,8 @@ class MeasureWidget(Panel):
 
     def _make_measurer(self, layer: Labels) -> Measurer:
         shown = self.live.shown if self.live.is_current else None
-        return make_measurer(self.workspace, layer, shown, self.nuclei.wanted())
+        measurer = make_measurer(self.workspace, layer, shown, self.nuclei.wanted())
+        return self.prediction.add_to_export(measurer)
 
     def _ask_to_save(self) -> None:
         if self.live.shown is None:
@@ -325,7 +326,7 @@ def _summary_text(shown: MeasuredLayer) -> str:
     if visible:
         suffix, unit = ("um2", "µm²") if specimen.pixel_size else ("px", "px²")
         typical = format_value(image[f"typical_area_{suffix}"])
-        sentences.append(f"The typical size is {typical} {unit}.")
+        sentences.append(f"The typical area is {typical} {unit}.")
     if specimen.pixel_size is None:
         sentences.append("For µm, enter the pixel size in Segment.")
     return " ".join(sentences)
