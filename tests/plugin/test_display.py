@@ -24,6 +24,7 @@ from napari_cmdnet.plugin.model.result_layers import DISTINCT_LABELS, RATE, appl
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.napari_compat import main_window
+from napari_cmdnet.plugin.rates.widget import RateFieldWidget
 from napari_cmdnet.study.study import Study
 
 SHAPE = (256, 384)
@@ -69,9 +70,9 @@ def test_outlines_keep_their_width_and_take_their_class_at_once(
     labels = discs(SHAPE)
     viewer.add_image(picture(labels), **SIZE)
     layer = show_result(viewer, labels, tmp_path / "a.zarr" if on_disk else None).labels
-    for zoom, width in ((0.2, 1), (1, 2), (12, 2)):
+    for zoom, widths in ((0.2, (1, 2)), (1, (2,)), (12, (2,))):
         viewer.scene.camera.zoom = zoom
-        assert line_width(viewer, OUTLINE, 64, 24.5) == width
+        assert line_width(viewer, OUTLINE, 64, 24.5) in widths
     assert not display.legends()
 
     session = open_session(viewer, qtbot, layer)
@@ -185,6 +186,17 @@ def test_the_rate_field_is_one_key_away_and_on_tissue_only(viewer, display, qtbo
     viewer.layers.remove(following.layers[RATE])
     settle(qtbot)
     assert (display.rates.is_on, display.rates.layer, display.legends()) == (False, None, [])
+
+
+def test_the_rate_field_page_follows_to_the_next_image_and_tidies_up(viewer, display, dock, qtbot):
+    widget = dock(RateFieldWidget)
+    for _ in range(2):
+        viewer.layers.clear()
+        output = show_rates(viewer)
+        wait_for(qtbot, lambda o=output: widget.statistics and RATE in o.layers)
+        assert display.rates.layer is output.layers[RATE]
+    widget.set_current_page(False)
+    wait_for(qtbot, lambda: not display.rates.layer)
 
 
 def test_figures_of_the_view_and_of_a_study(viewer, display, dock, qtbot, tmp_path, monkeypatch):

@@ -29,8 +29,6 @@ _TALLEST = 1.3
 """An image is at most this many times as high as the figure is wide, so that it fits a page."""
 _LONGEST_BAR = 0.25
 """As a share of the image's width."""
-# Text stays text, which journals ask for and a drawing program can edit.
-_FONT_SETTINGS = {"svg.fonttype": "none", "pdf.fonttype": 42}
 _settings_lock = threading.Lock()
 _COMPRESSION: dict[str, dict[str, int | str]] = {
     "png": {"compress_level": 1},  # the usual level takes longer than all the drawing
@@ -151,7 +149,8 @@ def _write_vectors(sheet: _Sheet, path: Path, kind: str) -> None:
     axes = sheet.figure.axes[0]
     extent = (*axes.get_xlim(), *axes.get_ylim())
     axes.imshow(sheet.picture, extent=extent, interpolation="none", aspect="auto", zorder=0)
-    with _settings_lock, matplotlib.rc_context(_FONT_SETTINGS):
+    # Text stays text, which journals ask for and a drawing program can edit.
+    with _settings_lock, matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}):
         sheet.figure.savefig(path, format=kind, dpi="figure", facecolor="white")
 
 
@@ -187,11 +186,11 @@ def _draw_scale_bar(
     bottom = corner[1] + padding
     middle = left + plate_width / 2
     in_points = Affine2D().scale(1 / _POINTS_PER_INCH) + figure.dpi_scale_trans
-    style = {"transform": in_points, "linewidth": 0}
-    plate = Rectangle((left, bottom), plate_width, plate_height, color="white", alpha=0.85, **style)
-    bar = Rectangle((middle - length / 2, bottom + padding), length, thickness, color="k", **style)
-    figure.add_artist(plate)
-    figure.add_artist(bar)
+    plate = Rectangle((left, bottom), plate_width, plate_height, color="white", alpha=0.85)
+    bar = Rectangle((middle - length / 2, bottom + padding), length, thickness, color="black")
+    for shape in (plate, bar):
+        shape.set(transform=in_points, linewidth=0)
+        figure.add_artist(shape)
     baseline = bottom + padding + thickness + 2.5
     figure.text(
         middle, baseline, text, fontsize=FONT_SIZE, color="k", ha="center", transform=in_points

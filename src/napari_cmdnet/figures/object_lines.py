@@ -1,6 +1,7 @@
 """Draw the objects of a figure, as lines that stay sharp in a PDF or SVG file."""
 
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -111,15 +112,12 @@ def _stroke(
             linewidths=1.6 * width,
             zorder=2,
         )
-        line = PathCollection(
-            own,
-            facecolors="none",
-            edgecolors=[rgb],
-            linewidths=width,
-            linestyles=":" if is_dotted else "-",
-            zorder=3,
-        )
-        for collection in (casing, line):
+        line = partial(PathCollection, own, facecolors="none", linewidths=width, zorder=3)
+        if is_dotted:
+            lines = [line(edgecolors="white"), line(edgecolors=[rgb], linestyles=[(0, (3, 2))])]
+        else:
+            lines = [line(edgecolors=[rgb])]
+        for collection in (casing, *lines):
             collection.set_joinstyle("round")
             axes.add_collection(collection, autolim=False)
 

@@ -25,11 +25,25 @@ _CELL = 32
 
 
 def find_tissue(arrays: ResultArrays, source: ImageSource | None) -> Mask | None:
-    """Return a coarse mask of the tissue, from a result's record or else from its image."""
+    """Return a coarse mask of the tissue, from a result's record or else from its image.
+
+    Objects belong to it, or a wide lumen would pass for glass and leave a hole.
+    """
+    from scipy import ndimage
+
     stored = arrays.provenance.notes.tissue if isinstance(arrays, ZarrResult) else None
     if stored:
-        return stored.to_dense()
-    return Overview(source).tissue() if source else None
+        tissue = stored.to_dense()
+    elif source:
+        tissue = Overview(source).tissue()
+    else:
+        return None
+    whole = Box.from_shape(tissue.shape)
+    labels = arrays.labels[-1]
+    under_mask = np.ix_(*nearest_indices(whole, whole.shape, labels.box.shape))
+    is_object = labels.read(labels.box)[under_mask] > 0
+    # Smooth drawing loses half a pixel of the rate field at each edge.
+    return np.asarray(ndimage.binary_dilation(tissue | is_object))
 
 
 def rates_on_tissue(arrays: ResultArrays, tissue: Mask | None) -> list[ComputedArray]:

@@ -48,9 +48,10 @@ void draw_outline() {
         float value = floor(own * $largest + 0.5);
         vec2 entry = (vec2(mod(value, 256.0), floor(value / 256.0)) + 0.5) / 256.0;
         vec4 shade = texture2D($table, entry);
-        vec2 square = floor(gl_FragCoord.xy / (2.0 * $width));
+        vec2 square = floor(gl_FragCoord.xy / (2.5 * $width));
         bool is_gap = shade.a < 0.75 && mod(square.x + square.y, 2.0) < 0.5;
-        gl_FragColor = vec4(shade.rgb, is_edge && !is_gap ? $line : $fill * shade.a);
+        vec4 on_line = vec4(is_gap ? vec3(1.0) : shade.rgb, $line);
+        gl_FragColor = is_edge ? on_line : vec4(shade.rgb, $fill * shade.a);
     }
 }
 """

@@ -22,6 +22,7 @@ from napari_cmdnet.labels.plane import LUMENS, UNKNOWN_OBJECTS, strip_import_dig
 from napari_cmdnet.plugin.common.outline_filter import TABLE_SIZE, OutlineFilter, shade_table
 from napari_cmdnet.plugin.model.label_layers import CLASSES, IMPORTED_FROM
 from napari_cmdnet.plugin.model.outputs import OBJECTS
+from napari_cmdnet.plugin.model.planes import is_in_memory
 from napari_cmdnet.plugin.model.result_layers import (
     DISTINCT_LABELS,
     LABEL_OPACITY,
@@ -43,7 +44,7 @@ VALUES_PER_SHADE = TABLE_SIZE // MAX_SHADES
 """A layer of colours holds this times the place of a shade, plus what tells neighbours apart."""
 
 _THIN_BELOW = 0.3
-"""With fewer screen pixels than this for a pixel of the labels, a wide line would hide a gland."""
+"""Zoomed out further than this, a wide line would hide its object."""
 _TOO_MANY = "There are too many objects to colour by class here. Use Colour by, in Measure."
 
 
@@ -83,6 +84,7 @@ class Outlines(QObject):
         listen(self._on_removed, viewer.layers.events.removed)
         listen(self._draw_all, viewer.scene.camera.events.zoom)
         listen(self._on_plane_changed, viewer.dims.events.current_step)
+        workspace.outputs_changed.connect(self._draw_all)
         self._sessions.listed.connect(self._recolour_all)
         self._sessions.changed.connect(self._on_edit)
         for layer in viewer.layers:
@@ -154,7 +156,9 @@ class Outlines(QObject):
         if known := self._by_column.get(layer) or self._by_class.get(layer):
             return known
         classes = dict(self._classes_of(layer).items())
-        objects = strip_import_digest(layer.metadata.get(OBJECTS) or UNKNOWN_OBJECTS)
+        session = self._session_of(layer)
+        stated = session.corrections.subject.objects if session else layer.metadata.get(OBJECTS)
+        objects = strip_import_digest(stated or UNKNOWN_OBJECTS)
         names = sorted(set(classes.values()))
         colours = colour_by_class(classes, objects, self.class_colours(names))
         indices = np.zeros(TABLE_SIZE, np.intp)
@@ -229,9 +233,21 @@ class Outlines(QObject):
         if visual is None or window is None:
             return
         outline = self._filters[layer] = outline or OutlineFilter(visual)
-        outline.set_table(self._colours(layer).table)
-        first, second = (data_to_world(viewer, layer, [at] * layer.ndim)[-2:] for at in (0, 1))
-        zoom = viewer.scene.camera.zoom * np.linalg.norm(second - first) / np.sqrt(2)
-        width = 1 if zoom < _THIN_BELOW else 2
+        colours = self._colours(layer)
+        outline.set_table(colours.table)
+        width = 1 if self._zoom_of(colours.labels) < _THIN_BELOW else 2
         strength = layer.opacity / LABEL_OPACITY
         outline.set_style(self.drawing, width, window.devicePixelRatioF(), strength)
+
+    def _zoom_of(self, labels: Layer) -> float:
+        """Return the screen pixels for a pixel of the model, or else for one of the layer.
+
+        A model's pixels suit the size of its objects, whatever the image's resolution.
+        """
+        viewer = self._workspace.viewer
+        first, second = (data_to_world(viewer, labels, [at] * labels.ndim)[-2:] for at in (0, 1))
+        zoom = viewer.scene.camera.zoom * np.linalg.norm(second - first) / np.sqrt(2)
+        output = self._workspace.output_of(labels)
+        if output and is_in_memory(labels):  # such labels are enlarged to the image's size
+            zoom *= np.mean(output.job.grid.step)
+        return float(zoom)

@@ -8,6 +8,7 @@ from qtpy.QtCore import QObject, Signal
 
 from napari_cmdnet.figures.colouring import Legend
 from napari_cmdnet.figures.rate_field import rate_legend
+from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.inference.segmentation import StackSegmentation
 from napari_cmdnet.plugin.common.canvas_key import bar_colours
 from napari_cmdnet.plugin.model.image_layers import OUTPUT, ImageInput
@@ -77,6 +78,7 @@ class RateDisplay(QObject):
         layer = self.layer
         if layer is None:
             return None
+        size: PixelSize | None
         if IN_MICRONS in layer.name:
             size = (1.0, 1.0)
         elif output := self._workspace.output_of(layer):

@@ -83,8 +83,8 @@ class RateFieldWidget(Panel):
         """Made when there is first something to plot, since matplotlib loads slowly."""
         self._live = LiveStatistics(self, workspace)
         self._display: _Display | None = None
-        self._was_switched_on = False
-        """Whether the rate field was on show before this widget showed it."""
+        self._was_switched_on: bool | None = None
+        """Whether the rate field was on when this widget came to the front; None while behind."""
         self._plotted_with: tuple[LengthUnit, str] | None = None
         """The unit and theme of the plots; None if they are out of date."""
         self._update_timer = single_shot(self, self._update)
@@ -148,7 +148,8 @@ class RateFieldWidget(Panel):
     @property
     def is_idle(self) -> bool:
         """Whether no work is running or pending."""
-        has_task = self._live.counting.is_busy or self.probe.tracing.is_busy
+        tasks = self._live.counting, self.probe.tracing, self._rate_display.making
+        has_task = any(task.is_busy for task in tasks)
         is_pending = self._update_timer.isActive() or self._plot_timer.isActive()
         return not has_task and not is_pending and self.choices.runner.is_idle
 
@@ -217,15 +218,17 @@ class RateFieldWidget(Panel):
         if not is_docked:
             self._update_timer.stop()
             self.bar.cancel()
-            self._remove_overlays()
+            self._leave()
             self._live.set_fields([])
         self.refresh()
 
     def _update(self) -> None:
         """Bring the controls, the layers and the plots in line with the viewer and the choices."""
         if not self.is_on_show:
-            self._remove_overlays()
+            self._leave()
             return
+        if self._was_switched_on is None:
+            self._was_switched_on = self._rate_display.is_on
         self._rate_display.add_layer()
         fields = self.choices.update()
         self._body.setVisible(bool(fields))
@@ -241,8 +244,6 @@ class RateFieldWidget(Panel):
         self.probe.unit = self._chosen_unit()
         self.probe.set_field(fields[0] if self.probing.isChecked() else None)
         display = _Display(fields, self._chosen_unit(), self.difference.isChecked())
-        if self._display is None:
-            self._was_switched_on = self._rate_display.is_on
         if display != self._display:
             self._display = display
             self._show_layers(display)
@@ -266,15 +267,20 @@ class RateFieldWidget(Panel):
         if shows_difference:
             overlays.show_difference(self.differences, explored, compared[0], display.unit)
 
+    def _leave(self) -> None:
+        """Leave the canvas as it was found, since the other steps need to see the tissue."""
+        self._remove_overlays()
+        if self._was_switched_on is False:
+            self._rate_display.switch(False)
+        self._was_switched_on = None
+
     def _remove_overlays(self) -> None:
-        """Remove the widget's layers, and leave the rate field shown or hidden as it was found."""
+        """Remove the widget's layers, and show the explored field again if a difference hid it."""
         if self._display is None:
             return
         difference = self.differences.layer
         if difference is not None and difference.visible:
             self._display.fields[0].layer.visible = True
-        if not self._was_switched_on:  # the other steps need the tissue
-            self._rate_display.switch(False)
         self.probe.set_field(None)
         own = self.probe.taps, self.probe.receptive, self.highlighted, self.differences
         remove_all(self.workspace.viewer, *own)
