@@ -1,7 +1,7 @@
 """Predictions beside their truth, for the benchmarks of correcting and reviewing."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -12,16 +12,23 @@ from skimage.transform import resize
 
 from benchmarks.common import EBHI_PIXEL_SIZE, SHARED
 from napari_cmdnet import load_model, segment
+from napari_cmdnet.core.arrays import write
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.editing.scene import ModelMaps, Scene
 from napari_cmdnet.formats.datasets import labelled_pairs
 from napari_cmdnet.formats.masks import read_label_image
 from napari_cmdnet.images.readers.opening import as_image
+from napari_cmdnet.labels.plane import Origin
+from napari_cmdnet.labels.result import ResultArrays
+from napari_cmdnet.measurement.specimen import Specimen
 
 PIXEL_SIZE = 0.62
-SETS = ("test", "perturbed", "unseen", "ebhi-test", "ebhi-train")
+TEST_SETS = ("test", "ebhi-test")
+TRAINING_SETS = ("perturbed", "unseen", "ebhi-train")
+SETS = (*TEST_SETS, *TRAINING_SETS)
 PERTURBED_COPIES = 2
 EBHI_TRAIN_STEP = 2
+_PLANES = ("labels", "object", "contour")
 
 
 @dataclass
@@ -31,6 +38,7 @@ class Case:
     maps: ModelMaps | None
     image: np.ndarray
     next_label: int = 1
+    specimen: Specimen | None = None
 
     @property
     def scene(self):
@@ -90,24 +98,34 @@ def _perturbed(image, truth, seed):
 
 
 def _case(model, cache, name, image, truth, pixel_size):
-    path = cache and cache / f"{name}.npz"
+    arrays = _segment(model, image, pixel_size, cache and cache / f"{name}.npz")
+    maps = ModelMaps.of_result(arrays, Grid(truth.shape, arrays.shape))
+    labels = maps.labels(Box.from_shape(truth.shape))
+    specimen = Specimen(
+        levels=[labels],
+        image_shape=truth.shape,
+        origin=Origin.MODEL,
+        objects="glands",
+        pixel_size=(pixel_size, pixel_size),
+        maps=arrays,
+        source=as_image(image).plane(),
+        measures_glands=False,
+    )
+    return Case(labels, label(truth).astype(np.uint16), maps, image, specimen=specimen)
+
+
+def _segment(model, image, pixel_size, path):
+    """Return the labels and the maps, from the file `path` if an earlier run has left it."""
     if path and path.exists():
-        found = dict(np.load(path))
+        planes = dict(np.load(path))
     else:
-        found = _segment(model, image, pixel_size)
+        found = segment(image, model, pixel_size).arrays
+        whole = Box.from_shape(found.shape)
+        planes = {name: getattr(found, name)[0].read(whole) for name in _PLANES}
         if path:
-            cache.mkdir(parents=True, exist_ok=True)
-            np.savez(path, **found)
-    predicted = found["labels"]
-    maps = ModelMaps.of_arrays(found["object"], found["contour"], float(found["step"]))
-    maps = replace(maps, labels=lambda box: predicted[box.slices])
-    return Case(predicted.copy(), label(truth).astype(np.uint16), maps, image)
-
-
-def _segment(model, image, pixel_size):
-    """The labels and the maps, at the image's size."""
-    result = segment(image, model, pixel_size)
-    whole = Box.from_shape(image.shape[:2])
-    maps = ModelMaps.of_result(result.arrays, Grid(whole.shape, result.grid.shape))
-    planes = {name: getattr(maps, name)(whole) for name in ("labels", "object", "contour")}
-    return planes | {"step": maps.step}
+            path.parent.mkdir(parents=True, exist_ok=True)
+            np.savez(path, **planes)
+    arrays = ResultArrays(planes["labels"].shape, rate_stride=None)
+    for name, plane in planes.items():
+        write(getattr(arrays, name), Box.from_shape(plane.shape), plane)
+    return arrays

@@ -130,9 +130,8 @@ def wrong_objects(case, doubts):
     return errors
 
 
-def errors_in_first_fifth(cases):
+def errors_in_first_fifth(cases, queues):
     """With one queue over all images, as on a slide, and with a queue for each image."""
-    queues = [list(ReviewQueue.of(case.scene)) for case in cases]
     fifths = [sum(doubt.label != 0 for doubt in queue) / 5 for queue in queues]
     entries = [
         (-d.score, case, i) for case, queue in enumerate(queues) for i, d in enumerate(queue)
@@ -172,7 +171,8 @@ def main():
     if options.no_maps:
         for case in cases:
             case.maps = None
-    pooled, apart = errors_in_first_fifth(cases)
+    queues = [list(ReviewQueue.of(case.scene)) for case in cases]
+    pooled, apart = errors_in_first_fifth(cases, queues)
     session = Session(cases, options.seed).run()
     if options.json:
         figures = {

@@ -135,6 +135,12 @@ def test_review_and_approve(qtbot, viewer, dock, image):
     wait_for(qtbot, lambda: widget.review.current)
     assert widget.review.current.label == 6
     np.testing.assert_allclose(viewer.scene.camera.center[-2:], (192, 256), atol=1)
+    assert widget.review.note.text().endswith("No other place is doubtful.")
+    with qtbot.waitSignal(widget.review.finished):
+        press(qtbot, viewer, "N")
+    assert (widget.review.current, "can stop here" in widget.review.note.text()) == (None, True)
+    widget.review.back()
+    assert widget.review.current.label == 6
     press(qtbot, viewer, "N")
     second = widget.review.current.label
     assert green_pixels(widget) == 0

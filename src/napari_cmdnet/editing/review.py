@@ -19,8 +19,9 @@ from napari_cmdnet.core.progress import Monitor, core_count
 from napari_cmdnet.core.rle import ROW, START, Runs
 from napari_cmdnet.editing import glands, review_features, review_scores
 from napari_cmdnet.editing.change import Change
+from napari_cmdnet.editing.outliers import is_huge
 from napari_cmdnet.editing.review_features import Patch
-from napari_cmdnet.editing.review_kernels import RIM
+from napari_cmdnet.editing.review_kernels import GLAND_FEATURES, RIM
 from napari_cmdnet.editing.review_scores import ReviewItem
 from napari_cmdnet.editing.scene import Scene, encode_labels
 
@@ -46,6 +47,7 @@ Records = NDArray[np.void]
 class ReviewQueue:
     """Every gland and possible miss of a plane, in order of falling doubt.
 
+    Glands that are far larger than the others come first.
     Make one with `of`, iterate over it, and use it from one thread.
     """
 
@@ -109,15 +111,14 @@ class ReviewQueue:
         return next((item for item in self if not skip(item)), None)
 
     def __iter__(self) -> Iterator[ReviewItem]:
-        for record in self._records:
-            label, score, (row, column), box, reason = record.item()
-            yield ReviewItem(
-                label=label,
-                score=score,
-                place=(int(row), int(column)),
-                box=Box(*box.tolist()),
-                reason=review_scores.REASONS[reason],
-            )
+        records = self._records
+        is_gland = records["label"] != 0
+        is_outlier = np.zeros(len(records), bool)
+        is_outlier[is_gland] = is_huge(records["area"][is_gland])
+        for record in records[is_outlier]:
+            yield _to_item(record)._replace(score=1, reason=review_scores.HUGE)
+        for index in np.flatnonzero(~is_outlier):
+            yield _to_item(records[index])
 
     def __len__(self) -> int:
         return len(self._records)
@@ -128,6 +129,35 @@ def lattice_stride(scene: Scene) -> int:
     return max(round(scene.maps.step), 1) if scene.maps else 1
 
 
+def measure_each(scene: Scene, boxes: dict[int, Box], monitor: Monitor) -> NDArray[np.float64]:
+    """Return a row of `GLAND_FEATURES` for each gland in these boxes, which may lie far apart."""
+    features = np.zeros((len(boxes), len(GLAND_FEATURES)))
+    for row, (label, box) in enumerate(boxes.items()):
+        monitor.check()
+        patch = _read_alone(scene, box)
+        features[row], _, _ = review_features.measure_glands(patch, [label], np.array([patch.box]))
+    return features
+
+
+def _read_alone(scene: Scene, box: Box) -> Patch:
+    """Read the patch round one gland, on a coarser lattice if it is large."""
+    stride = lattice_stride(scene)
+    stride *= ceil(max(box.coarser(stride).expanded(RIM).shape) / _LARGE_GLAND)
+    return Patch.of(scene, box.coarser(stride).expanded(RIM), stride)
+
+
+def _to_item(record: np.void) -> ReviewItem:
+    label, score, (row, column), box, reason, area = record.item()
+    return ReviewItem(
+        label=label,
+        score=score,
+        place=(int(row), int(column)),
+        box=Box(*box.tolist()),
+        reason=review_scores.REASONS[reason],
+        area=area,
+    )
+
+
 def _to_records(scene: Scene, items: Iterable[ReviewItem]) -> Records:
     label_type = "u8" if glands.label_dtype(scene) == np.uint64 else "i8"
     fields = [
@@ -136,11 +166,9 @@ def _to_records(scene: Scene, items: Iterable[ReviewItem]) -> Records:
         ("place", "i4", 2),
         ("box", "i4", 4),
         ("reason", "u1"),
+        ("area", "i8"),
     ]
-    rows = [
-        (item.label, item.score, item.place, item.box, review_scores.REASONS.index(item.reason))
-        for item in items
-    ]
+    rows = [(*item[:4], review_scores.REASONS.index(item.reason), item.area) for item in items]
     return np.array(rows, np.dtype(fields))
 
 
@@ -208,8 +236,7 @@ def _score(
     for index in alone:
         monitor.check()
         label = labels[index]
-        own_stride = stride * ceil(sides[index] / _LARGE_GLAND)
-        patch = Patch.of(scene, boxes[label].coarser(own_stride).expanded(RIM), own_stride)
+        patch = _read_alone(scene, boxes[label])
         yield from _score_glands(scene, patch, {label: boxes[label]}, np.array([patch.box]))
 
     for cell in cells:
@@ -242,12 +269,12 @@ def _score_glands(
     scene: Scene, patch: Patch, boxes: dict[int, Box], windows: NDArray[np.int64]
 ) -> Iterator[ReviewItem]:
     """Score glands of a patch, given their boxes in label pixels and their lattice windows."""
-    features, places = review_features.measure_glands(patch, list(boxes), windows)
+    features, places, areas = review_features.measure_glands(patch, list(boxes), windows)
     scores, reasons = review_scores.score_glands(features, with_maps=scene.maps is not None)
-    results = zip(boxes.items(), scores, reasons, places.tolist(), strict=True)
-    for (label, box), score, reason, (row, column) in results:
+    results = zip(boxes.items(), scores, reasons, places.tolist(), areas.tolist(), strict=True)
+    for (label, box), score, reason, (row, column), area in results:
         if row >= 0:
-            yield ReviewItem(label, score, (row, column), box, reason)
+            yield ReviewItem(label, score, (row, column), box, reason, area)
             continue
         runs = glands.read_gland(scene, label)
         if len(runs):  # a speck between the lattice's pixels

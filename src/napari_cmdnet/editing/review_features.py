@@ -105,7 +105,7 @@ def _read_lattice(
 
 def measure_glands(
     patch: Patch, labels: list[int], boxes: NDArray[np.int64]
-) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]:
     """Measure many glands of a patch in one call.
 
     Args:
@@ -114,14 +114,15 @@ def measure_glands(
         boxes: Shape (glands, 4): a box of the lattice round each, with a margin of `RIM`.
 
     Returns:
-        A row of `GLAND_FEATURES` for each gland, and the row and column of its label pixel of most
-        doubt. Those are negative for a gland that falls between the lattice's pixels.
+        A row of `GLAND_FEATURES` for each gland, the row and column of its label pixel of most
+        doubt, and its area in label pixels. The row and column are negative for a gland that falls
+        between the lattice's pixels.
     """
     dtype = np.uint32 if patch.labels.dtype == np.uint32 else np.int64  # each type is compiled anew
     blank = np.zeros(patch.box.shape, np.uint8)
     near_corner = np.tile(patch.box[:2], 2)
     far_corner = np.tile(patch.box[2:], 2)
-    features, places = measure_windows(
+    features, places, areas = measure_windows(
         np.ascontiguousarray(patch.labels, dtype),
         np.ascontiguousarray(blank if patch.objects is None else patch.objects),
         np.ascontiguousarray(blank if patch.contour is None else patch.contour),
@@ -130,14 +131,8 @@ def measure_glands(
         patch.plane - near_corner,
         0.0 if patch.contour is None else float(patch.scale),
     )
-    return features, np.where(places < 0, -1, (places + near_corner[:2]) * patch.stride)
-
-
-def measure_gland(patch: Patch, label: int) -> tuple[list[float], Place] | None:
-    """Measure the one gland that a patch was cut for. Return None if it is off the lattice."""
-    features, places = measure_glands(patch, [label], np.array([patch.box], np.int64))
-    row, column = places[0].tolist()
-    return (features[0].tolist(), (row, column)) if row >= 0 else None
+    places = np.where(places < 0, -1, (places + near_corner[:2]) * patch.stride)
+    return features, places, areas * patch.stride**2
 
 
 def measure_misses(scene: Scene, patch: Patch) -> Iterator[tuple[list[float], Place, Box]]:

@@ -1,6 +1,6 @@
 """The numba kernels that measure glands for the review queue.
 
-Many glands are measured in one call, which releases the GIL. The weights in `review_scores` were
+Many glands are measured in one call, which releases the GIL. The weights of `review_scores` were
 fitted to exactly these formulas, so changing one means fitting them again.
 """
 
@@ -31,6 +31,8 @@ GLAND_FEATURES = (
 _UNSURE, _SMALLNESS, _AT_EDGE, _THINNESS, _INNER_CONTOUR, _INNER_RIDGE, _CORE_WAIST = range(7)
 _WAIST, _OPEN_OUTLINE, _SPILL, _WEAK_WALL, _TOUCHING, _POCKET, _HAZE = range(7, 14)
 
+LEAST_UNSURE = 0.003
+"""Added before the logarithm is taken for `unsure`."""
 RIM = 4
 """The lattice pixels round a gland that its features depend on."""
 
@@ -51,7 +53,7 @@ def measure_windows(
     windows: NDArray[np.int64],
     plane: NDArray[np.int64],
     scale: float,
-) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]:
     """Measure each wanted gland in its own window of the arrays.
 
     Args:
@@ -64,15 +66,18 @@ def measure_windows(
         scale: The model's pixels per lattice pixel, or 0 if the maps are blank.
 
     Returns:
-        A row of `GLAND_FEATURES` for each gland, and its pixel of most doubt, or -1 if it has none.
+        A row of `GLAND_FEATURES` for each gland, its pixel of most doubt, or -1 if it has none,
+        and its number of pixels.
     """
     features = np.zeros((len(wanted), len(GLAND_FEATURES)))
     places = np.full((len(wanted), 2), -1)
+    areas = np.zeros(len(wanted), np.int64)
     for gland in range(len(wanted)):
         top, left, bottom, right = windows[gland]
         window = labels[top:bottom, left:right]
         mask = window == wanted[gland]
         area = int(np.count_nonzero(mask))
+        areas[gland] = area
         if area:
             own_objects = objects[top:bottom, left:right].copy()
             own_contour = contour[top:bottom, left:right].copy()
@@ -83,7 +88,7 @@ def measure_windows(
             row, column = divmod(place, right - left)
             places[gland, 0] = top + row
             places[gland, 1] = left + column
-    return features, places
+    return features, places, areas
 
 
 @njit(nogil=True, cache=True)
@@ -144,7 +149,7 @@ def _measure_gland(
     top, saddle, _ = deepest_saddle(confidence, 12)
     core_waist, core_place = _waist(_distance_transform(core, max(height, width)), area)
 
-    features[_UNSURE] = np.log(unsure / area + 0.003)
+    features[_UNSURE] = np.log(unsure / area + LEAST_UNSURE)
     features[_SMALLNESS] = np.log(4096 / max(area * scale**2, 256))
     features[_INNER_CONTOUR] = np.log((inner_contour + 0.1) / (inside_area + 10) + 0.001)
     features[_OPEN_OUTLINE] = open_outline / max(outline_area, 1)

@@ -18,6 +18,8 @@ from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.images.tissue import Colours, Overview, resized_colours, shape_at_pixel_size
 from napari_cmdnet.measurement.measurement import Measurement
 from napari_cmdnet.measurement.object_rows import ObjectRows
+from napari_cmdnet.measurement.quality_doubt import estimate_doubt
+from napari_cmdnet.measurement.quality_flags import BLUR, EMPTY, HUGE, INK, LOW_CONFIDENCE
 from napari_cmdnet.measurement.specimen import name_with_scene
 
 # As `python -m benchmarks.measuring.quality_control --fit` sets them, on GlaS train.
@@ -25,11 +27,11 @@ LEAST_CONFIDENCE, LEAST_SHARPNESS, MOST_INK = 0.90, 0.47, 0.005
 LEAST_OTHER_CONFIDENCE = 0.87
 """Small objects are mostly edge, where a model is less sure. Set on training images of nuclei."""
 
-# The flags.
-LOW_CONFIDENCE = "low confidence"
-BLUR = "blur"
-INK = "pen ink"
-EMPTY = "nothing found"
+_SEVERITY_OF_FAULTS = 0.5
+"""The least severity of an image with ink or a huge object: worse than most outlines get.
+
+Blur is not among these. The model withstands most of it, and is unsure where it does not.
+"""
 
 _SHARPNESS_MICRONS = 1.24
 """The pixel size at which sharpness is measured: the gland model's, so that noise and JPEG fade."""
@@ -47,6 +49,7 @@ _MIN_RED_DENSITY = 0.6
 _MIN_RED_EXCESS = 0.3
 _MIN_BLACK_DENSITY = 1.15
 _MIN_RED_PEN_CONTRAST = 0.8
+_LIGHTEST_SHARE = 0.01
 _MIN_INK_WIDTH = 5
 """In pixels of the overview."""
 
@@ -66,6 +69,10 @@ class QualityResult:
     visible_count: int
     review: str
     confidence: float
+    doubt: float
+    """The error to expect of its outlines, from 0 to 1."""
+    has_huge_object: bool
+    """Whether it has one that the user has not approved."""
     sharpness: float
     ink: float
     """The area of pen ink, in mm²."""
@@ -76,26 +83,30 @@ class QualityResult:
     """A JPEG file."""
 
     @property
-    def severities(self) -> dict[str, float]:
-        """A number for each flag, which passes 1 where the flag is raised."""
-        least = LEAST_CONFIDENCE if self.objects == "glands" else LEAST_OTHER_CONFIDENCE
-        ratios = {
-            LOW_CONFIDENCE: (1 - self.confidence) / (1 - least),
-            BLUR: LEAST_SHARPNESS / max(self.sharpness, 0.01),
-            INK: (self.ink / MOST_INK) ** 0.25,
-            EMPTY: 0.0 if self.visible_count else 2.0,
-        }
-        return {flag: ratio for flag, ratio in ratios.items() if not np.isnan(ratio)}
-
-    @property
     def flags(self) -> list[str]:
-        """The flags that are raised."""
-        return [flag for flag, ratio in self.severities.items() if ratio > 1]
+        """The flags that are raised. Once all is approved, only those of the picture remain."""
+        least = LEAST_CONFIDENCE if self.objects == "glands" else LEAST_OTHER_CONFIDENCE
+        is_open = self.review != "approved"
+        raised = {
+            LOW_CONFIDENCE: is_open and self.confidence < least,
+            BLUR: self.sharpness < LEAST_SHARPNESS,
+            INK: self.ink > MOST_INK,
+            EMPTY: is_open and not self.visible_count,
+            HUGE: self.has_huge_object,
+        }
+        return [flag for flag, is_raised in raised.items() if is_raised]
 
     @property
     def severity(self) -> float:
-        """The greatest of `severities`, by which the quality page is sorted."""
-        return max(self.severities.values())
+        """How much the image deserves a look, from 0 to 1. Images are reviewed in this order."""
+        if self.review == "approved":
+            return 0.0
+        if not self.visible_count:
+            return 1.0
+        doubt = float(np.nan_to_num(self.doubt))
+        if {INK, HUGE}.intersection(self.flags):
+            return _SEVERITY_OF_FAULTS + (1 - _SEVERITY_OF_FAULTS) * doubt
+        return doubt
 
     def columns(self) -> dict[str, str | float]:
         """Return what the checks add to the table of images."""
@@ -126,6 +137,8 @@ def assess_quality(measured: Measurement, rows: ObjectRows, monitor: Monitor) ->
         visible_count=len(rows.columns["label"]),
         review=rows.review,
         confidence=rows.confidence,
+        doubt=estimate_doubt(measured, rows, monitor),
+        has_huge_object=bool((rows.columns["outlier"] & ~rows.columns["approved"]).any()),
         sharpness=sharpness,
         ink=ink_area,
         has_image=specimen.source is not None,
@@ -199,11 +212,14 @@ def _detect_ink(colours: Colours) -> NDArray[np.bool_]:
     """Find patches of green, blue, black or red in an overview that are wider than any nucleus."""
     red, green, blue = np.moveaxis(-np.log(colours.clip(1) / 255), 2, 0)  # optical densities
     green_or_blue = np.minimum(green, blue)
+    was_scanned = colours.max(2) > 4
+    # A bluish light takes red from the lightest parts too, which a stroke of a pen does not.
+    lightest_red, lightest_other = np.quantile([red, green_or_blue], _LIGHTEST_SHARE, axis=(1, 2))
+    red = red - max(lightest_red - lightest_other, 0)
     absorbs_red = red > np.maximum(_MIN_RED_TO_GREEN * green, _MIN_RED_DENSITY)
     is_green_or_blue_pen = absorbs_red & (red - green_or_blue > _MIN_RED_EXCESS)
     is_black_pen = np.minimum(red, green_or_blue) > _MIN_BLACK_DENSITY
     is_red_pen = green_or_blue - red > _MIN_RED_PEN_CONTRAST
-    was_scanned = colours.max(2) > 4
     marked = (is_green_or_blue_pen | is_black_pen | is_red_pen) & was_scanned
     return np.asarray(ndimage.grey_opening(marked, _MIN_INK_WIDTH))
 

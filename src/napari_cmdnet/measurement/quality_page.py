@@ -10,6 +10,7 @@ from napari_cmdnet.core.files import atomic_write
 from napari_cmdnet.core.text import format_count
 from napari_cmdnet.measurement import quality
 from napari_cmdnet.measurement.quality import QualityResult
+from napari_cmdnet.measurement.quality_flags import EXPLANATIONS
 
 NAME = "quality.html"
 _START = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="napari-cmdnet">\n'
@@ -67,7 +68,8 @@ def write_page(
     ):
         file.write(f"{_START}{_HEAD}<h1>{flagged:,} of {images} flagged</h1>\n")
         file.write(
-            "<p>The most doubtful come first. Objects are green; what was not analysed is grey. "
+            "<p>The images that most need a look come first. Objects are green, and what was not "
+            "analysed is grey. "
             f"An image is flagged for confidence below {quality.LEAST_CONFIDENCE} "
             f"({quality.LEAST_OTHER_CONFIDENCE} for other objects than glands), sharpness below "
             f"{quality.LEAST_SHARPNESS} or over {quality.MOST_INK} mm² of ink. "
@@ -97,9 +99,11 @@ def _image_card(check: QualityResult) -> str:
     elif check.read_error:
         details.append("image damaged, so not checked for blur and ink")
     name = escape(check.name)
-    flags = " ".join(f"<mark>{flag}</mark>" for flag in check.flags)
+    flags = " ".join(
+        f'<mark title="{escape(EXPLANATIONS[flag])}">{flag}</mark>' for flag in check.flags
+    )
     thumbnail = base64.b64encode(check.thumbnail).decode()
-    counts = f"{check.objects}: {check.count:,} counted, {check.visible_count:,} visible"
+    counts = format_count(check.visible_count, check.objects)
     return (
         f'<article class="{"flagged" if flags else "clean"}">'
         f'<img alt="{name}" loading="lazy" src="data:image/jpeg;base64,{thumbnail}">'

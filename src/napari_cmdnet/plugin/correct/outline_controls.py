@@ -12,7 +12,7 @@ from napari_cmdnet.plugin.correct.previews import Preview, Previews
 from napari_cmdnet.plugin.model.session import Session
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.unsaved import UnsavedWarning
-from napari_cmdnet.plugin.qt.controls import Text, button, row, vbox
+from napari_cmdnet.plugin.qt.controls import Text, button, row
 from napari_cmdnet.plugin.qt.panel import show_info
 from napari_cmdnet.plugin.qt.tasks import Task
 
@@ -48,12 +48,15 @@ class OutlineControls(QWidget):
         self._is_picked = False
         self._loading: Task | None = None
         """The task that loads the network ahead of the first prompt, also once it has ended."""
-        self.accept_button = button("Accept (Enter)", self.accept, "Save it as an approved object")
-        self.drop_button = button("Drop (Esc)", self.drop)
+        self.accept_button = button(
+            "Accept outline (Enter)", self.accept, "Save it as an approved object"
+        )
+        self.drop_button = button("Discard (Esc)", self.drop)
         for control in (self.accept_button, self.drop_button):
             control.setFocusPolicy(Qt.FocusPolicy.NoFocus)  # so that the canvas keeps the keys
         self.note = Text()
-        vbox(row(self.accept_button, self.drop_button), self.note, parent=self)
+        """The widget lays this out, where it moves no button."""
+        row(self.accept_button, self.drop_button, parent=self)
         UnsavedWarning(sessions.workspace, "outlines", self._reminder, _ADVICE).setParent(self)
         self.previews.changed.connect(self._show)
         self.previews.refused.connect(self.refused)
@@ -128,11 +131,10 @@ class OutlineControls(QWidget):
         self.accept_button.setEnabled(pending is not None)
         self.drop_button.setEnabled(pending is not None)
         self.note.show_message(self._describe(pending))
-        self.setVisible(self._is_picked or bool(self.previews.all))
 
     def _describe(self, pending: Preview | None) -> str:
         """Return what the user should know of the previews, or of how to start one."""
-        if self._loading in Task.running:
+        if self._is_picked and self._loading in Task.running:
             return "The network is loading. You can start, and the outlines will follow."
         if pending is None:
             elsewhere = (one for one in self.previews.all if not one.is_accepted)
@@ -149,7 +151,7 @@ class OutlineControls(QWidget):
         if answer and answer.draft.lost_share > _LARGE_LOSS:
             return (
                 f"Number {answer.draft.label} will lose {answer.draft.lost_share:.0%} of its area "
-                "to the background. If that part is another gland, drop this and use Split."
+                "to the background. If that part is another gland, discard this and use Split."
             )
         if answer and answer.draft.label:
             return f"This will be the new outline of number {answer.draft.label}."

@@ -1,5 +1,6 @@
 """Walk through the review queue, the likeliest mistakes first."""
 
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
 from qtpy.QtCore import Signal
@@ -8,7 +9,7 @@ from qtpy.QtWidgets import QWidget
 from napari_cmdnet.plugin.correct.tool_buttons import APPROVE_KEY, BACK_KEY, NEXT_KEY
 from napari_cmdnet.plugin.model.session import Session
 from napari_cmdnet.plugin.model.transform import bring_into_view
-from napari_cmdnet.plugin.qt.controls import Text, button, row, single_shot, vbox
+from napari_cmdnet.plugin.qt.controls import Hint, button, row, single_shot, vbox
 from napari_cmdnet.plugin.qt.job_bar import JobBar
 from napari_cmdnet.plugin.qt.tasks import Task
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from napari_cmdnet.editing.review import ReviewItem, ReviewQueue
 
 _RESCORE_MS = 300
+_FINISHED = "No doubtful place is left, so you can stop here. Next shows those that look right."
+_MAX_COUNTED = 200
+"""Counting all the doubtful places of a slide would slow each step."""
 
 
 class ReviewControls(QWidget):
@@ -27,6 +31,8 @@ class ReviewControls(QWidget):
     """The box under review, or None."""
     approving = Signal()
     """The place under review is about to be approved as the user sees it."""
+    finished = Signal()
+    """The user has seen or settled every doubtful place."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,10 +43,11 @@ class ReviewControls(QWidget):
             self.approve,
             "Approve it as it is now, and go to the next",
         )
-        self.note = Text()
+        self.note = Hint(lines=2)
         self.bar = JobBar()
+        """The widget lays this out, where it moves no button."""
         buttons = row(self.back_button, self.next_button, self.approve_button)
-        vbox(buttons, self.note, self.bar, parent=self)
+        vbox(buttons, self.note, parent=self)
         self._timer = single_shot(self, self._rescore)
         self.follow(None)
 
@@ -51,6 +58,8 @@ class ReviewControls(QWidget):
         self._changes: list[Change] = []
         """The edits that the queue has not been rescored for."""
         self._seen: list[ReviewItem] = []
+        self._has_finished = False
+        """Whether the user has been told that no doubtful place is left."""
         self.bar.cancel()
         self._go_to(None)
 
@@ -63,7 +72,10 @@ class ReviewControls(QWidget):
             self._timer.start(_RESCORE_MS)
 
     def next(self) -> None:
-        """Go to the likeliest mistake that is neither seen nor settled."""
+        """Go to the likeliest mistake that is neither seen nor settled.
+
+        After the last doubtful one it stops once, to say that the review may end here.
+        """
         from napari_cmdnet.editing.approving import is_settled
 
         session = self._session
@@ -77,9 +89,16 @@ class ReviewControls(QWidget):
         state = session.corrections
         seen = {item.key for item in self._seen}
         following = self._queue.first(lambda item: item.key in seen or is_settled(state, item))
-        if following:
+        if following and (following.is_doubtful or self._has_finished):
+            self._has_finished &= not following.is_doubtful
             self._seen.append(following)
             self._go_to(following)
+            return
+        if not self._has_finished:
+            self._has_finished = True
+            self.finished.emit()
+        if following:
+            self._go_to(None, _FINISHED)
             return
         message = "You have seen them all."
         if any(item.key in seen and not is_settled(state, item) for item in self._queue):
@@ -89,8 +108,9 @@ class ReviewControls(QWidget):
 
     def back(self) -> None:
         """Return to the item before the current one."""
-        if len(self._seen) > 1:
-            self._seen.pop()
+        if self._can_go_back:
+            if self.current:
+                self._seen.pop()
             self._go_to(self._seen[-1])
 
     def approve(self) -> None:
@@ -104,6 +124,10 @@ class ReviewControls(QWidget):
         self.approving.emit()
         if session.do(lambda corrections: approve_review_item(corrections, item)):
             self.next()
+
+    @property
+    def _can_go_back(self) -> bool:
+        return len(self._seen) > bool(self.current)
 
     def _build_queue(self, session: Session) -> None:
         scene = session.corrections.snapshot().scene()
@@ -127,15 +151,30 @@ class ReviewControls(QWidget):
             while self._changes:  # one by one: they may lie far apart
                 self._queue.rescore(scene, self._changes.pop())
 
+    def _describe_rest(self, session: Session, queue: "ReviewQueue") -> str:
+        """Return a sentence on how many doubtful places are still to come."""
+        from napari_cmdnet.editing.approving import is_settled
+
+        seen = {item.key for item in self._seen}
+        doubtful = takewhile(lambda item: item.is_doubtful, queue)
+        unseen = (item for item in doubtful if item.key not in seen)
+        waiting = (item for item in unseen if not is_settled(session.corrections, item))
+        count = len(list(islice(waiting, _MAX_COUNTED + 1)))
+        if count > _MAX_COUNTED:
+            return f"Over {_MAX_COUNTED} doubtful places are left."
+        if count > 1:
+            return f"{count} more doubtful places are left."
+        return "One more doubtful place is left." if count else "No other place is doubtful."
+
     def _go_to(self, item: "ReviewItem | None", message: str = "") -> None:
         """Bring an item into view and describe it, or show `message` for None."""
         self.current = item
         if item and self._session and self._queue is not None:
             bring_into_view(self._session.workspace.viewer, self._session.frame, item.box)
-            reason = item.reason if item.label else f"something here {item.reason}"
-            message = f"{len(self._seen):,} of {len(self._queue):,}: {reason}"
+            what = "This outline" if item.label else "Something here"
+            message = f"{what} {item.reason}. {self._describe_rest(self._session, self._queue)}"
         self.note.show_message(message)
-        self.back_button.setEnabled(len(self._seen) > 1)
+        self.back_button.setEnabled(self._can_go_back)
         self.next_button.setEnabled(self._session is not None)
         self.approve_button.setEnabled(item is not None)
         self.moved.emit(item.box if item else None)

@@ -60,7 +60,7 @@ class NextStepPrompt(QWidget):
         elif layer is not None:
             self._ask("")
         elif workspace.input:
-            self._ask("This image has no labels yet. Segment it, or start with Outline.")
+            self._ask("This image has no labels yet. Segment it, or start with Outline or Draw.")
         else:
             self._ask("Open an image, or a Labels layer.")
 

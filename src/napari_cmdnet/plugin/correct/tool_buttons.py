@@ -6,9 +6,10 @@ from typing import NamedTuple
 from qtpy.QtCore import Qt, Signal
 from qtpy.QtWidgets import QGridLayout, QSizePolicy, QWidget
 
-from napari_cmdnet.plugin.qt.controls import Text, button
+from napari_cmdnet.plugin.qt.controls import Hint, button
 
 _COLUMNS = 3
+_HINT_LINES = 3
 _NO_TOOL = "Pick a tool, or use napari's brush."
 
 
@@ -33,19 +34,32 @@ OUTLINE = Tool(
     "Outline",
     "A",
     "Drag a box around an object, or click in it. Then click to add a part, or right-click to "
-    "exclude one. Ctrl+Z takes a click back.",
+    "exclude one.",
     "outline",
     starts_labels=True,
 )
-SPLIT = Tool("Split", "S", "Draw across a false merge, or click in each part.", "split")
-MERGE = Tool("Merge", "G", "Drag across the pieces of one gland.", "merge")
-DELETE = Tool("Delete", "D", "Click a gland, or drag across several.", "delete")
+SPLIT = Tool(
+    "Split", "S", "Draw a line between two glands that share an outline, or click in each.", "split"
+)
+MERGE = Tool("Merge", "G", "Drag across the pieces of one gland to join them.", "merge")
+DELETE = Tool("Delete", "D", "Click an outline to remove it, or drag across several.", "delete")
 DRAW = Tool("Draw", "I", "Draw all the way round a missed gland.", "add", starts_labels=True)
-RESHAPE = Tool("Reshape", "R", "Out of a gland and back adds; in and out cuts.", "reshape")
+RESHAPE = Tool(
+    "Reshape",
+    "R",
+    "To add to a gland, draw a loop from inside it and back. To cut a part off, draw across it.",
+    "reshape",
+)
 FILL_HOLES = Tool("Fill holes", "H", "Click a gland to fill its holes.", "fill_holes")
 SMOOTH = Tool("Smooth", "O", "Click a gland to smooth its outline.", "smooth")
-SEGMENT_AGAIN = Tool("Re-segment", "T", "Drag over a region. What you checked stays.")
-APPROVE = Tool("Approve", "W", "Click a gland, or drag over a region that is all right.")
+SEGMENT_AGAIN = Tool(
+    "Re-segment",
+    "T",
+    "Drag over a region to segment it again. Your corrections and approvals stay.",
+)
+APPROVE = Tool(
+    "Approve", "W", "Click a gland whose outline is right, or drag over a region that is all right."
+)
 TOOLS = (OUTLINE, SPLIT, MERGE, DELETE, DRAW, RESHAPE, FILL_HOLES, SMOOTH, SEGMENT_AGAIN, APPROVE)
 
 NEXT_KEY = "N"
@@ -62,11 +76,10 @@ class Toolbox(QWidget):
     def __init__(self) -> None:
         super().__init__()
         self.tool: Tool | None = None
-        self.hint = Text(_NO_TOOL)
-        self.hint.setMinimumHeight(2 * self.hint.fontMetrics().height())
+        self.hint = Hint(_HINT_LINES, _NO_TOOL)
         self.hint.setAlignment(Qt.AlignmentFlag.AlignTop)
         self.buttons = {
-            tool: button(f"{tool.name}\n{tool.key}", partial(self._toggle, tool), tool.hint)
+            tool: button(f"{tool.name} ({tool.key})", partial(self._toggle, tool), tool.hint)
             for tool in TOOLS
         }
         layout = QGridLayout(self)

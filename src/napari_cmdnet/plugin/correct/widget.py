@@ -13,6 +13,7 @@ from qtpy.QtWidgets import QCheckBox, QPushButton
 from napari_cmdnet.core.errors import StorageError
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.plugin.common.canvas_overlay import CanvasOverlay
+from napari_cmdnet.plugin.common.open_study import OpenStudy
 from napari_cmdnet.plugin.common.pickers import LabelsPicker
 from napari_cmdnet.plugin.correct import tool_buttons
 from napari_cmdnet.plugin.correct.mouse_input import (
@@ -68,8 +69,8 @@ class CorrectWidget(Panel):
         self.whole_button: QPushButton = button(
             "", self.approve_whole, "Everything here is right, background too"
         )
-        self.show_approvals = QCheckBox("Mark what is checked")
-        self.show_approvals.setToolTip("Green: approved. Blue: corrected. Fine-tuning learns both.")
+        self.show_approvals = QCheckBox("Mark what I approved or corrected")
+        self.show_approvals.setToolTip("Approved glands are green, and corrected ones blue")
         self.show_approvals.setChecked(True)
         self.marks = CanvasOverlay(self.workspace.viewer)
         self.outlining = OutlineControls(self.sessions, self.marks)
@@ -115,14 +116,17 @@ class CorrectWidget(Panel):
         top = form()
         top.addRow("Labels", self.picker)
         self.column.addLayout(top)
-        for widget in (self.prompt, self.toolbox, self.outlining):
-            self.column.addWidget(widget)
+        self.column.addWidget(self.toolbox)
+        self.column.addWidget(self.outlining)
         self.column.addLayout(row(self.undo_button, self.redo_button))
-        review = Fold("Review, the most doubtful first", is_open=True)
-        for part in (self.review, self.whole_button, self.show_approvals, self.tally):
+        review = Fold("Review, the likeliest mistakes first", is_open=True)
+        for part in (self.review, self.whole_button, self.show_approvals):
             review.form.addRow(part)
-        for section in (review, self.message, self.bar, self.saving, self.unreadable, self.project):
-            self.column.addWidget(section)
+        self.column.addWidget(review)
+        # What comes and goes lies under all the buttons, so that they stay where they are.
+        notes = self.prompt, self.message, self.outlining.note, self.bar, self.review.bar
+        for part in (*notes, self.tally, self.saving, self.unreadable, self.project):
+            self.column.addWidget(part)
 
     def _key_actions(self) -> dict[str, Callable[[], object]]:
         return {
@@ -141,6 +145,7 @@ class CorrectWidget(Panel):
         sessions.changed.connect(self._session_changed)
         sessions.refused.connect(self._layer_refused)
         sessions.saving_changed.connect(self._show_state_soon)
+        OpenStudy.of(self.workspace).opened.connect(self._show_state_soon)
         self.toolbox.picked.connect(self._tool_picked)
         self.on_show_changed.connect(self._tab_changed)
         self.docked_changed.connect(self._docked_changed)
@@ -414,6 +419,8 @@ class CorrectWidget(Panel):
         self.whole_button.setText(f"Approve {part}")
         self.whole_button.setEnabled(self.layer is not None)
         self.tally.show_message(state.summary() if state else "")
+        is_in_study = OpenStudy.of(self.workspace).study is not None  # which is its own project
+        self.project.setVisible(not is_in_study or bool(self.sessions.save_error))
         if error := self.sessions.save_error:
             advice = "Your edits are kept while napari is open, and saving is tried each second."
             self.saving.show_message(f"Not saved. {error} {advice}", is_error=True)
