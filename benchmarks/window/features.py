@@ -14,6 +14,7 @@ from qtpy.QtCore import QTimer
 from benchmarks.common import parser_for
 from benchmarks.window.runs import dock, main, open_viewer, pause, wait_until
 from napari_cmdnet import load_model, segment
+from napari_cmdnet.plugin.common.open_study import OpenStudy
 from napari_cmdnet.plugin.qt.tasks import Task
 from napari_cmdnet.plugin.segment.scope import ALL_PLANES, REGIONS, VIEW, WHOLE
 
@@ -158,11 +159,13 @@ def many(arguments, folder):
         for number, pixels in enumerate(np.vsplit(picture(arguments.data, count, 1), count)):
             PIL.Image.fromarray(pixels).save(images / f"{number}.jpg")
         viewer.layers.clear()
-        viewer.add_image(pixels, **MICRONS)
-        widget.folder.heading.setChecked(True)
-        widget.folder.same_pixel_size.setChecked(True)
-        timed("Whole folder", partial(widget.folder.start, images, folder / f"out {count}"))
-        assert widget.folder.bar.message.text().startswith(f"{count} done")
+        page = dock(viewer, "Images")
+        timed("Open it as a study", partial(page.opener.open, images))
+        page.pixel_size.value.setValue(MICRONS["scale"][0])
+        timed("Segment all", page.segment_all)
+        assert page.bar.message.text().startswith(f"Segmented {count} images")
+    dock(viewer, "Segment")
+    OpenStudy.of(viewer).close()
     fields = [np.array(x.convert("L")) for x in images_in(arguments.data / "dsb2018/train")]
     fields = [field for field in fields if field.shape == (256, 256)]
     widget.workspace.choose_model(load_model("nuclei"))

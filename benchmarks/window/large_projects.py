@@ -16,6 +16,8 @@ import numpy as np
 import psutil
 from qtpy.QtWidgets import QApplication
 
+from benchmarks.window.runs import dock
+
 
 def until(condition):
     """Returns the seconds that it took, and the longest for which the window did not answer."""
@@ -122,7 +124,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CMDNET_PROJECT"] = folder
         start = time.perf_counter()
-        widget = viewer.window.add_plugin_dock_widget("napari-cmdnet", "Correct")[1]
+        widget = dock(viewer, "Correct")
         QApplication.processEvents()
         print(f"Opening Correct first: {time.perf_counter() - start:.2f} s")
         many_images(viewer, widget)

@@ -53,7 +53,12 @@ def open_viewer():
 
 
 def dock(viewer, name):
-    return viewer.window.add_plugin_dock_widget("napari-cmdnet", name)[1]
+    """The page of the dock whose title `name` begins with."""
+    from napari_cmdnet.plugin.study import steps
+    from napari_cmdnet.plugin.study.dock import StudyDock
+
+    (step,) = (one for one in (*steps.IN_ORDER, *steps.OPTIONAL) if name.startswith(one.title))
+    return StudyDock.of(viewer).go_to(step)
 
 
 def open_cold(name, data):

@@ -4,21 +4,24 @@ visibility: public
 categories: [Segmentation, Annotation, Measurement, IO]
 contributions:
   commands:
+    - id: napari-cmdnet.study
+      title: Study
+      python_name: napari_cmdnet.plugin.study.menu:StudyEntry
     - id: napari-cmdnet.segment
       title: Segment
-      python_name: napari_cmdnet.plugin.segment.widget:SegmentWidget
+      python_name: napari_cmdnet.plugin.study.menu:SegmentEntry
     - id: napari-cmdnet.correct
       title: Correct
-      python_name: napari_cmdnet.plugin.correct.widget:CorrectWidget
+      python_name: napari_cmdnet.plugin.study.menu:CorrectEntry
     - id: napari-cmdnet.finetune
       title: Fine-tune
-      python_name: napari_cmdnet.plugin.finetune.widget:FineTuneWidget
+      python_name: napari_cmdnet.plugin.study.menu:FineTuneEntry
     - id: napari-cmdnet.rates
       title: Rate field
-      python_name: napari_cmdnet.plugin.rates.widget:RateFieldWidget
+      python_name: napari_cmdnet.plugin.study.menu:RateFieldEntry
     - id: napari-cmdnet.measure
       title: Measure and export
-      python_name: napari_cmdnet.plugin.measure.widget:MeasureWidget
+      python_name: napari_cmdnet.plugin.study.menu:MeasureEntry
     - id: napari-cmdnet.read_outlines
       title: Open outlines from QuPath, ImageJ, ImageScope, ASAP, LabelMe or COCO as labels
       python_name: napari_cmdnet.plugin.io.importing:get_reader
@@ -32,6 +35,7 @@ contributions:
       title: Colon glands
       python_name: napari_cmdnet.plugin.io.readers:sample_layers
   widgets:
+    - {command: napari-cmdnet.study, display_name: Study, tabify: true}
     - {command: napari-cmdnet.segment, display_name: Segment, tabify: true}
     - {command: napari-cmdnet.correct, display_name: Correct, tabify: true}
     - {command: napari-cmdnet.finetune, display_name: Fine-tune, tabify: true}
@@ -39,6 +43,7 @@ contributions:
     - {command: napari-cmdnet.measure, display_name: Measure and export, tabify: true}
   menus:
     napari/layers/segment:
+      - command: napari-cmdnet.study
       - command: napari-cmdnet.segment
       - command: napari-cmdnet.finetune
     napari/layers/annotate:

@@ -9,7 +9,7 @@ import napari
 from napari_cmdnet.core.errors import InputError
 
 try:
-    from qtpy.QtCore import QMessageLogContext, QtMsgType, qInstallMessageHandler
+    from qtpy.QtCore import QMessageLogContext, QSize, Qt, QtMsgType, qInstallMessageHandler
     from qtpy.QtWidgets import QApplication
 except ImportError as error:
     raise InputError(f"The window needs Qt: install the 'app' extra. ({error})") from None
@@ -17,10 +17,12 @@ except ImportError as error:
 from napari_cmdnet.plugin.io import importing
 from napari_cmdnet.plugin.io.readers import read_layers, sample_layers
 from napari_cmdnet.plugin.model.placement import add_layers
-from napari_cmdnet.plugin.segment.widget import SegmentWidget
+from napari_cmdnet.plugin.napari_compat import layer_docks, main_window
+from napari_cmdnet.plugin.study import steps
+from napari_cmdnet.plugin.study.dock import StudyDock
+from napari_cmdnet.study.sources import is_study_source
 
-_DOCK_TITLE = "Segment (CMD-Net)"
-"""As the Plugins menu names it. Under another title, the menu would open a second dock."""
+_LEAST_SIZE = QSize(1366, 768)
 _NO_WINDOW = (
     "Error: the window cannot be opened, because there is no display or Qt cannot use it. Start "
     "cmdnet from a desktop, or connect with `ssh -X`. Commands such as `cmdnet segment` need no "
@@ -35,12 +37,20 @@ def launch(files: list[Path]) -> None:
 
 
 def open_window(files: list[Path]) -> napari.Viewer:
-    """Open a viewer with the Segment widget and these images and labels, or else the sample."""
-    images = [file for file in files if not _holds_labels(file)]
+    """Open a viewer with the dock and a study, or these images and labels, or else the sample."""
+    sources = [file for file in files if is_study_source(file) and not _holds_labels(file)]
+    if sources and len(files) > 1:
+        raise InputError(f"{sources[0]} is opened as a study, so give it without other files.")
+    images = [file for file in files if file not in sources and not _holds_labels(file)]
     layers = [layer for file in images for layer in read_layers(file)] if files else sample_layers()
     _connect_to_display()
     viewer = napari.Viewer(title="napari-cmdnet")
-    viewer.window.add_dock_widget(SegmentWidget(viewer), name=_DOCK_TITLE, tabify=True)
+    dock = StudyDock.of(viewer)
+    _make_room_for_canvas(viewer)
+    if sources:
+        dock.open_study(sources[0])
+        return viewer
+    dock.go_to(steps.SEGMENT if files else steps.IMAGES)
     add_layers(viewer, layers)
     for file in files:
         if file not in images:  # only now, so that they land on the image
@@ -48,6 +58,22 @@ def open_window(files: list[Path]) -> napari.Viewer:
     QApplication.processEvents()  # the dock takes its width
     viewer.fit_to_view()
     return viewer
+
+
+def _make_room_for_canvas(viewer: napari.Viewer) -> None:
+    """Enlarge a small window as far as the screen allows, and give less to napari's own docks."""
+    window = main_window(viewer)
+    assert window is not None
+    screen = window.screen()
+    if screen and not window.isMaximized():
+        room = screen.availableGeometry()
+        size = window.size().expandedTo(_LEAST_SIZE).boundedTo(room.size())
+        if size != window.size():
+            window.resize(size)
+            window.move(room.center() - window.rect().center())
+    controls, layer_list = layer_docks(viewer)
+    controls.hide()  # they are wide, and of another width for each kind of layer
+    window.resizeDocks([layer_list], [1], Qt.Orientation.Horizontal)
 
 
 def _connect_to_display() -> None:

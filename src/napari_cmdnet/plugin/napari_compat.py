@@ -71,7 +71,8 @@ def layer_docks(viewer: ViewerModel) -> list[QDockWidget]:
     """Return the docks of napari's layer controls and layer list, if the viewer has a window."""
     window = main_window(viewer)
     docks = window.findChildren(QDockWidget) if window else []
-    return [dock for dock in docks if dock.objectName() in ("layer controls", "layer list")]
+    named = {dock.objectName(): dock for dock in docks}
+    return [named[name] for name in ("layer controls", "layer list") if name in named]
 
 
 def shorten_dock_title(dock: QDockWidget) -> None:

@@ -123,7 +123,7 @@ class ImageInput:
         sizes = [abs(float(layer.scale[dim])) for dim in plane_dims]
         units = [str(layer.units[dim]) for dim in plane_dims]
         if stated := pixel_sizes.from_metadata(sizes, units):
-            return stated, layer.metadata.get(PIXEL_SIZE_NOTE, "from the layer")
+            return stated, layer.metadata.get(PIXEL_SIZE_NOTE, "as the image states it")
         header = self._header(axes)
         if header and header.pixel_size:  # napari's own reader ignores it
             return header.pixel_size, FROM_FILE

@@ -7,8 +7,8 @@ from types import MethodType
 from weakref import WeakMethod, ref
 
 from napari.utils.events import EventEmitter
-from qtpy.QtCore import QEvent, QObject, Qt, QTimer
-from qtpy.QtGui import QFocusEvent, QValidator, QWheelEvent
+from qtpy.QtCore import QObject, Qt, QTimer
+from qtpy.QtGui import QFocusEvent, QShowEvent, QValidator, QWheelEvent
 from qtpy.QtWidgets import (
     QAction,
     QComboBox,
@@ -29,7 +29,6 @@ from napari_cmdnet.images.pixel_size import MAX_PIXEL_SIZE, MIN_PIXEL_SIZE, Pixe
 
 # A tinted background, because no red text is legible in both the dark and the light theme.
 _ERROR_STYLE = "background: rgba(229, 83, 75, 50); border-left: 3px solid #e5534b; padding: 3px;"
-_ERROR_PADDING = 6
 _PRESET_WIDTH = 40
 
 MAGNIFICATIONS = {"10×": 1.0, "20×": 0.5, "40×": 0.25}
@@ -57,6 +56,15 @@ class Text(QLabel):
         self.setText(text)
         self._show_if(bool(text))
 
+    def height_of(self, lines: int) -> int:
+        """Return the height that so many lines take in the present theme, also as an error."""
+        sample = Text("\n".join("x" * lines))
+        sample.setParent(self)
+        sample.setStyleSheet(_ERROR_STYLE)
+        height = sample.sizeHint().height()
+        sample.setParent(None)
+        return height
+
     def _show_if(self, has_text: bool) -> None:
         self.setVisible(has_text)
 
@@ -68,19 +76,14 @@ class Hint(Text):
         self._lines = lines
         super().__init__(text)
         self.setAlignment(Qt.AlignmentFlag.AlignTop)
-        self._reserve_room()
 
     def _show_if(self, has_text: bool) -> None:
         """Stay, with or without text."""
 
-    def changeEvent(self, event: QEvent | None) -> None:
-        """Follow the font, which napari's theme sets only once this is in the window."""
-        super().changeEvent(event)
-        if event is not None and event.type() == QEvent.Type.FontChange:
-            self._reserve_room()
-
-    def _reserve_room(self) -> None:
-        self.setMinimumHeight(self._lines * self.fontMetrics().lineSpacing() + _ERROR_PADDING)
+    def showEvent(self, event: QShowEvent | None) -> None:
+        """Reserve the room. napari's theme sets the font only once this is in the window."""
+        super().showEvent(event)
+        self.setMinimumHeight(self.height_of(self._lines))
 
 
 class Choice(QComboBox):

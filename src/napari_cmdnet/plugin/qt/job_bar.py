@@ -7,15 +7,18 @@ from functools import partial
 from typing import TypeVar
 
 from qtpy.QtCore import QTimer, Signal
+from qtpy.QtGui import QShowEvent
 from qtpy.QtWidgets import QProgressBar, QWidget
 
 from napari_cmdnet.core.errors import Cancelled
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.plugin.qt.controls import Text, button, row, vbox
-from napari_cmdnet.plugin.qt.panel import show_error
+from napari_cmdnet.plugin.qt.panel import escape_markup, show_error
 from napari_cmdnet.plugin.qt.tasks import Task, describe
 
 T = TypeVar("T")
 
+_MAX_NOTES = 40
 _REFRESH_MS = 300
 """Each repaint composes the whole window anew, which without a GPU takes time from the job."""
 
@@ -31,6 +34,7 @@ class JobBar(QWidget):
     def __init__(self, message_lines: int = 0) -> None:
         super().__init__()
         self.task: Task | None = None
+        self._message_lines = message_lines
         self.message = Text()
         self.progress = QProgressBar()
         self.cancel_button = button("Cancel", self.cancel)
@@ -41,7 +45,6 @@ class JobBar(QWidget):
         if message_lines:
             layout.setSpacing(2)
             layout.addStretch()
-            self.setMinimumHeight(message_lines * (self.fontMetrics().lineSpacing() + 2))
         self._timer = QTimer(self)
         self._timer.timeout.connect(self._show_progress)
         self._start_time = 0.0
@@ -86,6 +89,7 @@ class JobBar(QWidget):
             self._start_next()
 
         self.message.show_message(title)
+        self.message.setToolTip("")
         self._start_time = time.monotonic()
         self._first_progress = None
         self.progress.setValue(0)
@@ -100,6 +104,13 @@ class JobBar(QWidget):
         self._queue.append(partial(self.start, title, work, done))
         self._start_next()
 
+    def show_notes(self, sentences: list[str]) -> None:
+        """Show the first of some sentences, and all of them in the tooltip."""
+        first, *others = sentences or [""]
+        more = f" Point here for {format_count(len(others), 'more notes')}." if others else ""
+        self.message.show_message(first + more)
+        self.message.setToolTip(escape_markup("\n".join(sentences[:_MAX_NOTES])) if others else "")
+
     def forget(self) -> None:
         """Clear the last job's message, when what it was about is no longer displayed."""
         if not self.is_busy:
@@ -113,6 +124,12 @@ class JobBar(QWidget):
         """Ask the running job, if there is one, to stop."""
         if self.task:
             self.task.cancel()
+
+    def showEvent(self, event: QShowEvent | None) -> None:
+        """Reserve the room. napari's theme sets the font only once this is in the window."""
+        super().showEvent(event)
+        if self._message_lines:
+            self.setMinimumHeight(self.message.height_of(self._message_lines))
 
     def _start_next(self) -> None:
         if self._queue and not self.is_busy:

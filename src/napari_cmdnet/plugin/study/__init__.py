@@ -1,0 +1,1 @@
+"""The dock that leads through a study, with the other widgets as its steps."""
