@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 
 import psutil
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.inference import mps
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.torch_compat import cpu_has_bfloat16
 
@@ -65,6 +66,11 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def working_on(name: str) -> AbstractContextManager[object]:
+    """Return the context in which a thread must do all its work on the device of this name."""
+    return mps.guarded(choose_device(name))
+
+
 def explain_choice(name: str) -> str:
     """Return sentences on which device a name stands for, and why."""
     device = choose_device(name)
@@ -106,12 +112,13 @@ def fault_of(device: torch.device) -> str:
     if device.type == "cpu":
         return ""
     try:
-        ones = torch.ones(1, 1, 3, 3, device=device)
-        total = F.conv2d(ones, ones).item()
+        with mps.guarded(device):
+            ones = torch.ones(1, 1, 3, 3, device=device)
+            total = F.conv2d(ones, ones).item()
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
         first_line, _, _ = str(error).strip().partition("\n")
         return f"{first_line.rstrip('.')}."
-    return "" if total == ones.numel() else "It computes wrong results."
+    return "" if total == 3 * 3 else "It computes wrong results."
 
 
 def _with_variable(name: str) -> str:
@@ -158,8 +165,10 @@ def exact_float32(device: torch.device) -> Iterator[None]:
 
 def release_memory(device: torch.device) -> None:
     """Give the GPU memory that torch keeps for reuse back to other programs."""
-    if device.type != "cpu":
-        getattr(torch, device.type).empty_cache()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif device.type == "mps":
+        mps.empty_cache()
 
 
 def working_memory(device: torch.device) -> int:

@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from contextlib import ExitStack
 from functools import lru_cache
 
 import numpy as np
@@ -17,10 +18,11 @@ from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.core.tiles import nearest_indices, read_labels
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference import devices
+from napari_cmdnet.inference.fast_network import FastNetwork
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.models.model import Model
+from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.cmdnet import CMDNet
-from napari_cmdnet.networks.frozen import freeze
 
 # In pixels of the model. The tiles are fixed, so that an object's features do not depend on which
 # other objects are asked for.
@@ -146,32 +148,36 @@ class _Encoder:
 
     def __init__(self, model: Model, device: str) -> None:
         network = model.network()
+        assert isinstance(network, CMDNet)
         self._name = model.card.name
-        self._device = devices.choose_device(device)
-        self._dtype = devices.fastest_dtype(self._device, type(network))
-        frozen = freeze(network, self._device, self._dtype)
-        assert isinstance(frozen, CMDNet)
-        self._encoder = frozen.encoder
-        self.channels = len(_BLOCKS) * frozen.backbone.widths[-1]
-        self._outputs: list[Tensor] = []
-        for name in _BLOCKS:
-            frozen.embedding_layer().get_submodule(name).register_forward_hook(self._keep_output)
+        self._network = FastNetwork(network, devices.choose_device(device))
+        self.channels = len(_BLOCKS) * network.backbone.widths[-1]
 
-    @torch.inference_mode()
     def encode(self, pixels: NDArray[np.float32]) -> Tensor:
         """Turn (rows, columns, RGB) into (channels, rows, columns) at the stride, on the CPU."""
-        self._outputs.clear()
-        batch = torch.from_numpy(pixels).to(self._device, self._dtype)[None]
-        self._encoder(batch.permute(0, 3, 1, 2))
-        features = torch.cat(self._outputs).cpu()
+        batch = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+        (features,) = self._network.run(_block_outputs, batch)
         if not features.isfinite().all():
             raise ModelError(f"{self._name} gives values that are NaN.")
         return features
 
-    def _keep_output(self, block: torch.nn.Module, inputs: object, output: Tensor) -> None:
+
+def _block_outputs(network: Network, batch: Tensor) -> tuple[Tensor]:
+    """Run the encoder on one picture, and return the outputs of `_BLOCKS`, joined on the CPU."""
+    assert isinstance(network, CMDNet)
+    outputs: list[Tensor] = []
+
+    def keep(block: torch.nn.Module, inputs: object, output: Tensor) -> None:
         """Keep a normalised copy, since the next block writes over the output."""
         cells = output[0].permute(1, 2, 0).float()
-        self._outputs.append(F.layer_norm(cells, cells.shape[-1:]).permute(2, 0, 1))
+        outputs.append(F.layer_norm(cells, cells.shape[-1:]).permute(2, 0, 1))
+
+    with ExitStack() as hooks:
+        for name in _BLOCKS:
+            block = network.embedding_layer().get_submodule(name)
+            hooks.enter_context(block.register_forward_hook(keep))
+        network.encoder(batch)
+    return (torch.cat(outputs).cpu(),)
 
 
 @lru_cache(1)

@@ -22,6 +22,7 @@ from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.images.pixel_size import check_pixel_size
 from napari_cmdnet.images.readers.opening import as_image
 from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.inference import mps
 from napari_cmdnet.inference.devices import choose_device
 from napari_cmdnet.inference.prompt_window import Window
 from napari_cmdnet.inference.prompts import Click, Mask, Outline, Prompt
@@ -51,7 +52,8 @@ class Outliner:
     def __init__(self, network: PromptNet, device: str = "cpu") -> None:
         self._side = network.side
         self._device = choose_device(device)
-        self._network = freeze(network.to(self._device), self._device, torch.float32)
+        with mps.guarded(self._device):
+            self._network = freeze(network.to(self._device), self._device, torch.float32)
 
     def outline(self, source: ImageSource, prompt: Prompt, shape: Shape | None = None) -> Outline:
         """Outline the object that a prompt points out.
@@ -109,8 +111,9 @@ class Outliner:
     @torch.inference_mode()
     def _run(self, inputs: Windows) -> NDArray[np.float32]:
         """Return the network's logits for a batch of one window."""
-        output = self._network(Windows(*(tensor.to(self._device) for tensor in inputs)))
-        return np.asarray(output[0, 0].cpu())
+        with mps.guarded(self._device):
+            output = self._network(Windows(*(tensor.to(self._device) for tensor in inputs)))
+            return np.asarray(output[0, 0].cpu())
 
 
 @lru_cache(2)

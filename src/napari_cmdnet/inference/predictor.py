@@ -16,7 +16,7 @@ from torch import Tensor
 from napari_cmdnet.core.arrays import CHUNK
 from napari_cmdnet.core.errors import ModelError
 from napari_cmdnet.core.geometry import Box, Shape, round_up
-from napari_cmdnet.inference import devices
+from napari_cmdnet.inference import devices, mps
 from napari_cmdnet.inference.tiling import CELL, halo_for
 from napari_cmdnet.labels.result import CERTAIN, Maps
 from napari_cmdnet.models.model import Model
@@ -112,7 +112,7 @@ class Predictor:
             self._check = check
             is_float32 = self.dtype == torch.float32
             precision = devices.exact_float32(self.device) if is_float32 else nullcontext()
-            with torch.inference_mode(), precision:
+            with mps.guarded(self.device), torch.inference_mode(), precision:
                 return self._predict_in_budget(windows, tta)
         finally:
             self._check = lambda: None
@@ -135,7 +135,8 @@ class Predictor:
         network = self.model.network()
         fastest = devices.fastest_dtype(self.device, type(network))
         self.dtype = torch.float32 if full_precision else fastest
-        self.network = freeze(network, self.device, self.dtype, int8=not full_precision)
+        with mps.guarded(self.device):
+            self.network = freeze(network, self.device, self.dtype, int8=not full_precision)
         for module in self.network.modules():
             if any(module.children()):
                 module.register_forward_pre_hook(lambda *_: self._check())

@@ -358,7 +358,7 @@ def _add_blur(pixels: Tensor, max_sigma: float, random: np.random.Generator) -> 
     offsets = (positions - positions[:, None]) / sigma
     bands = F.softmax(-0.5 * offsets.square_().clamp_(max=40), -1)
     index = to_device(chosen, device)
-    return pixels.index_copy(0, index, bands @ pixels[index] @ bands.mT)
+    return pixels.index_put((index,), bands @ pixels[index] @ bands.mT)
 
 
 def _coarsen(pixels: Tensor, share: float, random: np.random.Generator) -> Tensor:
@@ -372,7 +372,7 @@ def _coarsen(pixels: Tensor, share: float, random: np.random.Generator) -> Tenso
     reduced = F.interpolate(pixels[index], coarse_side, mode="bilinear", antialias=True)
     noise = random.normal(0, random.uniform(0, _COARSE_NOISE), reduced.shape)
     enlarged = F.interpolate(reduced + to_tensor(noise, pixels.device), side, mode="bilinear")
-    return pixels.index_copy(0, index, enlarged)
+    return pixels.index_put((index,), enlarged)
 
 
 def _distance_from_random_line(pixels: Tensor, random: np.random.Generator) -> Tensor:

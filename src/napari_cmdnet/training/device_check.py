@@ -21,7 +21,7 @@ from torch import Tensor
 from napari_cmdnet.core.progress import core_count
 from napari_cmdnet.evaluation.scores import score
 from napari_cmdnet.images.sample import ESTIMATED_PIXEL_SIZE, sample_image
-from napari_cmdnet.inference import devices
+from napari_cmdnet.inference import devices, mps
 from napari_cmdnet.inference.segment import segment
 from napari_cmdnet.models.model import load_model
 from napari_cmdnet.networks import asc
@@ -75,7 +75,8 @@ def _check(device: torch.device) -> Iterator[Finding]:
     }
     for title, test in tests.items():
         try:
-            is_ok, text = test(device)
+            with mps.guarded(device):
+                is_ok, text = test(device)
         except Exception as error:  # whatever a driver raises is what the report is for
             is_ok = False
             text = f"{type(error).__name__}: {error}"

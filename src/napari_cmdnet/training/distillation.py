@@ -10,17 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from napari_cmdnet.inference.devices import fastest_dtype
+from napari_cmdnet.inference.fast_network import FastNetwork
 from napari_cmdnet.networks.base import Network
-from napari_cmdnet.networks.frozen import freeze
 
 
 class Teacher:
     """A frozen copy of a network, whose features another network is trained to match."""
 
     def __init__(self, parent: Network, device: torch.device) -> None:
-        self._dtype = fastest_dtype(device, type(parent))
-        self._network = freeze(parent, device, self._dtype)
+        self._network = FastNetwork(parent, device)
 
     def imitation_loss(self, pixels: Tensor, logits: Tensor, features: list[Tensor]) -> Tensor:
         """Return how far a student's logits and features on some crops are from the teacher's."""
@@ -40,10 +38,14 @@ class Teacher:
 
     def _look_at(self, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Return the teacher's logits and features."""
-        with torch.inference_mode(), record_features(self._network) as features:
-            output = self._network(pixels.to(self._dtype, memory_format=torch.channels_last))
+        logits, *features = self._network.run(_logits_and_features, pixels)
         # Autograd cannot keep tensors that were made in inference mode, but it can their clones.
-        return output.logits.clone(), [feature.clone() for feature in features]
+        return logits.clone(), [feature.clone() for feature in features]
+
+
+def _logits_and_features(network: Network, pixels: Tensor) -> list[Tensor]:
+    with record_features(network) as features:
+        return [network(pixels).logits, *features]
 
 
 def _relative_error(features: list[Tensor], targets: list[Tensor]) -> Tensor:

@@ -82,12 +82,12 @@ def fine_tune(
     if not items:
         raise InputError("There is nothing to learn from. Correct or approve some objects first.")
 
+    from napari_cmdnet.inference.devices import working_on
     from napari_cmdnet.training.tuning_run import TuningRun
 
     options = options.changed(objects=objects or kind)
-    with explain_out_of_memory(
-        "Close other programs, use fewer or smaller annotations, or choose another device."
-    ):
+    advice = "Close other programs, use fewer or smaller annotations, or choose another device."
+    with explain_out_of_memory(advice), working_on(options.device):
         run = TuningRun(parent, options, TrainingMonitor.from_monitor(monitor), start_time)
         run.notes += unpaired_files(data)
         left_out = len(all_items) - len(items)

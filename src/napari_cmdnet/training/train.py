@@ -182,9 +182,10 @@ def _choose_destination(
 
 def _train_segmentation_model(recipe: TrainingRecipe, setup: RunSetup) -> TrainResult:
     # Importing torch is slow, so a faulty recipe is reported before it.
+    from napari_cmdnet.inference.devices import working_on
     from napari_cmdnet.training.scratch_run import ScratchRun
 
-    with explain_out_of_memory(_MEMORY_ADVICE):
+    with explain_out_of_memory(_MEMORY_ADVICE), working_on(setup.device):
         run = ScratchRun(recipe, setup)
         model, steps = run.train()
     return TrainResult(model=model, steps=steps, seconds=run.seconds, notes=tuple(run.notes))
@@ -193,10 +194,11 @@ def _train_segmentation_model(recipe: TrainingRecipe, setup: RunSetup) -> TrainR
 def _train_auxiliary_model(
     recipe: PromptRecipe | LumenRecipe, setup: RunSetup
 ) -> AuxiliaryTrainResult:
+    from napari_cmdnet.inference.devices import working_on
     from napari_cmdnet.training.lumen_run import LumenRun
     from napari_cmdnet.training.prompt_run import PromptRun
 
-    with explain_out_of_memory(_MEMORY_ADVICE):
+    with explain_out_of_memory(_MEMORY_ADVICE), working_on(setup.device):
         run: PromptRun | LumenRun
         if isinstance(recipe, PromptRecipe):
             run = PromptRun(recipe, setup)
