@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -17,9 +18,24 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked as slow")
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports at exit that its objects have leaked
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("runs only with --slow")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_garbage_collections():
+    """Keeps what earlier files have loaded out of the garbage collector's way.
+
+    napari collects whenever a layer is removed, and a walk through torch, numba and all collected
+    tests takes most of a second. What a test makes itself is collected as ever.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +51,15 @@ def sample():
     pixels = sample_image().levels[0]
     pixels.flags.writeable = False
     return pixels
+
+
+@pytest.fixture(params=["cuda", "mps"])
+def gpu(request):
+    """A simulated GPU of each kind, which "auto" chooses."""
+    from support.simulated_gpu import simulated_gpu
+
+    with simulated_gpu(request.param) as simulated:
+        yield simulated
 
 
 @pytest.fixture(scope="session")
