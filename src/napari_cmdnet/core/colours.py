@@ -9,6 +9,9 @@ from collections.abc import Iterable
 OUTLINE = "#ffee00"
 """Of an object without a class."""
 
+PREVIEW = "#00ffff"
+"""Of an outline that is not in the labels yet."""
+
 CATEGORY_COLOURS = (
     "#0088ff",  # blue
     "#ee5500",  # vermilion

@@ -15,6 +15,7 @@ from qtpy.QtCore import QEvent, QObject, QPointF, QRectF, Qt
 from qtpy.QtGui import QColor, QPainter, QPainterPath, QPaintEvent, QPen, QPolygonF, QTransform
 from qtpy.QtWidgets import QWidget
 
+from napari_cmdnet.core.colours import PREVIEW
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.figures.style import Drawing
 from napari_cmdnet.inference.prompts import Click
@@ -31,7 +32,6 @@ APPROVED = "#00e676"
 CORRECTED = "#40c4ff"
 UNDER_REVIEW = "#ffffff"
 STROKE = "#ffffff"
-PREVIEW = "#00ffff"
 EXCLUDED = "#ff1744"
 _PREVIEW_ALPHA = 45
 _CLICK_RADIUS = 7

@@ -40,10 +40,10 @@ void draw_outline() {
         texture2D($values, $position - down).r
     );
     bool is_edge = any(notEqual(around, vec4(own)));
-    if (own == 0.0) {
-        gl_FragColor = vec4(0.0, 0.0, 0.0, is_edge ? $casing : 0.0);
-    } else if (!is_edge && $fill == 0.0) {
+    if (!is_edge && own * $fill == 0.0) {
         gl_FragColor = vec4(0.0);
+    } else if (own == 0.0) {
+        gl_FragColor = vec4(0.0, 0.0, 0.0, $casing);
     } else if (gl_FragColor.a > 0.0) {
         float value = floor(own * $largest + 0.5);
         vec2 entry = (vec2(mod(value, 256.0), floor(value / 256.0)) + 0.5) / 256.0;

@@ -1,7 +1,7 @@
 """Draw the plugin's labels as outlines, each object in the colour of its class."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,16 +10,19 @@ from napari.utils.events import Event
 from numpy.typing import NDArray
 from qtpy.QtCore import QObject, Signal
 
+from napari_cmdnet.core.colours import PREVIEW
 from napari_cmdnet.figures.colouring import (
     MAX_SHADES,
     Legend,
     ObjectColours,
+    Shade,
     class_colours,
     colour_by_class,
 )
 from napari_cmdnet.figures.style import Drawing
 from napari_cmdnet.labels.plane import LUMENS, UNKNOWN_OBJECTS, strip_import_digest
 from napari_cmdnet.plugin.common.outline_filter import TABLE_SIZE, OutlineFilter, shade_table
+from napari_cmdnet.plugin.model.image_layers import OUTPUT
 from napari_cmdnet.plugin.model.label_layers import CLASSES, IMPORTED_FROM
 from napari_cmdnet.plugin.model.outputs import OBJECTS
 from napari_cmdnet.plugin.model.planes import is_in_memory
@@ -32,6 +35,7 @@ from napari_cmdnet.plugin.model.result_layers import (
 )
 from napari_cmdnet.plugin.model.session import Session
 from napari_cmdnet.plugin.model.sessions import Sessions
+from napari_cmdnet.plugin.model.slide_edit_layer import WINDOW
 from napari_cmdnet.plugin.model.transform import data_to_world
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.napari_compat import flat_visual, main_window
@@ -56,6 +60,9 @@ class _Colours:
     table: NDArray[np.uint8]
     labels: Layer
     """The Labels layer whose objects these are."""
+    classes: dict[int, str] = field(default_factory=dict)
+    """Those that the table shows."""
+    has_too_many: bool = False
 
 
 class Outlines(QObject):
@@ -123,11 +130,14 @@ class Outlines(QObject):
 
     def legend(self) -> Legend | None:
         """Return what the colours of the top visible layer mean, unless all are the usual one."""
-        shown = [layer for layer in self.layers if layer.visible and layer.opacity]
-        for layer in reversed(shown):
-            colours = self._colours(layer).objects
-            if layer in self._by_column or len(colours.labels):
-                return Legend(note=_TOO_MANY) if self._has_too_many(layer) else colours.legend
+        for layer in reversed(self.layers):
+            colours = self._colours(layer)
+            if not (layer.visible and layer.opacity):
+                continue
+            if colours.has_too_many:
+                return Legend(note=_TOO_MANY) if any(self._classes_of(layer)) else None
+            if layer in self._by_column or colours.classes:
+                return colours.objects.legend
         return None
 
     # Colours
@@ -146,8 +156,6 @@ class Outlines(QObject):
 
     def _has_too_many(self, layer: Layer) -> bool:
         """Return whether two labels may share a value of the texture, and so their colour."""
-        if layer in self._by_column:
-            return False
         if session := self._session_of(layer):
             return session.corrections.next_label - 1 > DISTINCT_LABELS
         return max(self._classes_of(layer), default=0) > DISTINCT_LABELS
@@ -155,16 +163,18 @@ class Outlines(QObject):
     def _colours(self, layer: Layer) -> _Colours:
         if known := self._by_column.get(layer) or self._by_class.get(layer):
             return known
-        classes = dict(self._classes_of(layer).items())
+        has_too_many = self._has_too_many(layer)
+        classes = {} if has_too_many else dict(self._classes_of(layer).items())
         session = self._session_of(layer)
         stated = session.corrections.subject.objects if session else layer.metadata.get(OBJECTS)
         objects = strip_import_digest(stated or UNKNOWN_OBJECTS)
         names = sorted(set(classes.values()))
         colours = colour_by_class(classes, objects, self.class_colours(names))
         indices = np.zeros(TABLE_SIZE, np.intp)
-        if not self._has_too_many(layer):
-            indices[colours.labels] = colours.indices
-        self._by_class[layer] = _Colours(colours, shade_table(colours.shades, indices), layer)
+        indices[colours.labels] = colours.indices
+        is_preview = layer.metadata.get(OUTPUT, LABELS) not in (LABELS, WINDOW)
+        table = shade_table([Shade(PREVIEW)] if is_preview else colours.shades, indices)
+        self._by_class[layer] = _Colours(colours, table, layer, classes, has_too_many)
         return self._by_class[layer]
 
     def _recolour_all(self) -> None:
@@ -181,12 +191,16 @@ class Outlines(QObject):
         corrections = session.corrections
         if self.drawing is Drawing.NONE and not edit.everything:
             self.set_drawing(Drawing.OUTLINE)
-        known = [self._by_class.get(layer) for layer in session.layers]
-        had_classes = any(colours and len(colours.objects.labels) for colours in known)
-        has_class = any(corrections.gland(label).category for label in edit.labels)
-        if has_class and not is_outlined(session.layer) and corrections.subject.objects != LUMENS:
-            apply_style(session.layer, LABELS)  # the user's own layer could not show the class
-        if edit.everything or had_classes or has_class:
+        known = self._by_class.get(session.front)
+        now = {label: corrections.gland(label).category for label in edit.labels}
+        if any(now.values()) and corrections.subject.objects != LUMENS:
+            apply_style(session.layer)  # the user's own colours could not show the class
+        if (
+            known is None
+            or edit.everything
+            or known.has_too_many != self._has_too_many(session.layer)
+            or any(name != known.classes.get(label, "") for label, name in now.items())
+        ):
             self._recolour_all()
 
     # Drawing
@@ -195,7 +209,7 @@ class Outlines(QObject):
         if not (isinstance(layer, Labels) or layer in self._by_column):
             return
         if IMPORTED_FROM in layer.metadata and not is_outlined(layer):  # napari's reader added it
-            apply_style(layer, LABELS)
+            apply_style(layer)
         layer.events.set_data.connect(self._on_redrawn, position="last")
         for event in (layer.events.colormap, layer.events.opacity, layer.events.visible):
             event.connect(self._on_restyled, position="last")
