@@ -30,6 +30,8 @@ from napari_cmdnet.plugin.model.placement import add_layers
 from napari_cmdnet.plugin.model.result_layers import LABELS
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.workspace import Workspace
+from napari_cmdnet.plugin.napari_compat import main_window
+from napari_cmdnet.plugin.qt.collecting import CollectionShortener
 from napari_cmdnet.plugin.qt.controls import single_shot
 from napari_cmdnet.plugin.qt.tasks import LatestTask, describe
 from napari_cmdnet.project.folder import default_project
@@ -73,6 +75,7 @@ class OpenStudy(QObject):
         """Whether `current` has arrived, and has not been closed since."""
         self.keeper = StudyKeeper(workspace)
         self._sessions = Sessions.of(workspace)
+        self._collector = CollectionShortener(main_window(workspace.viewer), self)
         self._layers: list[Layer] = []
         """Those that were added for the current image."""
         self._runs: set[str] = set()
@@ -274,7 +277,7 @@ class OpenStudy(QObject):
         self._layers = []
         self.is_on_screen = False
         if len(layers):
-            with layers.batched_update():
+            with self._collector.around_collection(), layers.batched_update():
                 close_images(self.workspace, also=added)
         if self.study and self.study.in_use:
             self.keeper.refresh(self.study.in_use)
@@ -284,6 +287,7 @@ class OpenStudy(QObject):
 
     def _set_study(self, study: Study | None) -> None:
         self._drop_loaded()
+        self._collector.stop()
         self._sessions.close_retired()  # or they would move into the next project
         if self.study:
             self.study.in_use = None

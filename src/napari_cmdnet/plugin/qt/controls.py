@@ -60,10 +60,14 @@ class Text(QLabel):
         """Return the height that so many lines take in the present theme, also as an error."""
         sample = Text("\n".join("x" * lines))
         sample.setParent(self)
-        sample.setStyleSheet(_ERROR_STYLE)
-        height = sample.sizeHint().height()
+        sample.setAlignment(self.alignment())  # at the top, Qt adds an indent
+        heights = []
+        for style in ("", _ERROR_STYLE):
+            sample.setStyleSheet(style)
+            sample.ensurePolished()
+            heights.append(sample.sizeHint().height())
         sample.setParent(None)
-        return height
+        return max(heights)
 
     def _show_if(self, has_text: bool) -> None:
         self.setVisible(has_text)

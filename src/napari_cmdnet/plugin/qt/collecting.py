@@ -1,0 +1,52 @@
+"""Shorten the garbage collection that napari makes whenever it removes layers.
+
+With torch, numba and pandas loaded, a full collection takes as long as all the rest of a step to
+the next image, and nearly all that it looks at belongs to those modules.
+"""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from qtpy.QtCore import QEvent, QObject
+
+_MANY_MODULES = 100
+
+
+class CollectionShortener(QObject):
+    """It has the collector pass over what is long-lived, until `window` closes or it is told."""
+
+    def __init__(self, window: QObject | None, parent: QObject) -> None:
+        super().__init__(parent)
+        self._module_count = 0
+        """How many modules were loaded when the objects were last set aside, if they are."""
+        if window:
+            window.installEventFilter(self)
+
+    @contextmanager
+    def around_collection(self) -> Iterator[None]:
+        """Set aside what survives the enclosed collection, if much was imported since last time.
+
+        Of what is set aside, the garbage is freed only by the next such round. That is never more
+        than the layers of one image.
+        """
+        is_due = len(sys.modules) > self._module_count + _MANY_MODULES
+        if is_due:
+            self.stop()
+        yield
+        if is_due:
+            gc.freeze()
+            self._module_count = len(sys.modules)
+
+    def stop(self) -> None:
+        """Let the collector look at everything again."""
+        if self._module_count:
+            self._module_count = 0
+            gc.unfreeze()
+
+    def eventFilter(self, watched: QObject | None, event: QEvent | None) -> bool:
+        """Stop when the window closes, or it could never be freed."""
+        if event is not None and event.type() == QEvent.Type.Close:
+            self.stop()
+        return False
