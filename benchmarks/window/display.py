@@ -69,6 +69,10 @@ def compare(title, viewer, labels, contour):
     labels.colormap = label_colormap()
     labels.contour = contour
     print(f"{title}, napari's {'contours' if contour else 'fill'}: {move_about(viewer, labels)}")
+    if labels.multiscale:
+        Display.of(viewer).toggle_rates()
+        print(f"{title}, napari's contours and the rate field: {move_about(viewer, labels)}")
+        Display.of(viewer).toggle_rates()
     labels.contour = 0
     apply_style(labels)
 

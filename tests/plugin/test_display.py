@@ -157,6 +157,7 @@ def show_rates(viewer):
     pixels[:, 384:] = 243
     viewer.add_image(pixels, metadata={GIVEN_PIXEL_SIZE: 2})
     result = result_of(Workspace.of(viewer).input.image().plane(), labels)
+    result.job.model = Workspace.of(viewer).model
     arrays = result.arrays
     arrays.rate_stride = 8
     arrays.rate = ResultArrays(labels.shape, 8).rate

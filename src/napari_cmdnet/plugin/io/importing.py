@@ -29,7 +29,6 @@ from napari_cmdnet.plugin.model.placement import (
 )
 from napari_cmdnet.plugin.model.result_layers import (
     LABEL_OPACITY,
-    LABELS,
     RESULT_PATH,
     LayerData,
     apply_style,
@@ -124,7 +123,7 @@ class PendingLayer:
     def add_to(self, workspace: Workspace) -> Layer:
         """Make the layer, add it to the viewer and attach it to its image."""
         layer = Layer.create(*self.layer_data())
-        apply_style(layer, LABELS)
+        apply_style(layer)
         workspace.viewer.add_layer(layer)
         self.attach(workspace, layer)
         return layer

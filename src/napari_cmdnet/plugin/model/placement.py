@@ -17,7 +17,6 @@ from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.core.geometry import Shape
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.plugin.model.image_layers import (
-    OUTPUT,
     RECORDED_PIXEL_SIZE,
     ImageInput,
     list_inputs,
@@ -48,7 +47,7 @@ def add_layers(viewer: ViewerModel, layers: list[LayerData]) -> None:
         layer = Layer.create(*description)
         _place_before_adding(viewer, layer)
         viewer.add_layer(layer)
-        apply_style(layer, layer.metadata.get(OUTPUT, ""))
+        apply_style(layer)
 
 
 def place_waiting_layers(viewer: ViewerModel, inputs: list[ImageInput]) -> bool:

@@ -134,11 +134,12 @@ def standalone_placement(
     }
 
 
-def apply_style(layer: Layer, role: str = LABELS) -> None:
+def apply_style(layer: Layer) -> None:
     """Have a Labels layer drawn as outlines. Other layers stay as they are."""
     if isinstance(layer, Labels) and not is_outlined(layer):
         layer.colormap = label_colormap()
-        layer.opacity = LABEL_OPACITY
+        if layer.opacity:  # at 0, a layer of colours stands in for it
+            layer.opacity = LABEL_OPACITY
 
 
 def label_colormap() -> CyclicLabelColormap:

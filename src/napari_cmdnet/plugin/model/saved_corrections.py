@@ -198,7 +198,7 @@ class SavedCorrectionsFinder(QObject):
             metadata={OUTPUT: LABELS, OBJECTS: subject.objects},
             **frame.transform(corrections.grid.step),
         )
-        apply_style(layer, LABELS)
+        apply_style(layer)
         self._workspace.viewer.layers.append(layer)
         follow_image(frame, layer)
         return self._sessions.bind(planes.displayed_plane(self._workspace, layer), corrections)
