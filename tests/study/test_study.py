@@ -1,11 +1,18 @@
+import json
 import shutil
 
+import pandas as pd
+import PIL.Image
 import pytest
-from support.drawn_study import GROUPS, drawn_folder
+import tifffile
+from support.commands import cmdnet
+from support.drawn_study import GROUPS, drawn_folder, drawn_image
 from support.stained_nuclei import threshold_model
 
 from napari_cmdnet import segment
+from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.editing.corrections import Corrections
+from napari_cmdnet.study import order
 from napari_cmdnet.study.records import State
 from napari_cmdnet.study.study import Study
 
@@ -16,8 +23,8 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def model(tmp_path, monkeypatch):
-    return threshold_model(tmp_path / "dark.safetensors", monkeypatch, "glands")[0]
+def model(project_folder, monkeypatch):
+    return threshold_model(project_folder / "models" / "dark.safetensors", monkeypatch, "glands")[0]
 
 
 def delete_first_gland(path, model, project):
@@ -54,3 +61,135 @@ def test_a_study_is_segmented_corrected_measured_and_moved(folder, model, tmp_pa
     assert images["group"].tolist() == list(GROUPS)
     assert images["count"].tolist() == [3, 4, 4]
     assert images["pixel_size_source"][1] == "magnification"
+
+
+def test_a_batch_opens_as_a_study_with_the_users_corrections(
+    folder, model, tmp_path, project_folder, capsys
+):
+    out = tmp_path / "out"
+    paths = sorted(folder.glob("*/*.png"))
+    options = "--out", out, "--model", model.path, "--pixel-size", 0.5
+    assert cmdnet(capsys, "segment", *paths, *options)[0] == 0
+    delete_first_gland(paths[1], model, project_folder)
+
+    study = Study.open(out)
+    study.refresh()
+    assert [image.path for image in study.images] == paths
+    assert [image.status.count for image in study.images] == [4, 3, 4]
+    assert study.model_reference == str(model.path)
+    assert "0 done, 3 skipped" in cmdnet(capsys, "segment", *paths, *options)[1]
+    study.mark_done(study.images[0])
+    study.segment()
+    assert study.images[0].state is State.DONE
+    assert study.measure(lumens=False).images["count"].tolist() == [4, 3, 4]
+
+
+def test_a_study_is_segmented_and_measured_from_the_command_line(folder, model, tmp_path, capsys):
+    stated = folder / "normal" / "stated.tif"
+    resolution = {"resolution": (25_000, 25_000), "resolutionunit": "CENTIMETER"}
+    tifffile.imwrite(stated, drawn_image(7, 20), **resolution)
+    Study.open(folder)
+    options = "--model", model.path, "--default-pixel-size", 0.5, "--min-area", 20
+    assert cmdnet(capsys, "segment", folder, *options)[0] == 0
+
+    PIL.Image.fromarray(drawn_image(8, 20)).save(folder / "normal" / "new.png")
+    assert "1 done, 4 skipped" in cmdnet(capsys, "segment", folder)[1]  # with the same settings
+    assert Study.open(folder).describe_progress() == "5 images: 5 to review"
+    assert cmdnet(capsys, "measure", folder, "--out", tmp_path / "tables", "--no-lumens")[0] == 0
+    images = pd.read_csv(tmp_path / "tables" / "images.csv", index_col="image")
+    assert images["group"]["new.png"] == "normal"
+    assert images["pixel_width_um"][["stated.tif", "new.png"]].tolist() == [0.4, 0.5]
+
+
+def test_another_pixel_size_is_pointed_out_and_then_reaches_corrected_images(folder, model):
+    study = Study.open(folder)
+    study.set_pixel_size(0.5)
+    study.segment(model)
+    delete_first_gland(study.images[0].path, model, study.path)
+    study.set_pixel_size(0.6)
+    with pytest.warns(UserWarning, match="pixel size has changed since 3 images"):
+        assert set(study.measure(lumens=False).images["pixel_width_um"]) == {0.5}
+    study.segment()
+    images = study.measure(lumens=False).images
+    assert images["pixel_width_um"].tolist() == [0.6] * 3
+    assert images["count"].tolist() == [3, 4, 4]
+
+
+def test_a_manifest_makes_a_study_and_can_be_edited_later(folder):
+    manifest = folder / "cohort.csv"
+    rows = ["file,patient,group,pixel_size", "normal_0.png,007,a,0.25", "adenoma_0.png,008,b,"]
+    manifest.write_text("\n".join(rows))
+    study = Study.open(manifest)
+    assert [image.name for image in study.images] == ["normal_0.png", "adenoma_0.png"]
+    assert (study.settings.group_column, study.settings.unit_column) == ("group", "patient")
+    assert [image.pixel_size for image in study.images] == [(0.25, 0.25), None]
+    assert study.images[0].columns["patient"] == "007"
+
+    study.set_group(study.images[:1], "mine")
+    reopened = Study.open(study.path)
+    assert [reopened.group_of(image) for image in reopened.images] == ["mine", "b"]
+    manifest.write_text("\n".join(rows).replace(",b,", ",c,"))
+    reopened = Study.open(folder)  # which does not bring in the image that the manifest leaves out
+    assert [reopened.group_of(image) for image in reopened.images] == ["a", "c"]
+
+
+def test_an_image_that_is_moved_to_another_subfolder_keeps_its_work(folder, model):
+    study = Study.open(folder)
+    study.set_pixel_size(0.5)
+    study.segment(model)
+    delete_first_gland(study.images[0].path, model, study.path)
+    shutil.move(study.images[0].path, folder / "normal")
+    images = Study.open(folder).measure(lumens=False).images
+    assert images["group"].tolist() == ["normal", "carcinoma", "normal"]
+    assert images["count"].tolist() == [3, 4, 4]
+
+
+def test_the_worst_image_comes_first_and_what_is_done_last(folder, model):
+    PIL.Image.new("RGB", (128, 128), (230, 170, 200)).save(folder / "normal" / "empty.png")
+    (folder / "normal" / "damaged.png").write_bytes(b"not a picture")
+    study = Study.open(folder)
+    study.set_pixel_size(0.5)
+    study.segment(model)
+    study.mark_done(study.images[0])
+    damaged, empty, *others, done = ranked = order.worst_first(study)
+    assert (damaged.name, empty.name, done) == ("damaged.png", "empty.png", study.images[0])
+    assert "nothing found" in order.list_flags(study)[empty]
+    assert order.next_to_review(ranked, None) is empty
+    assert order.next_to_review(ranked, others[-1]) is empty
+
+
+def test_an_image_that_was_taken_off_the_list_stays_off_until_it_is_added(folder):
+    study = Study.open(folder)
+    gone = study.images[0]
+    study.remove([gone])
+    assert len(Study.open(folder).images) == 2
+    study.add([gone.path])
+    assert Study.open(folder).find(gone.path).columns == {"group": "adenoma"}
+
+
+def test_two_who_have_the_study_open_keep_each_others_changes(folder):
+    window, command = Study.open(folder), Study.open(folder)
+    PIL.Image.fromarray(drawn_image(8, 20)).save(folder / "new.png")
+    command.add([folder / "new.png"])
+    command.set_pixel_size(0.5)
+    window.set_group(window.images[:1], "mine")
+    study = Study.open(window.path)
+    assert (len(study.images), study.settings.pixel_size) == (4, (0.5, 0.5))
+    assert study.group_of(study.images[0]) == "mine"
+
+
+def test_what_is_no_study_is_refused_with_the_cause(folder, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "cohort.csv").write_text("file,group\nabsent.png,a")
+    record = Study.open(folder).path / "study.json"
+    record.write_text(json.dumps({"format_version": 99}))
+    for source, cause in (
+        (tmp_path / "absent", "no folder or manifest"),
+        (tmp_path / "empty", "image"),
+        (tmp_path / "cohort.csv", "None of the images"),
+        (folder / "normal" / "normal_0.png", "neither a folder nor a manifest"),
+        (folder, "newer napari-cmdnet"),
+    ):
+        with pytest.raises(CmdnetError, match=cause):
+            Study.open(source)
+    assert not list((tmp_path / "empty").iterdir())

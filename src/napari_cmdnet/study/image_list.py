@@ -3,7 +3,8 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from psygnal import Signal
@@ -24,7 +25,14 @@ from napari_cmdnet.labels.provenance import from_portable_path, to_portable_path
 from napari_cmdnet.project.entered_sizes import save_entered_size
 from napari_cmdnet.project.folder import Project
 from napari_cmdnet.study import records, sources
-from napari_cmdnet.study.records import STUDY_RECORD, ListedImage, State, StudyImage, StudyRecord
+from napari_cmdnet.study.records import (
+    STUDY_RECORD,
+    ListedImage,
+    State,
+    StudyImage,
+    StudyRecord,
+    StudySettings,
+)
 
 PathLike = str | os.PathLike[str]
 
@@ -46,13 +54,16 @@ class ImageList:
         self.path = folder.expanduser().resolve()
         self.project = Project.at(self.path)
         self._file = self.path / STUDY_RECORD
-        record = StudyRecord()
-        if self._file.exists():
-            record = read_record(StudyRecord, self._file, _IF_DAMAGED)
-        self.settings = record.settings
-        self.images = [self._read_image(listed) for listed in record.images]
+        self.settings = StudySettings()
+        self.images: list[StudyImage] = []
         self.warnings: list[str] = []
+        self._removed: list[StudyImage] = []
+        self._stored_paths: dict[Path, str] = {}
+        """Each path as the file has it, which is slow to work out for thousands."""
+        self._written_at = 0
+        """When the file had been written, as it was last read or saved."""
         self._lock = threading.RLock()
+        self._read()
 
     @property
     def name(self) -> str:
@@ -93,9 +104,14 @@ class ImageList:
         """Add image files, or those in folders, and return them, also if they were there before."""
         listing = list_images(map(Path, paths))
         images = sources.images_at(listing.slides)
-        with self._lock:
-            removed = set(self.settings.removed) - {self._stored_path(image) for image in images}
-            self.settings = self.settings.changed(removed=sorted(removed))
+        with self._editing():
+            groups = {self.group_of(image) for image in self.images}
+            earlier = {image.path: image for image in self._removed}
+            for image in images:
+                if image.path.parent.name in groups:
+                    image.columns = {self.settings.group_column: image.path.parent.name}
+            images = [earlier.pop(image.path, image) for image in images]
+            self._removed = list(earlier.values())
             self._add(sources.Found(images, [str(entry) for entry in listing.left_out]))
         wanted = {image.path for image in images}
         return [image for image in self.images if image.path in wanted]
@@ -103,38 +119,37 @@ class ImageList:
     def remove(self, images: Iterable[StudyImage]) -> None:
         """Take images off the list. Their files, results and corrections stay where they are."""
         gone = set(images)
-        with self._lock:
+        with self._editing():
+            self._removed += [image for image in self.images if image in gone]
             self.images = [image for image in self.images if image not in gone]
-            self._save(removed=sorted({*self.settings.removed, *map(self._stored_path, gone)}))
+            self._save()
 
     def relocate(self, folder: PathLike) -> int:
         """Look in and under a folder for the images that have moved. Return how many are found."""
-        with self._lock:
-            missing = [image for image in self.images if not image.path.exists()]
-            present = {image.path for image in self.images}
-            moved = sources.find_moved(missing, Path(folder).expanduser(), present)
-            for image, path in moved.items():
-                image.path = path
+        with self._editing():
+            moved = self._follow_moves(sources.list_tree(Path(folder).expanduser()).images)
             self._save()
-        for image in moved:
-            self._update_status(image, error="", measured_at=0)
         return len(moved)
 
     def apply_manifest(self, manifest: Manifest | PathLike) -> None:
         """Give the images the columns and pixel sizes of a manifest. See `warnings` afterwards."""
         sheet = manifest if isinstance(manifest, Manifest) else read_manifest(Path(manifest))
-        with self._lock:
+        with self._editing():
             earlier = [image.pixel_size for image in self.images]
+            sources.apply_manifest(sheet, self._removed)
             mismatches = sources.apply_manifest(sheet, self.images)
             self.warnings = list(dict.fromkeys(self.warnings + mismatches))
-            self._save()
+            self._save(
+                manifest=self._stored_path(records.normal_path(sheet.path)),
+                manifest_digest=sources.digest_of(sheet),
+            )
             for image, size in zip(self.images, earlier, strict=True):
                 if image.pixel_size != size:
                     self._forget_entered_size(image)
 
     def set_group(self, images: Iterable[StudyImage], group: str) -> None:
         """Put images into a group."""
-        with self._lock:
+        with self._editing():
             column = self.settings.group_column or sources.GROUP
             for image in images:
                 image.columns = image.columns | {column: group}
@@ -146,7 +161,8 @@ class ImageList:
             if column not in self.columns:
                 known = ", ".join(self.columns) or "none"
                 raise InputError(f"The study has no column '{column}'. Its columns are: {known}.")
-        self._save(group_column=group, unit_column=unit, has_chosen_columns=True)
+        with self._editing():
+            self._save(group_column=group, unit_column=unit, has_chosen_columns=True)
 
     def set_pixel_size(
         self,
@@ -159,28 +175,65 @@ class ImageList:
         `is_nominal` says that the size for all is only what is typical of a magnification.
         """
         size = None if pixel_size is None else check_pixel_size(pixel_size)
-        if image:
-            image.pixel_size = size
-            self._save()
-            self._forget_entered_size(image)
-        else:
-            self._save(pixel_size=size, is_pixel_size_nominal=is_nominal and size is not None)
+        with self._editing():
+            if image:
+                image.pixel_size = size
+                self._save()
+                self._forget_entered_size(image)
+            else:
+                self._save(pixel_size=size, is_pixel_size_nominal=is_nominal and size is not None)
 
     def mark_done(self, image: StudyImage, is_done: bool = True) -> None:
         """Record that an image has been reviewed, or that it is to be reviewed again."""
         self._update_status(image, is_done=is_done)
 
-    def _read_image(self, listed: ListedImage) -> StudyImage:
-        return StudyImage(
-            key=listed.key,
-            path=Path(from_portable_path(listed.path, self._file)),
-            columns=listed.columns,
-            pixel_size=listed.pixel_size,
-            status=records.read_status(self.path, listed.key),
-        )
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        """Hold the lock for a change of the list, which another process may have changed first."""
+        with self._lock:
+            if self._read():
+                self.list_changed.emit()
+            yield
 
-    def _stored_path(self, image: StudyImage) -> str:
-        return to_portable_path(str(image.path), self._file)
+    def _read(self) -> bool:
+        """Read the file if it is new to us, and return whether it was. Known images stay valid."""
+        written_at = records.last_written([self._file])
+        if written_at in (0, self._written_at):
+            return False
+        record = read_record(StudyRecord, self._file, _IF_DAMAGED)
+        known = {image.key: image for image in (*self.images, *self._removed)}
+
+        def restore(listed: ListedImage) -> StudyImage:
+            path = Path(from_portable_path(listed.path, self._file))
+            self._stored_paths[path] = listed.path
+            image = known.get(listed.key) or StudyImage(listed.key, path)
+            image.path = path
+            image.columns = listed.columns
+            image.pixel_size = listed.pixel_size
+            image.status = records.read_status(self.path, listed.key)
+            return image
+
+        self.settings = record.settings
+        self.images = list(map(restore, record.images))
+        self._removed = list(map(restore, record.removed))
+        self._written_at = written_at
+        return True
+
+    def _stored_path(self, path: Path) -> str:
+        if path not in self._stored_paths:
+            self._stored_paths[path] = to_portable_path(str(path), self._file)
+        return self._stored_paths[path]
+
+    def _listed(self, images: list[StudyImage]) -> tuple[ListedImage, ...]:
+        return tuple(
+            ListedImage(
+                key=image.key,
+                path=self._stored_path(image.path),
+                columns=image.columns,
+                pixel_size=image.pixel_size,
+            )
+            for image in images
+        )
 
     def _save(self, **changes: object) -> None:
         """Change some settings, and write the list."""
@@ -191,36 +244,51 @@ class ImageList:
                 settings = settings.changed(
                     group_column=guess_group_column(columns), unit_column=guess_unit_column(columns)
                 )
-            listed = tuple(
-                ListedImage(
-                    key=image.key,
-                    path=self._stored_path(image),
-                    columns=image.columns,
-                    pixel_size=image.pixel_size,
-                )
-                for image in self.images
+            record = StudyRecord(
+                settings=settings,
+                images=self._listed(self.images),
+                removed=self._listed(self._removed),
             )
             self.project.create()
-            write_record(StudyRecord(settings=settings, images=listed), self._file)
+            write_record(record, self._file)
             self.settings = settings
+            self._written_at = records.last_written([self._file])
         self.list_changed.emit()
 
     def _add(self, found: sources.Found) -> None:
         """Add those of these images that are new, and were never taken off the list."""
-        with self._lock:
-            paths = {image.path for image in self.images}
-            keys = {image.key for image in self.images}
-            removed = set(self.settings.removed)
+        with self._editing():
+            moved = self._follow_moves(found.images)
+            known = *self.images, *self._removed
+            paths = {image.path for image in known}
+            keys = {image.key for image in known}
             new = [image for image in found.images if image.path not in paths]
-            new = [image for image in new if self._stored_path(image) not in removed]
             for image in new:
                 while image.key in keys:  # an image that has moved away from here still has it
                     image.key = records.new_key(image.path / image.key)
                 image.status = records.read_status(self.path, image.key)
             self.images = self.images + new
             self.warnings = found.warnings
-            if new:
+            if new or moved:
                 self._save()
+
+    def _follow_moves(self, found: list[StudyImage]) -> list[StudyImage]:
+        """Give the images whose files are gone the paths of their namesakes, and return them.
+
+        One that was in a group by its subfolder is in that of its new subfolder now.
+        """
+        known = *self.images, *self._removed
+        paths = {image.path for image in known}
+        strangers = [image for image in found if image.path not in paths]
+        missing = [image for image in known if strangers and not image.path.exists()]
+        moved = sources.find_moved(missing, strangers)
+        for image, namesake in moved.items():
+            group = namesake.columns.get(sources.GROUP)
+            if group and image.columns.get(sources.GROUP) in image.path.parts:
+                image.columns = image.columns | {sources.GROUP: group}
+            image.path = namesake.path
+            self._update_status(image, error="", measured_at=0)
+        return list(moved)
 
     def _update_status(self, image: StudyImage, **changes: object) -> None:
         """Change and save an image's status. Another process may have changed it meanwhile."""

@@ -62,8 +62,11 @@ class StudySettings(Record):
     """The thresholds that it was last segmented with, unless they were that model's own."""
     has_results_at_top: bool = False
     """Whether it began as a batch, whose results lie in the folder itself and not in results/."""
-    removed: tuple[str, ...] = ()
-    """The paths of the images that were taken off the list, so that they are not found again."""
+    source: str = ""
+    """The folder or manifest that it was made from, where new images are looked for."""
+    manifest: str = ""
+    """The manifest that was last applied. It is applied again once it has been edited."""
+    manifest_digest: str = ""
 
 
 class StudyRecord(Versioned):
@@ -71,6 +74,8 @@ class StudyRecord(Versioned):
 
     settings: StudySettings = StudySettings()
     images: tuple[ListedImage, ...] = ()
+    removed: tuple[ListedImage, ...] = ()
+    """Those that were taken off the list, so that they are not found again."""
 
 
 class ImageStatus(Versioned):

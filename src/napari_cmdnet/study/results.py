@@ -2,8 +2,9 @@
 
 import math
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from napari_cmdnet.measurement.cohort import Cohort
 from napari_cmdnet.measurement.image_search import find_image
 from napari_cmdnet.measurement.members import Inventory, Member
 from napari_cmdnet.measurement.pipeline import Overrides, Pipeline
+from napari_cmdnet.models.model import SUFFIX, Model, bundled_names, load_model
 from napari_cmdnet.project.autosave import wait_for_saves
 from napari_cmdnet.project.folder import Project, result_path
 from napari_cmdnet.project.predictions import Prediction
@@ -74,6 +76,22 @@ def assumed_size(ranked: list[Member]) -> PixelSize | None:
     run = ranked[0].runs[0] if ranked else None
     is_assumed = run and run.notes.pixel_size_source in ("default", "magnification")
     return run.pixel_size if run and is_assumed else None
+
+
+def most_usual(runs: list[Provenance]) -> Provenance:
+    """Return a run with the model and the thresholds that most of these have."""
+    counts = Counter((run.model_sha256, run.labelling) for run in runs)
+    return max(runs, key=lambda run: counts[run.model_sha256, run.labelling])
+
+
+def find_model(run: Provenance, project: Project) -> Model | None:
+    """Return the model that made a run, if it is a bundled one or was tuned in a project."""
+    for reference in (*bundled_names(), *project.models.glob(f"*{SUFFIX}")):
+        with suppress(CmdnetError):
+            model = load_model(reference)
+            if model.card.name == run.model and model.sha256 == run.model_sha256:
+                return model
+    return None
 
 
 def match_members(
@@ -232,6 +250,8 @@ def _adopt(corrections: Corrections, stored: ZarrResult) -> None:
             prediction = Prediction.of_labels(np.asarray(labels), stored.provenance, arrays)
         if not corrections.rests_on(prediction):
             corrections.commit(plan_adoption(corrections, prediction))
+        if stored.provenance.pixel_size:
+            corrections.set_pixel_size(stored.provenance.pixel_size)
     finally:
         corrections.close()
 

@@ -1,7 +1,9 @@
 """Find the images of a new study, with their groups: in a folder, a manifest or a batch."""
 
+import hashlib
 import io
 import os
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,6 +14,7 @@ from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.formats.datasets import find_results, list_images
 from napari_cmdnet.formats.sample_sheet import Manifest, ManifestRow, read_manifest
 from napari_cmdnet.images.readers.opening import is_image_folder, open_slide, read_header
+from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.project.folder import is_project
 from napari_cmdnet.study.records import STUDY_RECORD, StudyImage, new_key, normal_path
 
@@ -31,6 +34,8 @@ class Found:
 
     images: list[StudyImage]
     warnings: list[str] = field(default_factory=list)
+    manifest: Manifest | None = None
+    """The one that lists them. It has not been applied yet."""
 
 
 def is_manifest(path: Path) -> bool:
@@ -51,14 +56,13 @@ def find_in_folder(folder: Path, reads_manifest: bool = True) -> Found:
     An image in a subfolder has that subfolder's name as its group, unless a manifest says another.
     With `reads_manifest`, a table in the folder that lists the images is taken for one.
     """
-    found = _list_tree(folder)
+    found = list_tree(folder)
     subfolders = [image.path.relative_to(folder.resolve()).parts[:-1] for image in found.images]
     if len({parts[:1] for parts in subfolders}) > 1:
         for image, parts in zip(found.images, subfolders, strict=True):
             image.columns = {GROUP: parts[0] if parts else ""}
-    if reads_manifest and (manifest := _manifest_in(folder, found)):
-        found.warnings.append(f"{manifest.path.name} is used as the manifest.")
-        found.warnings += apply_manifest(manifest, found.images)
+    if reads_manifest:
+        found.manifest = _manifest_in(folder, found)
     return found
 
 
@@ -69,7 +73,7 @@ def find_in_manifest(manifest: Manifest) -> Found:
     paths = [normal_path(file) for file in named if os.path.exists(file)]  # noqa: PTH110
     if len(paths) < len(manifest.rows):
         with suppress(InputError):  # the folder has no image
-            paths += [image.path for image in _list_tree(path.parent).images]
+            paths += [image.path for image in list_tree(path.parent).images]
     paths = list(dict.fromkeys(paths))
     rows = zip(paths, manifest.rows_for(paths), strict=True)
     lines = {file: row.line for file, row in rows if row}
@@ -78,17 +82,15 @@ def find_in_manifest(manifest: Manifest) -> Found:
             f"None of the images that {path.name} names can be found. Put it into their folder, "
             "or write each image's whole path into its column 'file'."
         )
-    return Found(images_at(sorted(lines, key=lines.__getitem__)))
+    return Found(images_at(sorted(lines, key=lines.__getitem__)), manifest=manifest)
 
 
-def find_in_batch(folder: Path) -> Found:
+def find_in_batch(runs: list[Provenance], folder: Path) -> Found:
     """List the images that a batch's results were made from, with what it was told of them."""
-    from napari_cmdnet.batch.outputs import recorded_runs
-
     images: dict[Path, StudyImage] = {}
     identities: dict[Path, str] = {}
     columns: dict[str, dict[str, str]] = {}
-    for run in recorded_runs(folder):
+    for run in runs:
         if run.notes.image_path and Path(run.notes.image_path).is_absolute():
             (image,) = images_at([Path(run.notes.image_path)])
             image = images.setdefault(image.path, image)
@@ -121,12 +123,25 @@ def apply_manifest(manifest: Manifest, images: list[StudyImage]) -> list[str]:
     return manifest.mismatches(paths)
 
 
-def find_moved(missing: list[StudyImage], folder: Path, taken: set[Path]) -> dict[StudyImage, Path]:
-    """Find images in and under a folder, by their names and as much of their old paths as fits."""
+def digest_of(manifest: Manifest) -> str:
+    """Return a digest of what a manifest says, by which an edit is noticed."""
+    cells = [(row.file, row.columns, row.pixel_size) for row in manifest.rows.values()]
+    return hashlib.sha256(ascii(cells).encode()).hexdigest()[:16]
+
+
+def find_moved(missing: list[StudyImage], found: list[StudyImage]) -> dict[StudyImage, StudyImage]:
+    """Pair images with those found, by their names and as much of their old paths as fits."""
+    if not missing:
+        return {}
     rows = [ManifestRow(str(one.path), {}, None, line) for line, one in enumerate(missing)]
-    paths = [image.path for image in _list_tree(folder).images if image.path not in taken]
-    matches = zip(paths, Manifest.from_rows(folder, (), rows).rows_for(paths), strict=True)
-    return {missing[row.line]: path for path, row in matches if row}
+    matches = Manifest.from_rows(Path(), (), rows).rows_for([image.path for image in found])
+    pairs = {missing[row.line]: image for image, row in zip(found, matches, strict=True) if row}
+    counts = Counter(image.name for image in (*missing, *found))
+    by_name = {image.name: image for image in found}
+    for image in missing:  # one that is in another subfolder now has only its name left
+        if image.name in by_name and counts[image.name] == 2:
+            pairs[image] = by_name[image.name]
+    return pairs
 
 
 def count_without_pixel_size(images: list[StudyImage], monitor: Monitor) -> int:
@@ -156,7 +171,7 @@ def draw_thumbnail(path: Path) -> bytes:
     return file.getvalue()
 
 
-def _list_tree(folder: Path) -> Found:
+def list_tree(folder: Path) -> Found:
     """List the images of a folder and its subfolders. Finding none is an error."""
     listing = list_images(_folders_in(folder.resolve(), _MAX_DEPTH))
     found = Found([], [str(entry) for entry in listing.left_out])

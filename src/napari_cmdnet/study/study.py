@@ -67,7 +67,7 @@ class Study(ImageList):
 
         Args:
             source: A study, a folder of images, a manifest, or the `--out` of `cmdnet segment`.
-                Subfolders of images are groups. Images that are new in it join an existing study.
+                Subfolders of images are groups. A study notices new images and an edited manifest.
             folder: Where the study is kept. By default, that is the folder `cmdnet-study` beside
                 the images, or a batch's own folder.
             manifest: A CSV file with more columns and a pixel size for each image.
@@ -78,24 +78,21 @@ class Study(ImageList):
         if not source.exists():
             raise InputError(f"There is no folder or manifest {source}.")
         sheet = read_manifest(Path(manifest)) if manifest else None
-        if is_study(source):
-            study = cls(source)
-        elif sources.is_manifest(source):
-            sheet = read_manifest(source)
-            found = sources.find_in_manifest(sheet)
+        if sources.is_manifest(source):
             study = cls(Path(folder or source.parent / FOLDER_NAME))
-            study._add(found)
+            study._take_images_from(source, sheet)
         elif not source.is_dir():
             raise InputError(f"{source} is neither a folder nor a manifest, which is a CSV file.")
-        elif find_results(source) and not (folder or is_study(source / FOLDER_NAME)):
+        elif is_study(source) or (folder is None and is_study(source / FOLDER_NAME)):
+            study = cls(source if is_study(source) else source / FOLDER_NAME)
+            study._look_at_sources(sheet)
+        elif folder is None and find_results(source):
             study = cls(source)
             study._take_over_batch()
+            study._follow_manifest(sheet, [])
         else:
-            found = sources.find_in_folder(source, reads_manifest=sheet is None)
             study = cls(Path(folder or source / FOLDER_NAME))
-            study._add(found)
-        if sheet:
-            study.apply_manifest(sheet)
+            study._take_images_from(source, sheet)
         return study
 
     def __repr__(self) -> str:
@@ -171,11 +168,7 @@ class Study(ImageList):
         """
         from napari_cmdnet import batch
 
-        is_models_own = request.labelling == load_model(request.model).card.labelling
-        self._save(
-            model=to_portable_path(request.model, self._file),
-            labelling=None if is_models_own else request.labelling,
-        )
+        self._note_settings(load_model(request.model), request.labelling)
         request = replace(
             request,
             out=self.results_folder,
@@ -188,6 +181,13 @@ class Study(ImageList):
         if images is not None:
             items = batch.select(items, [image.path for image in images])
         return items, request
+
+    def _note_settings(self, model: Model, labelling: PostProcessing) -> None:
+        with self._editing():
+            self._save(
+                model=to_portable_path(model.reference, self._file),
+                labelling=None if labelling == model.card.labelling else labelling,
+            )
 
     def record_outcome(self, outcome: "Outcome", monitor: Monitor | None = None) -> None:
         """Note what a batch has made of an image, and count its objects."""
@@ -335,12 +335,62 @@ class Study(ImageList):
     def _forget_foreign(self) -> None:
         self._foreign = set()
 
+    def _take_images_from(self, source: Path, sheet: Manifest | None) -> None:
+        """Add the new images of a folder or a manifest, and give them their columns."""
+        if source.is_dir():
+            found = sources.find_in_folder(source, not (sheet or self.settings.manifest))
+        else:
+            found = sources.find_in_manifest(read_manifest(source))
+        earlier = set(self.images)
+        if not self.settings.source:
+            self.settings = self.settings.changed(source=self._stored_path(source))
+        self._add(found)
+        new = [image for image in self.images if image not in earlier]
+        self._follow_manifest(sheet or found.manifest, new)
+
+    def _look_at_sources(self, sheet: Manifest | None) -> None:
+        """Catch up with the folder or manifest that it was made from, as far as that is there."""
+        source = Path(from_portable_path(self.settings.source, self._file))
+        try:
+            if self.settings.source and source.exists():
+                self._take_images_from(source, sheet)
+            else:
+                self._follow_manifest(sheet, [])
+        except CmdnetError as error:  # the study itself is whole, though it may be read-only
+            if sheet:
+                raise
+            self.warnings.append(f"The study's list could not be brought up to date. {error}")
+
+    def _follow_manifest(self, sheet: Manifest | None, new: list[StudyImage]) -> None:
+        """Apply this manifest or the last one: to all if it has changed, else to the new images.
+
+        Groups that were given in the window thus stay until the manifest is edited.
+        """
+        last = Path(from_portable_path(self.settings.manifest, self._file))
+        sheet = sheet or (read_manifest(last) if last.is_file() else None)
+        if sheet and sources.digest_of(sheet) != self.settings.manifest_digest:
+            self.warnings.insert(0, f"The images have their columns from {sheet.path.name}.")
+            self.apply_manifest(sheet)
+        elif sheet and new:
+            sources.apply_manifest(sheet, new)
+            self._save()
+
     def _take_over_batch(self) -> None:
         """List a batch's images, and copy in the work that the user's own project has on them."""
+        from napari_cmdnet.batch.outputs import recorded_runs
         from napari_cmdnet.study import results
 
+        runs = list(recorded_runs(self.path))
         self.settings = self.settings.changed(has_results_at_top=True)
-        self._add(sources.find_in_batch(self.path))
+        self._add(sources.find_in_batch(runs, self.path))
+        run = results.most_usual(runs)
+        if model := results.find_model(run, Project.at()):
+            self._note_settings(model, run.labelling)
+        else:
+            self.warnings.append(
+                f"The results were made with the model {run.model}. Choose its file before you "
+                "segment more."
+            )
         own = Project.at()
         if copied := results.copy_work(own, self.project, self.identities()):
             self.warnings.append(
