@@ -15,6 +15,7 @@ from napari_cmdnet.core.errors import (
 from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.inference import engine, predictor
 from napari_cmdnet.inference.engine import Preview
+from napari_cmdnet.labels.result import Maps
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +85,34 @@ def test_a_region_gives_whole_objects_of_the_whole_images_result(field, untiled)
     assert dice(part.labels, expected) >= 0.998
 
 
+def test_a_region_in_crowded_tissue_follows_its_own_objects_only(monkeypatch):
+    """Squares that touch are one component, which spans the image. One of them is very long."""
+    side = 1920
+    contour = np.zeros((side, side), np.uint8)
+    contour[::40] = contour[:, ::40] = 255
+    contour[961:1000, 961:1400] = 0
+    predicted = []
+
+    def predict(self, windows, tta, check):
+        predicted.extend(window.box for window in windows)
+        stride = self.network.rate_stride
+        return [
+            Maps(
+                np.full(window.box.shape, 255, np.uint8),
+                contour[window.box.slices].copy(),
+                np.ones(window.box.coarser(stride).shape, np.float32),
+            )
+            for window in windows
+        ]
+
+    monkeypatch.setattr(predictor.Predictor, "predict", predict)
+    region = [(970, 970), (970, 990), (990, 990), (990, 970)]
+    result = segment(np.zeros((side, side, 3), np.uint8), pixel_size=MICRONS, regions=[region])
+    assert result.count == 1
+    assert result.labels[962:999, 962:1399].all()
+    assert sum(box.area for box in predicted) < 0.35 * side**2
+
+
 def test_the_preview_agrees_with_a_full_run_and_reuses_its_maps(field, untiled, monkeypatch):
     preview, view = Preview(untiled.job), Box(300, 290, 470, 500)
     labels = preview.labels(view, untiled.job.labelling, Monitor())
@@ -145,11 +174,12 @@ def test_tiles_shrink_when_memory_runs_out(field, untiled, monkeypatch):
 
 
 def test_no_memory_at_all_is_a_message_and_the_next_run_works(sample, untiled, monkeypatch):
+    before = segment(sample, pixel_size=0.62).count
     limit_memory(monkeypatch, untiled.job, 0)
     with pytest.raises(ModelError, match="Out of memory"):
         segment(sample, pixel_size=0.62)
     monkeypatch.undo()
-    assert segment(sample, pixel_size=0.62).count == 4
+    assert segment(sample, pixel_size=0.62).count == before > 0
 
 
 def test_progress_rises_to_one_and_starts_at_the_focus(field):

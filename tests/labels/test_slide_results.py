@@ -16,9 +16,11 @@ from napari_cmdnet.core.files import link_tree
 from napari_cmdnet.images.image import Image
 from napari_cmdnet.images.readers.opening import open_image
 from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.inference.engine import predictor_of
+from napari_cmdnet.inference.glass import tissue_area
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.predictor import Predictor
-from napari_cmdnet.inference.tiling import CELL, tissue_area
+from napari_cmdnet.inference.tiling import CELL
 from napari_cmdnet.labels import zarr_store
 from napari_cmdnet.models.model import load_model
 
@@ -84,7 +86,7 @@ def test_the_coarsest_sufficient_level_is_read():
 def wanted_pixels(pixels):
     model = load_model()
     job = Job(Image([pixels], "YXS", (MICRONS, MICRONS)).plane(), model, model.card.labelling)
-    return tissue_area(job, Monitor()).wanted.repeat(CELL, 0).repeat(CELL, 1)
+    return tissue_area(job, predictor_of(job), Monitor()).wanted.repeat(CELL, 0).repeat(CELL, 1)
 
 
 def test_pale_tissue_and_large_lumens_are_never_skipped():

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from napari_cmdnet.core.errors import reporting_memory
 from napari_cmdnet.core.geometry import Box, round_up
 from napari_cmdnet.core.progress import Monitor, core_count
+from napari_cmdnet.inference.glass import tissue_area
 from napari_cmdnet.inference.job import Job
 from napari_cmdnet.inference.labeller import Labeller, renumber
 from napari_cmdnet.inference.predictor import (
@@ -38,7 +39,6 @@ from napari_cmdnet.inference.tiling import (
     dilate_cells,
     halo_for,
     plan_tiles,
-    tissue_area,
 )
 from napari_cmdnet.labels import zarr_store
 from napari_cmdnet.labels.result import Maps, ResultArrays
@@ -48,8 +48,8 @@ from napari_cmdnet.models.card import PostProcessing
 T = TypeVar("T")
 
 # An object that leaves the planned tiles is followed this many cells in each round. Thin strips
-# cost mostly halo, so one that goes on is given much more room.
-_FOLLOW_CELLS = (6, 18, 54)
+# cost mostly halo, so one that goes on is given ever more room.
+_FOLLOW_CELLS = (4, 8, 16, 32, 64)
 # Labelling stored maps takes about this share of the time that making them does.
 _STORED_COST = 0.1
 _MAX_THREADS = 12
@@ -57,8 +57,8 @@ _POLL_SECONDS = 0.05
 
 # Once a preview has maps of more grid pixels than this, it drops them all.
 _MAX_PREVIEW_PIXELS = 1 << 26
-# An object that leaves the view is followed this far, so that its holes close.
-_PREVIEW_FOLLOW_CELLS = 6
+# So far around the view is segmented with it, so that the holes of objects at its edge close.
+_PREVIEW_MARGIN_CELLS = 6
 
 
 def predictor_of(job: Job) -> Predictor:
@@ -115,7 +115,9 @@ def _choose_area(job: Job, monitor: Monitor, skip_glass: bool) -> Area:
     """Return the job's regions, or else the tissue or the whole grid, less what it ignores."""
     if job.regions is not None:
         return region_area(job.regions, job.grid, job.ignored)
-    area = tissue_area(job, monitor) if skip_glass else Area.whole(job.grid.shape)
+    area = Area.whole(job.grid.shape)
+    if skip_glass:
+        area = tissue_area(job, predictor_of(job), monitor)
     if not job.ignored:
         return area
     not_ignored = region_area(None, job.grid, job.ignored)
@@ -172,7 +174,7 @@ class _Engine:
             follow_cells = chain(_FOLLOW_CELLS, repeat(_FOLLOW_CELLS[-1]))
             while wanted.any():
                 covered |= self._segment_cells(wanted, covered)
-                wanted = dilate_cells(self.labeller.stitcher.awaited_cells(), next(follow_cells))
+                wanted = dilate_cells(self.labeller.awaited_cells(), next(follow_cells))
                 wanted &= self.area.allowed & ~covered
             count = self.labeller.finish(self.next_turn)
         finally:
@@ -313,8 +315,8 @@ class Preview:
             rate_stride = predictor_of(job).network.rate_stride
             self._arrays = ResultArrays(shape, rate_stride, sparse=True)
         arrays = self._arrays.unlabelled()
-        in_view = cell_mask([box], shape)
-        area = Area(wanted=in_view, allowed=dilate_cells(in_view, _PREVIEW_FOLLOW_CELLS))
+        around_view = dilate_cells(cell_mask([box], shape), _PREVIEW_MARGIN_CELLS)
+        area = Area(wanted=around_view, allowed=around_view)
         count = run(job, arrays, area, monitor)
         labels = arrays.labels[0].read(box)
         renumber(labels, count)

@@ -15,7 +15,7 @@ from napari_cmdnet.core.geometry import Box
 from napari_cmdnet.core.rle import ROW, START, STOP, Runs
 from napari_cmdnet.inference.instances import Instances, find_instances
 from napari_cmdnet.inference.stitching import Foreground, Stitcher
-from napari_cmdnet.inference.tiling import Area
+from napari_cmdnet.inference.tiling import Area, Cells
 from napari_cmdnet.labels.result import Maps, ResultArrays
 from napari_cmdnet.models.card import PostProcessing
 
@@ -31,7 +31,7 @@ class Labeller:
         self, arrays: ResultArrays, area: Area, labelling: PostProcessing, unit: float
     ) -> None:
         """Prepare to paint into `arrays`. `unit` is a grid pixel's side in `labelling`'s units."""
-        self.stitcher = Stitcher(area)
+        self._stitcher = Stitcher(area)
         self._painter = _Painter(arrays.labels)
         self._area = area
         self._labelling = labelling
@@ -44,12 +44,25 @@ class Labeller:
         """Take the maps of the tile `box`, and paint the objects that it completes."""
         foreground = Foreground.from_maps(box, maps, self._labelling)
         with self._stitching.take(turn):
-            whole_components = self.stitcher.add(box, foreground)
+            whole_components = self._stitcher.add(box, foreground)
         self._label(turn, whole_components)
+
+    def awaited_cells(self) -> Cells:
+        """Return the cells into which objects that touch the area may go on. Call it at rest.
+
+        In crowded tissue one component spans all the glands, so its other objects are left out.
+        """
+        unfinished = self._stitcher.unfinished
+        runs = unfinished.runs
+        if self._area.touches:
+            instances = find_instances(unfinished, self._labelling, self._unit, self._shape)
+            others = instances.select(~self._touching(instances))
+            runs = rle.subtract(runs, rle.union(others.runs))
+        return self._stitcher.awaited_cells(runs)
 
     def finish(self, turn: int) -> int:
         """Paint what still waits for a tile that will not come, and count the objects."""
-        self._label(turn, self.stitcher.unfinished)
+        self._label(turn, self._stitcher.unfinished)
         return self._painter.count
 
     def abandon(self) -> None:
@@ -61,11 +74,15 @@ class Labeller:
         """Find the objects in whole components, and paint those that touch the area."""
         instances = find_instances(foreground, self._labelling, self._unit, self._shape)
         if self._area.touches:
-            touching_runs = np.bincount(instances.owners, self._area.touches(instances.runs))
-            instances = instances.select(touching_runs > 0)
+            instances = instances.select(self._touching(instances))
         with self._numbering.take(turn):
             labels = self._painter.assign_labels(instances)
         self._painter.paint(instances.runs, labels)
+
+    def _touching(self, instances: Instances) -> NDArray[np.bool_]:
+        """Return for each object whether it reaches into the area's regions."""
+        assert self._area.touches
+        return np.bincount(instances.owners, self._area.touches(instances.runs)) > 0
 
 
 @njit(nogil=True, cache=True)

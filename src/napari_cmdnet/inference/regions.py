@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 # How many grid pixels past a region an object is followed.
 _FOLLOW_PIXELS = 1024
-_MARGIN_CELLS = 2
+# Most objects end within this, and following one further costs a tile with all its halo.
+_MARGIN_CELLS = 4
 # From the centre of a cell, this reaches just past its corners.
 _PAST_CELL_CORNER = CELL * 0.75
 # From the corners of a run to a line along its middle that stays clear of its neighbours.

@@ -108,9 +108,8 @@ class Stitcher:
         self.unfinished = known.select(must_wait)
         return known.select(~must_wait)
 
-    def awaited_cells(self) -> Cells:
-        """Return the cells into which unfinished components that touch the area may continue."""
-        runs = self.unfinished.runs
+    def awaited_cells(self, runs: Runs) -> Cells:
+        """Return the cells into which those components of `runs` that touch the area may go on."""
         if self._area.touches:
             runs = runs[_spread_over_components(runs, self._area.touches(runs))]
         cells = np.zeros_like(self._pending)

@@ -11,14 +11,9 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_cmdnet.core import rle
 from napari_cmdnet.core.arrays import CHUNK
 from napari_cmdnet.core.geometry import Box, Shape, round_up
-from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.core.rle import ROW, START, STOP, Runs
-from napari_cmdnet.images.pixel_values import read_brightfield
-from napari_cmdnet.images.resampling import resample, triangle_taps
-from napari_cmdnet.inference.job import Job
+from napari_cmdnet.core.rle import Runs
 
 CELL = 32
 """The side of a cell, in grid pixels."""
@@ -28,16 +23,6 @@ Cells = NDArray[np.bool_]
 # What one more call of the network costs, in cells.
 _CALL_COST = 48
 _SMALL_TILE_SIZE = 1024
-
-_SAMPLES_PER_CELL = 4
-# Of 255. Averaged over a sample's area, a scanner's noise and JPEG's steps stay below it.
-_FLAT_RANGE = 3.5
-_TISSUE_MARGIN_CELLS = 2
-# Glass that tissue encloses is segmented too, up to this area: it may be a lumen.
-_LARGEST_LUMEN_CELLS = 64 * 64
-# The side of a block that is searched for tissue at once, in the image's pixels and in cells.
-_MAX_BLOCK_PIXELS = 8192
-_MAX_BLOCK_CELLS = 256
 
 _Length = TypeVar("_Length", int, NDArray[np.intp])
 
@@ -76,72 +61,6 @@ def dilate_cells(cells: Cells, steps: int) -> Cells:
             view[1:] |= view[:-1].copy()
             view[:-1] |= view[1:].copy()
     return cells
-
-
-def tissue_area(job: Job, monitor: Monitor) -> Area:
-    """Return the area that leaves out the bare glass of a brightfield image.
-
-    Glass is told by being flat, not by being bright: the palest tissue still has texture. Objects
-    are still followed into glass, so what is skipped cannot cut one.
-    """
-    whole = Area.whole(job.grid.shape)
-    if not job.is_brightfield:
-        return whole
-    tissue = dilate_cells(_textured_cells(job, monitor), _TISSUE_MARGIN_CELLS)
-    return Area(wanted=_fill_lumens(tissue), allowed=whole.allowed)
-
-
-def _textured_cells(job: Job, monitor: Monitor) -> Cells:
-    """Mark the cells that are not of one colour, judged by a few samples of a coarse level."""
-    source = job.source
-    all_cells = Box.from_shape(job.grid.shape).coarser(CELL)
-    sample_side = CELL // _SAMPLES_PER_CELL
-    sample_shape = Box.from_shape(job.grid.shape).coarser(sample_side).shape
-    level = source.level_for(sample_shape)
-    # The level's pixels per sample, along each axis.
-    steps = [level.shape[axis] * sample_side / job.grid.shape[axis] for axis in (0, 1)]
-
-    def read_samples(cells: Box) -> NDArray[np.float32]:
-        taps = []
-        for axis, span in enumerate(cells.finer(_SAMPLES_PER_CELL).slices):
-            positions = np.arange(span.start, span.stop).clip(max=sample_shape[axis] - 1)
-            taps.append(triangle_taps(positions, steps[axis], level.shape[axis]))
-        rows, columns = taps
-        return resample(
-            lambda part: read_brightfield(source, level, part), rows, columns, (1,) * 3, (0,) * 3
-        )
-
-    block_side = int(_MAX_BLOCK_PIXELS / max(steps) / _SAMPLES_PER_CELL)
-    block_side = max(min(block_side, _MAX_BLOCK_CELLS), 1)
-    textured = np.zeros(all_cells.shape, bool)
-    for block in all_cells.tiles(block_side, block_side):
-        monitor.check()
-        cells = block & all_cells
-        textured[cells.slices] = (_range_per_cell(read_samples(cells)) > _FLAT_RANGE).any(2)
-    return textured
-
-
-def _range_per_cell(samples: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Return the highest less the lowest sample of each cell, for each channel."""
-    low = high = samples[::_SAMPLES_PER_CELL, ::_SAMPLES_PER_CELL]
-    for y, x in np.ndindex(_SAMPLES_PER_CELL, _SAMPLES_PER_CELL):
-        values = samples[y::_SAMPLES_PER_CELL, x::_SAMPLES_PER_CELL]
-        low = np.minimum(low, values)
-        high = np.maximum(high, values)
-    return high - low
-
-
-def _fill_lumens(tissue: Cells) -> Cells:
-    """Add the holes in the tissue that are small enough to be lumens."""
-    glass = rle.from_mask(~tissue)
-    labels, count = rle.components(glass)
-    height, width = tissue.shape
-    at_edge = (glass[:, ROW] == 0) | (glass[:, ROW] == height - 1)
-    at_edge |= (glass[:, START] == 0) | (glass[:, STOP] == width)
-    is_enclosed = np.bincount(labels, at_edge, count) == 0
-    is_small = np.bincount(labels, rle.lengths(glass), count) <= _LARGEST_LUMEN_CELLS
-    lumens = glass[(is_enclosed & is_small)[labels]]
-    return tissue | rle.to_mask(lumens, Box.from_shape(tissue.shape))
 
 
 def halo_for(tile_size: int, halo: int) -> int:

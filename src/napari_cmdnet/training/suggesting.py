@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Grid, round_up
@@ -26,10 +27,12 @@ from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.images.readers.opening import as_image
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.inference import devices
+from napari_cmdnet.inference.fast_network import FastNetwork
+from napari_cmdnet.inference.glass import tissue_cells
 from napari_cmdnet.inference.job import Job
-from napari_cmdnet.inference.tiling import CELL, tissue_area
+from napari_cmdnet.inference.tiling import CELL
 from napari_cmdnet.models.model import Model
-from napari_cmdnet.networks.frozen import freeze
+from napari_cmdnet.networks.base import Network
 
 SUGGESTIONS = 8
 SECONDS = 15.0
@@ -194,7 +197,7 @@ def _tissue_boxes(job: Job, monitor: Monitor) -> list[Box]:
     boxes = [tile & whole for tile in whole.tiles(*tile_shape)]
     if len(boxes) == 1:
         return boxes
-    tissue = tissue_area(job, monitor).wanted
+    tissue = tissue_cells(job, monitor)
     shares = np.array([tissue[box.coarser(CELL).slices].mean() for box in boxes])
     min_share = _MIN_TISSUE_SHARE * shares.max()
     return [box for box, share in zip(boxes, shares, strict=True) if share > min_share]
@@ -214,30 +217,20 @@ class _RegionScorer:
 
     def __init__(self, model: Model, device: str) -> None:
         network = model.network()
-        self._device = devices.choose_device(device)
-        self._dtype = devices.fastest_dtype(self._device, type(network))
-        self._network = freeze(network, self._device, self._dtype)
-        # The hook holds the list and not `self`, which would be a reference cycle.
-        features: list[torch.Tensor] = []
-        self._features = features
-        self._network.embedding_layer().register_forward_hook(
-            lambda layer, inputs, output: features.append(output.float().mean((0, 2, 3)))
-        )
+        self._alignment = network.alignment
+        self._network = FastNetwork(network, devices.choose_device(device))
 
-    @torch.inference_mode()
     def score(
         self, job: Job, box: Box, path: Path | None, approved: list[ApprovedRegion]
     ) -> Candidate:
         """Examine one box of the job's grid, upright and turned by 180°."""
-        alignment = self._network.alignment
-        aligned = box.coarser(alignment).finer(alignment)
-        pixels = torch.from_numpy(job.read(aligned)).to(self._device, self._dtype).permute(2, 0, 1)
+        aligned = box.coarser(self._alignment).finer(self._alignment)
+        pixels = torch.from_numpy(job.read(aligned)).permute(2, 0, 1)
         views = torch.stack((pixels, pixels.flip(1, 2)))
-        views = views.contiguous(memory_format=torch.channels_last)
-        upright, turned = self._network(views).logits.float().sigmoid()
+        (upright, turned), mean_features = self._network.run(_probabilities_and_features, views)
         probability = torch.stack((upright, turned.flip(1, 2)))[:, :, *box.within(aligned)].mean(0)
         uncertainty = float((4 * probability * (1 - probability)).mean())
-        features = self._features.pop().cpu().numpy()
+        features = mean_features.numpy()
         if not (np.isfinite(uncertainty) and np.isfinite(features).all()):
             raise InputError(
                 f"{job.model.card.name} gives values that are NaN on {job.source.name}."
@@ -249,6 +242,16 @@ class _RegionScorer:
             features=features,
             is_approved=_approved_share(image_box, approved) >= _APPROVED_SHARE,
         )
+
+
+def _probabilities_and_features(network: Network, views: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each view's probabilities, and the mean features of all, on the CPU."""
+    features: list[Tensor] = []
+    with network.embedding_layer().register_forward_hook(
+        lambda layer, inputs, output: features.append(output.float().mean((0, 2, 3)))
+    ):
+        probabilities = network(views).logits.float().sigmoid()
+    return probabilities.cpu(), features.pop().cpu()
 
 
 def _approved_share(image_box: Box, regions: list[ApprovedRegion]) -> float:
