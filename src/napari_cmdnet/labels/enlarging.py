@@ -85,41 +85,69 @@ def _vote(
     result: NDArray[np.uint32],
 ) -> None:
     """Set each pixel of `result` to the label with the most weight among its 4 × 4 taps."""
-    width = labels.shape[1]
-    first = columns[:, 0].astype(np.uint64)
-    last = columns[:, 3].astype(np.uint64)
-    # Running counts of where the four rows disagree, and of where the top one changes. They show
-    # at once whether all 16 taps have one label, as most do.
-    mixed = np.zeros(width + 1, np.int32)
-    changes = np.zeros(width, np.int32)
-    candidates = np.empty(16, np.uint32)
-    votes = np.empty(16, np.float32)
+    plain = np.empty(len(columns), np.uint32)
+    disputed = np.empty(0, np.int64)
+    nearby = np.empty((4, 4), np.uint32)
     for y in range(len(rows)):
-        a, b, c, d = labels[rows[y, 0]], labels[rows[y, 1]], labels[rows[y, 2]], labels[rows[y, 3]]
         if y == 0 or rows[y, 0] != rows[y - 1, 0] or rows[y, 3] != rows[y - 1, 3]:
-            for i in range(width):
-                mixed[i + 1] = mixed[i] + ((a[i] != b[i]) | (a[i] != c[i]) | (a[i] != d[i]))
-            for i in range(1, width):
-                changes[i] = changes[i - 1] + (a[i] != a[i - 1])
-        for x in range(len(columns)):
-            left, right = first[x], last[x]
-            if mixed[right + np.uint64(1)] == mixed[left] and changes[right] == changes[left]:
-                result[y, x] = a[left]
-                continue
-            count = 0
+            disputed = _fill_undisputed(labels, rows[y], columns, plain)
+        target = result[y]
+        for x in range(len(plain)):
+            target[x] = plain[x]
+        for x in disputed:
             for i in range(4):
                 for j in range(4):
-                    label = labels[rows[y, i], columns[x, j]]
-                    k = 0
-                    while k < count and candidates[k] != label:
-                        k += 1
-                    if k == count:
-                        candidates[k] = label
-                        votes[k] = 0
-                        count += 1
-                    votes[k] += row_weights[y, i] * column_weights[x, j]
-            best = 0
-            for k in range(1, count):
-                if votes[k] > votes[best]:
-                    best = k
-            result[y, x] = candidates[best]
+                    nearby[i, j] = labels[np.uint64(rows[y, i]), np.uint64(columns[x, j])]
+            target[x] = _winner(nearby, row_weights[y], column_weights[x])
+
+
+@njit(nogil=True, cache=True)
+def _fill_undisputed(
+    labels: NDArray[np.uint32],
+    rows: NDArray[np.int64],
+    columns: NDArray[np.int64],
+    line: NDArray[np.uint32],
+) -> NDArray[np.int64]:
+    """Fill `line` where all 16 taps have one label, as most do. Return the other places."""
+    a, b, c, d = labels[rows[0]], labels[rows[1]], labels[rows[2]], labels[rows[3]]
+    # For each column, the first from which all four rows hold one label up to it.
+    uniform_from = np.empty(len(a), np.int64)
+    start = 0
+    for i in range(len(a)):
+        if (a[i] != b[i]) | (a[i] != c[i]) | (a[i] != d[i]):
+            start = i + 1
+        elif i and a[i] != a[i - 1]:
+            start = i
+        uniform_from[i] = start
+    disputed = np.empty(len(line), np.int64)
+    count = 0
+    for x in range(len(line)):
+        last = np.uint64(columns[x, 3])
+        line[x] = a[last]
+        disputed[count] = x
+        count += uniform_from[last] > columns[x, 0]
+    return disputed[:count]
+
+
+@njit(nogil=True, cache=True, inline="always")
+def _winner(
+    nearby: NDArray[np.uint32],
+    row_weights: NDArray[np.float32],
+    column_weights: NDArray[np.float32],
+) -> np.uint32:
+    """Return the label with the most weight among 4 × 4. Of equals, the first wins."""
+    best = nearby[0, 0]
+    best_votes = np.float32(-1)
+    previous = best
+    for index in range(16):
+        label = nearby[index // 4, index % 4]
+        if index and (label == best or label == previous):
+            continue
+        previous = label
+        votes = np.float32(0)
+        for i in range(4):
+            for j in range(4):
+                votes += row_weights[i] * column_weights[j] * np.float32(nearby[i, j] == label)
+        if votes > best_votes:
+            best, best_votes = label, votes
+    return best

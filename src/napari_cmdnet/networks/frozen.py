@@ -52,12 +52,22 @@ def _convert(parent: nn.Module, device: torch.device, dtype: torch.dtype) -> Non
             setattr(parent, name, FusedConvBlock(child, dtype))
         elif isinstance(child, ConvNeXtBlock) and has_onednn:
             setattr(parent, name, FusedConvNeXtBlock(child, dtype))
+        elif isinstance(child, nn.Upsample) and device.type == "cpu":
+            setattr(parent, name, nn.Sequential(AsFloatPlanes(), child))
         elif isinstance(child, nn.BatchNorm2d):
             setattr(parent, name, ScaleAndShift(child).to(device, dtype))
         elif isinstance(child, nn.Conv2d | nn.ConvTranspose2d | nn.LayerNorm | ConvNeXtBlock):
             child.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
         else:
             _convert(child, device, dtype)
+
+
+class AsFloatPlanes(nn.Module):
+    """A change of layout before logits are enlarged, which is slow for two interleaved channels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return `x` in float32, with one channel after the other."""
+        return x.contiguous().float()
 
 
 class ScaleAndShift(nn.Module):
