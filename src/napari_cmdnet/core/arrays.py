@@ -4,7 +4,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import EllipsisType
 from typing import Any, Protocol, SupportsIndex, TypeVar
 
@@ -193,7 +193,7 @@ class ChunkedArray(LazyArray):
         self.chunk = chunk
         self.chunks: Chunks = {} if chunks is None else chunks
         self.box = Box.from_shape(shape)
-        self._locks = [threading.Lock() for _ in range(_LOCK_COUNT)]
+        self._locks = [threading.RLock() for _ in range(_LOCK_COUNT)]
 
     def __deepcopy__(self, memo: dict[int, object]) -> "ChunkedArray":
         """Copy the present pixels into memory, compressed, so that later edits leave them be."""
@@ -217,7 +217,9 @@ class ChunkedArray(LazyArray):
         """Return a copy of the values in `box`, with zeros past the plane's edge."""
         result = np.zeros(box.shape, self.dtype)
         for cell in self.cells(box):
-            chunk = self.chunks.get(self.key(cell))
+            key = self.key(cell)
+            with self._lock_of(key):  # Windows cannot replace a file while it is being read
+                chunk = self.chunks.get(key)
             if chunk is not None:
                 part = box & cell
                 result[part.within(box)] = chunk[part.within(cell)]
@@ -241,12 +243,15 @@ class ChunkedArray(LazyArray):
         If `blank`, it starts as zeros, and what it held is not read.
         """
         key = self.key(cell)
-        with self._locks[hash(key) % _LOCK_COUNT]:
+        with self._lock_of(key):
             chunk = None if blank else self.chunks.get(key)
             if chunk is None:
                 chunk = np.zeros(self.chunk, self.dtype)
             yield chunk
             self.chunks[key] = chunk
+
+    def _lock_of(self, key: ChunkKey) -> AbstractContextManager[bool]:
+        return self._locks[hash(key) % _LOCK_COUNT]
 
 
 Pyramid = list[ChunkedArray]
