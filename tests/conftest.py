@@ -13,9 +13,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # Runs are compared with each other exactly, and the MPS of hosted macOS runners cannot allocate.
 os.environ.setdefault("CMDNET_DEVICE", "cpu")
 
+# Workers take whole files in this order. Those of long tests come first, so that the workers end
+# together, on files of short ones.
+LONGEST = ("tests/test_", "tests/models/", "tests/plugin/", "tests/training/")
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked as slow")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
 
 
 def pytest_unconfigure():
