@@ -193,6 +193,10 @@ class _Placement(TorchFunctionMode):
 class _MpsGradients(TorchDispatchMode):
     """Sees the operations of a backward pass, which do not pass through Python otherwise."""
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # skipping it would import it, and Triton with it
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.overloadpacket.__name__ in _FAULTY_ON_MPS:
             gradient, x = args[:2]
