@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "0 4 * * 1"  # a new release of a dependency needs no commit to break things
   workflow_dispatch:
 
 permissions:
@@ -56,6 +58,19 @@ jobs:
         run: pip install -c constraints-dev.txt -e ".[dev]" && pytest
         env:
           PYTEST_ADDOPTS: --slow
+
+  newest:
+    name: The newest dependencies
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: sudo bash .ci/install-system-packages
+      - run: pip install uv
+      - run: bash .ci/check-newest "$RUNNER_TEMP" --slow
 
   checks:
     name: Lint, types, layers and installs
