@@ -126,3 +126,12 @@ def test_a_file_is_read_as_naparis_own_reader_reads_it(tmp_path):
     tifffile.imwrite(path, pixels, photometric="separated")
     (layer,) = ViewerModel().open(path, plugin="napari")
     np.testing.assert_array_equal(napari_compat.read_with_builtin_reader(path), layer.data)
+
+
+def test_a_flat_layers_texture_is_found_before_its_first_frame(viewer):
+    layer = viewer.add_labels(blank(4, 6))
+    texture, corners = napari_compat.texture_of(napari_compat.flat_visual(viewer, layer))
+    assert (texture.internalformat, corners.size) == ("r8", 6)
+    assert napari_compat.flat_visual(ViewerModel(), layer) is None
+    viewer.dims.ndisplay = 3
+    assert napari_compat.flat_visual(viewer, layer) is None
