@@ -138,3 +138,15 @@ def test_the_bundled_model_is_of_its_recipe_and_is_saved_without_loss(tmp_path):
     save_prompt_model(network, card, tmp_path / "again.safetensors")
     again = load_prompt_model(tmp_path / "again.safetensors")
     torch.testing.assert_close(again.state_dict(), network.state_dict())
+
+
+def test_a_run_goes_on_from_a_parent_of_the_same_architecture(recipe):
+    parent = load_prompt_model(train(recipe, recipe.with_name("first.safetensors")).path)
+    further = 'steps = 1, seed = 5, learning_rate = 1e-6, parent = "first.safetensors"'
+    recipe.write_text(RECIPE.replace("steps = 3", further), "utf-8")
+    child = load_prompt_model(train(recipe, recipe.with_name("second.safetensors")).path)
+    for theirs, ours in zip(parent.parameters(), child.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs, atol=0.002, rtol=0)
+    recipe.write_text(recipe.read_text("utf-8").replace("width = 16", "width = 32"), "utf-8")
+    with pytest.raises(CmdnetError, match="another architecture"):
+        train(recipe, recipe.with_name("third.safetensors"))

@@ -10,6 +10,7 @@ from napari_cmdnet.training.datasets import TrainingItem
 from napari_cmdnet.training.lumen_crops import StoredGland
 from napari_cmdnet.training.lumen_recipe import LumenData, LumenRecipe, read_outlined_glands
 from napari_cmdnet.training.lumen_trainer import LumenTrainer
+from napari_cmdnet.training.pretrained import copy_weights
 from napari_cmdnet.training.recipe_run import RecipeRun
 from napari_cmdnet.training.sources import DataSource, RunSetup
 
@@ -28,10 +29,7 @@ class LumenRun(RecipeRun[LumenRecipe]):
         with self._seeded():
             network = recipe.architecture.build()
         if parent := schedule.parent:
-            try:
-                network.load_state_dict(load_lumen_model(Path(parent)).state_dict())
-            except RuntimeError:
-                raise InputError(f"{parent} has another architecture than the recipe.") from None
+            copy_weights(load_lumen_model(Path(parent)), network, parent)
         trainer = LumenTrainer(network, schedule, self._device)
         tables = zip(recipe.data, self._sources, strict=True)
         counts = [self._read(table, source, trainer) for table, source in tables]

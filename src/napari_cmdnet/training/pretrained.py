@@ -1,4 +1,4 @@
-"""Load ImageNet weights, with the tensor names of timm, into an encoder."""
+"""Give a network its first weights: a parent's, or ImageNet's with the tensor names of timm."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Size, Tensor, nn
 
-from napari_cmdnet.core.errors import ModelError
+from napari_cmdnet.core.errors import InputError, ModelError
 from napari_cmdnet.models.model import SUFFIX
 from napari_cmdnet.networks.backbones import Backbone
 from napari_cmdnet.networks.cmdc_network import CMDCNetwork
@@ -39,6 +39,13 @@ def load_stages(stages: nn.ModuleList, backbone: Backbone, source: str) -> None:
         )
     for name in needed:
         encoder[name].copy_(pretrained[name])
+
+
+def copy_weights(parent: nn.Module, network: nn.Module, name: str) -> None:
+    """Fill a whole network with the weights of its parent, which is called `name`."""
+    if _shapes(parent.state_dict()) != _shapes(network.state_dict()):
+        raise InputError(f"{name} has another architecture than the recipe.")
+    network.load_state_dict(parent.state_dict())
 
 
 def _shapes(tensors: dict[str, Tensor]) -> dict[str, Size]:

@@ -24,6 +24,8 @@ class PromptSchedule(AuxiliarySchedule):
     learning_rate: Rate = 1.2e-3
     encoder_learning_rate: Rate = 3e-4
     pretrained: Text | None = None
+    parent: Text | None = None
+    """The file of a prompt model to go on from, beside the recipe."""
     labelled: int = Field(default=8, ge=1, le=1024)
     """New objects from the data in each step."""
     synthetic: int = Field(default=0, ge=0, le=1024)
@@ -49,4 +51,6 @@ class PromptRecipe(Recipe):
             raise ValueError("at least one [[data]] table needs a batch above 0")
         if self.training.synthetic and not any(table.texture for table in self.data):
             raise ValueError("training.synthetic needs a [[data]] table with texture = true")
+        if self.training.parent and self.training.pretrained:
+            raise ValueError("training.parent brings its own encoder, so leave pretrained out")
         return self

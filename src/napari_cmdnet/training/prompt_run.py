@@ -5,11 +5,11 @@ from pathlib import Path
 
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.models.model import Model, bundled_names, load_model
-from napari_cmdnet.models.prompt_model import PromptCard, save_prompt_model
+from napari_cmdnet.models.prompt_model import PromptCard, load_prompt_model, save_prompt_model
 from napari_cmdnet.networks.prompt_net import PromptNet
 from napari_cmdnet.training.crowding import crowd
 from napari_cmdnet.training.object_crops import ObjectSampler, halve
-from napari_cmdnet.training.pretrained import load_stages
+from napari_cmdnet.training.pretrained import copy_weights, load_stages
 from napari_cmdnet.training.prompt_recipe import PromptRecipe
 from napari_cmdnet.training.prompt_trainer import PromptTrainer
 from napari_cmdnet.training.recipe_run import RecipeRun
@@ -29,7 +29,9 @@ class PromptRun(RecipeRun[PromptRecipe]):
         schedule = self._recipe.training
         with self._seeded():
             network = self._recipe.architecture.build()
-        if schedule.pretrained in bundled_names():
+        if schedule.parent:
+            copy_weights(load_prompt_model(Path(schedule.parent)), network, schedule.parent)
+        elif schedule.pretrained in bundled_names():
             _copy_encoder(load_model(schedule.pretrained), network)
         elif schedule.pretrained:
             self._tell(f"Fetching {schedule.pretrained}…")
@@ -77,7 +79,10 @@ class PromptRun(RecipeRun[PromptRecipe]):
         places = {"folder", "validation_folder", "teacher", "corrections"}
         return self._recipe.model_dump_json(
             include={"architecture", "training", "data"},
-            exclude={"training": {"pretrained", "checkpoint_seconds"}, "data": {"__all__": places}},
+            exclude={
+                "training": {"pretrained", "parent", "checkpoint_seconds"},
+                "data": {"__all__": places},
+            },
         )
 
     def _card(self, steps: int) -> PromptCard:
@@ -85,8 +90,8 @@ class PromptRun(RecipeRun[PromptRecipe]):
         text = " and ".join(source.describe() for source in self._sources)
         if recipe.training.synthetic:
             text += " and synthetic objects"
-        if recipe.training.pretrained:
-            text += f", from {Path(recipe.training.pretrained).name}"
+        if start := recipe.training.pretrained or recipe.training.parent:
+            text += f", from {Path(start).name}"
         text += f"; {steps} steps, seed {recipe.training.seed}"
         return PromptCard(architecture=recipe.architecture, training_data=text, terms=recipe.terms)
 

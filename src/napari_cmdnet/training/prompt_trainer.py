@@ -38,7 +38,7 @@ class PromptTrainer(Trainer[PromptNet]):
         """`sampler` has a set for each of the recipe's tables, and then one for each's held out."""
         super().__init__(network.train(), device)
         self._schedule = recipe.training
-        if recipe.training.pretrained:
+        if recipe.training.pretrained or recipe.training.parent:
             for parameter in network.backbone.fixed_parameters(network.stages):
                 parameter.requires_grad_(False)
         self._sampler = sampler

@@ -51,10 +51,9 @@ def read_any_recipe(path: Path, data: Path | None = None) -> AnyRecipe:
     recipe: TrainingRecipe | PromptRecipe
     if kind == "prompts":
         recipe = _read_checked(PromptRecipe, path)
-        models = {"pretrained": recipe.training.pretrained}
     else:
         recipe = _read_checked(TrainingRecipe, path)
-        models = {"pretrained": recipe.training.pretrained, "parent": recipe.training.parent}
+    models = {"pretrained": recipe.training.pretrained, "parent": recipe.training.parent}
     resolved = {key: _resolve_model(name, path.parent) for key, name in models.items()}
     training = recipe.training.changed(**resolved)
     return recipe.changed(training=training, data=_resolve_tables(recipe.data, path, data))
