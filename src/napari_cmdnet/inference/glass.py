@@ -48,7 +48,8 @@ def tissue_cells(job: Job, monitor: Monitor) -> Cells:
     textured = contrast > _FLAT
     if not textured.any():
         return textured
-    faint = min(_FAINT_SHARE * np.quantile(contrast[textured], _STRONGER_QUANTILE), _FAINT)
+    stronger = float(np.quantile(contrast[textured], _STRONGER_QUANTILE))
+    faint = min(_FAINT_SHARE * stronger, _FAINT)
     # Faint marks on the glass are thin, and faint tissue is not.
     is_broad = dilate_cells(~dilate_cells(~textured, 1), 1)
     return is_broad | (textured & (contrast > faint))

@@ -94,11 +94,11 @@ def _vote(
         target = result[y]
         for x in range(len(plain)):
             target[x] = plain[x]
-        for x in disputed:
+        for place in disputed:
             for i in range(4):
                 for j in range(4):
-                    nearby[i, j] = labels[np.uint64(rows[y, i]), np.uint64(columns[x, j])]
-            target[x] = _winner(nearby, row_weights[y], column_weights[x])
+                    nearby[i, j] = labels[np.uint64(rows[y, i]), np.uint64(columns[place, j])]
+            target[place] = _winner(nearby, row_weights[y], column_weights[place])
 
 
 @njit(nogil=True, cache=True)
@@ -141,7 +141,7 @@ def _winner(
     previous = best
     for index in range(16):
         label = nearby[index // 4, index % 4]
-        if index and (label == best or label == previous):
+        if index and label in (best, previous):
             continue
         previous = label
         votes = np.float32(0)

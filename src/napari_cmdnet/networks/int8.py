@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from napari_cmdnet.core.geometry import round_up
 from napari_cmdnet.networks import cpu_memory
 from napari_cmdnet.networks import int8_kernels as kernels
-from napari_cmdnet.networks.simd import WIDE
 from napari_cmdnet.networks.backbones import ConvNeXtBlock
 from napari_cmdnet.networks.int8_kernels import COLUMNS_AT_ONCE, MARGIN, Floats
+from napari_cmdnet.networks.simd import WIDE
 from napari_cmdnet.networks.torch_compat import Int8Product, int8_pair_limit
 
 _BAND_VALUES = 1 << 20
@@ -33,9 +33,8 @@ def suits_int8(blocks: nn.Module) -> bool:
     """Return whether a module is a stage's ConvNeXt blocks, and `Int8Blocks` can run it here."""
     if not isinstance(blocks, nn.Sequential) or not len(blocks):
         return False
-    if not all(isinstance(block, ConvNeXtBlock) for block in blocks):
-        return False
-    return len(blocks[0].gamma) % WIDE == 0 and int8_pair_limit() > 0
+    fits = (isinstance(block, ConvNeXtBlock) and len(block.gamma) % WIDE == 0 for block in blocks)
+    return all(fits) and int8_pair_limit() > 0
 
 
 class Int8Blocks(nn.Module):

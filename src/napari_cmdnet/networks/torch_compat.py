@@ -144,8 +144,10 @@ class Int8Product:
         """Multiply (rows, inputs) by the weights, and return (rows, outputs)."""
         inputs = (torch.from_numpy(x), 1.0, 0)
         weights = (self._weight, self._steps, self._zeros, None)
-        outputs = (1.0, 0, torch.float32, "none", [], "")
-        product: Tensor = torch.ops.onednn.qlinear_pointwise.default(*inputs, *weights, *outputs)
+        outputs = (1.0, 0, torch.float32)
+        product: Tensor = torch.ops.onednn.qlinear_pointwise.default(
+            *inputs, *weights, *outputs, "none", [], ""
+        )
         return product.numpy()
 
 
