@@ -4,7 +4,7 @@ import pandas as pd
 
 from napari_cmdnet.core.text import format_count, list_briefly
 from napari_cmdnet.reporting.comparing import MANN_WHITNEY, WILCOXON
-from napari_cmdnet.reporting.rank_tests import MIN_UNITS
+from napari_cmdnet.reporting.rank_tests import MIN_PAIRS, MIN_UNITS
 from napari_cmdnet.reporting.units import IMAGE, Units
 from napari_cmdnet.reporting.wording import join_words
 
@@ -31,7 +31,7 @@ def list_cautions(units: Units, comparisons: pd.DataFrame) -> list[str]:
 
 def _on_independence(units: Units, comparisons: pd.DataFrame) -> list[str]:
     sentences = []
-    if units.unit_column == IMAGE:
+    if units.unit_column == IMAGE and (comparisons["test"] != "").any():
         sentences.append(
             "Each image counts as independent. If several are of one patient or animal, the P "
             "values are too small: name the column that says whose they are."
@@ -40,14 +40,15 @@ def _on_independence(units: Units, comparisons: pd.DataFrame) -> list[str]:
     shared = units.sizes["name"][keys.duplicated(keep=False)]
     if len(shared):
         count = shared.index.get_level_values("unit").nunique()
-        sentence = f"More than one group has the same {units.count(count)}: {list_briefly(shared)}."
+        verb = "is" if count == 1 else "are"
+        sentence = f"{units.count(count)} {verb} in more than one group: {list_briefly(shared)}."
         if (comparisons["test"] == WILCOXON).any():
             sentence += " Groups that share enough of them are compared in pairs."
         tested = comparisons[comparisons["test"] != ""]
         if tested["n_left_out"].any():
             sentence += (
                 f" No test takes both paired and unpaired {units.plural}, so some comparisons "
-                "leave out the fewer of those, as their tables show."
+                "leave out one kind, as their tables show."
             )
         if units.unit_column != IMAGE:
             sentence += f" If different {units.plural} have one name, give each its own."
@@ -67,10 +68,11 @@ def _on_small_groups(units: Units, comparisons: pd.DataFrame) -> list[str]:
     if not is_tested.all():
         pairs = comparisons[~is_tested]
         names = list_briefly(pairs["group"] + " against " + pairs["reference"])
+        which = f"{len(pairs):,} of the {len(comparisons):,}" if is_tested.any() else "any of the"
         sentences.append(
-            f"There are too few {units.plural} to test {len(pairs):,} of the "
-            f"{format_count(len(comparisons), 'comparisons')}: {names}. A test needs {MIN_UNITS} "
-            "in one group and 5 in the other, 4 in each, or 6 pairs."
+            f"There are too few {units.plural} to test {which} comparisons: {names}. "
+            f"A test needs {MIN_UNITS} in one group and 5 in the other, 4 in each, or "
+            f"{MIN_PAIRS} pairs."
         )
     smaller = comparisons[["n_reference", "n_group"]].min(axis=1)
     if (smaller[comparisons["test"] == MANN_WHITNEY] < _SMALL_GROUP).any():
@@ -143,7 +145,7 @@ def _on_sizes(units: Units) -> list[str]:
     if cut_share >= _MANY_CUT and any(column.startswith("typical_area") for column in columns):
         sentence = (
             f"The edges of the images cut {cut_share:.0%} of the {units.objects}, so their typical "
-            "area is less than their true size."
+            "area understates their true size."
         )
         if _ratio(table.numbers("analysed_area_mm2").groupby(groups).median()) > _UNLIKE_FIELDS:
             sentence += " The groups' images differ in size, and larger ones give larger values."

@@ -7,7 +7,13 @@ import pandas as pd
 from scipy import stats
 
 from napari_cmdnet.reporting.groups import check_group
-from napari_cmdnet.reporting.rank_tests import ALPHA, compare_independent, compare_paired
+from napari_cmdnet.reporting.rank_tests import (
+    ALPHA,
+    MIN_PAIRS,
+    MIN_UNITS,
+    compare_independent,
+    compare_paired,
+)
 from napari_cmdnet.reporting.units import Units
 
 MANN_WHITNEY = "Mann-Whitney"
@@ -99,7 +105,8 @@ def _compare_pair(first: dict[str, float], second: dict[str, float]) -> tuple[ob
     shared = [unit for unit in first if unit in second]
     only_first = [value for unit, value in first.items() if unit not in second]
     only_second = [value for unit, value in second.items() if unit not in first]
-    if shared and len(shared) >= min(len(only_first), len(only_second)):
+    unpaired = min(len(only_first), len(only_second))
+    if shared and len(shared) >= unpaired and (len(shared) >= MIN_PAIRS or unpaired < MIN_UNITS):
         before, after = (np.array([side[unit] for unit in shared]) for side in (first, second))
         left_out = len(only_first) + len(only_second)
         return WILCOXON, True, len(shared), len(shared), left_out, *compare_paired(before, after)

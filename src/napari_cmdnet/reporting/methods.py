@@ -13,9 +13,9 @@ from napari_cmdnet.models.model import Model, bundled_names, load_model
 from napari_cmdnet.reporting import citations
 from napari_cmdnet.reporting.citations import Work
 from napari_cmdnet.reporting.comparing import MANN_WHITNEY, WILCOXON
-from napari_cmdnet.reporting.rank_tests import ALPHA
+from napari_cmdnet.reporting.rank_tests import ALPHA, MIN_PAIRS
 from napari_cmdnet.reporting.units import IMAGE, Units
-from napari_cmdnet.reporting.wording import join_words
+from napari_cmdnet.reporting.wording import describe_plots, join_words
 
 _DIGEST_LENGTH = 8
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~$]")
@@ -60,11 +60,14 @@ class Methods:
     paragraphs: dict[str, str]
     """By their heading."""
     references: list[str]
+    legend: str
+    """For the plots."""
 
     def to_markdown(self) -> str:
         """Return the text of methods.md, in which users' names cannot act as markup."""
         blocks = ["# Methods"]
         blocks += [f"**{title}.** {_escape(text)}" for title, text in self.paragraphs.items()]
+        blocks += ["## Legend of the plots", _escape(self.legend)]
         blocks += ["## References", "\n".join(f"- {_escape(one)}" for one in self.references)]
         return "\n\n".join(blocks) + "\n"
 
@@ -81,6 +84,7 @@ def write_methods(units: Units, comparisons: pd.DataFrame, background: Backgroun
     return Methods(
         paragraphs={title: " ".join(text) for title, text in paragraphs.items() if text},
         references=sorted({*writer.references, *background.references}, key=str.casefold),
+        legend=describe_plots(units, comparisons),
     )
 
 
@@ -178,7 +182,7 @@ class _Writer:
                 sentences.append(f"Nuclei were found by {model}.")
         for measure in measures:
             definition = measure.definition or f"the column '{measure.column}' (DEFINE IT)"
-            sentences.append(f"{measure.title} was {definition}.")
+            sentences.append(f"The {measure.title.lower()} was {definition}.")
         return sentences
 
     def statistics(self, comparisons: pd.DataFrame) -> list[str]:
@@ -209,7 +213,7 @@ class _Writer:
         start = f"Where one {units.noun} had several {units.rows} in a group,"
         if not pooled:
             return f"{start} their median was taken."
-        sentence = f"{start} their totals were used for {join_words(pooled)}"
+        sentence = f"{start} their totals were used for the {join_words(pooled)}"
         if len(pooled) < len(units.measures):
             sentence += ", and the median of their values otherwise"
         return f"{sentence}."
@@ -234,8 +238,8 @@ class _Writer:
         if tested["n_left_out"].any():
             sentences.append(
                 f"Where two groups shared only some {units.plural}, the shared ones were compared "
-                "in pairs if they were at least as many as the smaller group's others, and were "
-                "otherwise left out of that comparison."
+                f"in pairs if they were at least {MIN_PAIRS}, and at least as many as the smaller "
+                "group's others. Otherwise they were left out of that comparison."
             )
         sentences.append(
             "Effect sizes are the Hodges-Lehmann estimate of the difference "
@@ -244,7 +248,7 @@ class _Writer:
         )
         if len(tested) > 1:
             sentences.append(
-                f"P values were adjusted over all {len(tested):,} tests to control the false "
+                f"P values were adjusted over the {len(tested):,} tests to control the false "
                 f"discovery rate {self._cite(citations.BENJAMINI_HOCHBERG)}, and an adjusted P "
                 f"under {ALPHA} was considered significant."
             )
@@ -276,8 +280,8 @@ class _Writer:
         own_data = card.training_data.partition(". Before that: ")[0]
         if not card.parent:
             return f"{model}, {network} and trained on {datasets or own_data}"
-        parent = f"'{card.parent}'" + (f", which was trained on {datasets}," if datasets else "")
-        return f"{model}, {network} and fine-tuned from {parent} on {own_data}"
+        parent = f"'{card.parent}'" + (f", which was trained on {datasets}" if datasets else "")
+        return f"{model}, {network} and fine-tuned on {own_data} from {parent}"
 
     def _name_datasets(self, names: Sequence[str]) -> str:
         return join_words([f"{name} {self._cite(citations.DATASETS[name])}" for name in names])
@@ -304,6 +308,8 @@ def _describe_settings(settings: pd.Series, card: Card | None) -> list[str]:
     sentence = "It was run"
     if card and card.pixel_size:
         sentence += f" at {card.pixel_size:g} µm per pixel"
+    if "precision" in runs:
+        sentence += f" in {' or '.join(sorted(runs['precision'].dropna().unique()))} precision"
     if not card:
         sentence += f" with these settings: {', '.join(changed)}"
     elif changed:

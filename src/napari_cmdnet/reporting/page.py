@@ -1,26 +1,28 @@
 """The report as one HTML file, with its plots inside it and no script."""
 
 import base64
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 import pandas as pd
 
 from napari_cmdnet.core.text import format_count
-from napari_cmdnet.reporting import plots
-from napari_cmdnet.reporting.comparing import WILCOXON
 from napari_cmdnet.reporting.measures import Measure
 from napari_cmdnet.reporting.methods import Methods
-from napari_cmdnet.reporting.rank_tests import ALPHA
 from napari_cmdnet.reporting.units import IMAGE, Units
 from napari_cmdnet.reporting.wording import (
+    MAX_BRACKETS,
     decimals_for,
+    describe_plots,
     format_p,
     format_range,
     format_value,
+    join_words,
     summarise,
 )
 
+_MAX_NAMED_DIFFERENCES = 4
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -28,14 +30,13 @@ _HEAD = """<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>
 :root { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: white; }
-body { max-width: 68rem; margin: 2rem auto; padding: 0 1.5rem; overflow-wrap: break-word; }
+body { max-width: 64rem; margin: 2rem auto; padding: 0 1.5rem; overflow-wrap: break-word; }
 h1 { font-size: 1.6rem; margin-bottom: .3rem; }
 h2 { font-size: 1.25rem; margin-top: 2.2rem; border-bottom: 1px solid #ccc; }
 h3 { font-size: 1.05rem; margin: 2rem 0 0; }
-p, li { max-width: 50rem; }
 a { color: #0b5cad; }
-.measure { display: flex; flex-wrap: wrap; gap: 0 2rem; align-items: flex-start; }
-.measure > div { flex: 1 1 34rem; min-width: 0; }
+.measure { display: flex; flex-wrap: wrap; gap: 0 2.5rem; align-items: center; }
+.measure > .scroll { flex: 1 1 auto; min-width: 0; }
 figure { margin: 0; max-width: 100%; }
 img { max-width: 100%; zoom: 1.25; }
 .scroll { overflow-x: auto; }
@@ -43,7 +44,7 @@ table { border-collapse: collapse; margin: .7rem 0; font-size: .9rem; width: 100
   border-block: 1.5px solid #333; font-variant-numeric: tabular-nums; }
 thead th { border-bottom: 1px solid #333; vertical-align: bottom; }
 th, td { padding: .2rem .55rem; text-align: right; }
-td { white-space: nowrap; }
+td, thead th { white-space: nowrap; }
 th:first-child { text-align: left; padding-left: 0; }
 tbody th { font-weight: inherit; overflow-wrap: anywhere; min-width: 9rem; }
 tr.significant { font-weight: 600; }
@@ -99,16 +100,30 @@ def _list_findings(units: Units, comparisons: pd.DataFrame) -> str:
         )
     items = []
     for number, measure in enumerate(units.measures):
-        rows = significant[significant["measure"] == measure.column]
-        is_higher = rows["rank_biserial"] > 0
-        clauses = [
-            f"{'higher' if higher else 'lower'} in {', '.join(own['group'])} than in {reference}"
-            for (reference, higher), own in rows.groupby(["reference", is_higher], sort=False)
-        ]
-        if clauses:
+        if (significant["measure"] == measure.column).any():
+            own = comparisons[comparisons["measure"] == measure.column]
             link = f'<a href="#measure-{number}">{escape(measure.title)}</a>'
-            items.append(f"<li>{link} is {escape('; '.join(clauses))}.</li>")
+            items.append(f"<li>{link} {escape(_describe_finding(units, measure, own))}.</li>")
     return f"<ul>{''.join(items)}</ul>"
+
+
+def _describe_finding(units: Units, measure: Measure, comparisons: pd.DataFrame) -> str:
+    """Complete a sentence that begins with a measure's title."""
+    significant = comparisons[comparisons["significant"]]
+    if len(significant) > _MAX_NAMED_DIFFERENCES:
+        medians = units.values[measure.column].groupby("group").median().dropna().sort_values()
+        tests = (comparisons["test"] != "").sum()
+        return (
+            f"differs in {len(significant)} of {tests} comparisons. From the lowest median to the "
+            f"highest, the groups are {join_words(list(medians.index))}"
+        )
+    lower_than = defaultdict(list)
+    for row in significant.to_dict("records"):
+        pair = row["group"], row["reference"]
+        higher, lower = pair if row["rank_biserial"] > 0 else pair[::-1]
+        lower_than[higher].append(lower)
+    clauses = [f"in {higher} than in {join_words(lower)}" for higher, lower in lower_than.items()]
+    return f"is higher {', and '.join(clauses)}"
 
 
 def _composition_table(units: Units) -> str:
@@ -127,9 +142,8 @@ def _composition_table(units: Units) -> str:
         columns["Images"] = sizes.size()
     if "review" in table:
         is_reviewed = table.text("review").isin(["approved", "partly reviewed"])
-        columns[f"{units.rows.capitalize()} edited or approved"] = is_reviewed.groupby(
-            by_group
-        ).sum()
+        heading = f"{units.rows.capitalize()} edited or approved"
+        columns[heading] = is_reviewed.groupby(by_group).sum()
     shown = pd.DataFrame(columns).loc[units.groups].dropna(axis=1, how="all")
     decimals = {"Tissue (mm²)": decimals_for(columns["Tissue (mm²)"].median())}
     rows = [
@@ -143,19 +157,13 @@ def _composition_table(units: Units) -> str:
 
 
 def _legend(units: Units, comparisons: pd.DataFrame) -> str:
-    sentences = [
-        f"Each dot is one {units.noun}, and n counts the {units.plural}. The bar is the median, "
-        f"and the box spans the quartiles of a group of {plots.MIN_BOX_UNITS} or more."
-    ]
-    if (comparisons["test"] == WILCOXON).any():
-        sentences.append(f"A grey line joins the same {units.noun} in two groups.")
-    if comparisons["significant"].any():
-        sentences.append(f"Brackets and bold rows mark an adjusted P under {ALPHA}.")
+    sentences = [describe_plots(units, comparisons)]
     if len(comparisons):
         sentences.append(
-            "A difference is the first group minus the second, by the Hodges-Lehmann estimate, "
-            "which need not equal the difference of the medians. The rank-biserial correlation r "
-            "is +1 if the first group is always the higher, and −1 if it is always the lower."
+            "In the tables, significant rows are bold. A difference is the first group minus the "
+            "second, by the Hodges-Lehmann estimate, which need not equal the difference of the "
+            "medians. Its interval is not adjusted. The rank-biserial correlation r is +1 if the "
+            "first group is always the higher, and −1 if it is always the lower."
         )
     return " ".join(sentences)
 
@@ -165,19 +173,18 @@ def _measure_section(
 ) -> str:
     decimals = decimals_for(float(units.values[measure.column].abs().median()) * measure.scale)
     remarks = [f"This was {measure.definition}."] if measure.definition else []
-    if plots.is_logarithmic(units, measure):
-        remarks.append("The axis is logarithmic.")
-    if comparisons["significant"].sum() > plots.MAX_BRACKETS:
+    if comparisons["significant"].sum() > MAX_BRACKETS:
         remarks.append("There are too many differences for brackets, so see the table.")
     source = "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
-    tables = _groups_table(measure, groups, decimals)
+    blocks = [
+        _tag("h3", measure.label),
+        f'<p class="small">{escape(" ".join(remarks))}</p>',
+        f'<div class="measure"><figure><img alt="{escape(measure.title)} by group" src="{source}">',
+        f"</figure>{_groups_table(measure, groups, decimals)}</div>",
+    ]
     if len(comparisons):
-        tables += _comparisons_table(measure, comparisons, decimals)
-    return (
-        f'{_tag("h3", measure.label)}<p class="small">{escape(" ".join(remarks))}</p>\n'
-        f'<div class="measure"><figure><img alt="{escape(measure.title)} by group" src="{source}">'
-        f"</figure>\n<div>{tables}</div></div>"
-    )
+        blocks.append(_comparisons_table(measure, comparisons, decimals))
+    return "\n".join(blocks)
 
 
 def _groups_table(measure: Measure, groups: pd.DataFrame, decimals: int) -> str:
@@ -192,7 +199,7 @@ def _groups_table(measure: Measure, groups: pd.DataFrame, decimals: int) -> str:
         ]
         for row in groups.to_dict("records")
     ]
-    return _table(["Group", "n", "Median", "95% CI of the median", "Quartiles"], rows)
+    return _table(["Group", "n", "Median", "Its 95% CI", "Quartiles"], rows)
 
 
 def _comparisons_table(measure: Measure, comparisons: pd.DataFrame, decimals: int) -> str:

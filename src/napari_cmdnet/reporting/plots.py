@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from string import ascii_uppercase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -24,13 +25,9 @@ from napari_cmdnet.core.colours import category_colours
 from napari_cmdnet.reporting.comparing import WILCOXON
 from napari_cmdnet.reporting.measures import Measure
 from napari_cmdnet.reporting.units import Units
-from napari_cmdnet.reporting.wording import p_equals
+from napari_cmdnet.reporting.wording import MAX_BRACKETS, MIN_BOX_UNITS, p_equals
 
 DPI = 300
-MAX_BRACKETS = 6
-"""With more significant differences than this, a plot leaves them all to the table."""
-MIN_BOX_UNITS = 5
-"""Quartiles of fewer values would only suggest a precision that is not there."""
 
 _FONT_SIZE = 8
 _FONTS = ("Arial", "Liberation Sans", "DejaVu Sans")
@@ -39,9 +36,10 @@ _FALLBACK_FONTS = (
     *("Noto Sans CJK JP", "Noto Sans CJK SC", "Microsoft YaHei", "Malgun Gothic"),
     *("PingFang SC", "Hiragino Sans", "Arial Unicode MS"),
 )
-_LOG_RANGE = 30
+_LOG_RANGE = 20
 """Values that span a greater factor than this get a logarithmic axis."""
 _MAX_NAME_LENGTH = 36
+_LINE_LETTERS = 11
 _MAX_JOINED_UNITS = 60
 
 # In inches. Margins follow from the length of the text, which is quicker than measuring it.
@@ -50,7 +48,10 @@ _LINE = 0.135
 _PLOT_HEIGHT = 1.9
 _BRACKET_HEIGHT = 0.17
 _MIN_PLOT_WIDTH = 1.6
-_PAGE_WIDTH = 7.5
+_MAX_UPRIGHT_WIDTH = 2.8
+_LEFT = 0.88
+_RIGHT = 0.15
+_PAGE_WIDTH = 7.8
 _BOX_WIDTH = 0.62
 
 
@@ -75,7 +76,7 @@ class _Layout(NamedTuple):
 
     @property
     def width(self) -> float:
-        return self.left + self.plot_width + 0.15
+        return self.left + self.plot_width + _RIGHT
 
     @property
     def height(self) -> float:
@@ -120,7 +121,7 @@ def make_figure(units: Units, comparisons: pd.DataFrame, measures: list[Measure]
     return figure
 
 
-def is_logarithmic(units: Units, measure: Measure) -> bool:
+def _is_logarithmic(units: Units, measure: Measure) -> bool:
     """Return whether a measure's values are so far apart that they need a logarithmic axis."""
     values = units.values[measure.column]
     return measure.scale == 1 and bool(0 < _LOG_RANGE * values.min() < values.max())
@@ -129,7 +130,7 @@ def is_logarithmic(units: Units, measure: Measure) -> bool:
 @contextmanager
 def _journal_style() -> Iterator[list[warnings.WarningMessage]]:
     """Set aside the user's own style of plots, and collect the warnings of missing letters."""
-    style = {
+    style: dict[Any, Any] = {
         "font.family": _installed_fonts(),
         "font.size": _FONT_SIZE,
         "svg.fonttype": "none",  # text stays text, which can be edited
@@ -154,18 +155,18 @@ def _installed_fonts() -> list[str]:
 def _lay_out(groups: list[str], top: float) -> _Layout:
     """Make room for the groups' names: wrapped if their words are short, and otherwise slanted."""
     names = [_shorten(name) for name in groups]
-    longest_word = max(len(word) for name in names for word in name.replace("-", "- ").split())
-    slot = max(0.55, _LETTER * longest_word + 0.06, _MIN_PLOT_WIDTH / len(names))
-    if slot <= 1 and slot * len(names) <= 3:
-        labels = [
-            textwrap.fill(name, int(slot / _LETTER), break_long_words=False) for name in names
-        ]
+    labels = [textwrap.fill(name, _LINE_LETTERS, break_long_words=False) for name in names]
+    widths = [_LETTER * max(len("n = 100"), *map(len, label.splitlines())) for label in labels]
+    between = [(one + other) / 2 + 0.08 for one, other in pairwise(widths)]
+    slot = max(_MIN_PLOT_WIDTH / len(names), widths[-1] - _RIGHT, *between)
+    if slot * len(names) <= _MAX_UPRIGHT_WIDTH:
         lines = max(label.count("\n") for label in labels) + 2
-        return _Layout(0.72, 0.14 + _LINE * lines, top, slot * len(names), labels, False)
-    slot = max(0.42, _MIN_PLOT_WIDTH / len(names))
-    reach = [0.72 * _LETTER * len(name) + 0.2 for name in names]  # at 45°, across and down
-    left = max(0.72, *(length - slot * (index + 0.5) for index, length in enumerate(reach)))
-    return _Layout(left, max(reach) + 0.2, top, slot * len(names), names, True)
+        return _Layout(_LEFT, 0.14 + _LINE * lines, top, slot * len(names), labels, False)
+    slot = max(0.4, _MIN_PLOT_WIDTH / len(names))
+    # How far a name reaches at 45°, both across and down.
+    reach = [0.72 * _LETTER * len(f"{name} (n = 10)") + 0.1 for name in names]
+    left = max(_LEFT, *(length - slot * (index + 0.5) for index, length in enumerate(reach)))
+    return _Layout(left, max(reach) + 0.15, top, slot * len(names), names, True)
 
 
 def _shorten(name: str) -> str:
@@ -182,7 +183,7 @@ def _draw_groups(
 ) -> None:
     colours = category_colours(units.groups)
     values = [units.of(group, measure) * measure.scale for group in units.groups]
-    _scale_axis(axes, pd.concat(values), is_logarithmic(units, measure), measure)
+    _scale_axis(axes, pd.concat(values), _is_logarithmic(units, measure), measure)
     to_height = axes.transScale + axes.transLimits
     largest = max(map(len, values))
     dot_size = 14 if largest <= 20 else 8 if largest <= 100 else 3
@@ -191,9 +192,9 @@ def _draw_groups(
         heights = to_height.transform(np.column_stack((np.zeros(len(own)), own)))[:, 1]
         places.append(pd.Series(index + _spread(heights), own.index))
         if len(own):
-            axes.scatter(
-                places[-1], own, dot_size, colours[group], alpha=0.8, linewidths=0, clip_on=False
-            )
+            dots = axes.scatter(places[-1], own, dot_size, colours[group], clip_on=False)
+            # The dark rim keeps the palest colours visible on white.
+            dots.set(edgecolor="#333333", linewidth=0.3 if largest <= 100 else 0.15)
             _draw_box(axes, index, own)
     paired = comparisons[comparisons["test"] == WILCOXON]
     for pair in zip(paired["reference"], paired["group"], strict=True):
@@ -203,10 +204,14 @@ def _draw_groups(
 
     axes.set_xlim(-0.55, len(values) - 0.45)
     counts = [f"n = {len(own):,}" for own in values]
-    labels = [f"{name}\n{count}" for name, count in zip(layout.labels, counts, strict=True)]
-    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if layout.is_slanted else {}
-    axes.set_xticks(range(len(values)), labels, **slant)
-    axes.set_ylabel(textwrap.fill(measure.label, 34, max_lines=2))
+    template = "{} ({})" if layout.is_slanted else "{}\n{}"
+    labels = list(map(template.format, layout.labels, counts))
+    axes.set_xticks(range(len(values)), labels)
+    if layout.is_slanted:
+        for label in axes.get_xticklabels():
+            label.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
+    title = measure.label + (", log scale" if axes.get_yscale() == "log" else "")
+    axes.set_ylabel(textwrap.fill(title, 36, max_lines=2, placeholder="…"))
 
 
 def _scale_axis(axes: Axes, values: pd.Series, is_log: bool, measure: Measure) -> None:

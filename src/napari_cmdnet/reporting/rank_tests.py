@@ -17,6 +17,8 @@ from scipy import stats
 ALPHA = 0.05
 MIN_UNITS = 3
 """A smaller group is described but not tested, however large the other is."""
+MIN_PAIRS = 6
+"""With fewer, no outcome of the signed-rank test is significant."""
 
 # Up to here P values are exact. They then ignore ties, which errs on the safe side.
 _MAX_EXACT_DIFFERENCES = 10_000

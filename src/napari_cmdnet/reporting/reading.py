@@ -95,7 +95,8 @@ class ImageTable:
         for name in manifest.columns:
             is_taken = name in self and name not in self.user_columns
             column = f"manifest_{name}" if is_taken or f"manifest_{name}" in self else name
-            cells[column] = [row.columns[name] if row else "" for row in rows]
+            texts = [row.columns[name] if row else "" for row in rows]
+            cells[column] = pd.Series(texts, cells.index, object)
         return ImageTable(self.name, cells), manifest.mismatches(paths)
 
     def _parse_number(self, cell: str, column: str) -> float:

@@ -15,6 +15,7 @@ from napari_cmdnet.reporting.cautions import list_cautions
 from napari_cmdnet.reporting.comparing import compare_groups, describe_groups, list_units
 from napari_cmdnet.reporting.folder import METHODS, PAGE, TABLES, check_folder, write_files
 from napari_cmdnet.reporting.methods import Background, Methods, write_methods
+from napari_cmdnet.reporting.page import render_page
 from napari_cmdnet.reporting.reading import REGION, Source, read_table
 from napari_cmdnet.reporting.units import Units, make_units
 from napari_cmdnet.reporting.wording import summarise
@@ -71,8 +72,7 @@ class Report:
 
         An earlier report there is replaced, but any of its files that you have edited is kept.
         """
-        from napari_cmdnet.reporting.page import render_page  # matplotlib is slow to import
-        from napari_cmdnet.reporting.plots import draw_measures
+        from napari_cmdnet.reporting.plots import Picture, draw_measures  # slow to import
 
         out = Path(out).expanduser().absolute()
         monitor = monitor or Monitor()
@@ -85,7 +85,7 @@ class Report:
         }
         if len(measures) > 1:
             wanted[_ALL_PLOTS] = measures
-        pictures = []
+        pictures: list[Picture] = []
         files = {}
         for stem, shown in wanted.items():
             monitor.update(len(pictures) / (2 * len(measures)))

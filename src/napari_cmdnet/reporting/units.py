@@ -13,26 +13,19 @@ import pandas as pd
 from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.text import format_count, list_briefly
 from napari_cmdnet.formats.sample_sheet import guess_unit_column
-from napari_cmdnet.reporting.groups import MAX_GROUPS, NOT_GIVEN, order_groups
+from napari_cmdnet.reporting.groups import (
+    MAX_GROUPS,
+    NOT_GIVEN,
+    count_units,
+    order_groups,
+    unit_nouns,
+)
 from napari_cmdnet.reporting.measures import Measure, choose_measures
 from napari_cmdnet.reporting.reading import REGION, ImageTable
 
 IMAGE = "image"
 MAX_UNITS = 10_000
 
-_PLURALS = {
-    "patient": "patients",
-    "case": "cases",
-    "subject": "subjects",
-    "donor": "donors",
-    "animal": "animals",
-    "mouse": "mice",
-    "rat": "rats",
-    "block": "blocks",
-    "slide": "slides",
-    "sample": "samples",
-    IMAGE: "images",
-}
 _PARTS_OF_A_FILE = (REGION, "scene", "plane")
 
 
@@ -59,13 +52,12 @@ class Units:
     @property
     def noun(self) -> str:
         """What one unit is called, such as "patient"."""
-        name = self.unit_column.removeprefix("manifest_").removesuffix("id").rstrip("_")
-        return name if name in _PLURALS else "unit"
+        return unit_nouns(self.unit_column)[0]
 
     @property
     def plural(self) -> str:
         """What several are called."""
-        return _PLURALS.get(self.noun, "units")
+        return unit_nouns(self.unit_column)[1]
 
     @property
     def rows(self) -> str:
@@ -79,7 +71,7 @@ class Units:
 
     def count(self, number: int) -> str:
         """Format a number of units, as in "1 mouse" and "12 mice"."""
-        return f"{number:,} {self.noun if number == 1 else self.plural}"
+        return count_units(number, self.unit_column)
 
     def of(self, group: str, measure: Measure) -> pd.Series:
         """Return the known values of a measure in a group, indexed by unit."""
@@ -96,7 +88,8 @@ def make_units(
 ) -> Units:
     """Combine a table's rows into units. `report` describes the arguments."""
     group_column = table.find(group)
-    unit_column = table.find(unit) if unit else guess_unit_column(list(table.cells)) or IMAGE
+    other_columns = [column for column in table.cells if column != group_column]
+    unit_column = table.find(unit) if unit else guess_unit_column(other_columns) or IMAGE
     if unit_column == group_column:
         raise InputError(
             f"The column '{group_column}' cannot be both the groups and the units. The groups are "

@@ -5,7 +5,14 @@ import math
 import pandas as pd
 
 from napari_cmdnet.core.text import format_count
+from napari_cmdnet.reporting.comparing import WILCOXON
+from napari_cmdnet.reporting.rank_tests import ALPHA
 from napari_cmdnet.reporting.units import Units
+
+MAX_BRACKETS = 6
+"""With more significant differences than this, a plot leaves them all to the table."""
+MIN_BOX_UNITS = 5
+"""Quartiles of fewer values would only suggest a precision that is not there."""
 
 _MAX_DECIMALS = 8
 
@@ -23,6 +30,22 @@ def summarise(units: Units, comparisons: pd.DataFrame) -> str:
     correction = " after the correction for many tests" if tests > 1 else ""
     total = format_count(tests, "comparisons")
     return f"{start} Of {total}, {outcome} a significant difference{correction}."
+
+
+def describe_plots(units: Units, comparisons: pd.DataFrame) -> str:
+    """Return the legend that all of the plots share."""
+    sentences = [
+        f"Each dot is one {units.noun}, and n counts the {units.plural}. The bar is the median, "
+        f"and the box spans the quartiles of a group of {MIN_BOX_UNITS} or more."
+    ]
+    if (comparisons["test"] == WILCOXON).any():
+        sentences.append(f"Any grey line joins the same {units.noun} in two groups.")
+    found = comparisons.groupby("measure")["significant"].sum()
+    if found.between(1, MAX_BRACKETS).any():
+        sentences.append(f"Brackets give the adjusted P values that are under {ALPHA}.")
+    if (found > MAX_BRACKETS).any():
+        sentences.append(f"A plot with over {MAX_BRACKETS} significant differences marks none.")
+    return " ".join(sentences)
 
 
 def decimals_for(typical: float) -> int:

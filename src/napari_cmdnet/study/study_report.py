@@ -134,7 +134,7 @@ def _gather_background(study: Study, cohort: Cohort) -> Background:
 def _own_models(study: Study) -> list[Model]:
     """Return the study's last model and those that were tuned in it, as far as they are there."""
     models = []
-    for reference in (study.model_reference, *study.project.models.glob(f"*{SUFFIX}")):
+    for reference in (study.model_reference, *map(str, study.project.models.glob(f"*{SUFFIX}"))):
         with suppress(CmdnetError):  # the methods then ask the author to describe it
             models.append(load_model(reference))
     return models

@@ -16,14 +16,14 @@ from napari_cmdnet.plugin.qt.job_bar import JobBar
 from napari_cmdnet.plugin.qt.panel import Panel
 from napari_cmdnet.plugin.qt.tasks import Task
 from napari_cmdnet.reporting.folder import PAGE, REPORT_FOLDER
-from napari_cmdnet.reporting.groups import MAX_GROUPS, NOT_GIVEN, order_groups
-from napari_cmdnet.study.records import State
+from napari_cmdnet.reporting.groups import MAX_GROUPS, NOT_GIVEN, count_units, order_groups
+from napari_cmdnet.study.records import STUDY_RECORD, State, last_written
 
 if TYPE_CHECKING:
     from napari_cmdnet.reporting.report import Report
 
 _NO_GROUPS = "Choose a column"
-_EACH_IMAGE = "None: each image is independent"
+_EACH_IMAGE = "None: count each image"
 _ALL_PAIRS = "Every other group"
 _NAME = Qt.ItemDataRole.UserRole
 _LIST_HEIGHT = 104
@@ -97,8 +97,8 @@ class ReportWidget(Panel):
 
     def _lay_out(self) -> None:
         choices = form()
-        choices.addRow("Groups", self.group)
-        choices.addRow("Patients", self.unit)
+        choices.addRow("Group", self.group)
+        choices.addRow("Patient or animal", self.unit)
         choices.addRow("Compare with", self.reference)
         self.column.addWidget(self.hint)
         self.column.addLayout(choices)
@@ -166,7 +166,7 @@ class ReportWidget(Panel):
         for name in names[: MAX_GROUPS + 1]:
             size = format_count(image_counts[name], "images")
             if unit_column:
-                size += f" of {format_count(unit_counts[name], 'patients')}"
+                size += f" of {count_units(unit_counts[name], unit_column)}"
             item = QListWidgetItem(f"{name}: {size}")
             item.setData(_NAME, name)
             self.groups.addItem(item)
@@ -212,13 +212,24 @@ class ReportWidget(Panel):
         assert self._opened.study is not None
         counts = Counter(image.state for image in self._opened.study.images)
         images = format_count(counts[State.TO_REVIEW] + counts[State.DONE], "images")
-        sentence = f"The report measures {images} with your corrections, and compares the groups."
+        sentence = f"The report will cover {images}, with your corrections."
+        if self._is_outdated():
+            sentence = "The study has changed since its last report, so write that again."
         if counts[State.NOT_SEGMENTED]:
             waiting = format_count(counts[State.NOT_SEGMENTED], "images")
             return f"{sentence} It leaves out {waiting} without a segmentation."
         if counts[State.TO_REVIEW]:
             return f"{sentence} You have {counts[State.TO_REVIEW]:,} still to review."
         return sentence
+
+    def _is_outdated(self) -> bool:
+        """Return whether the list of images, or the labels of one, are newer than the report."""
+        study = self._opened.study
+        page = self.page
+        if study is None or page is None or self.bar.is_busy:
+            return False
+        changes = [image.status.measured_at for image in study.images]
+        return max(last_written([study.path / STUDY_RECORD]), *changes) > last_written([page])
 
     def _show_report(self, report: "Report") -> None:
         self.bar.message.show_message(str(report))

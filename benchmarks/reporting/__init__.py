@@ -1,0 +1,1 @@
+"""Benchmarks of the report that compares groups."""
