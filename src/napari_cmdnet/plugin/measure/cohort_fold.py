@@ -8,6 +8,7 @@ from qtpy.QtCore import QUrl
 from qtpy.QtGui import QDesktopServices
 from qtpy.QtWidgets import QCheckBox, QFileDialog, QLineEdit
 
+from napari_cmdnet.plugin.common.open_study import OpenStudy
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.controls import Choice, Fold, button, row
 from napari_cmdnet.plugin.qt.job_bar import JobBar
@@ -21,7 +22,7 @@ _MAX_LINES = 6
 
 
 class CohortFold(Fold):
-    """The section that measures a folder of results, or the user's project, into tables."""
+    """The section that measures a folder of results, or a study or project, into tables."""
 
     def __init__(
         self,
@@ -34,7 +35,7 @@ class CohortFold(Fold):
         self._nuclei_options = nuclei_options
         self._classifier_path = classifier_path
         self._page = Path()
-        self.source = Choice("A folder of results", "All that is saved in my project")
+        self.source = Choice("A folder of results", "The open study, or else my project")
         self.manifest = QLineEdit()
         self.manifest.setPlaceholderText("Manifest CSV (optional)")
         self.manifest.setToolTip("A column 'file', and any others: patient, group, pixel_size")
@@ -63,6 +64,7 @@ class CohortFold(Fold):
         classifier = self._classifier_path() if self.predict.isChecked() else None
         fragments = self.fragments.isChecked()
         geojson = self.geojson.isChecked()
+        study = OpenStudy.of(self._workspace).study
 
         def work(task: Task) -> "WrittenTables":
             from napari_cmdnet.formats.sample_sheet import read_manifest
@@ -70,7 +72,11 @@ class CohortFold(Fold):
             from napari_cmdnet.measurement.table_files import write_tables
 
             sheet = read_manifest(Path(manifest)) if manifest else None
-            cohort = Cohort.at(source, project if project.exists() else None)
+            if study and source == study.path:
+                cohort = study.cohort()
+                sheet = sheet or study.manifest_for(cohort)
+            else:
+                cohort = Cohort.at(source, project if project.exists() else None)
             return write_tables(
                 cohort,
                 out,
