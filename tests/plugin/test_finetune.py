@@ -93,8 +93,8 @@ def test_layers_and_folders_are_listed_and_can_be_dropped(qtbot, viewer, widget,
     material.add_folder(labelled_folder(tmp_path / "more", fields(2)), is_partial=False)
     wait_for(qtbot, lambda: material.list.count() == 2)
     assert [material.list.item(row).text() for row in range(2)] == [
-        "mine on <b>field</b>: outlined objects only",
-        "more: 2 images, background too",
+        "mine on <b>field</b>: only some objects outlined",
+        "more: 2 images, every object outlined",
     ]
     load = material.loader()
     layer.data[:] = 0  # the run has its own copy

@@ -28,8 +28,8 @@ class TrainingOptions(Fold):
         super().__init__("Options")
         rows = FieldRows(TrainingFields, self.form)
         self.device = rows.add_control("device", DevicePicker())
-        self.name_of_objects = rows.add_text("objects", placeholder="as the model's")
-        self.microns = rows.add_control("pixel_size", Microns("as files state"))
+        self.name_of_objects = rows.add_text("objects", placeholder="what the model finds")
+        self.microns = rows.add_control("pixel_size", Microns("read from each file"))
         self.hold_out = rows.add_switch("hold_out")
 
     @property

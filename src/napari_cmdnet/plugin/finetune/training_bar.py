@@ -41,7 +41,7 @@ class Curves(QWidget):
         self.setFixedHeight(110)
         self.setToolTip(
             "The error on the training data should fall.\n"
-            "The agreement with held-out data (pixel Dice) should rise."
+            "The agreement with your outlines in places kept out of it (pixel Dice) should rise."
         )
         self.hide()
 
@@ -78,12 +78,12 @@ class Curves(QWidget):
         plot.adjust(5, 6, -5, -6)
         if self.losses:
             painter.setPen(loss_colour)
-            painter.drawText(heading, Qt.AlignmentFlag.AlignLeft, f"Loss {self.losses[-1][1]:.2f}")
+            painter.drawText(heading, Qt.AlignmentFlag.AlignLeft, f"Error {self.losses[-1][1]:.2f}")
             top = max(loss for _, loss in self.losses)
             _draw_curve(painter, plot, self.losses, (0, max(top, 1e-3)), loss_colour)
         if scores := [score for _, score in self.scores]:
             painter.setPen(score_colour)
-            text = f"Held out {scores[0]:.3f} → {scores[-1]:.3f}"
+            text = f"Agreement {scores[0]:.3f} → {scores[-1]:.3f}"
             painter.drawText(heading, Qt.AlignmentFlag.AlignRight, text)
             bottom = min(*scores, 0.98) - 0.02
             points = _draw_curve(painter, plot, self.scores, (bottom, 1), score_colour)

@@ -299,7 +299,7 @@ def _folder_entry(folder: Path, is_partial: bool) -> _Entry:
 
 
 def _describe_extent(is_partial: bool) -> str:
-    return "outlined objects only" if is_partial else "background too"
+    return "only some objects outlined" if is_partial else "every object outlined"
 
 
 def _approved_items(project: Path, kind: str, reading: "ReadOptions") -> "list[TrainingItem]":

@@ -45,12 +45,13 @@ class FineTuneWidget(Panel):
         self.training_data = TrainingDataList(workspace)
         self.seconds = Number(1, MAX_SECONDS, step=15, suffix=" s")
         self.seconds.setValue(DEFAULT_SECONDS)
-        self.seconds.setToolTip("The whole wait. A new kind of object needs about 180 s.")
+        self.seconds.setToolTip("How long you wait in all. A new kind of object needs about 180 s.")
         self.options = TrainingOptions()
         self.training = TrainingBar(main_button("Fine-tune", self.fine_tune), self.options)
         self.bar = self.training.bar
         self.picture = Picture(
-            "A held-out place. Green: what you outlined. Yellow: what each model finds."
+            "A place that was kept out of the training. "
+            "Green: what you outlined. Yellow: what each model finds."
         )
         self.runner = Runner(workspace, self.bar)
         self.apply_button = button(
