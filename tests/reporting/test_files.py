@@ -82,7 +82,7 @@ def test_the_methods_follow_the_provenance_and_cite_what_they_name():
     model = load_model("glands")
     usual = report(by_model(table, model), "group").methods
     assert f"'glands' (SHA-256 {model.sha256[:8]})" in usual
-    assert "with its default settings. No outline was corrected" in usual
+    assert "with its default settings. No outline of the glands was corrected" in usual
     text, references = usual.split("## References")
     cited = set(re.findall(r"\((\w+) (?:et al\.|and \w+ \d|contributors)", text))
     assert {"Sirinukunwattana", "Zhang", "Mann", "Benjamini"} <= cited

@@ -117,3 +117,11 @@ def test_a_file_that_would_be_misread_is_refused(name, content, message, tmp_pat
     (tmp_path / name).write_bytes(content)
     with pytest.raises(CmdnetError, match=message):
         report(tmp_path / name, "group")
+
+
+def test_a_users_column_of_regions_is_not_taken_for_the_drawn_ones(table, tmp_path):
+    write_table(tmp_path / "images.csv", table)
+    with pytest.raises(CmdnetError, match="No image has named regions"):
+        report(tmp_path, "region")
+    write_table(tmp_path / "images.csv", table.rename(columns={"group": "manifest_region"}))
+    assert report(tmp_path, "region", measures=SIZE).groups["n"].tolist() == [5, 5]

@@ -31,6 +31,11 @@ class _Written(Record):
     """The SHA-256 of each file as it was written, by its path from the folder."""
 
 
+def is_report(folder: Path) -> bool:
+    """Return whether a report has been written into a folder, whose plots are not images."""
+    return (folder / _RECORD).is_file()
+
+
 def check_folder(folder: Path, names: Iterable[str] = (*TABLES, METHODS, PAGE)) -> None:
     """Refuse a folder in which one of these names is taken by a file that no report wrote."""
     if folder.exists() and not folder.is_dir():

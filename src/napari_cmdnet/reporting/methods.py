@@ -158,7 +158,7 @@ class _Writer:
         approved = int(counts.get("approved", 0))
         edited = int(counts.get("partly reviewed", 0))
         if not approved and not edited:
-            return ["No outline was corrected by hand."]
+            return [f"No outline of the {self.units.objects} was corrected by hand."]
         parts = {
             "all outlines were approved by eye, after any corrections,": approved,
             "some outlines were corrected, approved or classed by hand": edited,
@@ -308,8 +308,8 @@ def _describe_settings(settings: pd.Series, card: Card | None) -> list[str]:
     sentence = "It was run"
     if card and card.pixel_size:
         sentence += f" at {card.pixel_size:g} µm per pixel"
-    if "precision" in runs:
-        sentence += f" in {' or '.join(sorted(runs['precision'].dropna().unique()))} precision"
+    if list(runs.get("precision", pd.Series()).unique()) == ["float32"]:
+        sentence += " in full precision"
     if not card:
         sentence += f" with these settings: {', '.join(changed)}"
     elif changed:

@@ -185,8 +185,8 @@ def _draw_groups(
     values = [units.of(group, measure) * measure.scale for group in units.groups]
     _scale_axis(axes, pd.concat(values), _is_logarithmic(units, measure), measure)
     to_height = axes.transScale + axes.transLimits
-    largest = max(map(len, values))
-    dot_size = 14 if largest <= 20 else 8 if largest <= 100 else 3
+    largest = units.sizes.groupby("group").size().max()
+    dot_size = 14 if largest <= 20 else 8 if largest <= 60 else 3
     places = []
     for index, (group, own) in enumerate(zip(units.groups, values, strict=True)):
         heights = to_height.transform(np.column_stack((np.zeros(len(own)), own)))[:, 1]
@@ -194,7 +194,7 @@ def _draw_groups(
         if len(own):
             dots = axes.scatter(places[-1], own, dot_size, colours[group], clip_on=False)
             # The dark rim keeps the palest colours visible on white.
-            dots.set(edgecolor="#333333", linewidth=0.3 if largest <= 100 else 0.15)
+            dots.set(edgecolor="#333333", linewidth=0.3 if largest <= 60 else 0.15)
             _draw_box(axes, index, own)
     paired = comparisons[comparisons["test"] == WILCOXON]
     for pair in zip(paired["reference"], paired["group"], strict=True):
@@ -226,7 +226,9 @@ def _scale_axis(axes: Axes, values: pd.Series, is_log: bool, measure: Measure) -
     else:
         margin = 0.05 * (max(high, 0) - min(low, 0)) or 1
         top = high + margin
-        axes.set_ylim(low - margin if low < 0 else 0, min(top, 100) if measure.scale > 1 else top)
+        if measure.symbol == "%" and high <= 100:
+            top = min(top, 100)
+        axes.set_ylim(low - margin if low < 0 else 0, top)
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(FuncFormatter(_format_tick))
 

@@ -115,8 +115,16 @@ class ImageTable:
         raise InputError(message)
 
 
-def read_table(source: Source, by_region: bool = False) -> ImageTable:
-    """Return the table of images, or that of regions."""
+def read_table(source: Source, group: str = "") -> ImageTable:
+    """Return the table of images, or that of regions if the column `group` asks for those."""
+    table = _read_either(source, by_region=False)
+    has_own_column = REGION in table or f"manifest_{REGION}" in table  # such as an anatomical site
+    if column_name(group) == REGION and not has_own_column:
+        return _read_either(source, by_region=True)
+    return table
+
+
+def _read_either(source: Source, by_region: bool) -> ImageTable:
     if isinstance(source, pd.DataFrame):
         table = _from_dataframe(source)
     elif isinstance(source, str | os.PathLike):
@@ -132,6 +140,8 @@ def read_table(source: Source, by_region: bool = False) -> ImageTable:
             f"There is a row for each object in {table.name}, and the objects of one patient are "
             "not independent. Give images.csv, or the folder that holds it."
         )
+    if by_region and not len(table):
+        raise InputError("No image has named regions to compare.")
     if not len(table):
         raise InputError(f"There are no rows in {table.name}.")
     if "image" not in table:
@@ -143,6 +153,8 @@ def _read_file(path: Path, by_region: bool) -> ImageTable:
     if path.is_dir():
         folder = path
         path = folder / ("regions.csv" if by_region else "images.csv")
+        if by_region and not path.exists():
+            raise InputError("No image has named regions to compare.")
         if not path.exists():
             raise InputError(
                 f"{folder} has no {path.name}. Give a study, or the --out of `cmdnet measure`."

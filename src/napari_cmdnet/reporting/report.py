@@ -9,7 +9,7 @@ import pandas as pd
 
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.formats.csv import table_bytes
-from napari_cmdnet.formats.sample_sheet import column_name, read_manifest
+from napari_cmdnet.formats.sample_sheet import read_manifest
 from napari_cmdnet.models.model import Model, load_model
 from napari_cmdnet.reporting.cautions import list_cautions
 from napari_cmdnet.reporting.comparing import compare_groups, describe_groups, list_units
@@ -156,11 +156,14 @@ def report(
         model: The file of your own model, if one made the outlines, for the methods.
         monitor: For progress and cancelling.
     """
-    table = read_table(tables, by_region=column_name(group) == REGION)
+    sheet = read_manifest(Path(manifest)) if manifest else None
+    table = read_table(tables) if sheet and REGION in sheet.columns else read_table(tables, group)
     mismatches: list[str] = []
-    if manifest:
-        table, mismatches = table.with_manifest(read_manifest(Path(manifest)))
+    if sheet:
+        table, mismatches = table.with_manifest(sheet)
     background = Background(models=[load_model(model)] if model else [], notes=mismatches)
+    measures = [measures] if isinstance(measures, str) else measures
+    order = [order] if isinstance(order, str) else [str(name) for name in order]
     units = make_units(table, group, unit, measures, order, objects)
     result = Report(units, reference, background)
     if out is not None:

@@ -76,13 +76,10 @@ def report_study(
         nuclei=NucleiOptions(load_model(NUCLEI_MODEL), device, study.path) if nuclei else None,
         reuse=True,
     )
-    is_by_region = column_name(group) == REGION and REGION not in study.columns
-    if is_by_region and written.tables.regions.empty:
-        raise InputError("No image of the study has named regions to compare.")
-    table = read_table(written.tables, is_by_region)
-    # A group may have no image that is segmented yet.
-    present = set(table.text(table.find(group)))
-    order = [name for name in order if name in present or is_by_region]
+    table = read_table(written.tables, group)
+    if column_name(group) in study.columns:  # a group may have no image that is segmented yet
+        present = set(table.text(table.find(group)))
+        order = [name for name in order if name in present]
     units = make_units(table, group, unit, measures, order, objects)
     result = Report(units, reference, _gather_background(study, cohort))
     result.warnings += written.failures + written.warnings
