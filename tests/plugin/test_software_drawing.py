@@ -25,12 +25,14 @@ for _ in range(3):
     viewer.add_labels(np.ones((256, 384), int), scale=(0.25, 0.25))
     draw()
     viewer.layers.clear()
+from napari_cmdnet.plugin.qt.software_drawing import _spare
+assert all(len(kept) == 1 for context in _spare.values() for kept in context.values())
 print("still running")
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Mesa draws only on Linux")
-def test_removing_layers_does_not_crash_a_later_frame():
+def test_removing_layers_neither_crashes_a_later_frame_nor_piles_up_programs():
     # glibc then overwrites freed memory, so that using it always crashes.
     environment = os.environ | {"MALLOC_PERTURB_": "165"}
     ended = subprocess.run(

@@ -77,9 +77,10 @@ def test_a_batch_opens_as_a_study_with_the_users_corrections(
     assert [image.path for image in study.images] == paths
     assert [image.status.count for image in study.images] == [4, 3, 4]
     assert study.model_reference == str(model.path)
-    assert "0 done, 3 skipped" in cmdnet(capsys, "segment", *paths, *options)[1]
     study.mark_done(study.images[0])
-    study.segment()
+    assert cmdnet(capsys, "segment", *paths, *options)[0] == 0
+    study = Study.open(out)
+    assert {outcome.status for outcome in study.segment()} == {"skipped"}
     assert study.images[0].state is State.DONE
     assert study.measure(lumens=False).images["count"].tolist() == [4, 3, 4]
 

@@ -57,6 +57,7 @@ def open_window(files: list[Path]) -> napari.Viewer:
             add_layers(viewer, importing.read_labels(file))
     QApplication.processEvents()  # the dock takes its width
     viewer.fit_to_view()
+    dock.images.opener.prepare()
     return viewer
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from napari_cmdnet.core.errors import CmdnetError, InputError
@@ -109,7 +110,8 @@ def find_in_batch(runs: list[Provenance], folder: Path) -> Found:
 
 def images_at(paths: Iterable[Path]) -> list[StudyImage]:
     """Make an entry for each path, once."""
-    distinct = dict.fromkeys(map(normal_path, paths))
+    in_folder = cache(lambda folder: normal_path(folder / "image").parent)  # once for thousands
+    distinct = dict.fromkeys(in_folder(path.parent) / path.name for path in paths)
     return [StudyImage(new_key(path), path) for path in distinct]
 
 

@@ -85,6 +85,14 @@ class ImageLayers:
         self.pixels = [chosen.image() for chosen in self.inputs]
 
 
+def load_in_advance() -> None:
+    """Do the slow imports that the first image with labels would wait for. For a worker."""
+    from napari_cmdnet.editing import corrections  # noqa: F401
+    from napari_cmdnet.formats import registry  # noqa: F401
+
+    warm_up()
+
+
 def read_image(study: Study, image: StudyImage) -> ReadImage:
     """Open an image at its pixel size in the study, and read its results' records. For a worker."""
     from napari_cmdnet.formats.registry import TIFF

@@ -87,7 +87,8 @@ class Hint(Text):
     def showEvent(self, event: QShowEvent | None) -> None:
         """Reserve the room. napari's theme sets the font only once this is in the window."""
         super().showEvent(event)
-        self.setMinimumHeight(self.height_of(self._lines))
+        if not self.minimumHeight():
+            self.setMinimumHeight(self.height_of(self._lines))
 
 
 class Choice(QComboBox):

@@ -128,7 +128,7 @@ class JobBar(QWidget):
     def showEvent(self, event: QShowEvent | None) -> None:
         """Reserve the room. napari's theme sets the font only once this is in the window."""
         super().showEvent(event)
-        if self._message_lines:
+        if self._message_lines and not self.minimumHeight():
             self.setMinimumHeight(self.message.height_of(self._message_lines))
 
     def _start_next(self) -> None:

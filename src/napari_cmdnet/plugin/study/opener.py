@@ -9,8 +9,10 @@ from qtpy.QtWidgets import QFileDialog, QMenu, QPushButton
 
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.plugin.common.open_study import OpenStudy
+from napari_cmdnet.plugin.common.study_layers import load_in_advance
 from napari_cmdnet.plugin.qt.controls import add_action
 from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.tasks import Task
 from napari_cmdnet.project.folder import recent_studies, remember_study
 from napari_cmdnet.study.records import holds_study, is_study, study_name
 from napari_cmdnet.study.study import Study
@@ -44,6 +46,10 @@ class StudyOpener(QPushButton):
             f"Opening {source.name}…", lambda task: Study.open(source, folder), self._show
         )
 
+    def prepare(self) -> None:
+        """Load what showing a study needs, while the user is still looking for the folder."""
+        Task(self, lambda task: load_in_advance(), lambda _: None, lambda error: None)
+
     def fill_menu(self, menu: QMenu) -> None:
         """Add the other ways of opening a study to a menu."""
         actions = [add_action(menu, "Open a manifest…", self._ask_for_manifest)]
@@ -60,6 +66,7 @@ class StudyOpener(QPushButton):
             remember_study(study.path)
 
     def _ask_for_folder(self) -> None:
+        self.prepare()
         if folder := QFileDialog.getExistingDirectory(self, "Folder of images, or a study"):
             self.open(Path(folder))
 
