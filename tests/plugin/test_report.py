@@ -2,11 +2,12 @@
 
 import pandas as pd
 from qtpy.QtCore import QModelIndex
-from support.drawn_study import drawn_folder
+from support.drawn_study import GROUPS, drawn_folder
 from support.stained_nuclei import threshold_model
 from support.window import click, settle, wait_for
 
 from napari_cmdnet.plugin.common.open_study import OpenStudy
+from napari_cmdnet.plugin.measure.cohort_fold import CohortFold
 from napari_cmdnet.plugin.report.widget import ReportWidget
 from napari_cmdnet.study.study import Study
 
@@ -53,3 +54,16 @@ def test_one_click_reports_on_the_open_study(viewer, dock, qtbot, tmp_path, monk
 
     OpenStudy.of(viewer).close()
     assert (widget.page, widget.bar.message.text(), widget.groups.count()) == (None, "", 0)
+
+
+def test_whole_cohort_measures_the_open_study_with_its_groups(viewer, qtbot, tmp_path, monkeypatch):
+    study = Study.open(drawn_folder(tmp_path / "images"))
+    study.set_pixel_size(0.5)
+    study.segment(threshold_model(tmp_path / "dark.safetensors", monkeypatch, "glands")[0])
+    opened = OpenStudy.of(viewer)
+    opened.open(study)
+    fold = CohortFold(opened.workspace, nuclei_options=None, classifier_path=None)
+    qtbot.addWidget(fold)
+    fold.start(study.path, tmp_path / "tables")
+    wait_for(qtbot, lambda: not fold.bar.is_busy)
+    assert pd.read_csv(tmp_path / "tables/images.csv")["group"].tolist() == list(GROUPS)
