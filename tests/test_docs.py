@@ -21,8 +21,8 @@ from napari_cmdnet.cli import app
 from napari_cmdnet.models.bioimageio import can_check
 from napari_cmdnet.networks.asc.triton_loading import load_triton
 
-# Their examples package a model, start a cluster, or train.
-SLOW_PAGES = ("file-formats.md", "slides.md", "fine-tuning.md", "training.md")
+# Their examples package a gland model, or start two clusters.
+SLOW_PAGES = ("file-formats.md", "slides.md")
 DASK_PORT = "8786"
 # Starts the first job that is submitted, on this computer.
 SBATCH = """#!/bin/sh

@@ -12,7 +12,6 @@ from napari_cmdnet import open_result, score, segment
 distributed = pytest.importorskip("distributed")
 
 
-@pytest.mark.slow
 def test_a_batch_survives_a_worker_that_is_killed_midway(capsys, tmp_path):
     slides = tmp_path / "slides"
     slides.mkdir()

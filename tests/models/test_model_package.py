@@ -14,8 +14,6 @@ from napari_cmdnet.models.bioimageio import can_check, check_package, export_mod
 from napari_cmdnet.models.card import ASCNetArchitecture
 from napari_cmdnet.models.model import build_network, save_model
 
-pytestmark = pytest.mark.slow
-
 TUNED_BY_0_2_0 = (
     "9 cells in 2 images (Jones (2).png, Smith.tif). Before that: "
     "3 cells in 1 image (Ward 7). Before that: Herlev (566 cells)"
@@ -64,6 +62,7 @@ def offline(monkeypatch, tmp_path):
         pytest.skip("the 'bioimageio' extra is not installed")
 
 
+@pytest.mark.slow
 def test_the_package_agrees_with_segment_at_another_size(package, sample):
     onnxruntime = pytest.importorskip("onnxruntime")
     image, card = sample[:160, :288], load_model().card
@@ -90,6 +89,7 @@ def test_the_names_of_training_images_are_kept_if_asked(tuned, tmp_path):
     assert b"Smith.tif" in files_in(tmp_path / "a.zip")["README.md"]
 
 
+@pytest.mark.slow
 def test_the_gland_model_passes_bioimageios_test(offline, package):
     check_package(package)
 

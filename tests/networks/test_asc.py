@@ -194,7 +194,6 @@ def test_a_wrong_shape_is_refused(index, name):
 @pytest.mark.parametrize(
     ("dtype", "biased"), [(torch.float32, True), (torch.bfloat16, False), (torch.float64, True)]
 )
-@pytest.mark.slow
 def test_opcheck(device, dtype, biased):
     x, *others = operands(2, 3, 4, 5, 6)
     *tensors, bias = (tensor.to(device).requires_grad_() for tensor in (x.to(dtype), *others))
@@ -224,7 +223,6 @@ print(*{"torch._dynamo", "sympy", "triton"} & set(sys.modules))
     assert run_python(code) == ["1", "1"]
 
 
-@pytest.mark.slow
 def test_kernels_for_a_cpu_without_avx512():
     code = """
 import torch

@@ -10,8 +10,6 @@ import torch
 
 from napari_cmdnet.networks.asc import cuda, reference
 
-pytestmark = pytest.mark.slow
-
 triton = pytest.importorskip("triton")
 
 TYPES = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}

@@ -3,7 +3,6 @@
 import gc
 from collections import Counter
 
-import pytest
 from napari.layers import Layer
 from qtpy.QtCore import QEvent, QObject
 from qtpy.QtWidgets import QApplication
@@ -24,7 +23,6 @@ def alive(*kinds):
     return Counter(type(x).__name__ for x in gc.get_objects() if issubclass(type(x), kinds))
 
 
-@pytest.mark.slow
 def test_runs_leave_nothing_behind(qtbot, viewer, dock):
     segmenter, *_ = [dock(kind) for kind in WIDGETS]
     segmenter.model.setCurrentText("nuclei")
