@@ -7,9 +7,6 @@ import pytest
 from napari_cmdnet.images.sample import sample_image
 from napari_cmdnet.project.folder import PROJECT_VARIABLE
 
-# Each worker has one core, and torch's threads would only wait for each other.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Runs are compared with each other exactly, and the MPS of hosted macOS runners cannot allocate.
 os.environ.setdefault("CMDNET_DEVICE", "cpu")
 
@@ -20,6 +17,13 @@ LONGEST = ("tests/test_", "tests/models/", "tests/plugin/", "tests/training/")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked as slow")
+
+
+def pytest_configure(config):
+    # Each worker has one core, and the threads of torch and NumPy would only wait for each other.
+    # It is set before the workers start, because napari's plugin imports NumPy before this file.
+    if config.getoption("numprocesses"):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_collection_modifyitems(items):
