@@ -183,7 +183,7 @@ def test_a_project_teaches_what_was_approved_and_deleted(project_folder):
     assert not annotation.known[(truth > 1) & (truth < 6)].any()
 
     parent = load_model("glands")
-    tuned = fine_tune(project_folder, steps=2)
+    tuned = fine_tune(project_folder, steps=2, hold_out=False)
     assert tuned.path == project_folder / "models" / "glands-tuned-1.safetensors"
     assert tuned.path.stat().st_size < 30e6
     assert tuned.model.card.sizing == parent.card.sizing
