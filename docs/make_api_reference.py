@@ -32,6 +32,7 @@ SECTIONS = {
         "editing.corrections": ["Corrections", "saved_corrections"],
         "editing.approved": ["approved_regions", "ApprovedRegion"],
     },
+    "Audits": {"measurement.audit_estimates": ["AuditResult", "Estimate"]},
     "Training": {
         "training.progress": ["TrainingMonitor", "Progress"],
         "training.suggesting": ["suggest", "Suggestions", "Place"],

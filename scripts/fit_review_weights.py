@@ -20,9 +20,12 @@ from napari_cmdnet import load_model
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.editing import review, review_features, review_scores
 from napari_cmdnet.editing.review_features import GLAND_FEATURES, MISS_FEATURES
-from napari_cmdnet.evaluation.scores import Matching
+from napari_cmdnet.evaluation.scores import Matching, score_matching
 
 PENALTY = 2
+USABLE_DICE = 0.7
+FALSE_ALARMS = 0.01
+"""The share of the usable images that may be flagged for low confidence."""
 EITHER_WAY = {"smallness": (None, None), "touching": (None, None)}
 """Every other feature may only add doubt, which keeps the weights sane for other tissue."""
 
@@ -74,6 +77,10 @@ def miss_examples(case, matching):
     return pd.DataFrame(rows, columns=[*MISS_FEATURES, "missed", "errors"], dtype=float)
 
 
+def mean_confidence(case):
+    return case.maps.object(case.scene.box)[case.labels != 0].mean() / 255
+
+
 def fit(table, target, names, weights):
     """Fit a logistic regression to a target from 0 to 1."""
     values = table[list(names)].to_numpy()
@@ -103,7 +110,7 @@ def fit_fault(table, fault, names):
 
 def fit_outline_error(table, names):
     """Each image counts alike, and within it each gland by its area, as in object Dice."""
-    return fit(table, "outline_error", names, table["area_share"] * table["image_weight"])
+    return fit(table, "outline_error", names, table["area_share"])
 
 
 def main():
@@ -111,17 +118,23 @@ def main():
     add_options(parser)
     options = parser.parse_args()
     parts = [], [], []
+    usable = []
     for name in TRAINING_SETS:
         cases = [case for case in load_cases(name, options) if case.labels.any()]
         matchings = [Matching(case.labels, case.truth) for case in cases]
+        usable += [
+            mean_confidence(case)
+            for case, matching in zip(cases, matchings, strict=True)
+            if score_matching(matching, hausdorff=False).dice >= USABLE_DICE
+        ]
         examples = [
             (*gland_examples(case, matching), miss_examples(case, matching))
             for case, matching in zip(cases, matchings, strict=True)
         ]
         for part, tables in zip(parts, zip(*examples, strict=True), strict=True):
             table = pd.concat(tables)
-            # Each set counts alike, or the many small tiles of EBHI would decide.
-            part.append(table.assign(set_weight=1 / len(table), image_weight=1 / len(cases)))
+            # For faults each set counts alike, or the many small tiles of EBHI would decide.
+            part.append(table.assign(set_weight=1 / len(table)))
     glands, bare_glands, misses = map(pd.concat, parts)
     regressions = {
         **{
@@ -133,7 +146,11 @@ def main():
         "outline_error": fit_outline_error(glands, GLAND_FEATURES),
         "outline_error_without_maps": fit_outline_error(bare_glands, ("unsure", "touching")),
     }
-    record = {"glands_sha256": load_model("glands").sha256, "regressions": regressions}
+    record = {
+        "glands_sha256": load_model("glands").sha256,
+        "least_confidence": round(np.quantile(usable, FALSE_ALARMS), 2),
+        "regressions": regressions,
+    }
     review_scores.WEIGHTS_FILE.write_text(json.dumps(record, indent=2) + "\n", "utf-8")
     print(f"Wrote {review_scores.WEIGHTS_FILE}")
 

@@ -3,7 +3,6 @@
 With --fit it prints the limits in measurement/quality.py instead, from the training images alone.
 """
 
-import itertools
 import tempfile
 from pathlib import Path
 
@@ -13,17 +12,14 @@ from scipy import ndimage
 
 from benchmarks.common import GLAS_PIXEL_SIZE, parser_for
 from benchmarks.segmenting.pen_strokes import inked
-from napari_cmdnet import measure, score, segment
+from napari_cmdnet import measure, segment
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.formats.datasets import labelled_pairs
-from napari_cmdnet.formats.masks import read_label_image
 from napari_cmdnet.measurement import quality_page
 from napari_cmdnet.measurement.measurement import Measurement
 from napari_cmdnet.measurement.object_rows import ObjectRows
 from napari_cmdnet.measurement.quality import assess_quality
 from napari_cmdnet.measurement.specimen import Specimen
-
-FAILED_DICE = 0.7
 
 
 def blurred(pixels, rng):
@@ -37,8 +33,10 @@ def blurred(pixels, rng):
 def judged(pixels, name, device):
     result = segment(pixels, pixel_size=GLAS_PIXEL_SIZE, device=device)
     (specimen,) = Specimen.from_result(result)
-    measured = Measurement.from_specimen(Specimen(**{**vars(specimen), "name": name}))
-    return assess_quality(measured, ObjectRows(measured), Monitor()), result.labels
+    measured = Measurement.from_specimen(
+        Specimen(**{**vars(specimen), "name": name, "measures_glands": False})
+    )
+    return assess_quality(measured, ObjectRows(measured), Monitor())
 
 
 def read(path):
@@ -46,28 +44,18 @@ def read(path):
 
 
 def fit(arguments):
-    rng, rows = np.random.default_rng(0), {"clean": [], "blurred": [], "inked": [], "wrecked": []}
-    sigmas = itertools.cycle(range(6, 17))
-    for path, annotation in labelled_pairs(arguments.data / "glas/train"):
-        clean, truth = read(path), read_label_image(annotation)
-        # The model withstands the usual blur and ink, so stronger blur makes it fail.
-        wrecked = ndimage.gaussian_filter(clean, np.array([1, 1, 0]) * next(sigmas))
-        versions = clean, blurred(clean, rng)[0], inked(clean, rng)[0], wrecked
+    rng, rows = np.random.default_rng(0), {"clean": [], "blurred": [], "inked": []}
+    for path, _ in labelled_pairs(arguments.data / "glas/train"):
+        clean = read(path)
+        versions = clean, blurred(clean, rng)[0], inked(clean, rng)[0]
         for found, pixels in zip(rows.values(), versions, strict=True):
-            verdict, labels = judged(pixels, path.name, arguments.device)
-            dice = score(labels, truth, hausdorff=False).dice
-            found.append((verdict.confidence, verdict.sharpness, verdict.ink, dice))
-    clean, soft, marked, wrecked = (np.array(found).T for found in rows.values())
-    for name, signs in zip(rows, (clean, soft, marked, wrecked), strict=True):
-        for sign, values in zip(("confidence", "sharpness", "ink", "Dice"), signs, strict=True):
+            verdict = judged(pixels, path.name, arguments.device)
+            found.append((verdict.confidence, verdict.sharpness, verdict.ink))
+    clean, soft, marked = (np.array(found).T for found in rows.values())
+    for name, signs in zip(rows, (clean, soft, marked), strict=True):
+        for sign, values in zip(("confidence", "sharpness", "ink"), signs, strict=True):
             spread = np.nanquantile(values, (0, 0.05, 0.5, 0.95, 1)).round(4)
             print(f"{name:8}{sign:11} least, 5 %, median, 95 %, most: {spread}")
-    # The model has seen the clean images, so their confidence alone would set the limit too high.
-    confidence, *_, dice = np.hstack((clean, soft, marked))
-    limit = np.floor(100 * confidence[dice >= FAILED_DICE].min()) / 100
-    print(f"LEAST_CONFIDENCE {limit:.2f}: the least of any copy with a Dice of {FAILED_DICE}")
-    failed = wrecked[0][wrecked[3] < FAILED_DICE]
-    print(f"It flags {(failed < limit).sum()} of the {len(failed)} wrecked copies that fail")
     print(f"LEAST_SHARPNESS {(clean[1].min() + np.quantile(soft[1], 0.95)) / 2:.2f}: midway")
     seen = marked[2][marked[2] > 0]
     print(f"MOST_INK {(clean[2].max() + np.quantile(seen, 0.05)) / 2:.3f}: midway")
@@ -82,7 +70,7 @@ def fit(arguments):
 
 def check(arguments):
     paths = [p for part in "AB" for p, _ in labelled_pairs(arguments.data / f"glas/test{part}")]
-    clean = {path: judged(read(path), path.name, arguments.device)[0] for path in paths}
+    clean = {path: judged(read(path), path.name, arguments.device) for path in paths}
     for verdict in clean.values():
         if verdict.flags:
             print(f"clean, but flagged: {verdict.name} {verdict.flags}")
@@ -91,7 +79,7 @@ def check(arguments):
         chosen = [paths[index] for index in rng.choice(len(paths), 10, replace=False)]
         for path, spoil in zip(chosen, (blurred, inked) * 5, strict=True):
             pixels, how = spoil(read(path), rng)
-            verdicts[path] = judged(pixels, f"{path.name}, simulated {how}", arguments.device)[0]
+            verdicts[path] = judged(pixels, f"{path.name}, simulated {how}", arguments.device)
             caught += bool(verdicts[path].flags)
             if not verdicts[path].flags:
                 print(f"missed: {verdicts[path].name}")

@@ -124,6 +124,17 @@ def window(arguments, objects="glands"):
             lambda p=point: live.session.do(lambda c: c.apply(tools.delete(c.scene(), [p]))),
         )
     print(f"  {len(table.labels):,} rows")
+    listed = widget.objects
+    act("show the gallery", listed.gallery_button.click)
+    act("filter by label", lambda: listed.filter.column.setCurrentText("Label"))
+    act("  at most 10,000", lambda: listed.filter.number.setValue(10_000))
+    act("select those", listed.select_button.click)
+    act("class them", lambda: widget.classify(table.selected, "normal"))
+    act("approve them", listed.approve_button.click)
+    act("delete them", listed.delete_button.click)
+    act("undo that", listed.undo_button.click)
+    listed.filter.clear()
+    listed.gallery_button.click()
     act("colour by area", lambda: widget.colouring.choose("area_um2"))
     act("save the tables", lambda: widget.save_tables(arguments.scratch / "saved.csv"))
     viewer.close()

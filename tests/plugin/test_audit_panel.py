@@ -44,7 +44,7 @@ def test_an_audit_is_answered_left_continued_and_read(qtbot, viewer, dock, tmp_p
     click_at(gland)  # on the mark of the miss, which takes it back
     click_at((gland[0] + 5, gland[1] + 5), Qt.MouseButton.RightButton)
     click_at((-10, -10))
-    assert "white frame" in panel.audit_window.note.text()
+    assert "inside the square" in panel.audit_window.note.text()
     qtbot.keyClick(panel.audit_window, Qt.Key.Key_Return)
     place_on_show()
     qtbot.keyClick(panel.audit_window, Qt.Key.Key_Backspace)

@@ -147,14 +147,14 @@ def _read_alone(scene: Scene, box: Box) -> Patch:
 
 
 def _to_item(record: np.void) -> ReviewItem:
-    label, score, (row, column), box, reason, area = record.item()
+    row, column = record["place"].tolist()
     return ReviewItem(
-        label=label,
-        score=score,
-        place=(int(row), int(column)),
-        box=Box(*box.tolist()),
-        reason=review_scores.REASONS[reason],
-        area=area,
+        label=int(record["label"]),
+        score=float(record["score"]),
+        place=(row, column),
+        box=Box(*record["box"].tolist()),
+        reason=review_scores.REASONS[record["reason"]],
+        area=int(record["area"]),
     )
 
 

@@ -27,6 +27,8 @@ REASONS = FALSE, MERGED, PART, NARROW, ODD, HUGE, MISSED, FINE
 
 DOUBTFUL = 0.15
 """The score from which an item deserves a look. Below it, a gland's reason is `FINE`."""
+_THIN_NECK = 0.6
+"""The `waist` at which a gland has narrowed to two fifths of its width."""
 
 WEIGHTS_FILE = Path(__file__).with_name("review_weights.json")
 Regression = dict[str, float]
@@ -34,7 +36,10 @@ Regression = dict[str, float]
 
 That is the mean number of wrong objects that an item with the fault leads the user to.
 """
-_WEIGHTS: dict[str, Regression] = json.loads(WEIGHTS_FILE.read_text("utf-8"))["regressions"]
+_FITTED = json.loads(WEIGHTS_FILE.read_text("utf-8"))
+LEAST_CONFIDENCE: float = _FITTED["least_confidence"]
+"""An image of glands whose mean confidence is lower than this is flagged."""
+_WEIGHTS: dict[str, Regression] = _FITTED["regressions"]
 _WITH_MAPS = {FALSE: _WEIGHTS["false"], MERGED: _WEIGHTS["merged"], PART: _WEIGHTS["part"]}
 _SHAPE_ONLY = {NARROW: _WEIGHTS["narrow"], ODD: _WEIGHTS["odd"]}
 
@@ -67,7 +72,13 @@ class ReviewItem(NamedTuple):
 
 def score_glands(features: NDArray[np.float64], with_maps: bool) -> tuple[list[float], list[str]]:
     """Return the score and the reason for each row of `GLAND_FEATURES`."""
-    return _score(features, GLAND_FEATURES, _WITH_MAPS if with_maps else _SHAPE_ONLY)
+    scores, reasons = _score(features, GLAND_FEATURES, _WITH_MAPS if with_maps else _SHAPE_ONLY)
+    # However sure the model is, two lobes on a thin neck do not look right.
+    is_narrow = features[:, GLAND_FEATURES.index("waist")] >= _THIN_NECK
+    for index in np.flatnonzero(is_narrow & np.less(scores, DOUBTFUL)):
+        scores[index] = DOUBTFUL + 0.01
+        reasons[index] = NARROW
+    return scores, reasons
 
 
 def score_miss(features: list[float]) -> float:

@@ -144,7 +144,7 @@ def list_cells(survey: Survey, side: float) -> tuple[NDArray[np.int64], NDArray[
     amounts = counts + _BARE_TISSUE * tissue_shares
 
     is_bare_block = _sum_blocks(counts) == 0
-    height, width = counts.shape
+    height, width = Box.from_shape(counts.shape).shape
     in_bare_block = is_bare_block.repeat(_BLOCK, 0).repeat(_BLOCK, 1)[:height, :width]
     block_edges = [np.append(axis_edges[:-1:_BLOCK], axis_edges[-1]) for axis_edges in edges]
     all_boxes = []

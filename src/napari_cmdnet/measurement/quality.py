@@ -14,6 +14,7 @@ from napari_cmdnet.core.errors import InputError
 from napari_cmdnet.core.geometry import Box, Shape
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.core.tiles import TILE, nearest_indices, read_labels
+from napari_cmdnet.editing.review_scores import LEAST_CONFIDENCE as LEAST_CONFIDENCE
 from napari_cmdnet.images.source import ImageSource
 from napari_cmdnet.images.tissue import Colours, Overview, resized_colours, shape_at_pixel_size
 from napari_cmdnet.measurement.measurement import Measurement
@@ -23,7 +24,8 @@ from napari_cmdnet.measurement.quality_flags import BLUR, EMPTY, HUGE, INK, LOW_
 from napari_cmdnet.measurement.specimen import name_with_scene
 
 # As `python -m benchmarks.measuring.quality_control --fit` sets them, on GlaS train.
-LEAST_CONFIDENCE, LEAST_SHARPNESS, MOST_INK = 0.90, 0.47, 0.005
+LEAST_SHARPNESS = 0.47
+MOST_INK = 0.005
 LEAST_OTHER_CONFIDENCE = 0.87
 """Small objects are mostly edge, where a model is less sure. Set on training images of nuclei."""
 

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from napari_cmdnet.core.geometry import Box, Grid
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.core.tiles import read_labels
+from napari_cmdnet.editing import review, review_scores
 from napari_cmdnet.editing.scene import ModelMaps, Scene
 from napari_cmdnet.measurement.measurement import Measurement
 from napari_cmdnet.measurement.object_rows import ObjectRows
@@ -20,8 +21,6 @@ def estimate_doubt(measured: Measurement, rows: ObjectRows, monitor: Monitor) ->
     What the user has approved or corrected counts as right. It is NaN if there is no object, or if
     no model has said how sure it is.
     """
-    from napari_cmdnet.editing import review, review_scores  # they load numba
-
     columns = rows.columns
     if np.isnan(rows.confidence):
         return np.nan

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from napari.components import ViewerModel
+from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QApplication
 
 from napari_cmdnet.core.errors import CmdnetError
@@ -46,6 +47,7 @@ class AuditPanel(Panel):
         self.copy_button = button("Copy the text for a paper's methods", self._copy_methods)
         self.bar = JobBar(message_lines=3)
         self.outcome = Hint(lines=7)
+        self.outcome.setAlignment(Qt.AlignmentFlag.AlignTop)
         self.caveat = Text()
         for part in (Text(_INTRODUCTION), self.start_button, self.bar, self.outcome):
             self.column.addWidget(part)

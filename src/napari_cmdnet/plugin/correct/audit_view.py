@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 
 _WRONG = "#ee5500"
 _MISSED = "#0088ff"
-_NEIGHBOUR = "#444444"
-_FRAME = "#ffffff"
+_FRAME = "#44eedd"
 _WRONG_ALPHA = 90
 _MARK_RADIUS = 9
 """In screen pixels."""
@@ -91,7 +90,7 @@ class PlaceView(QWidget):
         elif outline and outline.is_judged and not means_miss:
             self._change(answer.changed(wrong=tuple(sorted({*answer.wrong} ^ {outline.label}))))
         else:
-            self.refused.emit("Only what has its centre inside the white frame counts here.")
+            self.refused.emit("Only what has its centre inside the square counts here.")
 
     def paintEvent(self, event: QPaintEvent | None) -> None:
         """Draw the place, or else the note."""
@@ -123,11 +122,12 @@ class PlaceView(QWidget):
 
 def _draw_outlines(painter: QPainter, place: "Place", answer: "Answer") -> None:
     """Draw the frame and all outlines. A wrong one is crossed out, for the colour-blind."""
-    dashed = QPen(QColor(_NEIGHBOUR), 1.5, Qt.PenStyle.DashLine)
-    dashed.setCosmetic(True)
-    for outline in place.outlines:
-        if not outline.is_judged:
-            painter.strokePath(path_through(outline.rings), dashed)
+    pens = QPen(QColor("white"), 1.5), QPen(QColor("black"), 1.5, Qt.PenStyle.DashLine)
+    neighbours = (outline for outline in place.outlines if not outline.is_judged)
+    rings = path_through(ring for outline in neighbours for ring in outline.rings)
+    for pen in pens:
+        pen.setCosmetic(True)
+        painter.strokePath(rings, pen)
     draw_path(painter, path_through(place.frame), _FRAME)
     for outline in place.outlines:
         path = path_through(outline.rings)

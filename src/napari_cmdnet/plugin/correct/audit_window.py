@@ -14,14 +14,16 @@ from napari_cmdnet.plugin.qt.controls import Hint, Text, button, row, vbox
 from napari_cmdnet.plugin.qt.tasks import LatestTask, Task, describe
 
 if TYPE_CHECKING:
+    from napari_cmdnet.images.source import ImageSource
     from napari_cmdnet.measurement.audit import Answer, Audit
     from napari_cmdnet.measurement.cohort import Cohort
     from napari_cmdnet.measurement.crops import Crop
 
 _CROP_SIDE = 1000
+_OPEN_IMAGES = 8
 _INSTRUCTIONS = (
     "Click each yellow outline that does not cover most of a {one}. Click the centre of each {one} "
-    "in the white frame that has no outline of its own, or right-click if it shares one with "
+    "in the square that has no outline of its own, or right-click if it shares one with "
     "another. Dashed outlines belong to other fields. Hold Space to see the bare tissue."
 )
 
@@ -47,6 +49,8 @@ class AuditWindow(QDialog):
         self.position = 0
         self._find_cohort = find_cohort
         self._cohort: Cohort | None = None
+        self._sources: dict[tuple[str, tuple[int, ...]], ImageSource] = {}
+        """The images that were last read, since opening a slide takes longer than a field does."""
         self._crops: dict[int, Crop] = {}
         """Of the places next to the current one, by their positions."""
         self._loader = LatestTask(self, self._loading_failed)
@@ -149,7 +153,10 @@ class AuditWindow(QDialog):
             from napari_cmdnet.measurement.crops import read_crop
 
             self._cohort = self._cohort or self._find_cohort()
-            return read_crop(open_image(self._cohort, place), place.view, _CROP_SIDE)
+            key = place.image_identity, place.plane
+            source = self._sources.pop(key, None) or open_image(self._cohort, place)
+            self._sources = dict([*self._sources.items(), (key, source)][-_OPEN_IMAGES:])
+            return read_crop(source, place.view, _CROP_SIDE)
 
         def done(crop: "Crop") -> None:
             self._crops[position] = crop

@@ -26,7 +26,7 @@ _LARGEST_GUESS = 1024
 """In label pixels, so that a click on a whole slide does not read all of it."""
 _LARGE_LOSS = 0.15
 """The user is warned if a gland that is corrected loses more than this share of its area."""
-_ADVICE = "To keep it, press Accept in Correct."
+_ADVICE = "To keep it, press Accept outline in Correct."
 
 
 class OutlineControls(QWidget):

@@ -125,8 +125,8 @@ class CorrectWidget(Panel):
         self.column.addWidget(review)
         # What comes and goes lies under all the buttons, so that they stay where they are.
         notes = self.prompt, self.message, self.outlining.note, self.bar, self.review.bar
-        for part in (*notes, self.tally, self.saving, self.unreadable, self.project):
-            self.column.addWidget(part)
+        for note in (*notes, self.tally, self.saving, self.unreadable, self.project):
+            self.column.addWidget(note)
 
     def _key_actions(self) -> dict[str, Callable[[], object]]:
         return {

@@ -91,7 +91,11 @@ class ObjectList(QWidget):
             dock.setObjectName("CMD-Net gallery")
             dock.setTitleBarWidget(QWidget())  # the button closes it, and so always knows
             dock.setWidget(self.gallery)
+            # It lies under the image only, or it would take the room of the table's buttons.
+            window.setCorner(Qt.Corner.BottomLeftCorner, Qt.DockWidgetArea.LeftDockWidgetArea)
+            window.setCorner(Qt.Corner.BottomRightCorner, Qt.DockWidgetArea.RightDockWidgetArea)
             window.addDockWidget(Qt.DockWidgetArea.BottomDockWidgetArea, dock)
+            window.resizeDocks([dock], [self.gallery.sizeHint().height()], Qt.Orientation.Vertical)
             self.destroyed.connect(dock.deleteLater)
             self._gallery_dock = dock
         self._gallery_dock.setVisible(self.gallery_button.isChecked())
@@ -136,7 +140,7 @@ class ObjectList(QWidget):
             text = f"{selected:,} of {total} selected."
             if conditions := self.filter.conditions:
                 wanted = " and ".join(map(str, conditions))
-                text = f"{selected:,} selected. {listed:,} of {total} listed: {wanted}."
+                text = f"{listed:,} of {total} listed: {wanted}. Of those, {selected:,} selected."
         self.count.show_message(text)
         self.select_button.setEnabled(listed > 0)
         self.approve_button.setEnabled(selected > 0)
