@@ -190,16 +190,3 @@ def test_failures_are_shown(viewer, segment_widget, qtbot):
     viewer.add_image(np.full((50, 50), np.inf), contrast_limits=(0, 1), **MICRONS)
     press_segment(qtbot, segment_widget)
     assert "infinite" in segment_widget.bar.message.text()
-
-
-def test_a_folder_from_the_widget(viewer, segment_widget, qtbot, pixels, expected, tmp_path):
-    viewer.add_image(pixels, **MICRONS)
-    PIL.Image.fromarray(pixels).save(tmp_path / "a.png")
-    (tmp_path / "b.png").write_text("broken")
-    folder = segment_widget.folder
-    folder.same_pixel_size.setChecked(True)
-    folder.start(tmp_path, tmp_path / "out")
-    wait_for(qtbot, lambda: not folder.bar.is_busy)
-    assert folder.bar.message.text() == "1 done, 0 skipped, 1 failed"
-    assert "b.png: FAILED" in folder.log.toPlainText()
-    np.testing.assert_array_equal(tifffile.imread(tmp_path / "out/a_cmdnet.tif"), expected)

@@ -12,6 +12,7 @@ from support.stained_nuclei import threshold_model
 from napari_cmdnet import segment
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.editing.corrections import Corrections
+from napari_cmdnet.reporting.folder import write_files
 from napari_cmdnet.study import order
 from napari_cmdnet.study.records import State
 from napari_cmdnet.study.study import Study
@@ -194,3 +195,10 @@ def test_what_is_no_study_is_refused_with_the_cause(folder, tmp_path):
         with pytest.raises(CmdnetError, match=cause):
             Study.open(source)
     assert not list((tmp_path / "empty").iterdir())
+
+
+def test_plots_and_figures_beside_the_images_do_not_join_the_study(folder):
+    picture = (folder / "normal" / "normal_0.png").read_bytes()
+    write_files(folder / "report", {"plots/area.png": picture})
+    shutil.copytree(folder / "normal", folder / "figures")
+    assert len(Study.open(folder).images) == 3

@@ -86,7 +86,8 @@ def most_usual(runs: list[Provenance]) -> Provenance:
 
 def find_model(run: Provenance, project: Project) -> Model | None:
     """Return the model that made a run, if it is a bundled one or was tuned in a project."""
-    for reference in (*bundled_names(), *project.models.glob(f"*{SUFFIX}")):
+    references: list[str | Path] = [*bundled_names(), *project.models.glob(f"*{SUFFIX}")]
+    for reference in references:
         with suppress(CmdnetError):
             model = load_model(reference)
             if model.card.name == run.model and model.sha256 == run.model_sha256:

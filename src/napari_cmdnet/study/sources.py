@@ -17,13 +17,15 @@ from napari_cmdnet.formats.sample_sheet import Manifest, ManifestRow, read_manif
 from napari_cmdnet.images.readers.opening import is_image_folder, open_slide, read_header
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.project.folder import is_project
+from napari_cmdnet.reporting.folder import is_report
 from napari_cmdnet.study.records import STUDY_RECORD, StudyImage, new_key, normal_path
 
 GROUP = "group"
 """The column that is made of the names of subfolders, or by giving images a group."""
 
 _MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".numbers")
-_LABEL_FOLDERS = ("labels", "annotation", "masks", "outdated")
+_OTHER_FOLDERS = ("labels", "annotation", "masks", "outdated", "figures")
+"""The names of subfolders whose pictures are not images of tissue."""
 _THUMBNAIL_SIDE = 192
 _MAX_DEPTH = 3
 """How many folders deep images are looked for: enough for group/patient/image."""
@@ -196,7 +198,8 @@ def _folders_in(folder: Path, depth: int) -> list[Path]:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from None
     for name in names:
         inner = folder / name
-        is_ours = is_project(inner) or inner.suffix == ".partial" or name.lower() in _LABEL_FOLDERS
+        is_ours = is_project(inner) or inner.suffix == ".partial" or name.lower() in _OTHER_FOLDERS
+        is_ours = is_ours or (name == "plots" and is_report(folder))
         is_slide = is_image_folder(inner) or (inner / "Slidedat.ini").exists()
         if not (name.startswith(".") or is_ours or is_slide or inner.is_symlink()):
             folders += _folders_in(inner, depth - 1)

@@ -31,7 +31,7 @@ from napari_cmdnet.plugin.model.result_layers import LABELS
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.napari_compat import main_window
-from napari_cmdnet.plugin.qt.collecting import CollectionShortener
+from napari_cmdnet.plugin.qt.collecting import CollectionShortener, return_free_memory
 from napari_cmdnet.plugin.qt.controls import single_shot
 from napari_cmdnet.plugin.qt.tasks import LatestTask, describe
 from napari_cmdnet.project.folder import default_project
@@ -193,6 +193,7 @@ class OpenStudy(QObject):
         image = self._upcoming
         is_at_hand = image is self._loading or (self._ready and self._ready.image is image)
         if image and self.is_on_screen and image is not self.current and not is_at_hand:
+            return_free_memory()
             self._load(image)
 
     def _drop_loaded(self) -> None:

@@ -1,10 +1,12 @@
-"""Shorten the garbage collection that napari makes whenever it removes layers.
+"""Free the last image's memory quickly, and for good, when a study steps to the next.
 
-With torch, numba and pandas loaded, a full collection takes as long as all the rest of a step to
-the next image, and nearly all that it looks at belongs to those modules.
+napari collects garbage whenever it removes layers. With torch, numba and pandas loaded, that takes
+as long as all the rest of the step, and nearly all that it looks at belongs to those modules.
 """
 
+import ctypes
 import gc
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,12 @@ from contextlib import contextmanager
 from qtpy.QtCore import QEvent, QObject
 
 _MANY_MODULES = 100
+
+
+def return_free_memory() -> None:
+    """Have glibc give back what is free. It keeps a heap for each thread, and each would grow."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class CollectionShortener(QObject):

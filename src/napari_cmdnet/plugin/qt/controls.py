@@ -29,6 +29,10 @@ from napari_cmdnet.images.pixel_size import MAX_PIXEL_SIZE, MIN_PIXEL_SIZE, Pixe
 
 # A tinted background, because no red text is legible in both the dark and the light theme.
 _ERROR_STYLE = "background: rgba(229, 83, 75, 50); border-left: 3px solid #e5534b; padding: 3px;"
+# napari gives a disabled button a border, which must not make it higher.
+_MAIN_STYLE = (
+    "QPushButton { font-weight: bold; padding: 7px } QPushButton:disabled { padding: 6px }"
+)
 _PRESET_WIDTH = 40
 
 MAGNIFICATIONS = {"10×": 1.0, "20×": 0.5, "40×": 0.25}
@@ -253,7 +257,7 @@ def main_button(text: str, action: Callable[[], object]) -> QPushButton:
     It takes the focus, even on macOS, so that a number that is being typed counts.
     """
     result = button(text, action)
-    result.setStyleSheet("font-weight: bold; padding: 7px;")
+    result.setStyleSheet(_MAIN_STYLE)
     result.pressed.connect(result.setFocus)
     return result
 

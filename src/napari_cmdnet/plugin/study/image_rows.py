@@ -35,7 +35,7 @@ class ImageRows(QAbstractListModel):
         super().__init__(parent)
         self._opened = opened
         self.images: list[StudyImage] = []
-        self.flags: dict[StudyImage, list[str]] = {}
+        self.flags_of: dict[StudyImage, list[str]] = {}
         self._order = next(iter(ORDERS))
         self._words: list[str] = []
         self._timer = single_shot(self, self._refresh)
@@ -58,7 +58,7 @@ class ImageRows(QAbstractListModel):
         """Sort and filter the images as they are now."""
         study = self._opened.study
         self.beginResetModel()
-        self.flags = order.list_flags(study) if study else {}
+        self.flags_of = order.list_flags(study) if study else {}
         self.images = list(filter(self._matches, ORDERS[self._order](study))) if study else []
         self.endResetModel()
         self.refreshed.emit()
@@ -72,7 +72,7 @@ class ImageRows(QAbstractListModel):
 
     def warning(self, image: StudyImage) -> str:
         """Return why an image has failed, or else its flags."""
-        return image.status.error or ", ".join(self.flags.get(image, ()))
+        return image.status.error or ", ".join(self.flags_of.get(image, ()))
 
     def rowCount(self, parent: QModelIndex | None = None) -> int:
         """Count the rows."""
@@ -86,7 +86,7 @@ class ImageRows(QAbstractListModel):
             return ", ".join(filter(None, parts))
         if role == Qt.ItemDataRole.ToolTipRole:
             lines = [str(image.path), *(f"{name}: {cell}" for name, cell in image.columns.items())]
-            flags = self.flags.get(image, ())
+            flags = self.flags_of.get(image, ())
             lines += [EXPLANATIONS.get(flag, flag) for flag in flags]
             return escape_markup("\n".join(filter(None, (*lines, image.status.error))))
         return None
@@ -100,7 +100,7 @@ class ImageRows(QAbstractListModel):
 
     def _follow_list(self) -> None:
         study = self._opened.study
-        if study and self.flags.keys() != set(study.images):
+        if study and self.flags_of.keys() != set(study.images):
             self.arrange()
         else:  # only a pixel size or a group, and the user keeps their place
             self._refresh_soon()
@@ -111,8 +111,10 @@ class ImageRows(QAbstractListModel):
 
     def _refresh(self) -> None:
         study = self._opened.study
-        if study and self.flags.keys() == set(study.images):  # else they are about to be arranged
-            self.flags = order.list_flags(study)
+        if study and self.flags_of.keys() == set(
+            study.images
+        ):  # else they are about to be arranged
+            self.flags_of = order.list_flags(study)
         if self.images:
             self.dataChanged.emit(self.index(0), self.index(len(self.images) - 1))
         self.refreshed.emit()

@@ -176,8 +176,6 @@ class ImagesPage(Panel):
         )
         self.segment_button.setEnabled(can_change and bool(study and study.images))
         self.pixel_size.setEnabled(can_change)
-        for control in (self.search, self.order, self.list):
-            control.setEnabled(study is not None)
         if study is None:
             self.progress.show_message(_WELCOME)
             self.size_note.show_message(_ONE_IMAGE)
