@@ -30,6 +30,7 @@ def test_the_project_keeps_the_latest(qtbot, viewer, segment_widget, project_fol
     approve_one(qtbot, viewer, layer)
     if when == "with the labels closed":
         viewer.layers.remove(layer)
+        Sessions.of(viewer).close_retired()
         settle(qtbot)
     enter(0.62)
     viewer.layers.clear()

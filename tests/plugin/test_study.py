@@ -13,6 +13,7 @@ from support.gestures import drag, press
 from support.stained_nuclei import threshold_model
 from support.window import add_sample, canvas_of, click, press_segment, settle, wait_for
 
+from napari_cmdnet.plugin.finetune.where_next import SUGGESTION
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.study import menu, steps
 from napari_cmdnet.plugin.study.dock import StudyDock
@@ -225,6 +226,22 @@ def test_a_run_in_segment_becomes_the_images_result(viewer, study_dock, study, q
         press(qtbot, viewer, key)
         arrive(qtbot, study_dock)
     assert (study_dock.opened.current, count_on_screen(viewer)) == (first, 0)
+
+
+def test_where_next_leads_to_an_image_with_its_labels(viewer, study_dock, study, qtbot):
+    own = viewer.add_labels(np.ones((128, 128), int), scale=(0.5, 0.5), units="µm")
+    where = study_dock.go_to(steps.FINE_TUNE).where_next
+    assert where.folder_button.text() == "In the whole study"
+    click(qtbot, where.folder_button)
+    settle(qtbot)
+    last = study.images[2]
+    where.list.setCurrentRow([place.path for place in where.places].index(last.path))
+    settle(qtbot)
+    assert SUGGESTION in viewer.layers
+    assert [entry.path for entry in study_dock.opened.workspace.inputs] == [last.path]
+    assert study_dock.opened.workspace.output.labels.visible
+    assert own in viewer.layers
+    assert not own.visible
 
 
 def test_the_sample_stays_out_of_a_study(viewer, study_dock, study, qtbot, project_folder):

@@ -80,7 +80,7 @@ class Suggestions:
 
 
 def suggest(
-    images: ImageSource | Path,
+    images: ImageSource | Path | list[Path],
     model: Model,
     *,
     pixel_size: float | Sequence[float] | None = None,
@@ -93,7 +93,7 @@ def suggest(
     """Find the regions whose annotation would teach a model most.
 
     Args:
-        images: One image, or a file or folder of them.
+        images: One image, a file or folder of them, or a list of files.
         model: The model that is to be fine-tuned.
         pixel_size: Micrometres per pixel, or (y, x), for images that state none.
         approved: Regions that mostly lie in these are not offered, and neither are their
@@ -136,7 +136,7 @@ def select_candidates(candidates: Sequence[Candidate], count: int) -> list[Candi
 
 
 def examine_regions(
-    images: ImageSource | Path,
+    images: ImageSource | Path | list[Path],
     model: Model,
     pixel_size: PixelSize | None,
     approved: Sequence[ApprovedRegion],
@@ -151,7 +151,9 @@ def examine_regions(
     Returns:
         The regions that were examined, and whether those were all.
     """
-    paths: list[Path | None] = [*find_images([images])] if isinstance(images, Path) else [None]
+    paths: list[Path | None] = [None]
+    if not isinstance(images, ImageSource):
+        paths = [*find_images([images] if isinstance(images, Path) else images)]
     random = np.random.default_rng(0)
     scorer = _RegionScorer(model, device)
 

@@ -143,7 +143,9 @@ def find_labels(study: Study, layers: ImageLayers, models: list[Model]) -> Image
                 plane.add_labels(models)
             except StorageError as error:  # the image is still worth seeing
                 layers.read.faults.append(str(error))
-        if pixels.stack_shape and pixels.identity not in identities:  # one TIFF holds all planes
+        has_planes = any(output.input == chosen for output, _ in layers.outputs)
+        if pixels.stack_shape and pixels.identity not in identities and not has_planes:
+            # One TIFF may hold all planes.
             identities.add(pixels.identity)
             own = [one.path for one in results if one.run.image_identity == pixels.identity]
             layers.imported += read_labels(own[0]) if own else []

@@ -205,7 +205,7 @@ class TrainingDataList(QWidget):
                 line.setData(Qt.ItemDataRole.UserRole, entry.id)
                 is_ticked = entry.id not in self._unticked
                 line.setCheckState(Qt.CheckState.Checked if is_ticked else Qt.CheckState.Unchecked)
-        hint = "Nothing yet. What you correct or approve in the Correct widget appears here."
+        hint = "Nothing yet. What you mend or approve under Correct appears here."
         left_out = [line for entry in self._added for line in entry.left_out] + self._left_out
         if left_out:
             self.note.show_message("\n".join(left_out[:_MAX_NOTES]), is_error=True)

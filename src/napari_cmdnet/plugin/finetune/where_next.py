@@ -10,6 +10,7 @@ from qtpy.QtWidgets import QFileDialog, QWidget
 
 from napari_cmdnet.core.errors import CmdnetError, PixelSizeNeeded
 from napari_cmdnet.images.source import ImageSource
+from napari_cmdnet.plugin.common.open_study import OpenStudy
 from napari_cmdnet.plugin.finetune.options import TrainingOptions
 from napari_cmdnet.plugin.finetune.training_data import ShortList
 from napari_cmdnet.plugin.io.readers import read_layers
@@ -52,6 +53,7 @@ class WhereNext(QWidget):
         self.list.clicked.connect(self._go_again)
         self.bar.busy_changed.connect(self._enable)
         workspace.inputs_changed.connect(self._enable)
+        workspace.project_changed.connect(self._enable)
         self._enable()
 
     def suggest_in_image(self) -> None:
@@ -81,6 +83,10 @@ class WhereNext(QWidget):
             self.bar.message.show_message(f"{place.name} is no longer open.", is_error=True)
         elif not self._show_if_open(place):
             path = place.path
+            link = OpenStudy.of(workspace)
+            if link.study and (image := link.study.find(path)):
+                link.show(image, then=lambda: self._show_if_open(place))
+                return
 
             def opened(layers: list[LayerData]) -> None:
                 add_layers(workspace.viewer, layers)
@@ -94,19 +100,24 @@ class WhereNext(QWidget):
         self.go_to(self.list.currentRow())
 
     def _ask_for_folder(self) -> None:
-        if folder := QFileDialog.getExistingDirectory(self, "A folder of images or slides"):
+        if study := OpenStudy.of(self._workspace).study:
+            self._suggest([image.path for image in study.images], open_image=None)
+        elif folder := QFileDialog.getExistingDirectory(self, "A folder of images or slides"):
             self.suggest_in_folder(Path(folder))
 
     def _enable(self) -> None:
         self.image_button.setEnabled(self._workspace.input is not None and not self.bar.is_busy)
+        has_study = self._workspace.has_study
+        self.folder_button.setText("In the whole study" if has_study else "In a folder…")
         self.folder_button.setEnabled(not self.bar.is_busy)
 
     def _suggest(
-        self, images: ImageSource | Path, open_image: tuple[ImageInput, Frame] | None
+        self, images: ImageSource | Path | list[Path], open_image: tuple[ImageInput, Frame] | None
     ) -> None:
         model = self._workspace.model
         project = self._workspace.project
-        size = self._options.pixel_size
+        study = OpenStudy.of(self._workspace).study
+        size = self._options.pixel_size or (study.settings.pixel_size if study else None)
         device = self._options.device.device
 
         def work(task: Task) -> "Suggestions":

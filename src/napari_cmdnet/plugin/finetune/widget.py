@@ -164,7 +164,7 @@ class FineTuneWidget(Panel):
             job = Job(source, model, model.card.labelling, settings, regions)
             job = NamedRegions.of(self.workspace).applied(job, chosen)
         except PixelSizeNeeded:
-            self._refuse("This model needs the image's pixel size. Enter it in the Segment widget.")
+            self._refuse("This model needs the image's pixel size. Enter it under Segment.")
         except CmdnetError as error:
             self._refuse(str(error))
         else:

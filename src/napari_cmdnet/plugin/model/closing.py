@@ -1,6 +1,6 @@
 """Close images together with all that this plugin has laid over them."""
 
-from napari.layers import Layer
+from napari.layers import Labels, Layer
 
 from napari_cmdnet.plugin.model.image_layers import IS_SAMPLE, OUTPUT, ImageInput
 from napari_cmdnet.plugin.model.regions import NamedRegions
@@ -35,6 +35,10 @@ def close_images(workspace: Workspace, also: list[Layer] | None = None) -> None:
             going -= set(session.layers)
         elif image and session.corrections.entries:
             going |= set(session.layers)
+    for layer in layers:
+        is_left_behind = isinstance(layer, Labels) and layer not in going
+        if is_left_behind and sessions.binding(layer).image in closing:
+            layer.visible = False  # or they would pass for the next image's
     for layer in list(reversed(layers)):  # from the top, so that labels go before their images
         if layer in going and layer in layers:
             layers.remove(layer)

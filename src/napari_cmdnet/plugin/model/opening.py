@@ -188,8 +188,8 @@ class Opening:
         if self._may_adopt:
             show_error(f"These labels cannot be corrected. {describe(error)}")
             self._sessions.report_refusal(self._frame.layer, error)
-        elif isinstance(error, EarlierCorrections):
-            show_info("This image has saved corrections. The Correct widget brings them in.")
+        elif isinstance(error, EarlierCorrections) and not self._sessions.workspace.has_study:
+            show_info("This image has saved corrections. You can bring them in under Correct.")
 
     def _project_and_result(self) -> tuple[Path, object]:
         workspace = self._sessions.workspace

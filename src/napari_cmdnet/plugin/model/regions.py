@@ -249,7 +249,8 @@ class NamedRegions(QObject):
         if regions and file and self._regions.get(chosen) == ():
             self._regions[chosen] = regions
             self._fill_layer(chosen)
-            show_info(f"The regions of {chosen.name} were read from {file}.")
+            if not file.is_relative_to(self._workspace.project):  # the user drew those here
+                show_info(f"The regions of {chosen.name} were read from {file}.")
             self.changed.emit()
 
 

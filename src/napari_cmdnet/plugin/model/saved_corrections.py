@@ -238,8 +238,9 @@ class SavedCorrectionsFinder(QObject):
                 if session.corrections.folder == saved.folder and not session.corrections.source:
                     session.corrections.attach(saved.source, saved.input.path)
         new = [saved for saved in found if saved.folder not in known]
-        if any(saved in self.restorable(saved.input) for saved in new):
-            show_info("This image has saved corrections. The Correct widget restores them.")
+        is_restorable = any(saved in self.restorable(saved.input) for saved in new)
+        if is_restorable and not self._workspace.has_study:
+            show_info("This image has saved corrections. You can restore them under Correct.")
         self.changed.emit()
 
 

@@ -20,7 +20,7 @@ from napari_cmdnet.plugin.napari_compat import unwrap_viewer
 from napari_cmdnet.plugin.qt.software_drawing import avoid_mesa_crash
 from napari_cmdnet.project.folder import Project, default_project
 
-OTHER_PROJECT = "You can choose another project folder in the Correct widget."
+OTHER_PROJECT = "You can choose another project folder under Correct."
 
 
 class Workspace(QObject):
@@ -83,6 +83,11 @@ class Workspace(QObject):
         viewer = self._viewer()
         assert viewer is not None
         return viewer
+
+    @property
+    def has_study(self) -> bool:
+        """Whether a study is open, which brings each image's corrections along unasked."""
+        return self.choose_result_path is not None
 
     @property
     def output(self) -> SegmentationLayers | None:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING, cast
 
 from napari import Viewer
 from qtpy.QtCore import QEvent, QSize
@@ -17,8 +18,11 @@ from napari_cmdnet.plugin.segment.widget import SegmentWidget
 from napari_cmdnet.plugin.study.image_rows import ImageRows
 from napari_cmdnet.plugin.study.images_page import ImagesPage
 from napari_cmdnet.plugin.study.navigator import Navigator
-from napari_cmdnet.plugin.study.steps import IMAGES, SEGMENT, Step, StepButtons
+from napari_cmdnet.plugin.study.steps import CORRECT, IMAGES, SEGMENT, Step, StepButtons
 from napari_cmdnet.study.sources import is_study_source
+
+if TYPE_CHECKING:
+    from napari_cmdnet.plugin.correct.widget import CorrectWidget
 
 TITLE = "CMD-Net"
 
@@ -53,12 +57,16 @@ class StudyDock(QWidget):
         self.steps.setContentsMargins(6, 2, 6, 0)
         self.navigator.setContentsMargins(6, 0, 6, 2)
         showing = row(QLabel("Show"), self.display)
-        showing.setContentsMargins(6, 0, 6, 0)
+        showing.setContentsMargins(6, 2, 6, 0)
         showing.setStretchFactor(self.display, 1)
-        vbox(self.steps, self._stack, showing, self.navigator, parent=self).setSpacing(2)
+        rule = QWidget()
+        rule.setFixedHeight(1)
+        rule.setStyleSheet("background: rgba(128, 128, 128, 110);")
+        vbox(self.steps, self._stack, rule, showing, self.navigator, parent=self).setSpacing(2)
         self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Expanding)
         self.setAcceptDrops(True)
         self.steps.chosen.connect(self.go_to)
+        self.navigator.finishing.connect(self._accept_outline)
         self._show_page(IMAGES)
 
     def go_to(self, step: Step) -> Panel:
@@ -112,6 +120,11 @@ class StudyDock(QWidget):
         self._stack.setCurrentWidget(shown)
         self.steps.buttons[step].setChecked(True)
         shown.set_current_page(True)
+
+    def _accept_outline(self) -> None:
+        """Keep an outline that is still a preview, as the user takes it for part of the image."""
+        if correct := self.pages.get(CORRECT):
+            cast("CorrectWidget", correct).outlining.accept()
 
     def _show_sender(self) -> None:
         self._show_page(next(step for step, page in self.pages.items() if page is self.sender()))

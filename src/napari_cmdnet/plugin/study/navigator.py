@@ -1,6 +1,6 @@
 """Step from image to image, by button or key, whichever page is on show."""
 
-from qtpy.QtCore import Qt
+from qtpy.QtCore import Qt, Signal
 from qtpy.QtGui import QKeySequence
 from qtpy.QtWidgets import QAbstractItemView, QApplication, QShortcut, QWidget
 from superqt import QElidingLabel
@@ -8,7 +8,7 @@ from superqt import QElidingLabel
 from napari_cmdnet.core.errors import CmdnetError
 from napari_cmdnet.plugin.common.open_study import OpenStudy
 from napari_cmdnet.plugin.qt.controls import button, row, vbox
-from napari_cmdnet.plugin.qt.panel import show_error
+from napari_cmdnet.plugin.qt.panel import escape_markup, show_error
 from napari_cmdnet.plugin.study.image_list import ImageListView
 from napari_cmdnet.plugin.study.image_rows import ImageRows
 from napari_cmdnet.study.order import next_to_review
@@ -22,11 +22,15 @@ BACK_KEY = "PgUp"
 class Navigator(QWidget):
     """The foot of the dock: which image is on screen, and the buttons that lead to others."""
 
+    finishing = Signal()
+    """The image on screen is about to be marked as done."""
+
     def __init__(self, opened: OpenStudy, rows: ImageRows) -> None:
         super().__init__()
         self._opened = opened
         self._rows = rows
         self.place = QElidingLabel()
+        self.place.setContentsMargins(0, 2, 0, 2)
         self.place.setTextFormat(Qt.TextFormat.PlainText)
         self.place.setElideMode(Qt.TextElideMode.ElideMiddle)
         self.back_button = button("Previous", self.back, "The image above in the list (Page Up)")
@@ -71,6 +75,7 @@ class Navigator(QWidget):
         was_waiting = False
         if current and opened.is_on_screen and current.state is State.TO_REVIEW:
             was_waiting = True
+            self.finishing.emit()
             try:
                 opened.study.mark_done(current)
             except CmdnetError as error:
@@ -101,7 +106,9 @@ class Navigator(QWidget):
 
     def _refresh(self, *_: object) -> None:
         opened = self._opened
-        self.place.setText(self._describe_place())
+        place = self._describe_place()
+        self.place.setText(place)
+        self.place.setToolTip(escape_markup(place))
         self.back_button.setEnabled(self._neighbour(-1) is not None)
         self.skip_button.setEnabled(self._neighbour(1) is not None)
         self.done_button.setEnabled(bool(self._rows.images))
@@ -118,7 +125,8 @@ class Navigator(QWidget):
         if all(image.state is State.DONE for image in opened.study.images):
             return f"{current.name} · All are done. Go on to Report."
         place = f"{images.index(current) + 1:,} of {len(images):,}" if current in images else ""
-        return " · ".join(filter(None, (place, current.name, current.state)))
+        parts = place, current.name, current.state, self._rows.warning(current)
+        return " · ".join(filter(None, parts))
 
     def _follow_focus(self, earlier: QWidget | None, focused: QWidget | None) -> None:
         """Leave the page keys to a table or a gallery in the dock, which scrolls with them."""
