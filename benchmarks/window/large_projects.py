@@ -109,7 +109,8 @@ def many_objects(viewer, widget, folder, side=316):
     widget.marks.grab()
     report("  draw the marks of 20,000 approved", widget.marks.grab, is_idle)
     report("  delete one and draw", delete, is_idle)
-    report("  first Next", widget.review.next, lambda: widget.review.current)
+    report("  first Next", widget.review.next, widget.review.note.text)
+    widget.review.next()  # past the note that no place is doubtful, if none is
     report("  approve it, and the next", widget.review.approve, is_idle)
     for title, kind in FORMATS_BY_TITLE.items():
         path = folder / f"out{kind.ending}"

@@ -8,6 +8,7 @@ from support.gestures import RIGHT, drag, press, show_result
 from support.outliner import DarkPieces
 from support.window import click, wait_for
 
+from napari_cmdnet.core.colours import PREVIEW
 from napari_cmdnet.core.errors import ModelError
 from napari_cmdnet.editing.approved import approved_regions
 from napari_cmdnet.editing.corrections import saved_corrections
@@ -65,7 +66,7 @@ def test_an_image_alone_is_outlined_and_then_segmented(qtbot, viewer, dock, netw
     press(qtbot, viewer, "Z", CONTROL)
     idle(qtbot)
     assert not layer.data.any()
-    assert {"#ffff00", "#00e676", "#ff1744"} <= colours(widget)
+    assert {PREVIEW, "#00e676", "#ff1744"} <= colours(widget)
     press(qtbot, viewer, "Return")
     assert [layer.data[at] for at in ((64, 64), (64, 114), (64, 30), (30, 64))] == [1, 1, 0, 1]
     assert (corrections.step_count, corrections.gland(1).approved) == (1, True)

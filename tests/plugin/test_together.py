@@ -96,5 +96,6 @@ def test_review_does_not_offer_a_deleted_gland_as_a_miss(qtbot, viewer, dock):
     drag(qtbot, viewer, (64, 64))
     assert not (layer.data == 1).any()
     press(qtbot, viewer, "N")
-    wait_for(qtbot, lambda: widget.review.current)
+    wait_for(qtbot, lambda: "No doubtful place" in widget.review.note.text())
+    press(qtbot, viewer, "N")
     assert widget.review.current.label

@@ -13,6 +13,7 @@ from napari_cmdnet.plugin.model.session import Session
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.unsaved import UnsavedWarning
 from napari_cmdnet.plugin.qt.controls import Text, button, row
+from napari_cmdnet.plugin.qt.keys import with_native_keys
 from napari_cmdnet.plugin.qt.panel import show_info
 from napari_cmdnet.plugin.qt.tasks import Task
 
@@ -130,7 +131,7 @@ class OutlineControls(QWidget):
         pending = self.previews.pending(self._session)
         self.accept_button.setEnabled(pending is not None)
         self.drop_button.setEnabled(pending is not None)
-        self.note.show_message(self._describe(pending))
+        self.note.show_message(with_native_keys(self._describe(pending)))
 
     def _describe(self, pending: Preview | None) -> str:
         """Return what the user should know of the previews, or of how to start one."""

@@ -36,6 +36,7 @@ from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.model.workspace import Workspace
 from napari_cmdnet.plugin.qt.controls import Fold, Text, button, form, row, single_shot
 from napari_cmdnet.plugin.qt.job_bar import JobBar
+from napari_cmdnet.plugin.qt.keys import with_native_keys
 from napari_cmdnet.plugin.qt.panel import Panel
 from napari_cmdnet.plugin.qt.tasks import Task, describe
 
@@ -410,7 +411,7 @@ class CorrectWidget(Panel):
             (self.redo_button, state.redo_name if state else None, "Ctrl+Shift+Z"),
         ):
             control.setEnabled(name is not None)
-            control.setToolTip(f"{name} ({key})" if name else "")
+            control.setToolTip(with_native_keys(f"{name} ({key})") if name else "")
 
     def _show_state(self) -> None:
         """Show how much has been checked, and whether it is saved."""

@@ -1,7 +1,7 @@
 """The rows of the table as a gallery of crops. Only those in view are ever read."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -47,8 +47,11 @@ class Gallery(QAbstractScrollArea):
     Qt's own list view would lay out every one of a slide's rows after each edit.
     """
 
-    def __init__(self, table: ObjectTable) -> None:
+    def __init__(
+        self, table: ObjectTable, class_colours: Callable[[list[str]], dict[str, str]]
+    ) -> None:
         super().__init__()
+        self._class_colours = class_colours
         self._table = table
         self._shown: MeasuredLayer | None = None
         self._crops: OrderedDict[Hashable, ObjectCrop] = OrderedDict()
@@ -218,6 +221,8 @@ class Gallery(QAbstractScrollArea):
             square = QRectF(cell.left() + _GAP, cell.top() + _GAP, _SIDE, _SIDE)
             draw_crop(painter, crop.crop, crop.view, square)
             colour = APPROVED if table.value(row, "approved") else OUTLINE
+            if name := str(table.value(row, "class")):
+                colour = self._class_colours([name])[name]
             draw_path(painter, path_through(crop.rings), colour)
         painter.restore()
 

@@ -7,6 +7,7 @@ from qtpy.QtGui import QKeyEvent, QKeySequence
 from qtpy.QtWidgets import QDockWidget, QSizePolicy, QWidget
 
 from napari_cmdnet.core.text import format_count
+from napari_cmdnet.plugin.common.display import Display
 from napari_cmdnet.plugin.measure.bulk_edits import BulkEdits
 from napari_cmdnet.plugin.measure.filtering import FilterControls
 from napari_cmdnet.plugin.measure.gallery import Gallery
@@ -14,6 +15,7 @@ from napari_cmdnet.plugin.measure.live import LiveMeasurement
 from napari_cmdnet.plugin.measure.table import Columns, ObjectTable
 from napari_cmdnet.plugin.napari_compat import main_window
 from napari_cmdnet.plugin.qt.controls import Hint, button, row, vbox
+from napari_cmdnet.plugin.qt.keys import with_native_keys
 
 APPROVE_KEY = "Y"
 """The same as in Correct."""
@@ -44,7 +46,9 @@ class ObjectList(QWidget):
         self.count = Hint(lines=2)
         self.gallery_button = button("Gallery", self._toggle_gallery, "Show each row as a picture")
         self.gallery_button.setCheckable(True)
-        self.select_button = button("Select all", self._select_all, "All listed rows (Ctrl+A)")
+        self.select_button = button(
+            "Select all", self._select_all, with_native_keys("All listed rows (Ctrl+A)")
+        )
         self.approve_button = button(
             "Approve", self._approve, f"The selected outlines are right ({APPROVE_KEY})"
         )
@@ -85,7 +89,9 @@ class ObjectList(QWidget):
         if self._gallery_dock is None:
             window = main_window(self._live.workspace.viewer)
             assert window is not None
-            self.gallery = Gallery(self.table)
+            self.gallery = Gallery(
+                self.table, Display.of(self._live.workspace).outlines.class_colours
+            )
             self.gallery.show_layer(self._live.shown)
             dock = QDockWidget("Gallery", window)
             dock.setObjectName("CMD-Net gallery")
@@ -150,4 +156,4 @@ class ObjectList(QWidget):
         session = self._live.session
         name = session.corrections.undo_name if session else None
         self.undo_button.setEnabled(name is not None)
-        self.undo_button.setToolTip(f"{name} (Ctrl+Z)" if name else "")
+        self.undo_button.setToolTip(with_native_keys(f"{name} (Ctrl+Z)") if name else "")

@@ -64,9 +64,10 @@ class MeasureWidget(Panel):
         self.summary = Hint(lines=3)
         self.summary.setToolTip(_SUMMARY_TIP)
         self.caveat = Text()
-        self.message = Hint(lines=1)
+        self.edit_bar = JobBar(message_lines=3)
+        self.message = self.edit_bar.message
         self.bar = JobBar()
-        self.edits = BulkEdits(live, self.bar)
+        self.edits = BulkEdits(live, self.edit_bar)
         self.objects = ObjectList(live, self.edits, self._on_table_key)
         self.table = self.objects.table
         self.colouring = Colouring(live)
@@ -98,7 +99,7 @@ class MeasureWidget(Panel):
             self.caveat,
             self.objects,
             self.classes,
-            self.message,
+            self.edit_bar,
             self.colouring,
             self.lumens,
             self.nuclei,
