@@ -90,7 +90,6 @@ def test_a_study_is_segmented_and_measured_from_the_command_line(folder, model, 
     stated = folder / "normal" / "stated.tif"
     resolution = {"resolution": (25_000, 25_000), "resolutionunit": "CENTIMETER"}
     tifffile.imwrite(stated, drawn_image(7, 20), **resolution)
-    Study.open(folder)
     options = "--model", model.path, "--default-pixel-size", 0.5, "--min-area", 20
     assert cmdnet(capsys, "segment", folder, *options)[0] == 0
 

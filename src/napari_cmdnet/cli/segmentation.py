@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 
 def segment(
     paths: Annotated[
-        list[Path], Argument(metavar="PATH...", help="Images, slides, folders, or a study.")
+        list[Path], Argument(metavar="PATH...", help="Images, slides, folders, or a manifest.")
     ],
     out: Annotated[
         Path | None,
-        Option("--out", metavar="DIR", help="The folder for the results. A study needs none."),
+        Option(
+            "--out", metavar="DIR", help="The folder for the results. Without it, a study is made."
+        ),
     ] = None,
     model: Annotated[
         str | None,
@@ -77,11 +79,13 @@ def segment(
     from napari_cmdnet.models.model import DEFAULT_MODEL, load_model
 
     study = _study_to_segment(paths, out)
+    is_whole_study = out is None or paths == [out]
     if study:
         out = study.results_folder
     elif out is None:
         raise BadParameter(
-            "Give a folder for the results. Only a study needs none.", param_hint="--out"
+            "Give a folder for the results. Only a single folder or manifest needs none.",
+            param_hint="--out",
         )
     loaded = load_model(model or (study.model_reference if study else DEFAULT_MODEL))
     if device != "auto" and not scheduler:  # one message, and not one for each file
@@ -109,7 +113,7 @@ def segment(
 
     sheet = read_manifest(manifest) if manifest else None
     if study:
-        items, request = _plan_study(study, paths, request, sheet)
+        items, request = _plan_study(study, [] if is_whole_study else paths, request, sheet)
         left_out_count = 0
     else:
         items, left_out_count = _plan_files(paths, request, sheet)
@@ -136,13 +140,14 @@ def segment(
 
 
 def _study_to_segment(paths: list[Path], out: Path | None) -> "Study | None":
-    """Return the study that `out` is or, if there is no `out`, that the only path is or has."""
-    from napari_cmdnet.study.records import holds_study, is_study
+    """Return the study that `out` is or, if there is no `out`, that of the only path."""
+    from napari_cmdnet.study.records import is_study
+    from napari_cmdnet.study.sources import is_study_source
 
     if out is not None:
         source = out.expanduser() if is_study(out.expanduser()) else None
     else:
-        source = paths[0] if len(paths) == 1 and holds_study(paths[0].expanduser()) else None
+        source = paths[0] if len(paths) == 1 and is_study_source(paths[0].expanduser()) else None
     if source is None:
         return None
     from napari_cmdnet.study.study import Study
@@ -169,12 +174,8 @@ def _plan_files(
 def _plan_study(
     study: "Study", paths: list[Path], request: "Request", sheet: "Manifest | None"
 ) -> "tuple[list[Item], Request]":
-    """Plan a batch of all of a study's images, or of those among `paths`, which join it."""
-    from napari_cmdnet.study.records import holds_study
-
-    is_whole = len(paths) == 1 and holds_study(paths[0].expanduser())
-    is_whole = is_whole and study.path.is_relative_to(paths[0].expanduser().resolve())
-    images = None if is_whole else study.add(paths)
+    """Plan a batch of the images among `paths`, which join the study, or else of all it has."""
+    images = study.add(paths) if paths else None
     if sheet:
         study.apply_manifest(sheet)
     if request.default_pixel_size:

@@ -193,6 +193,7 @@ class OpenStudy(QObject):
         image = self._upcoming
         is_at_hand = image is self._loading or (self._ready and self._ready.image is image)
         if image and self.is_on_screen and image is not self.current and not is_at_hand:
+            self._collector.set_aside_if_due()
             return_free_memory()
             self._load(image)
 
@@ -278,7 +279,7 @@ class OpenStudy(QObject):
         self._layers = []
         self.is_on_screen = False
         if len(layers):
-            with self._collector.around_collection(), layers.batched_update():
+            with layers.batched_update():
                 close_images(self.workspace, also=added)
         if self.study and self.study.in_use:
             self.keeper.refresh(self.study.in_use)

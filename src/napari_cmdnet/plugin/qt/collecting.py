@@ -8,8 +8,6 @@ import ctypes
 import gc
 import platform
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from qtpy.QtCore import QEvent, QObject
 
@@ -32,18 +30,14 @@ class CollectionShortener(QObject):
         if window:
             window.installEventFilter(self)
 
-    @contextmanager
-    def around_collection(self) -> Iterator[None]:
-        """Set aside what survives the enclosed collection, if much was imported since last time.
+    def set_aside_if_due(self) -> None:
+        """Collect once in full and set aside what survives, if much was imported since last time.
 
-        Of what is set aside, the garbage is freed only by the next such round. That is never more
-        than the layers of one image.
+        What is set aside is freed only by the next such round. Of layers, that is one image's.
         """
-        is_due = len(sys.modules) > self._module_count + _MANY_MODULES
-        if is_due:
+        if len(sys.modules) > self._module_count + _MANY_MODULES:
             self.stop()
-        yield
-        if is_due:
+            gc.collect()
             gc.freeze()
             self._module_count = len(sys.modules)
 

@@ -55,7 +55,7 @@ class StudyDock(QWidget):
         self._add_page(IMAGES, self.images)
         self._add_page(SEGMENT, self.segment)
         self.steps.setContentsMargins(6, 2, 6, 0)
-        self.navigator.setContentsMargins(6, 0, 6, 2)
+        self.navigator.setContentsMargins(6, 2, 6, 2)
         showing = row(QLabel("Show"), self.display)
         showing.setContentsMargins(6, 2, 6, 0)
         showing.setStretchFactor(self.display, 1)
