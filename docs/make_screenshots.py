@@ -6,18 +6,22 @@ Needs a display: `xvfb-run -a -s "-screen 0 1600x1000x24" python docs/make_scree
 import os
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
 from qtpy.QtCore import QEventLoop, QTimer
 
+from napari_cmdnet.images.sample import sample_image
 from napari_cmdnet.inference.prompts import Click
+from napari_cmdnet.plugin.common.display import Display
 from napari_cmdnet.plugin.correct.tool_buttons import OUTLINE
 from napari_cmdnet.plugin.launch import open_window
-from napari_cmdnet.plugin.model.result_layers import RATE
 from napari_cmdnet.plugin.model.sessions import Sessions
 from napari_cmdnet.plugin.qt.tasks import Task
+from napari_cmdnet.plugin.study import steps
+from napari_cmdnet.plugin.study.dock import StudyDock
 from napari_cmdnet.project.folder import PROJECT_VARIABLE
 
 IMAGES = Path(__file__).with_name("images")
@@ -50,40 +54,60 @@ def save(viewer, name):
     raise ValueError(f"{path} is too large.")
 
 
-def main():
+def write_pieces(folder):
+    """Twelve overlapping pieces of the sample, in two groups."""
+    pixels = sample_image().levels[0]
+    for number, (top, left) in enumerate(product((0, 64, 128), (0, 40, 80, 128)), 1):
+        group = folder / ("control" if number % 2 else "treated")
+        group.mkdir(parents=True, exist_ok=True)
+        piece = np.rot90(pixels[top : top + 384, left : left + 384], number)
+        PIL.Image.fromarray(piece).save(group / f"biopsy-{number:02}.png")
+    return folder
+
+
+def save_study(viewer, dock, folder):
+    dock.open_study(write_pieces(folder))
+    settle()
+    dock.images.pixel_size.value.setValue(0.62)
+    dock.images.segment_all()
+    for _ in range(2):
+        settle()
+        dock.navigator.finish()
+    save(viewer, "study")
+
+
+def main(folder):
     IMAGES.mkdir(exist_ok=True)
     viewer = open_window([])
     viewer.window.resize(1366, 768)
-    settle()
-    viewer.fit_to_view()
+    dock = StudyDock.of(viewer)
 
-    def show(name):
-        dock, widget = viewer.window.add_plugin_dock_widget("napari-cmdnet", name)
-        dock.raise_()
+    def show(step):
+        page = dock.go_to(step)
         settle()
         viewer.fit_to_view()
-        return widget
+        return page
 
-    image, (segmenter,) = viewer.layers[0], viewer.window.dock_widgets.values()
-    segmenter.segment()
+    image = viewer.layers[0]
+    show(steps.SEGMENT).segment()
     save(viewer, "segment")
-    output = segmenter.workspace.output
+    output = dock.segment.workspace.output
 
-    rates = show("Rate field")
+    rates = show(steps.RATE_FIELD)
     rates.unit.setCurrentText("µm")
     settle()
     rates.probe.move_to(image.data_to_world((420, 340)))
     save(viewer, "rate-field")
-    output.layers[RATE].visible = False
+    Display.of(viewer).rates.switch(False)
     rates.probe.click_at(image.data_to_world((340, 330)))
     settle()
     rates.probe.move_to(image.data_to_world((340, 330)))
     save(viewer, "receptive-field")
 
-    show("Measure and export")
+    show(steps.MEASURE)
     save(viewer, "measure")
 
-    correct = show("Correct")
+    correct = show(steps.CORRECT)
     Sessions.of(viewer).open(output.labels)
     settle()
     session, labels = Sessions.of(viewer).find(output.labels), np.unique(output.labels.data)[1:]
@@ -94,13 +118,15 @@ def main():
     save(viewer, "correct")
     correct.outlining.drop()
     session.do(lambda corrections: corrections.approve_region())
-    show("Fine-tune")
+    show(steps.FINE_TUNE)
     save(viewer, "fine-tune")
     session.corrections.flush()
+
+    save_study(viewer, dock, folder / "biopsies")
     viewer.close()
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ[PROJECT_VARIABLE] = str(Path(folder) / "project")
-        main()
+        main(Path(folder))
