@@ -9,10 +9,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from napari.layers import Labels, Layer
 from napari.utils.colormaps import CyclicLabelColormap
+from numpy.typing import NDArray
 
 from napari_cmdnet.core.arrays import ChunkedArray, ComputedArray, Sliceable
 from napari_cmdnet.core.colours import OUTLINE, to_rgb
 from napari_cmdnet.core.geometry import Grid
+from napari_cmdnet.core.progress import parallel_bands
 from napari_cmdnet.figures import rate_field
 from napari_cmdnet.images.pixel_size import PixelSize
 from napari_cmdnet.inference.segmentation import Segmentation, StackSegmentation
@@ -76,7 +78,7 @@ def layer_contents(
     if first.path:
         content = LayerContent("labels", list(first.arrays.labels), first.grid.step, style)
     else:
-        labels = np.array(result.labels, order="C")  # a copy: the prediction never changes
+        labels = _copy(np.asarray(result.labels))  # the prediction never changes
         content = LayerContent("labels", [labels], (1, 1), style, checksum(labels))
     return {LABELS: content, **(map_contents(result) if maps else {})}
 
@@ -163,6 +165,13 @@ def is_outlined(layer: Layer) -> bool:
 def warm_up() -> None:
     """Have napari load the compiled kernel that makes its first Labels layer slow. For a worker."""
     apply_style(Labels(np.eye(4, dtype=np.uint32)))
+
+
+def _copy(labels: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """Copy an array on all cores. Most of the time goes into first touching its memory."""
+    copy = np.empty(labels.shape, labels.dtype)
+    parallel_bands(lambda start, stop: np.copyto(copy[start:stop], labels[start:stop]), len(copy))
+    return copy
 
 
 def _label_style(objects: str) -> dict[str, object]:
