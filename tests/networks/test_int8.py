@@ -12,7 +12,7 @@ from napari_cmdnet import load_model, segment
 from napari_cmdnet.networks import int8, torch_compat
 from napari_cmdnet.networks.backbones import ConvNeXtBlock
 from napari_cmdnet.networks.frozen import freeze
-from napari_cmdnet.networks.int8 import Int8Blocks, suits_int8
+from napari_cmdnet.networks.int8 import Int8Blocks, Workers, suits_int8
 
 pytestmark = pytest.mark.skipif(not torch_compat.int8_pair_limit(), reason="this CPU has no int8")
 CPU = torch.device("cpu")
@@ -31,7 +31,7 @@ def random_blocks(width, count=2):
 def error_of_change(blocks, x):
     """The error in what the blocks add to their input, as a share of that."""
     wanted = blocks(x) - x
-    found = Int8Blocks(blocks)(x.clone()) - x
+    found = Int8Blocks(blocks, Workers())(x.clone()) - x
     return float((found - wanted).norm() / wanted.norm())
 
 
@@ -45,7 +45,7 @@ def test_blocks_of_any_shape_agree_with_float32(seed):
 
 
 def test_a_pixel_depends_on_neither_its_tile_nor_the_bands(monkeypatch):
-    blocks = Int8Blocks(random_blocks(32))
+    blocks = Int8Blocks(random_blocks(32), Workers())
     x = torch.randn(1, 32, 50, 45)
     x[..., 40:, :] *= 1000  # it would coarsen a scale that all pixels shared
     whole = blocks(x.clone())
@@ -58,9 +58,9 @@ def test_a_layer_of_zeros_changes_nothing_and_nan_is_not_hidden():
     blocks = random_blocks(32, count=1)
     blocks[0].gamma.zero_()
     x = torch.randn(1, 32, 9, 9)
-    assert torch.equal(Int8Blocks(blocks)(x.clone()), x)
+    assert torch.equal(Int8Blocks(blocks, Workers())(x.clone()), x)
     blocks[0].gamma[3] = torch.nan
-    assert Int8Blocks(blocks)(x).isnan().any()
+    assert Int8Blocks(blocks, Workers())(x).isnan().any()
 
 
 def test_other_threads_keep_their_number_of_threads():

@@ -53,7 +53,8 @@ class Outliner:
         self._side = network.side
         self._device = choose_device(device)
         with mps.guarded(self._device):
-            self._network = freeze(network.to(self._device), self._device, torch.float32)
+            network = network.to(self._device)
+            self._network = freeze(network, self._device, torch.float32, int8=True)
 
     def outline(self, source: ImageSource, prompt: Prompt, shape: Shape | None = None) -> Outline:
         """Outline the object that a prompt points out.

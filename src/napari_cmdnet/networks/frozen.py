@@ -11,7 +11,7 @@ from napari_cmdnet.networks import cpu_memory
 from napari_cmdnet.networks.backbones import LAYER_NORM_EPSILON, ConvNeXtBlock
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.cmdc import Fuse
-from napari_cmdnet.networks.int8 import Int8Blocks, suits_int8
+from napari_cmdnet.networks.int8 import use_int8
 from napari_cmdnet.networks.layers import AdaptiveConvBlock, ConvBlock, RateNet, batch_norm_affine
 from napari_cmdnet.networks.torch_compat import FusedConvolution, can_fuse_convolutions
 
@@ -33,9 +33,7 @@ def freeze(
             module.fold()
     network.requires_grad_(False)
     if int8 and device.type == "cpu":
-        for name, module in list(network.named_modules()):
-            if suits_int8(module):
-                network.set_submodule(name, Int8Blocks(module))
+        use_int8(network)
     _convert(network, device, dtype)
     return network
 

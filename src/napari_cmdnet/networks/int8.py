@@ -5,12 +5,14 @@ Everything but the two products of each block is computed in float32.
 """
 
 import math
+import operator
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 import torch
@@ -29,6 +31,14 @@ _BAND_VALUES = 1 << 20
 _LARGEST_WEIGHT = 127
 
 
+def use_int8(network: nn.Module) -> None:
+    """Replace each ConvNeXt stage's blocks by `Int8Blocks`, if these can run them here."""
+    workers = Workers()
+    for name, module in list(network.named_modules()):
+        if suits_int8(module):
+            network.set_submodule(name, Int8Blocks(list(module.children()), workers))
+
+
 def suits_int8(blocks: nn.Module) -> bool:
     """Return whether a module is a stage's ConvNeXt blocks, and `Int8Blocks` can run it here."""
     if not isinstance(blocks, nn.Sequential) or not len(blocks):
@@ -37,12 +47,45 @@ def suits_int8(blocks: nn.Module) -> bool:
     return all(fits) and int8_pair_limit() > 0
 
 
+class Workers:
+    """Threads in each of which torch uses no further threads.
+
+    Each network has its own, so that the answer to a click does not queue behind a slide.
+    """
+
+    def __init__(self) -> None:
+        self._pools: dict[tuple[int, int], ThreadPoolExecutor] = {}
+
+    def run(self, works: list[Callable[[], None]]) -> None:
+        """Call these functions on as many threads as torch has, and wait for all."""
+        count = torch.get_num_threads()
+        key = os.getpid(), count  # a forked child inherits a pool, but not its threads
+        if count > 1 and key not in self._pools:
+            self._pools[key] = _start_pool(count)
+        call_each = self._pools[key].map if count > 1 else map
+        list(call_each(operator.call, works))
+
+
+def _start_pool(count: int) -> ThreadPoolExecutor:
+    all_started = threading.Barrier(count)
+
+    def work_alone(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call would undo the next line
+        torch.set_num_threads(1)
+        all_started.wait()
+
+    pool = ThreadPoolExecutor(count, "cmdnet-int8")
+    list(pool.map(work_alone, range(count)))
+    torch.set_num_threads(count)  # threads that start later take the last number that was set
+    return pool
+
+
 class Int8Blocks(nn.Module):
     """A stand-in for the ConvNeXt blocks of one stage, for inference on the CPU."""
 
-    def __init__(self, blocks: Sequence[ConvNeXtBlock]) -> None:
+    def __init__(self, blocks: Sequence[nn.Module], workers: Workers) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(_Block(block) for block in blocks)
+        self.blocks = nn.ModuleList(_Block(cast(ConvNeXtBlock, block), workers) for block in blocks)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the blocks, and write the result over `x`."""
@@ -102,8 +145,9 @@ class _Linear:
 class _Block(nn.Module):
     """One ConvNeXt block, from one image with a margin to another."""
 
-    def __init__(self, block: ConvNeXtBlock) -> None:
+    def __init__(self, block: ConvNeXtBlock, workers: Workers) -> None:
         super().__init__()
+        self._workers = workers
         assert block.conv_dw.bias is not None
         self.taps = block.conv_dw.weight[:, 0].permute(1, 2, 0).contiguous().numpy()
         self.taps_bias = block.conv_dw.bias.numpy()
@@ -122,8 +166,7 @@ class _Block(nn.Module):
             for image, out in zip(_as_images(source), _as_images(target), strict=True)
             for top, bottom in pairwise(height * band // count for band in range(count + 1))
         ]
-        run = map if threads == 1 else _workers(os.getpid(), threads).map
-        list(run(partial(self._apply_to_band, width), *zip(*bands, strict=True)))
+        self._workers.run([partial(self._apply_to_band, width, *band) for band in bands])
 
     def _apply_to_band(self, width: int, padded: Floats, out: Floats) -> None:
         first, second = self.first, self.second
@@ -138,19 +181,3 @@ class _Block(nn.Module):
         kernels.activate(products, first.sums, first.bias, scales, second.balance, hidden)
         products = second.multiply(hidden).reshape(normalised.shape)
         kernels.add_to_input(products, second.sums, second.bias, scales, padded, out)
-
-
-@cache
-def _workers(process: int, count: int) -> ThreadPoolExecutor:
-    """Return a process's pool of threads in each of which torch uses no further threads."""
-    all_started = threading.Barrier(count)
-
-    def work_alone(_: int) -> None:
-        torch.get_num_threads()  # a thread's first call would undo the next line
-        torch.set_num_threads(1)
-        all_started.wait()
-
-    pool = ThreadPoolExecutor(count, "cmdnet-int8")
-    list(pool.map(work_alone, range(count)))
-    torch.set_num_threads(count)  # threads that start later take the last number that was set
-    return pool
