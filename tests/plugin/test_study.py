@@ -7,7 +7,7 @@ import pandas as pd
 import PIL.Image
 import pytest
 from qtpy.QtCore import QPoint, Qt
-from qtpy.QtWidgets import QAbstractButton, QFileDialog, QInputDialog
+from qtpy.QtWidgets import QAbstractButton, QFileDialog, QInputDialog, QMessageBox
 from support.drawn_study import CENTRES, GROUPS, drawn_folder, drawn_image
 from support.gestures import drag, press
 from support.stained_nuclei import threshold_model
@@ -20,6 +20,7 @@ from napari_cmdnet.plugin.study.dock import StudyDock
 from napari_cmdnet.study.records import State
 from napari_cmdnet.study.study import Study
 
+BUTTONS = QMessageBox.StandardButton
 SHIFT = Qt.KeyboardModifier.ShiftModifier
 
 
@@ -226,6 +227,19 @@ def test_a_run_in_segment_becomes_the_images_result(viewer, study_dock, study, q
         press(qtbot, viewer, key)
         arrive(qtbot, study_dock)
     assert (study_dock.opened.current, count_on_screen(viewer)) == (first, 0)
+
+
+def test_segmenting_again_asks_before_it_undoes_a_review(study_dock, study, qtbot, monkeypatch):
+    study.mark_done(study.images[1])
+    study_dock.images.pixel_size.value.setValue(0.55)
+    wait_for(qtbot, lambda: "earlier pixel size" in study_dock.images.size_note.text())
+    for answer, state in ((BUTTONS.No, State.DONE), (BUTTONS.Yes, State.TO_REVIEW)):
+        monkeypatch.setattr(QMessageBox, "question", lambda *_, answer=answer: answer)
+        click(qtbot, study_dock.images.segment_button)
+        settle(qtbot)
+        assert study.images[1].state is state
+    arrive(qtbot, study_dock)
+    assert study_dock.opened.workspace.input.pixel_size()[0] == (0.55, 0.55)
 
 
 def test_where_next_leads_to_an_image_with_its_labels(viewer, study_dock, study, qtbot):

@@ -201,3 +201,22 @@ def test_plots_and_figures_beside_the_images_do_not_join_the_study(folder):
     write_files(folder / "report", {"plots/area.png": picture})
     shutil.copytree(folder / "normal", folder / "figures")
     assert len(Study.open(folder).images) == 3
+
+
+def test_another_model_replaces_the_results_and_only_approved_images_stay_done(
+    folder, model, tmp_path, monkeypatch
+):
+    study = Study.open(folder)
+    study.set_pixel_size(0.5)
+    study.segment(model)
+    approved = Corrections.of_segmentation(segment(study.images[0].path, model, 0.5), study.path)
+    approved.approve_region()
+    approved.close()
+    for image in study.images:
+        study.mark_done(image)
+    other = threshold_model(tmp_path / "other.safetensors", monkeypatch, "glands")[0]
+    study.segment(other)
+    assert [image.state for image in study.images] == [State.DONE, *[State.TO_REVIEW] * 2]
+    cohort = study.cohort()
+    assert [member.runs[-1].model_sha256 for member in cohort.members[1:]] == [other.sha256] * 2
+    assert not cohort.sorted_warnings()

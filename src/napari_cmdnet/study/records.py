@@ -97,6 +97,8 @@ class ImageStatus(Versioned):
     """The kind of object that the figures below are of, such as "glands"."""
     count: int | None = None
     """All objects that are outlined, also those that the edge cuts. None until it is measured."""
+    is_approved: bool = False
+    """Whether the user has approved every one of them."""
     flags: tuple[str, ...] = ()
     """What the checks of quality have found, such as "blur"."""
     severity: float = 0

@@ -130,7 +130,7 @@ def cohort_of(project: Project, images: list[StudyImage], lumens: bool = True) -
     ]
     results = (project.path / name for image in images for name in image.status.results)
     inventory = list_stored(project, results, corrected)
-    members = list(_at_present_paths(inventory.members, images))
+    members = list(_at_present_paths(_without_superseded(inventory.members, images), images))
     members, duplicates = selection.deduplicate(members, lambda member: find_image(member, ()))
     place = {image.path: index for index, image in enumerate(images)}
     members.sort(key=lambda member: (place[member.image], member.notes.scene or 0, member.index))
@@ -174,6 +174,7 @@ def summarise(
     fields = {
         "objects": first.objects,
         "count": sum(row["visible_count"] for row in rows),
+        "is_approved": all(check.review == "approved" for check in checks),
         "flags": tuple(dict.fromkeys(flag for check in checks for flag in check.flags)),
         "severity": max(check.severity for check in checks),
         "figures": figures,
@@ -260,6 +261,16 @@ def _adopt(corrections: Corrections, stored: ZarrResult) -> None:
 def _is_partial(run: Provenance) -> bool:
     """Return whether a run was of some area that was picked for it alone, such as the view."""
     return run.regions is not None and not run.notes.regions
+
+
+def _without_superseded(members: list[Member], images: list[StudyImage]) -> list[Member]:
+    """Drop the results that a later run has replaced. In a study that needs no warning."""
+    present = {digest for image in images for digest in image.status.runs}
+    results = [member for member in members if not member.is_corrections]
+    current = {member for member in results if member.runs[0].digest in present}
+    covered = {(member.identity, member.objects) for member in current}
+    superseded = {one for one in results if (one.identity, one.objects) in covered} - current
+    return [member for member in members if member.is_edited or member not in superseded]
 
 
 def _at_present_paths(members: list[Member], images: list[StudyImage]) -> Iterator[Member]:

@@ -133,7 +133,8 @@ class Study(ImageList):
     ) -> "list[Outcome]":
         """Segment the images, and return what became of each. What is already done is skipped.
 
-        An image that gets a new result is to be reviewed again. Its corrections are kept.
+        An image that gets a new result keeps its corrections, and is to be reviewed again unless
+        all its objects are approved.
 
         Args:
             model: A bundled model's name or a model file. By default, the one that was last used.
@@ -213,6 +214,7 @@ class Study(ImageList):
                 with suppress(OSError):
                     os.utime(result)
         earlier = image.status.runs
+        was_done = image.status.is_done
         self._attach(image, found)
         error = ""
         if image.status.runs != earlier and image is not self.in_use:
@@ -220,6 +222,8 @@ class Study(ImageList):
         if image.status.error:  # it is measured anew, which tells whether the fault remains
             self._update_status(image, error="", measured_at=0)
         self.refresh([image], monitor)
+        if was_done and image.status.is_approved:  # the new result has added nothing to look at
+            self.mark_done(image)
         if error:
             self._update_status(image, error=error)
 

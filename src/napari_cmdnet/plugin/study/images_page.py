@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from qtpy.QtCore import QPoint, Qt
-from qtpy.QtWidgets import QLineEdit, QMenu, QPushButton, QSizePolicy
+from qtpy.QtWidgets import QLineEdit, QMenu, QMessageBox, QPushButton, QSizePolicy
 
 from napari_cmdnet.core.text import format_count
 from napari_cmdnet.inference.job import Settings
@@ -81,6 +81,8 @@ class ImagesPage(Panel):
         model = self._opened.workspace.model
         labelling, settings = self._get_settings()
         images = self._waiting() or list(study.images)
+        if not self._confirm_new_review(images):
+            return
         first = self._opened.current
         images.sort(key=lambda image: image is not first)  # the user has it before their eyes
 
@@ -96,7 +98,20 @@ class ImagesPage(Panel):
                 self._begin_review(first)
 
         title = f"Segmenting {format_count(len(images), 'images')}. You can review meanwhile."
+        self.list.setFocus()  # or the search would get it, and take the keys of the tools
         self.bar.start(title, work, done)
+
+    def _confirm_new_review(self, images: list[StudyImage]) -> bool:
+        """Ask before a run that may put images that are done back among those to review."""
+        done = sum(image.state is State.DONE and not image.status.is_approved for image in images)
+        if not done:
+            return True
+        question = (
+            f"You have marked {format_count(done, 'images')} as done. If the model or a setting "
+            "has changed, you will have to review the new outlines. Your corrections are kept."
+        )
+        answer = QMessageBox.question(self, "Segment again", f"{question}\n\nSegment all again?")
+        return bool(answer == QMessageBox.StandardButton.Yes)
 
     def _lay_out(self) -> None:
         top = row(self.opener, self.menu_button)

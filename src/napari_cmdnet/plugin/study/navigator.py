@@ -30,6 +30,7 @@ class Navigator(QWidget):
         self._opened = opened
         self._rows = rows
         self.place = QElidingLabel()
+        self.place.setMinimumHeight(self.fontMetrics().height() + 6)  # it asks for too little
         self.place.setTextFormat(Qt.TextFormat.PlainText)
         self.place.setElideMode(Qt.TextElideMode.ElideMiddle)
         self.back_button = button("Previous", self.back, "The image above in the list (Page Up)")
@@ -44,7 +45,7 @@ class Navigator(QWidget):
         self.done_button.setStyleSheet("font-weight: bold;")
         buttons = row(self.back_button, self.skip_button, self.done_button)
         buttons.setStretchFactor(self.done_button, 1)
-        vbox(self.place, buttons, parent=self).setSpacing(4)
+        vbox(self.place, buttons, parent=self).setSpacing(2)
         self._shortcuts = []
         for control, key in (
             (self.back_button, BACK_KEY),

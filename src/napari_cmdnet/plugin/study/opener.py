@@ -5,6 +5,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+from napari.layers import Image
 from qtpy.QtWidgets import QFileDialog, QMenu, QPushButton
 
 from napari_cmdnet.core.errors import CmdnetError
@@ -48,6 +50,8 @@ class StudyOpener(QPushButton):
 
     def prepare(self) -> None:
         """Load what showing a study needs, while the user is still looking for the folder."""
+        # The first layer makes napari load its units, which two threads must not do at once.
+        Image(np.zeros((1, 1)))
         Task(self, lambda task: load_in_advance(), lambda _: None, lambda error: None)
 
     def fill_menu(self, menu: QMenu) -> None:
