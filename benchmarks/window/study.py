@@ -155,14 +155,14 @@ def large(arguments, scratch):
 def memory(arguments, scratch):
     """The first 20 steps load what any later one needs."""
     viewer, dock = open_study(prepared(write_tiles, arguments, scratch))
-    for step in range(1, 121):
+    for step in range(1, 321):
         seconds_until_drawn(dock, dock.navigator.skip)
         pause(0.3)
-        if step % 20 == 0:
+        if step % 50 == 20:
             idle()
             gc.collect()
             size = psutil.Process().memory_info().rss / 1e6
-            print(f"After {step} steps: {size:.0f} MB, {len(gc.get_objects()):,} objects")
+            print(f"After {step} steps: {size:.0f} MB")
     viewer.close()
 
 

@@ -1,12 +1,14 @@
 """A study in the real window, driven by clicks and keys."""
 
+import os
 import shutil
 
 import numpy as np
 import pandas as pd
 import PIL.Image
 import pytest
-from qtpy.QtCore import QPoint, Qt
+from qtpy.QtCore import QMimeData, QPoint, QPointF, Qt, QUrl
+from qtpy.QtGui import QDropEvent
 from qtpy.QtWidgets import QAbstractButton, QFileDialog, QInputDialog, QMessageBox
 from support.drawn_study import CENTRES, GROUPS, drawn_folder, drawn_image
 from support.gestures import drag, press
@@ -240,6 +242,20 @@ def test_segmenting_again_asks_before_it_undoes_a_review(study_dock, study, qtbo
         assert study.images[1].state is state
     arrive(qtbot, study_dock)
     assert study_dock.opened.workspace.input.pixel_size()[0] == (0.55, 0.55)
+
+
+def test_a_read_only_folder_that_is_dropped_keeps_its_study_elsewhere(
+    study_dock, qtbot, folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(os, "access", lambda path, mode: path != folder)
+    monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(tmp_path))
+    data = QMimeData()
+    data.setUrls([QUrl.fromLocalFile(str(folder))])
+    held = Qt.MouseButton.LeftButton, Qt.KeyboardModifier.NoModifier
+    study_dock.dropEvent(QDropEvent(QPointF(), Qt.DropAction.CopyAction, data, *held))
+    arrive(qtbot, study_dock)
+    assert study_dock.opened.study.path == tmp_path / "images-study"
+    assert sorted(path.name for path in folder.iterdir()) == list(GROUPS)
 
 
 def test_where_next_leads_to_an_image_with_its_labels(viewer, study_dock, study, qtbot):
