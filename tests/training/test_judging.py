@@ -75,9 +75,17 @@ def test_what_is_held_out_has_some_of_the_parents_mistakes():
     assert split.held_out[0].known[np.isin(TRUTH, [1, 2, 3])].any()
 
 
-def test_one_of_two_outlines_is_held_out_only_in_new_tissue():
+def test_single_corrections_that_are_scattered_over_a_slide_give_a_verdict():
+    places = [Annotation("slide", SOURCE, TRUTH * (TRUTH == n), TRUTH == n) for n in range(1, 11)]
+    split = holdout.split(places, {place: place.known for place in places})
+    assert (len(split.training), len(split.held_out), split.is_by_image) == (7, 3, False)
+    assert {*split.training, *split.held_out} == set(places)
+
+
+@pytest.mark.parametrize("margin", [3, 40], ids=["apart", "touching"])
+def test_one_of_two_outlines_is_held_out_only_in_new_tissue(margin):
     labels = TRUTH * (TRUTH <= 2)
-    two = [Annotation("a", SOURCE, labels, dilate_by_disk(labels > 0, 3))]
+    two = [Annotation("a", SOURCE, labels, dilate_by_disk(labels > 0, margin))]
     assert not holdout.split(two, {}).held_out
     split = holdout.split(two, {}, is_new_tissue=True)
     assert [part.count for part in (*split.training, *split.held_out)] == [1, 1]

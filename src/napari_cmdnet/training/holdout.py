@@ -19,7 +19,7 @@ MIN_MARKS = 5
 _MIN_HELD_OUT_MARKS = 2
 _HELD_OUT_SHARE = 0.28
 _MAX_HELD_OUT_SHARE = 0.5
-_MAX_IMAGES = 16
+_MAX_GROUPS = 16
 _GAP_PIXELS = 4
 """Between the held-out part of an image and the part that is trained on."""
 
@@ -38,21 +38,21 @@ class Split:
 
 
 def split(annotations: list[Annotation], wrong: WrongPixels, is_new_tissue: bool = False) -> Split:
-    """Hold out whole images if there are several, else one end of a region, else nothing.
+    """Hold out whole images if there are several, else an end of a region, else whole regions.
 
     In tissue that is new to the parent, a single object is enough to show a gain.
     """
     nothing = Split(annotations, [])
-    if count_marks(annotations) < MIN_MARKS:
-        if not is_new_tissue:
-            return nothing
-        by_image = _split_by_image(annotations, wrong, min_marks=1)
-        return by_image or _split_by_place(annotations, wrong, min_marks=1) or nothing
-    by_image = _split_by_image(annotations, wrong)
-    if by_image and _wrong_area(by_image.held_out, wrong):
+    has_few = count_marks(annotations) < MIN_MARKS
+    if has_few and not is_new_tissue:
+        return nothing
+    fewest = 1 if has_few else _MIN_HELD_OUT_MARKS
+    by_image = _split_by_image(annotations, wrong, fewest)
+    has_mistakes = _wrong_area(annotations, wrong) > 0
+    if by_image and (has_few or not has_mistakes or _wrong_area(by_image.held_out, wrong)):
         return by_image
-    by_place = _split_by_place(annotations, wrong) if _wrong_area(annotations, wrong) else None
-    return by_place or by_image or _split_by_place(annotations, wrong) or nothing
+    by_place = _split_by_place(annotations, wrong, fewest)
+    return by_place or by_image or _split_by_region(annotations, wrong, fewest) or nothing
 
 
 def count_marks(annotations: list[Annotation]) -> int:
@@ -64,46 +64,63 @@ def _wrong_area(annotations: list[Annotation], wrong: WrongPixels) -> int:
     return sum(int(np.count_nonzero(wrong.get(annotation, 0))) for annotation in annotations)
 
 
-def _split_by_image(
-    annotations: list[Annotation], wrong: WrongPixels, min_marks: int = _MIN_HELD_OUT_MARKS
-) -> Split | None:
+def _split_by_image(annotations: list[Annotation], wrong: WrongPixels, fewest: int) -> Split | None:
     """Hold out whole images, or return None if either side would have too little."""
     by_image = defaultdict(list)
     for annotation in annotations:
         by_image[annotation.image].append(annotation)
     # The keys are digests of pixels, so ties fall arbitrarily but alike in every run.
-    ranked = sorted(by_image, key=lambda image: (-_wrong_area(by_image[image], wrong), image))
-    wanted_images = min(max(round(_HELD_OUT_SHARE * len(ranked)), 1), _MAX_IMAGES)
-    examined = [image for image in ranked if any(part in wrong for part in by_image[image])]
-    with_mistakes = [image for image in ranked if _wrong_area(by_image[image], wrong)]
+    held_out = _choose_groups([by_image[image] for image in sorted(by_image)], wrong, fewest)
+    return _holding_out(held_out, annotations, is_by_image=True)
+
+
+def _split_by_region(
+    annotations: list[Annotation], wrong: WrongPixels, fewest: int
+) -> Split | None:
+    """Hold out whole regions, such as single corrections that are scattered over one slide."""
+    held_out = _choose_groups([[annotation] for annotation in annotations], wrong, fewest)
+    return _holding_out(held_out, annotations, is_by_image=False)
+
+
+def _holding_out(
+    held_out: list[Annotation], annotations: list[Annotation], is_by_image: bool
+) -> Split | None:
+    training = [annotation for annotation in annotations if annotation not in held_out]
+    return Split(training, held_out, is_by_image) if held_out else None
+
+
+def _choose_groups(
+    groups: list[list[Annotation]], wrong: WrongPixels, fewest: int
+) -> list[Annotation]:
+    """Return the annotations of some typical groups, or none if they have under `fewest` marks."""
+    areas = [_wrong_area(group, wrong) for group in groups]
+    ranked = sorted(range(len(groups)), key=lambda index: -areas[index])
+    wanted = min(max(round(_HELD_OUT_SHARE * len(ranked)), 1), _MAX_GROUPS)
+    examined = [index for index in ranked if any(part in wrong for part in groups[index])]
+    with_mistakes = [index for index in ranked if areas[index]]
     # Every third from the second is typical: neither the worst nor only the easy ones.
     preferred = [*with_mistakes[1::3], *with_mistakes[2::3], *examined[1:], *ranked]
 
-    marks_left = _MAX_HELD_OUT_SHARE * count_marks(annotations)
+    marks_left = _MAX_HELD_OUT_SHARE * sum(map(count_marks, groups))
     held_out: list[Annotation] = []
-    held_images: set[str] = set()
-    for image in dict.fromkeys(preferred):
-        if len(held_images) >= wanted_images and count_marks(held_out) >= min_marks:
+    held_groups = 0
+    for index in dict.fromkeys(preferred):
+        if held_groups >= wanted and count_marks(held_out) >= fewest:
             break
-        marks = count_marks(by_image[image])
+        marks = count_marks(groups[index])
         if marks <= marks_left:
-            held_out += by_image[image]
-            held_images.add(image)
+            held_out += groups[index]
+            held_groups += 1
             marks_left -= marks
-    if count_marks(held_out) < min_marks:
-        return None
-    training = [annotation for annotation in annotations if annotation.image not in held_images]
-    return Split(training, held_out, is_by_image=True)
+    return held_out if count_marks(held_out) >= fewest else []
 
 
-def _split_by_place(
-    annotations: list[Annotation], wrong: WrongPixels, min_marks: int = _MIN_HELD_OUT_MARKS
-) -> Split | None:
+def _split_by_place(annotations: list[Annotation], wrong: WrongPixels, fewest: int) -> Split | None:
     """Hold out one end of the annotation with the most mistakes, or return None if too small."""
     chosen = max(annotations, key=lambda one: (_wrong_area([one], wrong), one.mark_count))
     wanted = round(_HELD_OUT_SHARE * count_marks(annotations))
-    wanted = min(max(wanted, min_marks), chosen.mark_count // 2)
-    if wanted < min_marks:
+    wanted = min(max(wanted, fewest), chosen.mark_count // 2)
+    if wanted < fewest:
         return None
     ends = _ends(chosen, wanted)
     is_wrong = wrong.get(chosen, chosen.known)
@@ -128,7 +145,8 @@ def _split_by_place(
 def _ends(annotation: Annotation, count: int) -> list[NDArray[np.bool_]]:
     """Mask the outermost `count` marks on each of the four sides, with the known pixels near them.
 
-    A small patch of known pixels stays in one piece, so that the two sides of a cut stay together.
+    A small patch of known pixels stays in one piece, so that the two sides of a cut stay together,
+    unless it is the only one.
     """
     marks = annotation.marks
     boxes = ndimage.find_objects(marks)
@@ -138,7 +156,7 @@ def _ends(annotation: Annotation, count: int) -> list[NDArray[np.bool_]]:
     nearest_mark = marks[tuple(nearest)]
     patches, _ = ndimage.label(annotation.known)
     patch_of_mark = ndimage.maximum(patches, marks, np.arange(1, len(boxes) + 1))
-    is_small = np.bincount(patch_of_mark) <= count + 1
+    is_small = np.bincount(patch_of_mark) <= min(count + 1, len(boxes) - 1)
 
     ends = []
     for axis in (1, 0):
