@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pandas as pd
@@ -143,6 +144,50 @@ def test_an_image_that_is_moved_to_another_subfolder_keeps_its_work(folder, mode
     images = Study.open(folder).measure(lumens=False).images
     assert images["group"].tolist() == ["normal", "carcinoma", "normal"]
     assert images["count"].tolist() == [3, 4, 4]
+
+
+@pytest.fixture
+def corrected(folder, model):
+    """A segmented study, whose first image has lost a gland and is done."""
+    study = Study.open(folder)
+    study.set_pixel_size(0.5)
+    study.segment(model)
+    delete_first_gland(study.images[0].path, model, study.path)
+    study.mark_done(study.images[0])
+    return study
+
+
+def test_a_renamed_image_keeps_its_row_and_its_work(corrected, folder):
+    corrected.set_group(corrected.images[:1], "mine")
+    corrected.images[0].path.rename(folder / "adenoma" / "renamed.png")
+    study = Study.open(folder)
+    assert study.describe_progress() == "3 images: 2 to review, 1 done"
+    assert "failed" not in {outcome.status for outcome in study.segment()}
+    assert study.images[0].state is State.DONE
+    first = study.measure(lumens=False).images.iloc[0]
+    assert (first["image"], first["group"], first["count"]) == ("renamed.png", "mine", 3)
+
+
+def test_a_file_that_an_older_one_replaces_loses_its_outlines(corrected):
+    first = corrected.images[0]
+    PIL.Image.fromarray(drawn_image(9, 20)).save(first.path)
+    os.utime(first.path, (1e9, 1e9))  # a copy keeps the time of its original
+    corrected.refresh()
+    assert first.status.count is None
+    assert "has changed" in first.status.error
+    with pytest.warns(UserWarning, match="has changed since it was segmented"):
+        assert len(corrected.measure(lumens=False).images) == 2
+    corrected.segment()
+    assert (first.state, first.status.count, first.status.error) == (State.TO_REVIEW, 4, "")
+    with pytest.warns(UserWarning, match="Left out: the corrections"):
+        assert corrected.measure(lumens=False).images["count"].tolist() == [4, 4, 4]
+
+
+def test_a_deleted_file_is_not_measured_in_silence(corrected):
+    corrected.images[1].path.unlink()
+    assert "whose file is gone: carcinoma_0.png" in corrected.cohort().warnings[0]
+    corrected.remove([corrected.images[1]])
+    assert not corrected.cohort().warnings
 
 
 def test_the_worst_image_comes_first_and_what_is_done_last(folder, model):

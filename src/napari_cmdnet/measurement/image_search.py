@@ -91,7 +91,7 @@ def _was_made_from(member: Member, path: Path) -> bool:
     A batch, which alone notes the tissue, segments the file itself. A viewer's layer may never have
     had its file's pixels, so there the file must also have been written since.
     """
-    if member.notes.tissue and not member.is_corrections:
+    if member.is_of_file or (member.notes.tissue and not member.is_corrections):
         return True
     records = run_folder(member.path).glob(f"*/{RECORD}") if member.is_corrections else ()
     run_times = (record.stat().st_mtime for record in records)

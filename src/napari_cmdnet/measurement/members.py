@@ -52,6 +52,8 @@ class Member:
     """Differs between the planes of a stack. It is empty for labels of all of them."""
     label_set: str = ""
     """Differs between the sets of labels of one image that no model of ours made."""
+    is_of_file: bool = False
+    """Whether it is known to be of the file's own pixels, and not of a layer made from them."""
 
     @property
     def notes(self) -> Notes:

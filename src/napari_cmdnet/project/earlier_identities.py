@@ -67,6 +67,11 @@ def open_by_identity(
     return None
 
 
+def identities_at(path: Path) -> set[str]:
+    """Return the present identities of all scenes, channels and planes of a file."""
+    return {identity for image in _candidate_images(path, None) for identity in _identities(image)}
+
+
 def _choose_identity(image: Image, path: Path | None, stored: Iterable[_StoredWork]) -> Image:
     """Return the image under its earlier identity if any of this work is its own, or as it is."""
     if not _had_other_identity(image):

@@ -273,7 +273,7 @@ class ImageList:
                 self._save()
 
     def _follow_moves(self, found: list[StudyImage]) -> list[StudyImage]:
-        """Give the images whose files are gone the paths of their namesakes, and return them.
+        """Give the images whose files are gone their new paths or names, and return them.
 
         One that was in a group by its subfolder is in that of its new subfolder now.
         """
@@ -282,6 +282,9 @@ class ImageList:
         strangers = [image for image in found if image.path not in paths]
         missing = [image for image in known if strangers and not image.path.exists()]
         moved = sources.find_moved(missing, strangers)
+        taken = set(moved.values())
+        if lost := [image for image in missing if image not in moved]:
+            moved |= sources.find_renamed(lost, [one for one in strangers if one not in taken])
         for image, namesake in moved.items():
             group = namesake.columns.get(sources.GROUP)
             if group and image.columns.get(sources.GROUP) in image.path.parts:

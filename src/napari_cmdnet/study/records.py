@@ -107,6 +107,8 @@ class ImageStatus(Versioned):
     """The known numbers of its row in the table of images. Of several scenes, the fullest's."""
     measured_at: int = 0
     """When the newest of its results and corrections had been written as it was measured, in ns."""
+    file_size: int = 0
+    """That of the image's file then. It is a quick sign that a file was replaced or renamed."""
 
 
 @dataclass(eq=False)
@@ -170,6 +172,14 @@ def last_written(paths: Iterable[Path]) -> int:
         with suppress(OSError):
             times.append(path.stat().st_mtime_ns)
     return max(times)
+
+
+def file_size(path: Path) -> int:
+    """Return the size of a file in bytes, or 0 if it is not there."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
 
 
 def new_key(path: Path) -> str:

@@ -164,6 +164,8 @@ def summarise(
     )
     measured = [member for group in pipeline.measure_cohort(cohort, monitor) for member in group]
     rows = [plane.image for member in measured for plane in member.planes]
+    if not rows:
+        raise CmdnetError("Its file has changed since it was segmented. Segment it again.")
     checks = [check for member in measured for check in member.checks]
     fullest = max(range(len(rows)), key=lambda index: rows[index]["visible_count"])
     figures = {
@@ -279,4 +281,4 @@ def _at_present_paths(members: list[Member], images: list[StudyImage]) -> Iterat
     owners = {member: image for image, own in matched.items() for member in own}
     for member in members:
         if member in owners:
-            yield replace(member, image=owners[member].path)
+            yield replace(member, image=owners[member].path, is_of_file=True)

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ from napari_cmdnet.images.readers.opening import is_image_folder, open_slide, re
 from napari_cmdnet.labels.provenance import Provenance
 from napari_cmdnet.project.folder import is_project
 from napari_cmdnet.reporting.folder import is_report
-from napari_cmdnet.study.records import STUDY_RECORD, StudyImage, new_key, normal_path
+from napari_cmdnet.study.records import STUDY_RECORD, StudyImage, file_size, new_key, normal_path
 
 GROUP = "group"
 """The column that is made of the names of subfolders, or by giving images a group."""
@@ -145,6 +145,27 @@ def find_moved(missing: list[StudyImage], found: list[StudyImage]) -> dict[Study
     for image in missing:  # one that is in another subfolder now has only its name left
         if image.name in by_name and counts[image.name] == 2:
             pairs[image] = by_name[image.name]
+    return pairs
+
+
+def find_renamed(
+    missing: list[StudyImage], found: list[StudyImage]
+) -> dict[StudyImage, StudyImage]:
+    """Pair segmented images with those found, by their pixels. Only files of their size are read."""
+    from napari_cmdnet.project.earlier_identities import identities_at
+
+    by_size = defaultdict(list)
+    for image in missing:
+        by_size[image.status.file_size].append(image)
+    by_size.pop(0, None)
+    pairs: dict[StudyImage, StudyImage] = {}
+    for stranger in found if by_size else ():
+        candidates = [one for one in by_size[file_size(stranger.path)] if one not in pairs]
+        with suppress(CmdnetError):  # it is listed as a new image, whose row says what is wrong
+            identities = identities_at(stranger.path) if candidates else set()
+            same = (one for one in candidates if identities.intersection(one.status.identities))
+            if original := next(same, None):
+                pairs[original] = stranger
     return pairs
 
 

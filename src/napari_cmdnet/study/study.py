@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from napari_cmdnet.core.errors import Cancelled, CmdnetError, InputError, StorageError
 from napari_cmdnet.core.files import atomic_write
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.core.text import format_count
+from napari_cmdnet.core.text import format_count, list_briefly
 from napari_cmdnet.formats.datasets import find_results
 from napari_cmdnet.formats.sample_sheet import Manifest, read_manifest
 from napari_cmdnet.inference.job import Settings
@@ -268,7 +268,11 @@ class Study(ImageList):
             journals = (one / JOURNAL for name in status.identities for one in corrected[name])
             stored = [*(self.path / name for name in status.results), *journals]
             may_be_mended = images is None and bool(status.identities) and status.count is None
-            if may_be_mended or records.last_written(stored) != status.measured_at:
+            is_replaced = status.file_size and records.file_size(image.path) not in (
+                0,
+                status.file_size,
+            )
+            if may_be_mended or is_replaced or records.last_written(stored) != status.measured_at:
                 self._summarise(image, stored, Monitor(cancel=monitor.cancel))
 
     def cohort(self, images: Iterable[StudyImage] | None = None, lumens: bool = True) -> "Cohort":
@@ -284,6 +288,12 @@ class Study(ImageList):
         if waiting := sum(image.state is State.NOT_SEGMENTED for image in chosen):
             images_text = format_count(waiting, "images")
             cohort.warnings.append(f"The tables lack {images_text} without a segmentation.")
+        measured = set(cohort.image_paths)
+        if gone := [one.name for one in chosen if one.path in measured and not one.path.exists()]:
+            cohort.warnings.append(
+                f"The tables include {format_count(len(gone), 'images')} whose file is gone: "
+                f"{list_briefly(gone)}. To leave an image out, take it off the study's list."
+            )
         if outdated := set(self.at_earlier_size()).intersection(chosen):
             cohort.warnings.append(
                 f"The study's pixel size has changed since {format_count(len(outdated), 'images')} "
@@ -469,6 +479,8 @@ class Study(ImageList):
                 records.thumbnail_path(self.path, image.key).unlink()
             self._update_status(image, **dict(records.ImageStatus()))
             return
+        if size := records.file_size(image.path):
+            self._update_status(image, file_size=size)
         self._attach(image, [])  # a result may have been made anew under its old name
         cohort = results.cohort_of(self.project, [image], lumens=False)
         try:

@@ -100,7 +100,7 @@ def read_image(study: Study, image: StudyImage) -> ReadImage:
     if not image.path.exists():
         raise InputError(
             f"{image.name} is no longer in {image.path.parent}. If the images have moved, choose "
-            "Find moved images in the Study step."
+            "Find moved images under More in the Images step."
         )
     results = []
     faults = []
