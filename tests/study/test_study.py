@@ -135,6 +135,21 @@ def test_a_manifest_makes_a_study_and_can_be_edited_later(folder):
     assert [reopened.group_of(image) for image in reopened.images] == ["a", "c"]
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("cohort.csv", "file;patient\nnormal_0.png;Zoë".encode("cp1252"), "CSV UTF-8"),
+        ("cohort.csv", b"file,patient\nnormal_0,1\nnormal_0,2", "not used as a manifest"),
+        ("cohort.xlsx", b"PK", "CSV UTF-8"),
+        ("orders.csv", b"item,price\neosin,12", None),
+    ],
+)
+def test_a_table_of_patients_is_not_passed_over_in_silence(folder, name, content, warning):
+    (folder / name).write_bytes(content)
+    warnings = Study.open(folder).warnings
+    assert [warning in sentence for sentence in warnings] == ([True] if warning else [])
+
+
 def test_an_image_that_is_moved_to_another_subfolder_keeps_its_work(folder, model):
     study = Study.open(folder)
     study.set_pixel_size(0.5)

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -23,7 +24,8 @@ from napari_cmdnet.study.records import STUDY_RECORD, StudyImage, file_size, new
 GROUP = "group"
 """The column that is made of the names of subfolders, or by giving images a group."""
 
-_MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".numbers")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
+_MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", *_WORKBOOK_SUFFIXES)
 _OTHER_FOLDERS = ("labels", "annotation", "masks", "outdated", "figures")
 """The names of subfolders whose pictures are not images of tissue."""
 _THUMBNAIL_SIDE = 192
@@ -235,11 +237,32 @@ def _manifest_in(folder: Path, found: Found) -> Manifest | None:
         try:
             manifest = read_manifest(table)
         except CmdnetError as error:
-            if "manifest" in table.name.lower():  # any other table may be about something else
-                found.warnings.append(str(error))
+            if _is_meant_as_manifest(table, paths):  # any other may be about something else
+                found.warnings.append(f"{table.name} is not used as a manifest. {error}")
             continue
         count = sum(row is not None for row in manifest.rows_for(paths))
         is_our_table = any(name.startswith("cmdnet_") for name in manifest.columns)
         if count and not is_our_table:
             matches.append((count, manifest))
-    return max(matches, key=lambda match: match[0])[1] if matches else None
+    if matches:
+        return max(matches, key=lambda match: match[0])[1]
+    found.warnings += [
+        f"{workbook.name} is not read. If it has the groups or patients, save it as 'CSV UTF-8'."
+        for workbook in sorted(folder.glob("[!.~]*"))
+        if workbook.suffix.lower() in _WORKBOOK_SUFFIXES
+    ]
+    return None
+
+
+def _is_meant_as_manifest(table: Path, images: list[Path]) -> bool:
+    """Return whether a table that cannot be read is called a manifest, or names these images."""
+    if "manifest" in table.name.lower():
+        return True
+    try:
+        with table.open("rb") as file:
+            start = file.read(2**16).replace(b"\0", b"")  # UTF-16 has a zero beside each letter
+    except OSError:
+        return False
+    cells = set(map(str.strip, re.split(r'[,;\t\r\n"/\\]', start.decode(errors="replace"))))
+    is_our_table = any(cell.startswith("cmdnet_") for cell in cells)
+    return not is_our_table and any(path.name in cells or path.stem in cells for path in images)
