@@ -125,6 +125,23 @@ def green_pixels(widget):
     return sum(colour.name() == "#00e676" for colour in samples)
 
 
+@pytest.mark.parametrize("zoom", [1, 2])
+def test_review_keeps_the_canvas_filled_at_a_corner(qtbot, viewer, dock, image, zoom):
+    labels = discs(SHAPE)
+    show_result(viewer, labels)
+    widget = dock(CorrectWidget)
+    frame = opened(qtbot, widget).frame
+    look_at(qtbot, viewer, (192, 256), zoom)
+    before = frame.view_box(viewer)
+    with qtbot.waitSignal(widget.review.moved):
+        press(qtbot, viewer, "N")
+    while not (widget.review.current and widget.review.current.label == 1):
+        press(qtbot, viewer, "N")
+    after = frame.view_box(viewer)
+    assert after & widget.review.current.box == widget.review.current.box
+    assert after.area > 0.9 * before.area
+
+
 def test_review_and_approve(qtbot, viewer, dock, image):
     labels = discs(SHAPE)
     labels[labels == 7], labels[186:198, 225:290] = 6, 6

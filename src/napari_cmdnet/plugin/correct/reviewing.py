@@ -170,7 +170,8 @@ class ReviewControls(QWidget):
         """Bring an item into view and describe it, or show `message` for None."""
         self.current = item
         if item and self._session and self._queue is not None:
-            bring_into_view(self._session.workspace.viewer, self._session.frame, item.box)
+            viewer = self._session.workspace.viewer
+            bring_into_view(viewer, self._session.frame, item.box, stays_on_image=True)
             what = "This outline" if item.label else "Something here"
             message = f"{what} {item.reason}. {self._describe_rest(self._session, self._queue)}"
         self.note.show_message(message)

@@ -10,7 +10,7 @@ from napari_cmdnet.plugin.qt.controls import Hint, button
 
 _COLUMNS = 3
 _HINT_LINES = 3
-_NO_TOOL = "Pick a tool, or use napari's brush."
+_NO_TOOL = "Pick a tool. For napari's brush, open its layer controls from the Window menu."
 
 
 class Tool(NamedTuple):

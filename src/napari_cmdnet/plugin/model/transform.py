@@ -25,6 +25,8 @@ _MAX_SHARE = 0.85
 _ENLARGED_SHARE = 0.3
 _SHRUNK_SHARE = 0.75
 _MIN_VIEW_PIXELS = 200
+_EDGE_SHARE = 0.03
+"""So much of the view may lie beyond the image, to show that it ends there."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,12 @@ class Frame:
     @property
     def _plane_dims(self) -> list[int]:
         return [self.axes.index("Y"), self.axes.index("X")]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The height and width of the plane."""
+        height, width = self.layer.level_shapes[0][self._plane_dims].tolist()
+        return height, width
 
     def shaped(self, array: Sliceable) -> Sliceable:
         """Give a plane, or the stack of all planes, the dimensions that an output layer has.
@@ -142,8 +150,7 @@ class Frame:
         """Return the bounding box of the pixels that are in view."""
         corners = self.view(viewer) + 0.5
         edges = (*np.floor(corners.min(0)), *np.ceil(corners.max(0)))
-        shape = tuple(self.layer.level_shapes[0][self._plane_dims].tolist())
-        return Box(*map(int, edges)) & Box.from_shape(shape)
+        return Box(*map(int, edges)) & Box.from_shape(self.shape)
 
     def centre_on(self, viewer: ViewerModel, pixel: tuple[float, float]) -> None:
         """Pan the view so that this row and column are at its centre."""
@@ -163,8 +170,13 @@ def transform_events(layer: Layer) -> list[EventEmitter]:
     return [getattr(layer.events, name) for name in TRANSFORM_EVENTS]
 
 
-def bring_into_view(viewer: ViewerModel, frame: Frame, box: Box) -> None:
-    """Centre the view on a box, and zoom only if its content would be hard to judge."""
+def bring_into_view(
+    viewer: ViewerModel, frame: Frame, box: Box, stays_on_image: bool = False
+) -> None:
+    """Centre the view on a box, and zoom only if its content would be hard to judge.
+
+    With `stays_on_image`, the view stops short of the centre where it would leave the image.
+    """
     view_shape = np.ptp(frame.view(viewer), axis=0)
     share = float(np.max(np.divide(box.shape, view_shape)))
     if not _MIN_SHARE <= share <= _MAX_SHARE:
@@ -173,6 +185,10 @@ def bring_into_view(viewer: ViewerModel, frame: Frame, box: Box) -> None:
         max_factor = float(view_shape.min()) / _MIN_VIEW_PIXELS
         viewer.scene.camera.zoom *= min(wanted_share / share, max_factor)
     row, column = box.centre
+    if stays_on_image:
+        reach = np.ptp(frame.view(viewer), axis=0) * (0.5 - _EDGE_SHARE)
+        reach = np.minimum(reach, np.divide(frame.shape, 2))  # a small image lies in the middle
+        row, column = np.clip(box.centre, reach, frame.shape - reach)
     frame.centre_on(viewer, (row - 0.5, column - 0.5))
 
 
