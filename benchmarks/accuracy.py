@@ -29,8 +29,12 @@ def count_matches(matching):
     return np.count_nonzero(2 * matching.overlaps > unions)
 
 
+def running(arguments):
+    return {"device": arguments.device, "precision": arguments.precision}
+
+
 def print_scores(arguments, model, folder, pixel_size, tta=False):
-    result = evaluate(arguments.data / folder, model, pixel_size, tta=tta, device=arguments.device)
+    result = evaluate(arguments.data / folder, model, pixel_size, tta=tta, **running(arguments))
     print(
         f"{load_model(model).card.name}{', TTA' * tta}, {folder}: "
         f"pooled {result.f1:.3f} / {result.dice:.3f} / {result.hausdorff:.1f}; "
@@ -67,7 +71,7 @@ def gland_free(arguments):
     for model in arguments.models:
         outlined = total = count = 0
         for image, _ in labelled_pairs(arguments.data / "gland-free/test"):
-            result = segment(image, model, SECTION_PIXEL_SIZE, device=arguments.device)
+            result = segment(image, model, SECTION_PIXEL_SIZE, **running(arguments))
             outlined += np.count_nonzero(result.labels)
             total += result.labels.size
             count += result.count
@@ -80,7 +84,7 @@ def colon_wall(arguments):
     for model in arguments.models:
         shared = found = true = matched = crypts = 0
         for image, annotation in labelled_pairs(arguments.data / "hubmap"):
-            labels = segment(image, model, SECTION_PIXEL_SIZE, device=arguments.device).labels
+            labels = segment(image, model, SECTION_PIXEL_SIZE, **running(arguments)).labels
             matching = Matching(labels, read_label_image(annotation))
             found_areas, true_areas = matching.predicted.areas, matching.truth.areas
             matched += count_matches(matching)
@@ -188,6 +192,7 @@ if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--models", nargs="+", default=["glands", "glands-open"])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--precision", choices=("auto", "float32"), default="auto")
     arguments = parser.parse_args()
     for name in arguments.parts:
         PARTS[name](arguments)
