@@ -1,5 +1,7 @@
 """The report of a study, which measures it first and reuses the rows that have not changed."""
 
+import shutil
+
 import pandas as pd
 import pytest
 from support.commands import cmdnet
@@ -92,6 +94,22 @@ def test_the_report_tells_of_the_audit_and_of_what_is_left_out(study, tmp_path, 
     assert "complete for 1 of the study" in page
     assert "a network based on ASCNet" in page
     assert str(tmp_path) not in page
+
+
+def test_only_the_terminal_names_images_and_patients(study, capsys):
+    folder = study.path.parent
+    rows = "adenoma_0.png,Doe,a", "carcinoma_0.png,Doe,b", "normal_0.png,doe,b"
+    (folder / "cohort.csv").write_text("\n".join(("file,patient,group", *rows)))
+    shutil.copy(study.images[0].path, folder / "normal" / "Roe.png")
+
+    warnings = cmdnet(capsys, "report", folder)[2]
+    page = (study.path / "report/report.html").read_text("utf-8")
+    assert "columns from cohort.csv" in warnings
+    for caution in ("more than one group", "look alike", "without a segmentation"):
+        assert caution in page
+    for name in ("Doe", "Roe"):
+        assert name in warnings
+        assert name not in page
 
 
 def test_a_wrong_name_is_refused_before_anything_is_measured(study):

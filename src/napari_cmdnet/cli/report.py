@@ -74,9 +74,12 @@ def report(
 
         if manifest or model:
             raise BadParameter("A study has its own columns and models, so give it neither.")
+        study = Study.open(source)
+        for sentence in study.warnings:
+            warn(sentence)
         with progress_bar("Measuring") as monitor:
             result = report_study(
-                Study.open(source),
+                study,
                 out,
                 group,
                 unit,

@@ -264,6 +264,8 @@ def measure(
     sheet = read_manifest(manifest) if manifest else None
     if holds_study(source.expanduser()):
         study = Study.open(source)
+        for sentence in study.warnings:
+            warn(sentence)
         if images or model or not regions:
             cohort = Cohort.at(study.path, None, images, regions, model, lumens)
         else:

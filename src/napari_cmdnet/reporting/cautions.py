@@ -4,6 +4,7 @@ import pandas as pd
 
 from napari_cmdnet.core.text import format_count, list_briefly
 from napari_cmdnet.reporting.comparing import MANN_WHITNEY, WILCOXON
+from napari_cmdnet.reporting.private_names import naming
 from napari_cmdnet.reporting.rank_tests import MIN_PAIRS, MIN_UNITS
 from napari_cmdnet.reporting.units import IMAGE, Units
 from napari_cmdnet.reporting.wording import join_words
@@ -41,18 +42,19 @@ def _on_independence(units: Units, comparisons: pd.DataFrame) -> list[str]:
     if len(shared):
         count = shared.index.get_level_values("unit").nunique()
         verb = "is" if count == 1 else "are"
-        sentence = f"{units.count(count)} {verb} in more than one group: {list_briefly(shared)}."
+        advice = []
         if (comparisons["test"] == WILCOXON).any():
-            sentence += " Groups that share enough of them are compared in pairs."
+            advice.append("Groups that share enough of them are compared in pairs.")
         tested = comparisons[comparisons["test"] != ""]
         if tested["n_left_out"].any():
-            sentence += (
-                f" No test takes both paired and unpaired {units.plural}, so some comparisons "
+            advice.append(
+                f"No test takes both paired and unpaired {units.plural}, so some comparisons "
                 "leave out one kind, as their tables show."
             )
         if units.unit_column != IMAGE:
-            sentence += f" If different {units.plural} have one name, give each its own."
-        sentences.append(sentence)
+            advice.append(f"If different {units.plural} have one name, give each its own.")
+        start = f"{units.count(count)} {verb} in more than one group"
+        sentences.append(naming(start, shared, " ".join(advice)))
     repeats = units.table.text("label_set").nunique() > 1 and units.group_column != "label_set"
     identities = units.table.text("image_id")
     if repeats and units.rows == "images" and identities[identities != ""].duplicated().any():
@@ -172,8 +174,9 @@ def _on_review(units: Units) -> list[str]:
             f"outlines are not approved ({counts}). Flagged images are not left out."
         )
     if (is_partial := table.numbers("segmented_share") < 0.99).any():
-        names = list_briefly(table.text("image")[is_partial])
-        sentences.append(f"Only a part of these images was segmented: {names}.")
+        names = table.text("image")[is_partial]
+        images = format_count(len(names), "images")
+        sentences.append(naming(f"Only a part of {images} was segmented", names))
     return sentences
 
 

@@ -16,6 +16,7 @@ from napari_cmdnet.reporting.comparing import compare_groups, describe_groups, l
 from napari_cmdnet.reporting.folder import METHODS, PAGE, TABLES, check_folder, write_files
 from napari_cmdnet.reporting.methods import Background, Methods, write_methods
 from napari_cmdnet.reporting.page import render_page
+from napari_cmdnet.reporting.private_names import without_names
 from napari_cmdnet.reporting.reading import REGION, Source, read_table
 from napari_cmdnet.reporting.units import Units, make_units
 from napari_cmdnet.reporting.wording import summarise
@@ -96,8 +97,9 @@ class Report:
         tables = (self.groups, self.comparisons, self.units)
         files |= {name: table_bytes(table) for name, table in zip(TABLES, tables, strict=True)}
         svgs = {measure: picture.svg for measure, picture in zip(measures, pictures, strict=False)}
+        notes = [without_names(note) for note in self.notes]
         page = render_page(
-            self._title(), units, self.groups, self.comparisons, self.notes, self._methods, svgs
+            self._title(), units, self.groups, self.comparisons, notes, self._methods, svgs
         )
         files[METHODS] = self.methods.encode(errors="replace")
         files[PAGE] = page.encode(errors="replace")

@@ -21,6 +21,7 @@ from napari_cmdnet.reporting.groups import (
     unit_nouns,
 )
 from napari_cmdnet.reporting.measures import Measure, choose_measures
+from napari_cmdnet.reporting.private_names import naming
 from napari_cmdnet.reporting.reading import REGION, ImageTable
 
 IMAGE = "image"
@@ -198,8 +199,8 @@ def _drop_repeated_rows(table: ImageTable, notes: list[str]) -> ImageTable:
     named_columns = table.cells.loc[:, table.cells.columns != ""]  # without R's row names
     is_repeated = named_columns.duplicated()
     if is_repeated.any():
-        names = list_briefly(table.text("image")[is_repeated])
-        notes.append(f"Rows that are in the table twice are used once: {names}.")
+        names = table.text("image")[is_repeated]
+        notes.append(naming("Rows that are in the table twice are used once", names))
     return table.select(~is_repeated)
 
 
@@ -209,8 +210,8 @@ def _drop_rows_without(table: ImageTable, column: str, notes: list[str]) -> Imag
         raise InputError(f"The column '{column}' of {table.name} is empty.")
     if is_missing.any():
         rows = format_count(int(is_missing.sum()), "images")
-        names = list_briefly(table.text("image")[is_missing])
-        notes.append(f"The report leaves out {rows} with nothing under '{column}': {names}.")
+        names = table.text("image")[is_missing]
+        notes.append(naming(f"The report leaves out {rows} with nothing under '{column}'", names))
     return table.select(~is_missing)
 
 
@@ -224,7 +225,5 @@ def _warn_of_similar_names(table: ImageTable, column: str) -> list[str]:
     similar = [" and ".join(names) for names in spellings.values() if len(names) > 1]
     if not similar:
         return []
-    return [
-        f"Under '{column}', these count as different although they look alike: "
-        f"{list_briefly(similar)}. If they mean the same, spell them the same."
-    ]
+    start = f"Under '{column}', some names count as different although they look alike"
+    return [naming(start, similar, "If they mean the same, spell them the same.")]

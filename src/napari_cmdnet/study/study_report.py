@@ -7,7 +7,7 @@ from pathlib import Path
 
 from napari_cmdnet.core.errors import CmdnetError, InputError
 from napari_cmdnet.core.progress import Monitor
-from napari_cmdnet.core.text import format_count, list_briefly
+from napari_cmdnet.core.text import format_count
 from napari_cmdnet.formats.sample_sheet import column_name
 from napari_cmdnet.inference.nuclei import NucleiOptions
 from napari_cmdnet.measurement.audit import Audit
@@ -18,6 +18,7 @@ from napari_cmdnet.models.model import NUCLEI_MODEL, SUFFIX, Model, load_model
 from napari_cmdnet.reporting.folder import REPORT_FOLDER, check_folder
 from napari_cmdnet.reporting.groups import check_group
 from napari_cmdnet.reporting.methods import Background
+from napari_cmdnet.reporting.private_names import naming
 from napari_cmdnet.reporting.reading import REGION, read_table
 from napari_cmdnet.reporting.report import Report
 from napari_cmdnet.reporting.units import IMAGE, make_units
@@ -112,8 +113,12 @@ def _gather_background(study: Study, cohort: Cohort) -> Background:
     for names, why in ((waiting, "without a segmentation"), (failed, "that could not be measured")):
         if names:
             images = format_count(len(names), "images")
-            notes.append(f"The report leaves out {images} {why}: {list_briefly(names)}.")
-    notes += sorted(cohort.left_out)
+            notes.append(naming(f"The report leaves out {images} {why}", names))
+    if cohort.left_out:  # the report's warnings name each
+        notes.append(
+            "Some stored outlines are left out, such as those of an image that has changed since "
+            "or that has the same pixels as another."
+        )
 
     review = []
     if done := sum(image.state is State.DONE for image in study.images):
