@@ -87,6 +87,18 @@ def test_a_batch_opens_as_a_study_with_the_users_corrections(
     assert study.measure(lumens=False).images["count"].tolist() == [4, 3, 4]
 
 
+def test_a_project_opens_as_a_study_of_its_corrected_images(folder, model, tmp_path):
+    path = folder / "normal" / "normal_0.png"
+    delete_first_gland(path, model, tmp_path / "earlier")
+    study = Study.open(tmp_path / "earlier")
+    assert [(image.path, image.state) for image in study.images] == [(path, State.TO_REVIEW)]
+    assert Study.open(study.path).measure(lumens=False).images["count"].tolist() == [3]
+
+    delete_first_gland(path, model, folder)  # a project among its images
+    assert Study.open(folder).describe_progress() == "3 images: 2 not segmented, 1 to review"
+    assert len(Study.open(folder).images) == 3
+
+
 def test_a_study_is_segmented_and_measured_from_the_command_line(folder, model, tmp_path, capsys):
     stated = folder / "normal" / "stated.tif"
     resolution = {"resolution": (25_000, 25_000), "resolutionunit": "CENTIMETER"}
@@ -133,6 +145,19 @@ def test_a_manifest_makes_a_study_and_can_be_edited_later(folder):
     manifest.write_text("\n".join(rows).replace(",b,", ",c,"))
     reopened = Study.open(folder)  # which does not bring in the image that the manifest leaves out
     assert [reopened.group_of(image) for image in reopened.images] == ["a", "c"]
+
+
+def test_what_is_deleted_from_a_manifest_leaves_the_study(folder):
+    manifest = folder / "cohort.csv"
+    manifest.write_text("file,group,pixel_size\nnormal_0.png,a,0.25\nadenoma_0.png,b,")
+    study = Study.open(manifest)
+    study.set_columns("group")
+    study.set_pixel_size(0.4, study.images[1])
+    manifest.write_text("file,stage,pixel_size\nnormal_0.png,I,\nadenoma_0.png,II,")
+    study = Study.open(manifest)
+    assert [image.columns for image in study.images] == [{"stage": "I"}, {"stage": "II"}]
+    assert study.settings.group_column != "group"
+    assert [image.pixel_size for image in study.images] == [None, (0.4, 0.4)]
 
 
 @pytest.mark.parametrize(

@@ -136,12 +136,16 @@ class ImageList:
         sheet = manifest if isinstance(manifest, Manifest) else read_manifest(Path(manifest))
         with self._editing():
             earlier = [image.pixel_size for image in self.images]
+            path = self._stored_path(records.normal_path(sheet.path))
+            if path == self.settings.manifest:
+                self._drop_columns(set(self.settings.manifest_columns) - set(sheet.columns))
             sources.apply_manifest(sheet, self._removed)
             mismatches = sources.apply_manifest(sheet, self.images)
             self.warnings = list(dict.fromkeys(self.warnings + mismatches))
             self._save(
-                manifest=self._stored_path(records.normal_path(sheet.path)),
+                manifest=path,
                 manifest_digest=sources.digest_of(sheet),
+                manifest_columns=sheet.columns,
             )
             for image, size in zip(self.images, earlier, strict=True):
                 if image.pixel_size != size:
@@ -178,6 +182,7 @@ class ImageList:
         with self._editing():
             if image:
                 image.pixel_size = size
+                image.is_size_from_manifest = False
                 self._save()
                 self._forget_entered_size(image)
             else:
@@ -210,6 +215,7 @@ class ImageList:
             image.path = path
             image.columns = listed.columns
             image.pixel_size = listed.pixel_size
+            image.is_size_from_manifest = listed.is_size_from_manifest
             image.status = records.read_status(self.path, listed.key)
             return image
 
@@ -231,6 +237,7 @@ class ImageList:
                 path=self._stored_path(image.path),
                 columns=image.columns,
                 pixel_size=image.pixel_size,
+                is_size_from_manifest=image.is_size_from_manifest,
             )
             for image in images
         )
@@ -271,6 +278,13 @@ class ImageList:
             self.warnings = found.warnings
             if new or moved:
                 self._save()
+
+    def _drop_columns(self, names: set[str]) -> None:
+        """Take columns from all images. If one had been chosen, the choice is guessed anew."""
+        for image in (*self.images, *self._removed):
+            image.columns = {key: cell for key, cell in image.columns.items() if key not in names}
+        if names & {self.settings.group_column, self.settings.unit_column}:
+            self.settings = self.settings.changed(has_chosen_columns=False)
 
     def _follow_moves(self, found: list[StudyImage]) -> list[StudyImage]:
         """Give the images whose files are gone their new paths or names, and return them.

@@ -41,6 +41,7 @@ class ListedImage(Record):
     """As `to_portable_path` gives it, so that a study can move together with its images."""
     columns: dict[str, str] = Field(default_factory=dict)
     pixel_size: tuple[float, float] | None = None
+    is_size_from_manifest: bool = False
 
 
 class StudySettings(Record):
@@ -67,6 +68,8 @@ class StudySettings(Record):
     manifest: str = ""
     """The manifest that was last applied. It is applied again once it has been edited."""
     manifest_digest: str = ""
+    manifest_columns: tuple[str, ...] = ()
+    """Its columns then. One that is deleted from it or renamed leaves the study too."""
 
 
 class StudyRecord(Versioned):
@@ -122,6 +125,8 @@ class StudyImage:
     pixel_size: PixelSize | None = None
     """In µm, if the manifest or the user gave one for this very image."""
     status: ImageStatus = field(default_factory=ImageStatus)
+    is_size_from_manifest: bool = False
+    """Whether the manifest gave `pixel_size`, so that emptying its cell takes it away."""
 
     @property
     def name(self) -> str:

@@ -47,6 +47,12 @@ def list_stored(project: Project, results: Iterable[Path], corrections: list[Pat
     return inventory
 
 
+def images_worked_on(project: Project) -> list[Path]:
+    """List the image files that a project has corrections or results of."""
+    members = list_stored(project, [project.path / "results"], project.corrected()).members
+    return sorted({member.image for member in members if member.has_path})
+
+
 def rank_results(project: Project, results: Iterable[Path]) -> list[Member]:
     """Read one image's results. A user's export goes first, then whole runs, then the newest.
 

@@ -28,6 +28,8 @@ _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 _MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", *_WORKBOOK_SUFFIXES)
 _OTHER_FOLDERS = ("labels", "annotation", "masks", "outdated", "figures")
 """The names of subfolders whose pictures are not images of tissue."""
+_PROJECT_FOLDERS = ("corrections", "results", "imports", "nuclei", "audits", "models", "status")
+"""Those of a project's own that may hold pictures or Zarr arrays."""
 _THUMBNAIL_SIDE = 192
 _MAX_DEPTH = 3
 """How many folders deep images are looked for: enough for group/patient/image."""
@@ -125,7 +127,9 @@ def apply_manifest(manifest: Manifest, images: list[StudyImage]) -> list[str]:
     for image, row in zip(images, manifest.rows_for(paths), strict=True):
         if row:
             image.columns = image.columns | row.columns
-            image.pixel_size = row.pixel_size or image.pixel_size
+            if row.pixel_size or image.is_size_from_manifest:
+                image.pixel_size = row.pixel_size
+                image.is_size_from_manifest = row.pixel_size is not None
     return manifest.mismatches(paths)
 
 
@@ -153,7 +157,7 @@ def find_moved(missing: list[StudyImage], found: list[StudyImage]) -> dict[Study
 def find_renamed(
     missing: list[StudyImage], found: list[StudyImage]
 ) -> dict[StudyImage, StudyImage]:
-    """Pair segmented images with those found, by their pixels. Only files of their size are read."""
+    """Pair images with those found, by their pixels. Only files of their size are read."""
     from napari_cmdnet.project.earlier_identities import identities_at
 
     by_size = defaultdict(list)
@@ -223,6 +227,7 @@ def _folders_in(folder: Path, depth: int) -> list[Path]:
         inner = folder / name
         is_ours = is_project(inner) or inner.suffix == ".partial" or name.lower() in _OTHER_FOLDERS
         is_ours = is_ours or (name == "plots" and is_report(folder))
+        is_ours = is_ours or (name in _PROJECT_FOLDERS and is_project(folder))
         is_slide = is_image_folder(inner) or (inner / "Slidedat.ini").exists()
         if not (name.startswith(".") or is_ours or is_slide or inner.is_symlink()):
             folders += _folders_in(inner, depth - 1)

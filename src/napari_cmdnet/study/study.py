@@ -27,7 +27,7 @@ from napari_cmdnet.labels.provenance import Provenance, from_portable_path, to_p
 from napari_cmdnet.models.card import PostProcessing
 from napari_cmdnet.models.model import DEFAULT_MODEL, Model, load_model
 from napari_cmdnet.project.autosave import wait_for_saves
-from napari_cmdnet.project.folder import JOURNAL, Project, result_path
+from napari_cmdnet.project.folder import JOURNAL, Project, is_project, result_path
 from napari_cmdnet.study import records, sources
 from napari_cmdnet.study.image_list import ImageList, PathLike
 from napari_cmdnet.study.records import FOLDER_NAME, STUDY_RECORD, State, StudyImage, is_study
@@ -66,10 +66,11 @@ class Study(ImageList):
         """Open a study, or make one of a folder of images, a manifest or the results of a batch.
 
         Args:
-            source: A study, a folder of images, a manifest, or the `--out` of `cmdnet segment`.
-                Subfolders of images are groups. A study notices new images and an edited manifest.
+            source: A study, a folder of images, a manifest, a project, or the `--out` of
+                `cmdnet segment`. Subfolders of images are groups. A study notices new images and
+                an edited manifest.
             folder: Where the study is kept. By default, that is the folder `cmdnet-study` beside
-                the images, or a batch's own folder.
+                the images, or a batch's or project's own folder.
             manifest: A CSV file with more columns and a pixel size for each image.
         """
         source = Path(source).expanduser().resolve()
@@ -89,6 +90,13 @@ class Study(ImageList):
         elif folder is None and find_results(source):
             study = cls(source)
             study._take_over_batch()
+            study._follow_manifest(sheet, [])
+        elif folder is None and (worked_on := _images_of_project(source)):
+            study = cls(source)
+            with suppress(InputError):  # few projects hold images themselves
+                study._take_images_from(source, sheet)
+            study._add(sources.Found(sources.images_at(worked_on), study.warnings))
+            study._find_new_work()
             study._follow_manifest(sheet, [])
         else:
             study = cls(Path(folder or source / FOLDER_NAME))
@@ -494,6 +502,15 @@ class Study(ImageList):
         with self._lock:
             _write_thumbnail(records.thumbnail_path(self.path, image.key), thumbnail)
         self._update_status(image, **fields, error="", measured_at=written_at)
+
+
+def _images_of_project(folder: Path) -> list[Path]:
+    """List the images that were worked on in a folder, if it is a project."""
+    if not is_project(folder):
+        return []
+    from napari_cmdnet.study import results
+
+    return results.images_worked_on(Project.at(folder))
 
 
 def _write_thumbnail(path: Path, picture: bytes) -> None:
