@@ -76,7 +76,7 @@ def test_what_is_held_out_has_some_of_the_parents_mistakes():
 
 
 def test_single_corrections_that_are_scattered_over_a_slide_give_a_verdict():
-    places = [Annotation("slide", SOURCE, TRUTH * (TRUTH == n), TRUTH == n) for n in range(1, 11)]
+    places = [Annotation("slide", SOURCE, TRUTH * (n == TRUTH), n == TRUTH) for n in range(1, 11)]
     split = holdout.split(places, {place: place.known for place in places})
     assert (len(split.training), len(split.held_out), split.is_by_image) == (7, 3, False)
     assert {*split.training, *split.held_out} == set(places)
