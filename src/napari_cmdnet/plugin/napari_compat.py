@@ -95,8 +95,7 @@ def reread_lazy_layer(layer: Layer) -> None:
 
     `refresh` alone is not enough, because napari caches a pyramid's coarsest level.
     """
-    if coarsest := getattr(layer, "_level_materializer", None):
-        coarsest.cache_clear()
+    layer._slicing_state._reset_thumbnail_plane_cache()
     layer.refresh(extent=False, thumbnail=False)
 
 
