@@ -51,6 +51,7 @@ def operands(dtype, batch, inputs, outputs, height, width):
 
 @pytest.fixture(scope="module")
 def interpreted(tmp_path_factory):
+    pytest.importorskip("triton", "3.7", reason="Triton 3.6's interpreter fails with new NumPy")
     torch.manual_seed(0)
     cases = {name: operands(*case) for name, case in CASES.items()}
     extremes = [0, -1e-9, 1e9, -3e38, torch.inf, -torch.inf, torch.nan]
