@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -134,16 +135,18 @@ def test_kernels_fit_a_consumer_card(monkeypatch, dtype, inputs):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available() or torch.version.hip, reason="no CUDA")
-def test_a_recent_card_gets_the_kernels():
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("is_backward", [False, True])
+def test_a_recent_card_gets_the_kernels(dtype, is_backward):
     """Otherwise the operator's tests on CUDA would pass on the reference alone."""
     recent = torch.cuda.get_device_capability() >= (8, 0)
-    assert cuda.can_run(torch.zeros(1, 1, 1, 1, device="cuda")) == recent
+    assert cuda.can_run(torch.zeros(1, 1, 1, 1, dtype=dtype, device="cuda"), is_backward) == recent
 
 
 def test_an_old_card_gets_the_reference(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     monkeypatch.setattr(cuda, "forward", lambda *arguments: None)
-    assert not cuda.works_on.__wrapped__(torch.device("cpu"))
+    assert not cuda.works_on.__wrapped__(torch.device("cpu"), torch.float16, False)
 
 
 def test_a_failing_triton_gets_the_reference_and_a_warning(monkeypatch, caplog):
@@ -152,5 +155,19 @@ def test_a_failing_triton_gets_the_reference_and_a_warning(monkeypatch, caplog):
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(cuda, "forward", fail)
-    assert not cuda.works_on.__wrapped__(torch.device("cpu"))
+    assert not cuda.works_on.__wrapped__(torch.device("cpu"), torch.float16, False)
     assert "C compiler" in caplog.text
+
+
+def test_kernels_that_fail_only_in_training_leave_the_others_in_use(monkeypatch):
+    def fail_in_bfloat16(grad, x, rate, weight):
+        if x.dtype == torch.bfloat16:
+            raise RuntimeError("PassManager::run failed")
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(cuda, "forward", lambda *arguments: None)
+    monkeypatch.setattr(cuda, "backward", fail_in_bfloat16)
+    works_on = partial(cuda.works_on.__wrapped__, torch.device("cpu"))
+    assert not works_on(torch.bfloat16, is_backward=True)
+    assert works_on(torch.bfloat16, is_backward=False)
+    assert works_on(torch.float16, is_backward=True)

@@ -300,10 +300,10 @@ def _follow_into_the_asc_operator(patch, gpu):
 
         return call
 
-    def choose_placed(x, weight):
+    def choose_placed(x, weight, is_backward):
         if not gpu.holds(x):
-            return choose(x, weight)
-        kernels = placed(choose)(x, weight)
+            return choose(x, weight, is_backward)
+        kernels = placed(choose)(x, weight, is_backward)
         return SimpleNamespace(
             forward=placed(kernels.forward),
             backward=lambda grad, *rest: placed(kernels.backward)(gpu.claim(grad), *rest),

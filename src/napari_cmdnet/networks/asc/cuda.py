@@ -18,25 +18,31 @@ _PROGRAMS = 8192
 _log = logging.getLogger(__name__)
 
 
-def can_run(x: Tensor) -> bool:
+def can_run(x: Tensor, is_backward: bool) -> bool:
     """Return whether the kernels can take `x`. They number pixels in 32 bits and add atomically."""
     return (
         x.numel() // x.shape[1] < 2**31
         and not torch.are_deterministic_algorithms_enabled()
-        and works_on(x.device)
+        and works_on(x.device, x.dtype, is_backward)
     )
 
 
 @cache
-def works_on(device: torch.device) -> bool:
-    """Return whether a device is recent enough, and runs a tiny convolution without an error."""
+def works_on(device: torch.device, dtype: torch.dtype, is_backward: bool) -> bool:
+    """Return whether a device is recent enough, and runs a tiny convolution without an error.
+
+    Each precision and each direction has kernels of its own, and any of them may fail to compile.
+    """
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return False
-    x = torch.zeros(1, 8, 1, 1, dtype=torch.float16, device=device)
+    x = torch.zeros(1, 8, 1, 1, dtype=dtype, device=device)
     weight = x.new_zeros(8, 8, 3, 3)
     try:
         load_triton()
-        forward(x, x[:, :1], weight, None, False)
+        if is_backward:
+            backward(x, x, x[:, :1], weight)
+        else:
+            forward(x, x[:, :1], weight, None, False)
     except Exception as error:  # no Triton, C compiler or matching driver: each has its own type
         _log.warning("Triton cannot run on %s, so ASC layers use plain torch: %s", device, error)
         return False

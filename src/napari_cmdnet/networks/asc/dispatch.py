@@ -38,7 +38,9 @@ def adaptive_conv(
 
 def has_kernels(device: torch.device) -> bool:
     """Return whether the operator has kernels of its own on a device. If not, it is far slower."""
-    return device.type == "cpu" or (device.type == "cuda" and cuda.works_on(device))
+    if device.type == "cuda":
+        return cuda.works_on(device, torch.float16, False)
+    return device.type == "cpu"
 
 
 def _check_arguments(x: Tensor, rate: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
@@ -59,26 +61,26 @@ def _check_arguments(x: Tensor, rate: Tensor, weight: Tensor, bias: Tensor | Non
             raise ValueError(f"{name} is on {tensor.device}, but x is on {x.device}")
 
 
-def _implementation(x: Tensor, weight: Tensor) -> ModuleType:
+def _implementation(x: Tensor, weight: Tensor, is_backward: bool) -> ModuleType:
     """Return the module with the fastest `forward` and `backward` that can take these tensors."""
     if x.dtype in _FUSED_DTYPES and x.numel() and weight.numel():
         if x.device.type == "cpu":
             return import_module("napari_cmdnet.networks.asc.cpu")  # numba is slow to import
-        if x.is_cuda and cuda.can_run(x):
+        if x.is_cuda and cuda.can_run(x, is_backward):
             return cuda
     return reference
 
 
 def _forward(x: Tensor, rate: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
     _check_arguments(x, rate, weight, bias)
-    return _implementation(x, weight).forward(x, rate, weight, bias, relu)
+    return _implementation(x, weight, is_backward=False).forward(x, rate, weight, bias, relu)
 
 
 def _backward(grad: Tensor, x: Tensor, rate: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     _check_arguments(x, rate, weight)
     if grad.shape != (len(x), len(weight), *x.shape[2:]):
         raise ValueError(f"grad must have the output's shape, not {tuple(grad.shape)}")
-    return _implementation(x, weight).backward(grad, x, rate, weight)
+    return _implementation(x, weight, is_backward=True).backward(grad, x, rate, weight)
 
 
 def _empty_image(like: Tensor, channels: int) -> Tensor:
