@@ -15,7 +15,7 @@ from napari_cmdnet.models.card import (
     UNetArchitecture,
 )
 from napari_cmdnet.models.model import build_network, save_model
-from napari_cmdnet.networks.backbones import ConvNeXtBlock
+from napari_cmdnet.networks.backbones import ConvNeXtBlock, ResidualBlock
 from napari_cmdnet.networks.cmdc_network import SharedRateBlock
 from napari_cmdnet.networks.export import to_plain_torch
 from napari_cmdnet.networks.frozen import FusedConvNeXtBlock, freeze
@@ -173,6 +173,22 @@ class TestEveryArchitecture:
         before, after = (m.network()(x).logits[:, 0] for m in (model, tuned.model))
         assert tuned.model.card.architecture == model.card.architecture
         assert 0 < (after - before).abs().mean() < 0.5 * before.abs().mean()
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_no_pointwise_convolution_has_a_stride(name):
+    """On some processors its gradient corrupts memory, so only this can be tested on all."""
+    layers = [m for m in network_of(LAYOUTS[name]).modules() if isinstance(m, torch.nn.Conv2d)]
+    assert layers
+    assert [layer for layer in layers if layer.kernel_size == (1, 1) != layer.stride] == []
+
+
+@torch.no_grad()
+def test_a_shortcut_gives_what_resnets_strided_convolution_does():
+    block, x = ResidualBlock(4, 8, stride=2).eval(), noise(2, 4, 9, 12)
+    strided = torch.nn.functional.conv2d(x, block.shortcut.conv.weight, stride=2)
+    expected = block.second(block.first(x), residual=block.shortcut.norm(strided))
+    torch.testing.assert_close(block(x), expected)
 
 
 @torch.no_grad()

@@ -85,13 +85,17 @@ class ResidualBlock(nn.Module):
         super().__init__()
         self.first = ConvBlock(in_channels, out_channels, 3, stride=stride, dilation=dilation)
         self.second = ConvBlock(out_channels, out_channels, 3, dilation=dilation)
+        self.stride = stride
         self.shortcut: nn.Module = nn.Identity()
         if in_channels != out_channels:
-            self.shortcut = ConvBlock(in_channels, out_channels, 1, stride=stride, relu=False)
+            self.shortcut = ConvBlock(in_channels, out_channels, 1, relu=False)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the block. Inference may write the output over `x`."""
-        return self.second(self.first(x), residual=self.shortcut(x))
+        # The shortcut does not stride by itself: on few channels, oneDNN's gradient of a strided
+        # 1×1 convolution writes past its buffer (uxlfoundation/oneDNN#6035).
+        thinned = x if self.stride == 1 else x[:, :, :: self.stride, :: self.stride]
+        return self.second(self.first(x), residual=self.shortcut(thinned))
 
 
 @dataclass(frozen=True)
