@@ -3,7 +3,8 @@
     python -m benchmarks.gpu OUT [--device cuda]
 
 A part that fails or runs out of its time does not stop the others. `--device cpu` rehearses it
-on smaller inputs. Needs the `dev` and `benchmarks` extras, and torchvision for `deform_conv2d`.
+on smaller inputs, with more time. Needs the `dev` and `benchmarks` extras, and torchvision for
+`deform_conv2d`.
 """
 
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 from benchmarks.common import ROOT, parser_for
 
 TESTS = ("tests/networks", "tests/inference", "tests/training")
+REHEARSAL_TIME_FACTOR = 3
 
 
 def parts(arguments):
@@ -62,10 +64,11 @@ if __name__ == "__main__":
         "CMDNET_DEVICE": arguments.device,
         "CMDNET_DATA": str(arguments.data),
     }
+    factor = REHEARSAL_TIME_FACTOR if arguments.device == "cpu" else 1
     endings = []
     for name, (seconds, words) in parts(arguments).items():
         log, start = arguments.out / f"{name}.txt", time.monotonic()
-        endings.append(run(words, seconds, log, environment))
+        endings.append(run(words, factor * seconds, log, environment))
         print(f"== {name}: {endings[-1]} after {time.monotonic() - start:.0f} s")
         print(*log.read_text().splitlines()[-15:], sep="\n", flush=True)
     sys.exit(set(endings) != {"passed"})
