@@ -20,14 +20,14 @@ REHEARSAL_TIME_FACTOR = 3
 
 
 def parts(arguments):
-    """Return each part's seconds, which add up to ten minutes, and its arguments for Python."""
+    """Return each part's seconds, ten minutes in all on a GPU, and its arguments for Python."""
     on_cpu = arguments.device == "cpu"
     device = ["--device", arguments.device]
     data = [*device, "--data", arguments.data, "--starter", arguments.starter]
     tests = ["tests/networks/test_asc.py"] if on_cpu else ["--slow", *TESTS]
     side = "4000" if on_cpu else "31632"
     tuning = ["testis", "--draws", "1", "--seconds", "10"]
-    return {
+    planned = {
         "check": (45, ["-m", "napari_cmdnet", "check"]),
         "asc-layer": (40, ["-m", "benchmarks.segmenting.asc_layer", *device]),
         "speed": (110, ["benchmarks/speed.py", *data, "--study", arguments.study]),
@@ -35,6 +35,8 @@ def parts(arguments):
         "fine-tuning": (60, ["-m", "benchmarks.training.finetune", *tuning, *data]),
         "tests": (230, ["-m", "pytest", "-q", *tests]),
     }
+    factor = REHEARSAL_TIME_FACTOR if on_cpu else 1
+    return {name: (factor * seconds, words) for name, (seconds, words) in planned.items()}
 
 
 def run(words, seconds, log, environment):
@@ -64,11 +66,10 @@ if __name__ == "__main__":
         "CMDNET_DEVICE": arguments.device,
         "CMDNET_DATA": str(arguments.data),
     }
-    factor = REHEARSAL_TIME_FACTOR if arguments.device == "cpu" else 1
     endings = []
     for name, (seconds, words) in parts(arguments).items():
         log, start = arguments.out / f"{name}.txt", time.monotonic()
-        endings.append(run(words, factor * seconds, log, environment))
+        endings.append(run(words, seconds, log, environment))
         print(f"== {name}: {endings[-1]} after {time.monotonic() - start:.0f} s")
         print(*log.read_text().splitlines()[-15:], sep="\n", flush=True)
     sys.exit(set(endings) != {"passed"})
