@@ -177,10 +177,11 @@ class TestEveryArchitecture:
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_no_pointwise_convolution_has_a_stride(name):
-    """On some processors its gradient corrupts memory, so only this can be tested on all."""
+    """Its gradient corrupts memory only on some processors, so the test looks at the layers."""
     layers = [m for m in network_of(LAYOUTS[name]).modules() if isinstance(m, torch.nn.Conv2d)]
     assert layers
-    assert [layer for layer in layers if layer.kernel_size == (1, 1) != layer.stride] == []
+    pointwise = [layer for layer in layers if layer.kernel_size == (1, 1)]
+    assert [layer for layer in pointwise if layer.stride != (1, 1)] == []
 
 
 @torch.no_grad()
