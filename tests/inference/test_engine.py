@@ -86,11 +86,12 @@ def test_a_region_gives_whole_objects_of_the_whole_images_result(field, untiled)
 
 
 def test_a_region_in_crowded_tissue_follows_its_own_objects_only(monkeypatch):
-    """Squares that touch are one component, which spans the image. One of them is very long."""
+    """Squares that touch are one component, which spans the image. One of them is a long hook."""
     side = 1920
     contour = np.zeros((side, side), np.uint8)
     contour[::40] = contour[:, ::40] = 255
-    contour[961:1000, 961:1400] = 0
+    contour[961:1120, 961:1000] = 0
+    contour[1081:1120, 961:1400] = 0
     predicted = []
 
     def predict(self, windows, tta, check):
@@ -109,8 +110,9 @@ def test_a_region_in_crowded_tissue_follows_its_own_objects_only(monkeypatch):
     region = [(970, 970), (970, 990), (990, 990), (990, 970)]
     result = segment(np.zeros((side, side, 3), np.uint8), pixel_size=MICRONS, regions=[region])
     assert result.count == 1
-    assert result.labels[962:999, 962:1399].all()
-    assert sum(box.area for box in predicted) < 0.35 * side**2
+    assert result.labels[1082:1119, 962:1399].all()
+    assert all(result.labels[box.slices].any() for box in predicted)
+    assert sum(box.area for box in predicted) < 0.15 * side**2
 
 
 def test_the_preview_agrees_with_a_full_run_and_reuses_its_maps(field, untiled, monkeypatch):

@@ -47,9 +47,9 @@ from napari_cmdnet.models.card import PostProcessing
 
 T = TypeVar("T")
 
-# An object that leaves the planned tiles is followed this many cells in each round. Thin strips
-# cost mostly halo, so one that goes on is given ever more room.
-_FOLLOW_CELLS = (4, 8, 16, 32, 64)
+# An object that leaves the planned tiles is followed this many cells in each round. Fewer would be
+# mostly halo, and more would pass the end of most objects. A huge one is given ever more room.
+_FOLLOW_CELLS = (6, 6, 6, 6, 8, 16, 32, 64)
 # Labelling stored maps takes about this share of the time that making them does.
 _STORED_COST = 0.1
 _MAX_THREADS = 12
@@ -169,13 +169,13 @@ class _Engine:
     def run(self) -> int:
         """Segment the wanted cells, and then those into which objects go on, until none does."""
         try:
-            wanted = self.area.wanted
+            needed = wanted = self.area.wanted
             covered = np.zeros_like(wanted)
             follow_cells = chain(_FOLLOW_CELLS, repeat(_FOLLOW_CELLS[-1]))
-            while wanted.any():
-                covered |= self._segment_cells(wanted, covered)
-                wanted = dilate_cells(self.labeller.awaited_cells(), next(follow_cells))
-                wanted &= self.area.allowed & ~covered
+            while needed.any():
+                covered |= self._segment_cells(needed, wanted, covered)
+                needed = self.labeller.awaited_cells()
+                wanted = dilate_cells(needed, next(follow_cells)) & self.area.allowed
             count = self.labeller.finish(self.next_turn)
         finally:
             self.labeller.abandon()
@@ -185,15 +185,22 @@ class _Engine:
         self.monitor.progress(1.0)
         return count
 
-    def _segment_cells(self, wanted: Cells, covered: Cells) -> Cells:
-        """Segment the wanted cells that are not yet covered, and return the cells of the tiles."""
+    def _segment_cells(self, needed: Cells, wanted: Cells, covered: Cells) -> Cells:
+        """Segment the needed cells, and return the cells of the tiles.
+
+        Args:
+            needed: The cells that must be segmented now.
+            wanted: Those and the ones around them, which are taken along if they share a tile.
+                On their own they would be thin strips, which cost mostly halo.
+            covered: The cells of earlier rounds, which no tile may overlap.
+        """
         shape = self.arrays.shape
         whole = Box.from_shape(shape)
         has_maps = cell_mask(self.arrays.done, shape)
         stored_tiles = plan_tiles(wanted, covered | ~has_maps, self.predictor.tile_size, halo=0)
         stored_tiles = [tile & whole for tile in stored_tiles]
         new_tiles = plan_tiles(wanted, covered | has_maps, self.tile_size, self.halo)
-        new_tiles = [tile & whole for tile in new_tiles]
+        new_tiles = [tile & whole for tile in new_tiles if needed[tile.coarser(CELL).slices].any()]
         stored_work = _STORED_COST * sum(tile.area for tile in stored_tiles)
         self.work_planned += sum(tile.area for tile in new_tiles) + stored_work
 
