@@ -9,15 +9,13 @@ What needs pandas or torch is imported when it is used, so that a study opens at
 
 import os
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from napari_cmdnet.core.errors import Cancelled, CmdnetError, InputError, StorageError
-from napari_cmdnet.core.files import atomic_write
+from napari_cmdnet.core.errors import CmdnetError, InputError, StorageError
 from napari_cmdnet.core.progress import Monitor
 from napari_cmdnet.core.text import format_count, list_briefly
 from napari_cmdnet.formats.datasets import find_results
@@ -26,11 +24,11 @@ from napari_cmdnet.inference.job import Settings
 from napari_cmdnet.labels.provenance import Provenance, from_portable_path, to_portable_path
 from napari_cmdnet.models.card import PostProcessing
 from napari_cmdnet.models.model import DEFAULT_MODEL, Model, load_model
-from napari_cmdnet.project.autosave import wait_for_saves
-from napari_cmdnet.project.folder import JOURNAL, Project, is_project, result_path
-from napari_cmdnet.study import records, sources
-from napari_cmdnet.study.image_list import ImageList, PathLike
+from napari_cmdnet.project.folder import Project, is_project, result_path
+from napari_cmdnet.study import sources
+from napari_cmdnet.study.image_list import PathLike
 from napari_cmdnet.study.records import FOLDER_NAME, STUDY_RECORD, State, StudyImage, is_study
+from napari_cmdnet.study.tracking import TrackedList
 
 if TYPE_CHECKING:
     from napari_cmdnet.batch import Item, Outcome, Request
@@ -39,7 +37,7 @@ if TYPE_CHECKING:
     from napari_cmdnet.measurement.tables import Tables
 
 
-class Study(ImageList):
+class Study(TrackedList):
     """A project with its list of images. Make or open one with `Study.open`.
 
     Every change is saved at once.
@@ -55,9 +53,6 @@ class Study(ImageList):
         super().__init__(folder)
         self.in_use: StudyImage | None = None
         """The image that a window shows. That window alone changes its corrections."""
-        self._foreign: set[Path] = set()
-        """The results and corrections that are known to be of no image of the study."""
-        self.list_changed.connect(self._forget_foreign)
 
     @classmethod
     def open(
@@ -247,42 +242,6 @@ class Study(ImageList):
 
     # Measuring
 
-    def thumbnail(self, image: StudyImage) -> Path | None:
-        """Return a small JPEG file of an image, with its outlines if it has been counted.
-
-        It is made now if there is none. None means that the image cannot be read.
-        """
-        path = records.thumbnail_path(self.path, image.key)
-        if not path.is_file():
-            try:
-                picture = sources.draw_thumbnail(image.path)
-                with self._lock:
-                    if not path.is_file():  # one with outlines may have come meanwhile
-                        _write_thumbnail(path, picture)
-            except CmdnetError:
-                return None
-        return path
-
-    def refresh(
-        self, images: Iterable[StudyImage] | None = None, monitor: Monitor | None = None
-    ) -> None:
-        """Bring the counts, flags and thumbnails up to date with the results and corrections."""
-        monitor = monitor or Monitor()
-        corrected = self._find_new_work()
-        chosen = self.images if images is None else list(images)
-        for index, image in enumerate(chosen):
-            monitor.update(index / len(chosen))
-            status = image.status
-            journals = (one / JOURNAL for name in status.identities for one in corrected[name])
-            stored = [*(self.path / name for name in status.results), *journals]
-            may_be_mended = images is None and bool(status.identities) and status.count is None
-            is_replaced = status.file_size and records.file_size(image.path) not in (
-                0,
-                status.file_size,
-            )
-            if may_be_mended or is_replaced or records.last_written(stored) != status.measured_at:
-                self._summarise(image, stored, Monitor(cancel=monitor.cancel))
-
     def cohort(self, images: Iterable[StudyImage] | None = None, lumens: bool = True) -> "Cohort":
         """Return the stored labels of these images, by default of all, and of no others."""
         from napari_cmdnet.study import results
@@ -308,11 +267,6 @@ class Study(ImageList):
                 "had been segmented. The earlier size holds until you segment the study again."
             )
         return cohort
-
-    def identities(self) -> set[str]:
-        """Return the identities of its images' planes, by which their corrections are known."""
-        self._find_new_work()
-        return {identity for image in self.images for identity in image.status.identities}
 
     def manifest_for(self, cohort: "Cohort") -> Manifest:
         """Return the manifest of just the images in a cohort, so that no row is left over."""
@@ -352,10 +306,7 @@ class Study(ImageList):
             warnings.warn(sentence, stacklevel=2)
         return tables
 
-    # Keeping each image's status in step with the folder
-
-    def _forget_foreign(self) -> None:
-        self._foreign = set()
+    # Following the folder, manifest or batch that it was made from
 
     def _take_images_from(self, source: Path, sheet: Manifest | None) -> None:
         """Add the new images of a folder or a manifest, and give them their columns."""
@@ -420,89 +371,6 @@ class Study(ImageList):
                 f"from {own.path}."
             )
 
-    def _attach(self, image: StudyImage, paths: list[Path], corrected: Iterable[str] = ()) -> None:
-        """Add results, and the identities of corrected planes, to what an image has."""
-        from napari_cmdnet.study import results
-
-        with self._lock:
-            status = records.read_status(self.path, image.key)
-            known = [self.path / name for name in status.results]
-            members = results.rank_results(self.project, dict.fromkeys(paths + known))
-            runs = results.present_runs(members)
-            identities = [*(member.identity for member in members), *corrected, *status.identities]
-            self._update_status(
-                image,
-                results=[member.path.relative_to(self.path).as_posix() for member in members],
-                runs=runs,
-                assumed_size=results.assumed_size(members),
-                identities=tuple(dict.fromkeys(identities)),
-                is_done=status.is_done and runs == status.runs,
-            )
-
-    def _find_new_work(self) -> dict[str, list[Path]]:
-        """Tie to the images whatever has been written without the study's knowledge.
-
-        Returns:
-            All folders of corrections, by the identity of their image.
-        """
-        wait_for_saves()
-        corrected = defaultdict(list)
-        for folder in self.project.corrected():
-            corrected[records.identity_of(folder)].append(folder)
-        identities = {identity for image in self.images for identity in image.status.identities}
-        folders = [one for name in corrected.keys() - identities for one in corrected[name]]
-        folders = [folder for folder in folders if folder not in self._foreign]
-        unknown = self._unknown_results()
-        if unknown or folders:
-            from napari_cmdnet.study import results
-
-            members = results.list_stored(self.project, unknown, folders).members
-            matched = results.match_members(members, self.images)
-            for image, own in matched.items():
-                paths = [member.path for member in own if not member.is_corrections]
-                self._attach(image, paths, [member.identity for member in own])
-            ours = {member.path for own in matched.values() for member in own}
-            self._foreign |= {member.path for member in members} - ours
-        return corrected
-
-    def _unknown_results(self) -> list[Path]:
-        """List the results that no image's status names. Only those are opened."""
-        known = {name for image in self.images for name in image.status.results}
-        unknown = []
-        for prefix in ("results/", ""):
-            with suppress(OSError):
-                for name in os.listdir(self.path / prefix):  # noqa: PTH208
-                    if prefix + name not in known and name.endswith((".zarr", ".tif")):
-                        unknown.append(self.path / prefix / name)
-        unknown = [path for path in unknown if path not in self._foreign]
-        return [result for path in unknown for result in find_results(path)]
-
-    def _summarise(self, image: StudyImage, stored: list[Path], monitor: Monitor) -> None:
-        """Measure an image for its status, from these results and journals."""
-        from napari_cmdnet.study import results
-
-        written_at = records.last_written(stored)
-        if not written_at:  # they have been deleted
-            with suppress(OSError):
-                records.thumbnail_path(self.path, image.key).unlink()
-            self._update_status(image, **dict(records.ImageStatus()))
-            return
-        if size := records.file_size(image.path):
-            self._update_status(image, file_size=size)
-        self._attach(image, [])  # a result may have been made anew under its old name
-        cohort = results.cohort_of(self.project, [image], lumens=False)
-        try:
-            fields, thumbnail = results.summarise(cohort, self.manifest([image]), monitor)
-        except Cancelled:
-            raise
-        except Exception as error:  # as in a batch, a fault in one image does not stop the others
-            reason = str(error) if isinstance(error, CmdnetError) else repr(error)
-            self._update_status(image, error=reason, count=None, measured_at=written_at)
-            return
-        with self._lock:
-            _write_thumbnail(records.thumbnail_path(self.path, image.key), thumbnail)
-        self._update_status(image, **fields, error="", measured_at=written_at)
-
 
 def _images_of_project(folder: Path) -> list[Path]:
     """List the images that were worked on in a folder, if it is a project."""
@@ -511,8 +379,3 @@ def _images_of_project(folder: Path) -> list[Path]:
     from napari_cmdnet.study import results
 
     return results.images_worked_on(Project.at(folder))
-
-
-def _write_thumbnail(path: Path, picture: bytes) -> None:
-    with atomic_write(path, durable=False) as temporary:
-        temporary.write_bytes(picture)
