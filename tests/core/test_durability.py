@@ -58,3 +58,12 @@ def test_a_file_that_is_open_for_a_moment_is_still_replaced(
         temporary.write_text("new")
     assert path.read_text() == ("new" if is_written else "old")
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_path_that_is_too_long_for_windows_is_named_as_the_cause(tmp_path, monkeypatch):
+    path = tmp_path / "gone" / "result.tif"
+    with pytest.raises(StorageError, match="No such file"), files.reporting_write_errors(path):
+        path.touch()
+    monkeypatch.setattr(files, "_MAX_PATH_LENGTH", len(str(path)) - 1)
+    with pytest.raises(StorageError, match="too long"), files.reporting_write_errors(path):
+        path.touch()

@@ -6,6 +6,7 @@ An output's name is a *stem*, which all formats of one result share, and its for
 import hashlib
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,9 +20,10 @@ from napari_cmdnet.formats.datasets import fold_name
 from napari_cmdnet.images.readers.opening import stem_of
 from napari_cmdnet.labels.provenance import Provenance
 
-# Of the 255 bytes that a name may have, these leave room for every hash and ending.
-_STEM_BYTES = 200
-_STEM_BYTES_BEFORE_MODEL = 170
+# Of the 255 bytes that a name may have, these leave room for every hash and ending. Windows allows
+# about as many for the whole path, with the folders above a result and the files inside it.
+_STEM_BYTES = 100 if sys.platform == "win32" else 200
+_STEM_BYTES_BEFORE_MODEL = _STEM_BYTES - 30
 _WAIT_SECONDS = 0.2
 
 Owners = list[Provenance | None]

@@ -15,6 +15,8 @@ from napari_cmdnet.core.errors import CmdnetError, StorageError
 
 # Windows cannot rename what a virus scanner, an indexer or a reader has open for a moment.
 _RENAME_PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0) if sys.platform == "win32" else ()
+# Unless long paths are turned on there, it says of a longer one that it does not exist.
+_MAX_PATH_LENGTH = 259 if sys.platform == "win32" else sys.maxsize
 
 
 def is_stray(name: str) -> bool:
@@ -35,7 +37,10 @@ def reporting_write_errors(path: Path) -> Iterator[None]:
     except CmdnetError:
         raise
     except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
+        reason = error.strerror or error
+        if len(str(error.filename)) > _MAX_PATH_LENGTH and isinstance(error, FileNotFoundError):
+            reason = "the path is too long for Windows. Choose a folder with a shorter path"
+        raise StorageError(f"Cannot write {path}: {reason}.") from error
 
 
 def rename(source: Path, target: Path) -> Path:
