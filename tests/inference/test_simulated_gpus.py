@@ -72,6 +72,19 @@ def test_nuclei_in_eight_views_are_those_of_the_cpu(gpu):
     assert score(found, wanted).dice > 0.99
 
 
+def test_auto_keeps_an_ascnet_off_a_gpu_that_has_no_kernels_for_it(gpu, monkeypatch):
+    image, _ = nuclei_field(shape=(32, 64))
+    architecture = load_model("nuclei").card.architecture
+    assert devices.choose_device("auto").type == gpu.device.type
+    gpu.convolutions.clear()
+    assert labels_on("auto", image, "nuclei").any()
+    assert not gpu.convolutions
+    assert devices.explain_choice("auto", architecture).startswith("This model runs on the CPU")
+
+    monkeypatch.setattr(devices.asc, "has_kernels", lambda device: True)
+    assert devices.choose_device("auto", architecture).type == gpu.device.type
+
+
 def test_a_gpu_whose_float16_gives_nan_segments_in_float32(gpu, sample, on_the_cpu):
     gpu.has_broken_float16 = True
     assert score(labels_on("gpu", sample), on_the_cpu).dice > 0.999

@@ -131,7 +131,7 @@ def segment(
                 # No earlier: a batch that is all skipped need not import torch.
                 from napari_cmdnet.inference.devices import explain_choice
 
-                print(explain_choice(device))
+                print(explain_choice(device, loaded.card.architecture))
             stream = sys.stderr if outcome.status == "failed" else sys.stdout
             print(printable(outcome), file=stream, flush=True)
     print(batch.summary(counts, left_out_count))

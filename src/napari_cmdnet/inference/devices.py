@@ -11,7 +11,10 @@ import torch
 import torch.nn.functional as F
 
 from napari_cmdnet.core.errors import InputError
+from napari_cmdnet.core.records import Record
 from napari_cmdnet.inference import mps
+from napari_cmdnet.models.card import ASCNetArchitecture
+from napari_cmdnet.networks import asc
 from napari_cmdnet.networks.base import Network
 from napari_cmdnet.networks.torch_compat import cpu_has_bfloat16
 
@@ -42,16 +45,16 @@ def available_devices() -> list[str]:
     return [*devices, "cpu"]
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, architecture: Record | None = None) -> torch.device:
     """Return the device that a user names: "auto", "gpu", "cuda", or an available one.
 
-    "auto" is what `DEVICE_VARIABLE` says, or else the fastest that works.
+    "auto" is what `DEVICE_VARIABLE` says, or else the fastest that works for the architecture.
     """
     name = _with_variable(name)
     devices = available_devices()
     if name.lower() == "auto":
         working = (device for device in map(torch.device, devices) if not fault_of(device))
-        return next(working)
+        return next(device for device in working if _suits(device, architecture))
     aliases = {"cuda": "cuda:0"}
     if devices[0] != "cpu":
         aliases["gpu"] = devices[0]
@@ -71,14 +74,20 @@ def working_on(name: str) -> AbstractContextManager[object]:
     return mps.guarded(choose_device(name))
 
 
-def explain_choice(name: str) -> str:
+def explain_choice(name: str, architecture: Record | None = None) -> str:
     """Return sentences on which device a name stands for, and why."""
-    device = choose_device(name)
+    device = choose_device(name, architecture)
     start = f"Models run on {title_of(device)}"
     if name.lower() != "auto":
         return f"{start}, as you chose."
     if _with_variable(name).lower() != "auto":
         return f"{start}, as {DEVICE_VARIABLE} says."
+    usual = choose_device(name)
+    if device != usual:
+        return (
+            f"This model runs on {title_of(device)}, because {title_of(usual)} has no fast code "
+            "for its adaptive-scale convolutions."
+        )
     advice = unused_gpu_advice()
     if advice:
         return f"{start}. {advice}"
@@ -119,6 +128,16 @@ def fault_of(device: torch.device) -> str:
         first_line, _, _ = str(error).strip().partition("\n")
         return f"{first_line.rstrip('.')}."
     return "" if total == 3 * 3 else "It computes wrong results."
+
+
+def _suits(device: torch.device, architecture: Record | None) -> bool:
+    """Return whether a device is fit for an architecture.
+
+    An ASCNet has an ASC layer at every pixel and in every step. In plain torch, that moves hundreds
+    of gigabytes for each megapixel, which takes a laptop's GPU longer than the CPU's kernels need.
+    """
+    needs_kernels = isinstance(architecture, ASCNetArchitecture) and not architecture.dilations
+    return not needs_kernels or asc.has_kernels(device)
 
 
 def _with_variable(name: str) -> str:

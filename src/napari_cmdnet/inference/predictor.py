@@ -61,7 +61,8 @@ def extent_for(box: Box, halo: int, canvas: Box) -> Box:
 @lru_cache(3)
 def predictor_for(model: Model, device: str, full_precision: bool) -> "Predictor":
     """Return a predictor. The last few are kept, because preparing a network takes time."""
-    return Predictor(model, devices.choose_device(device), full_precision)
+    chosen = devices.choose_device(device, model.card.architecture)
+    return Predictor(model, chosen, full_precision)
 
 
 class Predictor:

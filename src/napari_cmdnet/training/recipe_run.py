@@ -42,7 +42,7 @@ class RecipeRun(Generic[_Recipe]):
         self._recipe: _Recipe = recipe
         self._sources = setup.sources
         self._destination = setup.destination
-        self._device = choose_device(setup.device)
+        self._device = choose_device(setup.device, recipe.architecture)
         self._monitor = setup.monitor
         self._cancel_only = Monitor(cancel=setup.monitor.cancel)
         self._tell = setup.tell

@@ -220,7 +220,7 @@ class _RegionScorer:
     def __init__(self, model: Model, device: str) -> None:
         network = model.network()
         self._alignment = network.alignment
-        self._network = FastNetwork(network, devices.choose_device(device))
+        self._network = FastNetwork(network, devices.choose_device(device, model.card.architecture))
 
     def score(
         self, job: Job, box: Box, path: Path | None, approved: list[ApprovedRegion]

@@ -94,7 +94,7 @@ class TuningRun:
         self._options = options
         self._monitor = monitor
         self._start_time = start_time
-        self._device = choose_device(options.device)
+        self._device = choose_device(options.device, parent.card.architecture)
         self._cancel_only = Monitor(cancel=monitor.cancel)
         self._trained_on: list[Annotation] = []
         self._parent_results: dict[int, Segmentation] = {}
