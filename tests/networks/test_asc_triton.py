@@ -21,6 +21,8 @@ INTERPRET = """
 import sys, torch
 from napari_cmdnet.networks.asc import cuda
 cuda._PROGRAMS = 2  # so that small images have runs of several tiles
+for is_backward in (False, True):  # right kernels must pass their trial
+    cuda._compare_with_reference(torch.device("cpu"), torch.float16, is_backward)
 cases = torch.load(sys.argv[1])
 results = {
     name: (cuda.forward(x, rate, weight, bias, relu), *cuda.backward(grad, x, rate, weight))
@@ -145,7 +147,7 @@ def test_a_recent_card_gets_the_kernels(dtype, is_backward):
 
 def test_an_old_card_gets_the_reference(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    monkeypatch.setattr(cuda, "forward", lambda *arguments: None)
+    monkeypatch.setattr(cuda, "forward", reference.forward)
     assert not cuda.works_on.__wrapped__(torch.device("cpu"), torch.float16, False)
 
 
@@ -159,13 +161,32 @@ def test_a_failing_triton_gets_the_reference_and_a_warning(monkeypatch, caplog):
     assert "C compiler" in caplog.text
 
 
+@pytest.mark.parametrize("shift", [0.2, torch.nan])
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_kernels_that_run_but_misplace_their_taps_get_the_reference(
+    monkeypatch, caplog, direction, shift
+):
+    def misplaced(*arguments):
+        arguments = list(arguments)
+        rate = 1 if direction == "forward" else 2
+        arguments[rate] = arguments[rate] + shift
+        return getattr(reference, direction)(*arguments)
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(cuda, direction, misplaced)
+    is_backward = direction == "backward"
+    assert not cuda.works_on.__wrapped__(torch.device("cpu"), torch.float16, is_backward)
+    assert "wrong results" in caplog.text
+
+
 def test_kernels_that_fail_only_in_training_leave_the_others_in_use(monkeypatch):
     def fail_in_bfloat16(grad, x, rate, weight):
         if x.dtype == torch.bfloat16:
             raise RuntimeError("PassManager::run failed")
+        return reference.backward(grad, x, rate, weight)
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(cuda, "forward", lambda *arguments: None)
+    monkeypatch.setattr(cuda, "forward", reference.forward)
     monkeypatch.setattr(cuda, "backward", fail_in_bfloat16)
     works_on = partial(cuda.works_on.__wrapped__, torch.device("cpu"))
     assert not works_on(torch.bfloat16, is_backward=True)

@@ -2,18 +2,21 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from napari_cmdnet.core.geometry import round_up
-from napari_cmdnet.networks.asc import layout
+from napari_cmdnet.networks.asc import layout, reference
 from napari_cmdnet.networks.asc.triton_loading import load_triton
 
 _TILE_SIDE = 8  # as in `cuda_tiles`
 # Several waves on the largest cards, yet long runs of tiles that share their weights and sums.
 _PROGRAMS = 8192
+_TRIAL_TOLERANCE = 0.05
+"""As a share of the largest value. Rounding stays far below it, and a misplaced tap far above."""
 
 _log = logging.getLogger(__name__)
 
@@ -29,24 +32,38 @@ def can_run(x: Tensor, is_backward: bool) -> bool:
 
 @cache
 def works_on(device: torch.device, dtype: torch.dtype, is_backward: bool) -> bool:
-    """Return whether a device is recent enough, and runs a tiny convolution without an error.
+    """Return whether a device is recent enough, and gets a tiny convolution right.
 
-    Each precision and each direction has kernels of its own, and any of them may fail to compile.
+    Each precision and each direction has kernels of its own, and any of them may be miscompiled.
     """
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return False
-    x = torch.zeros(1, 8, 1, 1, dtype=dtype, device=device)
-    weight = x.new_zeros(8, 8, 3, 3)
     try:
         load_triton()
-        if is_backward:
-            backward(x, x, x[:, :1], weight)
-        else:
-            forward(x, x[:, :1], weight, None, False)
+        _compare_with_reference(device, dtype, is_backward)
     except Exception as error:  # no Triton, C compiler or matching driver: each has its own type
         _log.warning("Triton cannot run on %s, so ASC layers use plain torch: %s", device, error)
         return False
     return True
+
+
+def _compare_with_reference(device: torch.device, dtype: torch.dtype, is_backward: bool) -> None:
+    """Run the kernels on an image of a few tiles, and raise if plain torch gives other values."""
+    generator = torch.Generator().manual_seed(0)  # or the trial would change a seeded run
+    images = torch.randn(2, 1, 8, _TILE_SIDE + 1, _TILE_SIDE + 3, generator=generator)
+    grad, x = images.to(device, dtype)
+    rate = 3 * torch.rand(x[:, :1].shape, generator=generator).to(device)
+    weight = torch.randn(8, 8, 3, 3, generator=generator).to(device)
+    pairs: Iterable[tuple[Tensor, Tensor]]
+    if is_backward:
+        operands = grad, x, rate, weight
+        pairs = zip(backward(*operands), reference.backward(*operands), strict=True)
+    else:
+        arguments = x, rate, weight, None, False
+        pairs = [(forward(*arguments), reference.forward(*arguments))]
+    for found, right in pairs:
+        if not (found - right).abs().max() <= _TRIAL_TOLERANCE * right.abs().max():  # NaN too
+            raise RuntimeError("its kernels compute wrong results")
 
 
 def forward(x: Tensor, rate: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
