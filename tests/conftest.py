@@ -65,6 +65,12 @@ def sample():
     return pixels
 
 
+@pytest.fixture
+def only_the_cpu(monkeypatch):
+    """For what only the CPU promises, such as runs that repeat bit for bit."""
+    monkeypatch.setenv("CMDNET_DEVICE", "cpu")
+
+
 @pytest.fixture(params=["cuda", "mps"])
 def gpu(request):
     """A simulated GPU of each kind, which "auto" chooses."""

@@ -161,6 +161,7 @@ def find_everything(logits, *_):
     return (logits[:, 1].sigmoid() - logits[:, 0].sigmoid()).mean()
 
 
+@pytest.mark.usefixtures("only_the_cpu")
 def test_a_budget_of_steps_repeats_exactly(learned, tmp_path):
     first, again, other = (
         load_file(fine_tune(fields(1), learned, tmp_path, steps=3, seed=seed).path)

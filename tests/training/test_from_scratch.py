@@ -111,6 +111,7 @@ def test_the_command_trains_a_model_that_finds_the_objects(recipe, capsys):
 
 
 @pytest.mark.parametrize("network", ['"ascnet"\ndepth = 3', '"unet"\ncontour = false'])
+@pytest.mark.usefixtures("only_the_cpu")
 def test_a_resumed_run_ends_exactly_as_an_unbroken_one(recipe, monkeypatch, network):
     recipe.write_text(TINY.replace('"ascnet"\ndepth = 3', network) + "validation = 0")
     pause(recipe, monkeypatch)

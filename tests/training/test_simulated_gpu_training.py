@@ -18,7 +18,7 @@ from napari_cmdnet.training.suggesting import examine_regions
 
 EVERY_AUGMENTATION = "\n".join(f"augmentation.{name} = 0.9" for name in Augmentation.model_fields)
 ARCHITECTURES = {
-    "cmdnet": 'kind = "cmdnet"',
+    "cmdnet": 'kind = "cmdnet", blocks = [1, 1, 1, 1], width = 8, widths = [8, 8, 8, 8]',
     "ascnet": 'kind = "ascnet", depth = 3, width = 8',
 }
 
@@ -47,7 +47,7 @@ def segmentation_recipe(architecture):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_recipe_with_every_augmentation_trains(gpu, write_recipe, tmp_path, architecture):
-    result = train(write_recipe(segmentation_recipe(architecture)), tmp_path)
+    result = train(write_recipe(segmentation_recipe(architecture)), tmp_path, device="gpu")
     assert result.steps == 3
     assert result.model.card.scores
     assert gpu.convolutions.total() > 3
@@ -59,8 +59,9 @@ def test_a_paused_run_goes_on(gpu, write_recipe, tmp_path):
     recipe = write_recipe(segmentation_recipe("ascnet"))
     monitor = TrainingMonitor(report=lambda progress: monitor.cancel.set())
     with pytest.raises(Cancelled):
-        train(recipe, tmp_path, monitor=monitor)
-    assert "It went on from a checkpoint at step 1." in train(recipe, tmp_path).notes
+        train(recipe, tmp_path, device="gpu", monitor=monitor)
+    resumed = train(recipe, tmp_path, device="gpu")
+    assert "It went on from a checkpoint at step 1." in resumed.notes
 
 
 def test_a_prompt_model_trains(gpu, write_recipe, tmp_path):
@@ -87,7 +88,9 @@ def test_a_lumen_model_trains(gpu, write_recipe, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "is_broken"), [("cuda", False), ("cuda", True), ("mps", False)], indirect=["gpu"]
+    ("gpu", "is_broken"),
+    [("cuda", False), pytest.param("cuda", True, marks=pytest.mark.slow), ("mps", False)],
+    indirect=["gpu"],
 )
 def test_the_default_model_is_fine_tuned(gpu, is_broken, tmp_path, monkeypatch):
     monkeypatch.setattr(CMDNet, "training_crop", 64)
