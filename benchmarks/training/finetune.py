@@ -84,10 +84,12 @@ class Bench:
     seconds: float = 45
     steps: int | None = None
     development: bool = False
+    model: str | None = None
 
     def parent(self, tissue):
-        """A model that has not seen the tissue."""
-        return load_model({"ebhi": self.without_ebhi, "glas": "glands-open"}.get(tissue, "glands"))
+        """The model that was asked for, or one that has not seen the tissue."""
+        unseen = {"ebhi": self.without_ebhi, "glas": "glands-open"}.get(tissue, "glands")
+        return load_model(self.model or unseen)
 
     def drawn(self, tissue, draw, count):
         pairs = labelled_pairs(self.data / tissue / "train")
@@ -233,6 +235,8 @@ def main():
     parser.add_argument("--data", type=Path, default=os.environ.get("CMDNET_DATA", SHARED / "data"))
     parser.add_argument("--starter", type=Path, default=SHARED / "models")
     parser.add_argument("--without-ebhi", type=Path, help="default: the starter glands-glas-only")
+    parser.add_argument("--model", help="the parent; default: one that has not seen the tissue")
+    parser.add_argument("--users", type=int, default=USERS, help="only the first so many")
     parser.add_argument("--draws", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=45)
     parser.add_argument("--steps", type=int)
@@ -248,9 +252,9 @@ def main():
         folder, name = Path(temporary), "glands-glas-only.safetensors"
         parent = arguments.without_ebhi or convert(arguments.starter / name, folder / name).path
         settings = arguments.device, arguments.seconds, arguments.steps, arguments.development
-        bench = Bench(arguments.data, parent, folder, *settings)
+        bench = Bench(arguments.data, parent, folder, *settings, arguments.model)
         for part in arguments.parts or PARTS:
-            count = USERS if part == "users" else arguments.draws
+            count = arguments.users if part == "users" else arguments.draws
             results[part] = [getattr(bench, part)(number) for number in range(count)]
     if arguments.json:
         print(json.dumps(results, indent=1))

@@ -123,6 +123,13 @@ def test_a_model_that_is_no_better_is_saved_but_not_preferred(learned, tmp_path)
     assert fine_tune(its_own, tuned, tmp_path, steps=1).path.stem == "learned-tuned-2"
 
 
+def test_the_usual_gain_is_expected_only_of_a_whole_run_on_a_known_tissue(learned, tmp_path):
+    assert learned.comparison.usual_gain is None
+    assert fine_tune(fields(3), learned, tmp_path, steps=2).comparison.usual_gain is None
+    comparison = fine_tune(fields(3), learned, tmp_path, steps=30).comparison
+    assert comparison.usual_gain == judging.usual_gain(comparison.parent_reliability)
+
+
 def test_too_little_to_hold_out_is_said(learned, tmp_path):
     tuned = fine_tune(nuclei_field(0, (64, 64)), learned, tmp_path, steps=2)
     assert tuned.is_better is None

@@ -7,6 +7,7 @@ from napari_cmdnet import load_model, segment
 from napari_cmdnet.models.card import CMDNetArchitecture
 from napari_cmdnet.models.model import build_network
 from napari_cmdnet.training import holdout, judging
+from napari_cmdnet.training.outcome import Agreement, Comparison, FineTuneResult
 from napari_cmdnet.training.phantoms import draw_phantom
 from napari_cmdnet.training.retention import ProtectedDirections
 from napari_cmdnet.training.samples import Annotation, dilate_by_disk, to_sample
@@ -52,6 +53,39 @@ def test_a_parent_that_found_nothing_has_no_say_on_the_rest():
     comparison = compared(labels, dilate_by_disk(labels > 0, 3), 0 * TRUTH, TRUTH)
     assert comparison.overturned > 1
     assert comparison.is_better
+
+
+@pytest.mark.parametrize(
+    ("reliability", "objects", "deletions", "after", "overturned", "verdict"),
+    [
+        (0.8, 3, 0, 0.02, 0, "Better than"),
+        (0.8, 3, 0, 0.05, 0, "Probably better than the model 'glands', which got 20% wrong"),
+        (0.8, 3, 0, 0.08, 0, "No better than"),
+        (0.8, 60, 0, 0.055, 0, "No better than"),
+        (0.8, 0, 3, 0.05, 0, "No better than"),
+        (0.8, 3, 0, 0.05, 0.2, "No better than"),
+        (0.8, 3, 0, 0.02, 0.2, "but also changes much that you have not checked."),
+        (0.97, 0, 3, 0, 0, "but that model already got 97% right where you worked."),
+        (0.97, 3, 0, 0.05, 0, "No better than"),
+        (0.97, 60, 0, 0.02, 0, "Better than"),
+    ],
+)
+def test_few_held_out_objects_are_weighed_with_how_wrong_the_parent_was(
+    reliability, objects, deletions, after, overturned, verdict
+):
+    comparison = Comparison(
+        before=Agreement(0.9, 0.9, mistakes=0.05),
+        after=Agreement(0.9, 0.9, mistakes=after),
+        objects=objects,
+        deletions=deletions,
+        images=1,
+        overturned=overturned,
+        parent_reliability=reliability,
+        usual_gain=judging.usual_gain(reliability),
+    )
+    result = FineTuneResult(load_model(), 100, 45, (), load_model(), comparison)
+    assert verdict in result.verdict
+    assert result.is_better == verdict.startswith(("Better", "Probably"))
 
 
 def test_a_cut_is_judged_and_learned_without_the_rest_of_the_object():

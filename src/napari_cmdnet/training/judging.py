@@ -22,6 +22,12 @@ _INHERITED_DICE = 0.98
 """An outline this close to the parent's is the parent's own, which the user approved as it was."""
 _GOOD_DICE = 0.85
 """Two outlines this close differ by no more than a user lets pass."""
+_REPAIRED_SHARE = 0.3
+_ADDED_MISTAKES = 0.022
+"""Fine-tuning repairs about that share of a parent's mistakes, and adds about these of its own.
+
+Both were fitted to simulated users, on training images.
+"""
 
 Labels = NDArray[np.integer]
 
@@ -65,13 +71,21 @@ def reliability(predictions: Mapping[Annotation, Labels]) -> float:
     return 1 - min(mistakes / max(area, 1), 1)
 
 
-def compare(trials: list[Trial], images: int, parent_reliability: float) -> Comparison:
+def usual_gain(parent_reliability: float) -> float:
+    """Return by how much fine-tuning usually lowers the mistakes of a parent, or raises them."""
+    return _REPAIRED_SHARE * (1 - parent_reliability) - _ADDED_MISTAKES
+
+
+def compare(
+    trials: list[Trial], images: int, parent_reliability: float, is_usual_run: bool = False
+) -> Comparison:
     """Pool the trials into one comparison.
 
     Args:
         trials: One for each held-out annotation.
         images: How many whole images they are from; 0 for a part of one.
         parent_reliability: How far the parent's word counts where the user has checked nothing.
+        is_usual_run: Whether `usual_gain` holds for it.
     """
     annotations = [trial.annotation for trial in trials]
     objects = count_objects(annotations)
@@ -97,6 +111,7 @@ def compare(trials: list[Trial], images: int, parent_reliability: float) -> Comp
         images=images,
         overturned=overturned / area,
         parent_reliability=parent_reliability,
+        usual_gain=usual_gain(parent_reliability) if is_usual_run else None,
     )
 
 

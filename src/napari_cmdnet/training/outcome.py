@@ -19,6 +19,10 @@ _MIN_GAIN = 0.002
 """Smaller gains are within what another precision or tile size changes."""
 _CHANCE_OF_ONE_MARK = 0.1
 """The share of the parent's mistakes by which chance moves a comparison on one object."""
+_HARM_OF_ONE_MARK = 0.5
+"""A model is taken for worse if its mistakes on one object rise by more than this share."""
+_MARKS_WORTH_THE_USUAL_GAIN = 20
+"""With so many held-out objects and deletions, their scores count as much as the usual gain."""
 _OVERTURNED_WEIGHT = 0.5
 """Not all that differs from the parent is wrong: users leave many of its mistakes unchecked."""
 _FEW_OBJECTS = 30
@@ -75,19 +79,47 @@ class Comparison:
     """The area in which the models differ and nobody has checked, in the unit of `mistakes`."""
     parent_reliability: float
     """From 0 if the user changed all that the parent finds, to 1 if they changed nothing."""
+    usual_gain: float | None = None
+    """By how much fine-tuning usually lowers the mistakes of such a parent, if that is known."""
 
     @property
     def gain(self) -> float:
         """By how much the mistakes fell, beyond what chance would explain."""
         if self.before is None:
             return self.after.object_dice - _MIN_SCORE_WITHOUT_PARENT
-        chance = self.before.mistakes * _CHANCE_OF_ONE_MARK / (self.objects + self.deletions) ** 0.5
+        chance = self.before.mistakes * _CHANCE_OF_ONE_MARK / self._marks**0.5
         return float(self.before.mistakes - self.after.mistakes - max(chance, _MIN_GAIN))
+
+    @property
+    def expected_gain(self) -> float:
+        """The gain to expect on other images.
+
+        A few held-out objects say little, and lie where the parent happened to be wrong. So their
+        scores are averaged with the usual gain, unless they show the new model to be worse.
+        """
+        if self.before is None or self.usual_gain is None or self.before.mistakes <= _MIN_GAIN:
+            return self.gain
+        fall = self.before.mistakes - self.after.mistakes
+        if -fall > self.before.mistakes * _HARM_OF_ONE_MARK / self._marks**0.5:
+            return self.gain
+        weight = self._marks / (self._marks + _MARKS_WORTH_THE_USUAL_GAIN)
+        expected = weight * fall + (1 - weight) * self.usual_gain - _MIN_GAIN
+        # Deletions alone cannot show that real objects are kept, so they must prove their gain.
+        return expected if self.objects else min(expected, self.gain)
+
+    @property
+    def risk(self) -> float:
+        """The mistakes that the new model probably adds where the user has checked nothing."""
+        return _OVERTURNED_WEIGHT * self.parent_reliability * self.overturned
 
     @property
     def is_better(self) -> bool:
         """Whether it gains more on what the user checked than it risks on what they left alone."""
-        return self.gain > _OVERTURNED_WEIGHT * self.parent_reliability * self.overturned
+        return self.expected_gain > self.risk
+
+    @property
+    def _marks(self) -> int:
+        return self.objects + self.deletions
 
 
 @dataclass(frozen=True)
@@ -107,7 +139,7 @@ class FineTuneResult(NewModel):
 
     @property
     def best(self) -> Model:
-        """The new model if held-out data showed it to be better, else the parent."""
+        """The new model if it was judged to be better, else the parent."""
         return self.model if self.is_better else self.parent
 
     @property
@@ -125,15 +157,23 @@ class FineTuneResult(NewModel):
             return f"No better than {parent}, which was already right on {evidence}."
         change = comparison.after.mistakes / before.mistakes - 1
         mistakes = f"{-change:.0%} fewer mistakes" if change < 0 else f"{change:.0%} more mistakes"
-        if comparison.is_better:
+        reliability = comparison.parent_reliability
+        if comparison.is_better and comparison.gain > 0:
             return f"Better than {parent}: it makes {mistakes} on {evidence}."
+        if comparison.is_better:
+            return (
+                f"Probably better than {parent}, which got {1 - reliability:.0%} wrong where you "
+                f"worked, but {evidence} cannot confirm that."
+            )
         if comparison.gain <= 0:
             doubt = ", which may be chance" if change < 0 else ""
             return f"No better than {parent}: it makes {mistakes} on {evidence}{doubt}."
-        return (
-            f"Not shown to be better than {parent}: it makes {mistakes} on {evidence}, but also "
-            "changes much that you have not checked."
-        )
+        if comparison.expected_gain <= 0:
+            doubt = f"that model already got {reliability:.0%} right where you worked"
+        else:
+            doubt = "also changes much that you have not checked"
+        scores = f"it makes {mistakes} on {evidence}"
+        return f"Not shown to be better than {parent}: {scores}, but {doubt}."
 
     def summary(self) -> str:
         """Return the verdict, the scores and the notes, one to a line."""
@@ -184,7 +224,7 @@ def _details(comparison: Comparison) -> list[str]:
     elif comparison.objects:
         lines.append(f"Object Dice {before.object_dice:.3f} → {after.object_dice:.3f}")
         lines.append(f"Pixel Dice {before.pixel_dice:.3f} → {after.pixel_dice:.3f}")
-    if comparison.gain > 0 and not comparison.is_better:
+    if comparison.expected_gain > 0 and not comparison.is_better:
         lines.append("Correct and approve a whole region, so that those changes can be judged.")
     elif comparison.objects < _FEW_OBJECTS:
         lines.append("With so few, this is only a rough guide.")

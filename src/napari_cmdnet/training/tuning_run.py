@@ -59,6 +59,8 @@ _MAX_SCORING_SHARE = 0.2
 _SAVING_SECONDS = 2.4  # with room for the picture, and for a command to start and to exit
 _PREPARING_SECONDS = 0.2  # for a new network, before it can segment
 _MAX_GRID_PIXELS = 1 << 26
+_MIN_USUAL_STEPS = 30
+"""A run that was stopped before so many steps has not learned what fine-tuning usually does."""
 
 _Element = TypeVar("_Element")
 
@@ -136,7 +138,10 @@ class TuningRun:
             trials = self._run_trials(judged_on, tuned, card)
             images = _count_images(judged_on) if split.is_by_image else 0
             # A model of a new kind is meant to differ from its parent everywhere.
-            comparison = judging.compare(trials, images, 0 if is_new_kind else self._reliability)
+            reliability = 0 if is_new_kind else self._reliability
+            # In a new tissue, a single held-out object shows whether anything was learned.
+            is_usual_run = reliability >= MIN_RELIABILITY and tuned.steps >= _MIN_USUAL_STEPS
+            comparison = judging.compare(trials, images, reliability, is_usual_run)
             picture = draw_before_and_after(trials, planned)
         self._monitor.check()
         with destination.claim(self.notes.append) as path:
