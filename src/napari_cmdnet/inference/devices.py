@@ -133,8 +133,8 @@ def fault_of(device: torch.device) -> str:
 def _suits(device: torch.device, architecture: Record | None) -> bool:
     """Return whether a device is fit for an architecture.
 
-    An ASCNet has an ASC layer at every pixel and in every step. In plain torch, that moves hundreds
-    of gigabytes for each megapixel, which takes a laptop's GPU longer than the CPU's kernels need.
+    Every layer of an ASCNet is an ASC at full resolution. In plain torch, they move hundreds of
+    gigabytes for each megapixel, so a laptop's GPU is probably slower than the CPU's kernels.
     """
     needs_kernels = isinstance(architecture, ASCNetArchitecture) and not architecture.dilations
     return not needs_kernels or asc.has_kernels(device)

@@ -22,12 +22,11 @@ _INHERITED_DICE = 0.98
 """An outline this close to the parent's is the parent's own, which the user approved as it was."""
 _GOOD_DICE = 0.85
 """Two outlines this close differ by no more than a user lets pass."""
+# Both of these were fitted to simulated users, on training images.
 _REPAIRED_SHARE = 0.3
+"""The share of a parent's mistakes that fine-tuning usually repairs."""
 _ADDED_MISTAKES = 0.022
-"""Fine-tuning repairs about that share of a parent's mistakes, and adds about these of its own.
-
-Both were fitted to simulated users, on training images.
-"""
+"""The mistakes that fine-tuning usually adds, as a share of the objects' area."""
 
 Labels = NDArray[np.integer]
 
